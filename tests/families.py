@@ -108,6 +108,9 @@ def torchvision_family(name, side, folder):
         scorers, classes = last, (5, 0)
     else:
         scorers, classes = [model.head.classification_head.cls_logits], None
+    if "fcos" in name:
+        # Untrained, half of its box edges are cut to 0, and boxes without an area overlap nothing.
+        nn.init.constant_(model.head.regression_head.bbox_reg.bias, 2.0)
     liven(model, partial(model, images), scorers, classes=classes)
     torch.save(model.state_dict(), folder / "weights.pth")
     (folder / "net.py").write_text(
@@ -121,13 +124,26 @@ def torchvision_family(name, side, folder):
     return Family(f"{folder / 'net.py'}:build", side, answer, {"weights": str(folder / "weights.pth")})
 
 
+def _narrowed(config):
+    """RT-DETR with every kind of layer, but a quarter of the channels and few repeats."""
+    for layer in config["backbone"] + config["head"]:
+        layer[1] = min(layer[1], 2)
+        layer[3] = [value // 4 if isinstance(value, int) and value >= 32 else value for value in layer[3]]
+    # Width, queries (one for every anchor, as below), points, heads, layers and hidden width.
+    config["head"][-1][3] += [64, 20 * 20 + 10 * 10 + 5 * 5, 4, 8, 2, 128]
+    return config
+
+
 def ultralytics_family(config, side, form, folder):
     ultralytics = pytest.importorskip("ultralytics")
     from ultralytics.nn import tasks
 
     torch.manual_seed(0)
     is_detr = "rtdetr" in config
-    model = (tasks.RTDETRDetectionModel if is_detr else tasks.DetectionModel)(config, nc=5, verbose=False)
+    if is_detr:
+        model = tasks.RTDETRDetectionModel(_narrowed(tasks.yaml_model_load(config)), nc=5, verbose=False)
+    else:
+        model = tasks.DetectionModel(config, nc=5, verbose=False)
     model.names, head = dict(enumerate(CLASSES)), model.model[-1]
     if is_detr:
         scorers = [head.enc_score_head, head.dec_score_head[-1]]

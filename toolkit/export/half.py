@@ -30,6 +30,17 @@ def _is_layer(node: ir.Node) -> bool:
     return not (1 < weights.size <= 64 and np.array_equal(weights.numpy().ravel(), np.arange(weights.size)))
 
 
+def _features(node: ir.Node) -> list[ir.Value]:
+    """A node's operands, less those that only say where to look. Computing those is box decoding."""
+    values = operands(node)
+    if node.op_type in ("GridSample", "RoiAlign"):
+        return values[:1]
+    # RT-DETR and its kin refine their boxes layer by layer, and embed each new set of four coordinates.
+    weights = values[1].const_value if node.op_type == "MatMul" else None
+    embeds_boxes = weights is not None and len(weights.shape) == 2 and weights.shape[0] == 4
+    return [] if embeds_boxes else values
+
+
 def convertible(graph: ir.Graph) -> list[ir.Node]:
     """The learned layers, and the nodes that carry features from one to another."""
     layers = {node for node in graph if _is_layer(node)}
@@ -39,9 +50,7 @@ def convertible(graph: ir.Graph) -> list[ir.Node]:
             after.add(node)
     for node in reversed(graph):
         if node in before:
-            # What only says where to look, such as a two-stage detector's proposals, is box decoding.
-            features = operands(node)[:1] if node.op_type in ("GridSample", "RoiAlign") else operands(node)
-            before.update(producer for v in features if v.dtype == FLOAT and (producer := v.producer()))
+            before.update(made for v in _features(node) if v.dtype == FLOAT and (made := v.producer()))
     return [
         node
         for node in graph

@@ -12,6 +12,7 @@ from toolkit.batches import MAX_BATCH
 from toolkit.errors import CheckFailed, summarise
 from toolkit.export import capture, graphs, proof
 from toolkit.export.fold import fold
+from toolkit.export.padding import concatenate_pool_padding
 from toolkit.export.proof import Evidence
 from toolkit.progress import Progress
 from toolkit.runtime.ort_session import cpu_session
@@ -20,14 +21,16 @@ from toolkit.sources.onnx_file import OnnxNetwork
 
 log = logging.getLogger(__name__)
 
-_NO_GRAPH = "exporting fails"
+
+class _NoGraph(CheckFailed):
+    """The exporter itself failed, which says nothing about the batch axis."""
 
 
 def proven_graph(
     evidence: Evidence, staging: Path, progress: Progress
 ) -> tuple[ir.Model, Path | None, list[np.ndarray]]:
     """The first exporter's result that passes the proof, with its outputs for all the inputs."""
-    faults, scratch = [], staging / "scratch"
+    faults, scratch, got_a_graph = [], staging / "scratch", False
     for exporter in capture.exporters(evidence.assembly.pipeline):
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir()
@@ -36,8 +39,9 @@ def proven_graph(
                 return _attempt(exporter, evidence, scratch, progress)
             except CheckFailed as error:
                 faults.append("; ".join([f"With {exporter.name}, {error}", *capture.suspects(caught)]))
+                got_a_graph |= not isinstance(error, _NoGraph)
                 log.debug("%s failed", exporter.name, exc_info=True)
-    if any(_NO_GRAPH not in fault for fault in faults):
+    if got_a_graph:
         remedy = (
             "Work on the whole batch at once: no Python loop over images, and x.shape[0] or -1 for its size."
         )
@@ -61,7 +65,7 @@ def _attempt(
         program = exporter.write(assembly.pipeline, example, assembly.output_names + taps, path)
         model = ir.load(path)
     except Exception as error:
-        raise CheckFailed(f"{_NO_GRAPH} ({summarise(error.__cause__ or error)})") from error
+        raise _NoGraph(f"exporting fails ({summarise(error.__cause__ or error)})") from error
     if not model.graph.inputs:
         raise CheckFailed("the outputs do not depend on the input, not even on its size")
 
@@ -71,6 +75,7 @@ def _attempt(
     model.graph.inputs[0].shape = ir.Shape(["batch", *evidence.inputs.shape[1:]])
     try:
         fold(model, evidence.inputs, scratch)
+        concatenate_pool_padding(model)
         graphs.save(model, scratch / "folded.onnx")
         session = cpu_session(scratch / "folded.onnx")
     except Exception as error:
