@@ -74,6 +74,13 @@ class Profile(Record):
     max: int
 
 
+class Demand(Record):
+    """What an engine's profiles were planned for."""
+
+    traffic: dict[int, int] = {}  # calls at each batch size
+    max_profiles: int | None = None
+
+
 class Gpu(Record):
     name: str
     compute_capability: str
@@ -109,6 +116,7 @@ class Engine(Record):
     checked: bool = False  # it has run on `gpu` and did not disagree with the reference
     matched: float | None = None
     first_start: Cold | None = None  # the start that filled the kernel cache
+    demand: Demand = Demand()
 
 
 class Manifest(Record):

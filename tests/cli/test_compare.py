@@ -1,4 +1,5 @@
 import json
+import logging
 import shutil
 import signal
 import time
@@ -162,3 +163,45 @@ def test_someone_elses_report_is_not_overwritten(package):
 def test_asking_for_a_gpu_that_is_not_there_exits_3(package, asked):
     result = wtk("compare", package, *asked)
     assert result.exit_code == 3 and "GPU" in result.output
+
+
+def test_someone_elses_page_is_not_overwritten(package):
+    (package / "report.html").write_text("mine")
+    assert wtk("compare", package, *SMALL).exit_code == 2
+    assert (package / "report.html").read_text() == "mine" and not (package / "report.json").exists()
+
+
+def test_the_page_shows_images_with_both_sets_of_boxes_and_the_command(compared):
+    report, page = (
+        json.loads((compared[0] / "report.json").read_text()),
+        (compared[0] / "report.html").read_text(),
+    )
+    assert page.count("data:image/jpeg") == len(report["pictures"]) == 4
+    assert page.count('<g class="reference">') == page.count('<g class="found">') == 8
+    assert "--batch 1,3" in report["command"] and report["command"] in page
+
+
+def test_traffic_is_replayed_and_a_budget_that_nothing_meets_exits_1(package, scenes, tmp_path, caplog):
+    (tmp_path / "calls.log").write_text("batch_size=1\nbatch_size=3\nbatch_size=1\n" * 40)
+    (tmp_path / "site.yaml").write_text("traffic: calls.log\np99: 1us\n")
+    options = ("--device", "cpu", "--quick", "--backends", "ort", "--images", scenes, "--pictures", 0)
+    result = wtk("compare", package, *options, "--profile", tmp_path / "site.yaml")
+    assert result.exit_code == 1 and "The nearest miss is ort fp32 tuned" in result.stdout
+    report = json.loads((package / "report.json").read_text())
+    assert report["settings"]["traffic"]["sizes"] == [1, 3, 1] * 40 and report["pictures"] == []
+    assert report["command"].startswith(
+        f"wtk export {TINY} -o '{package}' --size 96x96\nwtk compare '{package}'"
+    )
+    assert len(rows(package)["ort fp32 plain"]["replay"]["samples_ms"]) == 120
+    assert wtk("report", package, "--p99", "10s").exit_code == 0
+
+    logging.getLogger("toolkit").propagate = True
+    assert toolkit.load(package, device="cpu").max_batch == 3
+    assert "No row in the report is inside its budgets" in caplog.text
+
+
+def test_a_profile_for_another_size_is_refused(package, tmp_path):
+    (tmp_path / "site.yaml").write_text("size: 640")
+    for command in ("compare", "build-engine"):
+        result = wtk(command, package, "--profile", tmp_path / "site.yaml")
+        assert result.exit_code == 2 and "asks for size 640x640" in result.stderr

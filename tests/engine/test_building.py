@@ -113,3 +113,14 @@ def test_someone_elses_engine_is_not_overwritten(package):
     (package / "model.fp16.engine").write_text("mine")
     assert wtk("build-engine", package).exit_code == 2
     assert (package / "model.fp16.engine").read_text() == "mine"
+
+
+def test_profiles_planned_for_traffic_are_explained_and_kept(built, tmp_path):
+    (tmp_path / "calls.csv").write_text("size,count\n1,1\n2,97\n3,2\n")
+    planned = wtk("build-engine", built, "--traffic", tmp_path / "calls.csv", "--max-profiles", 2)
+    assert "Built" in planned.stdout and "2: 97.0% of the calls" in planned.stdout
+    for options in ((), ("--traffic", tmp_path / "calls.csv")):
+        assert "is up to date" in wtk("build-engine", built, *options).stdout
+    (built / "model.fp16.engine").unlink()
+    engine, _ = build_engine(built, "fp16", [1, 2, 3])
+    assert [(profile.min, profile.max) for profile in engine.profiles] == [(2, 2), (1, 3)]

@@ -1,7 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from toolkit.engine.plan import plan_profiles
+from toolkit.engine.plan import explain_plan, plan_profiles
+from toolkit.manifest import Demand
 
 
 def spans(batches, mode="tuned"):
@@ -21,3 +22,23 @@ def test_every_size_has_exactly_one_profile_tuned_for_under_twice_it(sizes):
     for size in sizes:
         (profile,) = [profile for profile in profiles if profile.min <= size <= profile.max]
         assert size <= profile.opt < 2 * size
+
+
+def test_busy_sizes_get_profiles_of_their_own_and_the_plan_says_why():
+    traffic = dict.fromkeys(range(1, 33), 1) | {1: 490, 8: 300, 16: 150, 4: 32}
+    profiles = plan_profiles(range(1, 33), demand=Demand(traffic=traffic, max_profiles=4))
+    assert [(p.min, p.opt, p.max) for p in profiles] == [(1, 1, 1), (8, 8, 8), (16, 16, 16), (2, 4, 32)]
+    assert [line.partition(" of")[0] for line in explain_plan(profiles, traffic)] == [
+        "1: 49.0%",
+        "8: 30.0%",
+        "16: 15.0%",
+        "2-32: 6.0%",
+    ]
+
+
+@given(st.dictionaries(st.integers(1, 64), st.integers(0, 10**6), min_size=1), st.integers(1, 8))
+def test_any_traffic_is_covered_within_the_limit_and_every_profile_is_used(traffic, most):
+    profiles = plan_profiles(sorted(traffic), demand=Demand(traffic=traffic, max_profiles=most))
+    used = {next(p for p in profiles if p.min <= size <= p.max) for size in traffic}
+    assert len(used) == len(profiles) == min(most, len(traffic))
+    assert all(p.min <= p.opt <= p.max for p in profiles)

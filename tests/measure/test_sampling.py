@@ -1,4 +1,4 @@
-from toolkit.measure.sampling import Budget, sample
+from toolkit.measure.sampling import Budget, replay, sample
 from toolkit.stopwatch import Stopwatch
 
 
@@ -37,3 +37,14 @@ def test_phases_add_up_and_leave_out_what_is_not_start_up():
         watch.mark(phase)
     cold = watch.cold()
     assert (cold.python_s, cold.imports_s, cold.load_s, cold.ready_s) == (1, 3, 1, 6)
+
+
+def test_a_replay_keeps_the_first_call_and_every_switch_and_stops_at_its_limit():
+    machine = Machine()
+    assert replay(machine.call, [1, 1, 4, 4, 1, 1], 0.15, lambda _: None, lambda: machine.now) == [
+        51,
+        1,
+        54,
+        4,
+        51,
+    ]

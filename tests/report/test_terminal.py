@@ -1,19 +1,16 @@
 """Against a real report: YOLOv5s on an H100, interrupted before its last row."""
 
-from pathlib import Path
-
 from rich.console import Console
 
-from toolkit.report.schema import Report
+from tests.report.reports import INTERRUPTED
+from toolkit.report.reading import open_report
 from toolkit.report.terminal import render
-
-REPORT = Report.model_validate_json((Path(__file__).parent / "yolov5s-h100.json").read_text())
 
 
 def printed():
     console = Console(width=100, color_system=None)
     with console.capture() as captured:
-        console.print(render(REPORT))
+        console.print(render(open_report(INTERRUPTED)))
     return captured.get()
 
 
@@ -29,3 +26,4 @@ def test_the_verdict_and_the_unfinished_row_are_said():
     text = " ".join(printed().split())
     assert "Fastest correct row: trt fp32 tuned, 1.30 ms a call at batch 1-8, 5.4 times as fast" in text
     assert "Skipped: trt fp16 tuned The run was interrupted" in text
+    assert "so it recommends nothing" in text and "Deploy trt" not in text

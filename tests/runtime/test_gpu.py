@@ -22,7 +22,9 @@ from tests.support import (
 )
 from toolkit.accuracy.matching import match_results
 from toolkit.engine.building import build_engine
+from toolkit.manifest import Demand
 from toolkit.package import open_package
+from toolkit.runtime.cuda import primary_context
 
 pytestmark = pytest.mark.gpu
 BACKENDS = ["trt", "ort", "torch"]
@@ -212,3 +214,20 @@ threading.Timer(0.5, lambda: print(len(detector([numpy.zeros((9, 9, 3), "uint8")
     process = python("-c", code)
     out, err = process.communicate()
     assert (out.strip(), process.returncode) == ("1", 0), err
+
+
+def test_a_busy_size_runs_on_its_own_profile_inside_a_range(package):
+    engine, _ = build_engine(package, "fp16", [1, 2, 3], demand=Demand(traffic={2: 99}, max_profiles=2))
+    assert [(profile.min, profile.max) for profile in engine.profiles] == [(2, 2), (1, 3)]
+    with toolkit.load(package, "trt") as detector:
+        for size in (1, 2, 3):
+            for seed, found in enumerate(detector([scene(seed).pixels for seed in range(size)])):
+                assert_finds(found, scene(seed))
+
+
+def test_compare_finds_nodes_on_the_cpu_and_another_process(tmp_path, scenes):
+    export_model(zoo("Uncapturable"), tmp_path, scenes, ["fp32"])
+    primary_context()  # this process is the other one
+    options = ("--backends", "ort", "--batch", 1, "--images", scenes, "--quick", "--json")
+    out, err = python("-m", "toolkit", "compare", tmp_path, *options).communicate()
+    assert {"cpu-nodes", "neighbours"} <= {finding["kind"] for finding in json.loads(out)["findings"]}, err

@@ -15,6 +15,7 @@ from typing import Any
 import yaml
 
 from toolkit.errors import BadInput, summarise
+from toolkit.files import decode
 from toolkit.images import upright_size
 
 log = logging.getLogger(__name__)
@@ -54,11 +55,7 @@ def read_annotations(path: Path, folder: Path, images: Sequence[Path]) -> Annota
 
 
 def _text(path: Path) -> str:
-    content = path.read_bytes()
-    try:
-        return content.decode(json.detect_encoding(content))  # knows UTF-8 and UTF-16, with marks or without
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")
+    return decode(path.read_bytes())
 
 
 def _key(name: str | Path) -> PurePosixPath:

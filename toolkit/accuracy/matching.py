@@ -17,6 +17,11 @@ RAW_TOLERANCE = 0.02  # relative error of a raw output
 Result = Detections | Mapping[str, np.ndarray]
 
 
+def floors(min_matched: float) -> dict[Precision, float]:
+    """A budget can raise the floors, and never lower them."""
+    return {precision: max(floor, min_matched) for precision, floor in FLOOR.items()}
+
+
 @dataclass(frozen=True)
 class Agreement:
     """Counts of boxes, or of images for raw outputs."""
@@ -46,6 +51,27 @@ class Agreement:
         return f"{self.paired} matched, {self.missed} missed, {self.extra} extra"
 
 
+@dataclass(frozen=True)
+class Pairing:
+    """Each side's boxes that count, and the IoU of each with its partner: 0 where it has none."""
+
+    reference: Detections
+    found: Detections
+    reference_iou: np.ndarray
+    found_iou: np.ndarray
+
+    @property
+    def agreement(self) -> Agreement:
+        missed, extra = (int((iou == 0).sum()) for iou in (self.reference_iou, self.found_iou))
+        return Agreement(len(self.reference) - missed, missed, extra)
+
+    @property
+    def distance(self) -> float:
+        """The boxes without a partner, plus a fraction for the worst of the pairs."""
+        paired = self.reference_iou[self.reference_iou > 0]
+        return self.agreement.missed + self.agreement.extra + 1 - float(paired.min(initial=1))
+
+
 def match_boxes(
     reference: Detections,
     found: Detections,
@@ -53,6 +79,16 @@ def match_boxes(
     min_iou: float = MIN_IOU,
     score_tolerance: float = SCORE_TOLERANCE,
 ) -> Agreement:
+    return pair_boxes(reference, found, threshold, min_iou, score_tolerance).agreement
+
+
+def pair_boxes(
+    reference: Detections,
+    found: Detections,
+    threshold: float = THRESHOLD,
+    min_iou: float = MIN_IOU,
+    score_tolerance: float = SCORE_TOLERANCE,
+) -> Pairing:
     """Pair boxes one to one. Pass in weaker boxes too: a partner may score just under `threshold`."""
     reference, found = (side.take(side.scores >= threshold - score_tolerance) for side in (reference, found))
     counts_a, counts_b = reference.scores >= threshold, found.scores >= threshold
@@ -65,12 +101,14 @@ def match_boxes(
         & (np.abs(reference.scores[:, None] - found.scores) <= score_tolerance)
         & (counts_a[:, None] | counts_b)
     )
-    free_a, free_b = np.ones(len(reference), bool), np.ones(len(found), bool)
+    iou_a, iou_b = np.zeros(len(reference)), np.zeros(len(found))
     rows, columns = np.nonzero(allowed)
     for index in np.argsort(-overlap[rows, columns], kind="stable"):
-        if free_a[rows[index]] and free_b[columns[index]]:
-            free_a[rows[index]] = free_b[columns[index]] = False
-    return Agreement(int((~free_a).sum()), int((free_a & counts_a).sum()), int((free_b & counts_b).sum()))
+        row, column = rows[index], columns[index]
+        if not (iou_a[row] or iou_b[column]):
+            iou_a[row] = iou_b[column] = max(overlap[row, column], 1e-9)
+    counts_a, counts_b = counts_a | (iou_a > 0), counts_b | (iou_b > 0)
+    return Pairing(reference.take(counts_a), found.take(counts_b), iou_a[counts_a], iou_b[counts_b])
 
 
 def relative_error(reference: np.ndarray, found: np.ndarray) -> float:

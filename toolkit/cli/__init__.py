@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from toolkit import __version__
-from toolkit.cli import build_engine, compare, console, export, options
+from toolkit.cli import build_engine, compare, console, export, options, report
 
 app = typer.Typer(
     help="Take a PyTorch object detector to production on an NVIDIA GPU.",
@@ -19,6 +19,7 @@ app = typer.Typer(
 app.command("export")(export.command)
 app.command("build-engine")(build_engine.command)
 app.command("compare")(compare.command)
+app.command("report")(report.command)
 
 
 def _version(asked: bool) -> None:

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from toolkit.batches import DEFAULT_BATCHES, format_batches, parse_batches
-from toolkit.cli import console, options
+from toolkit.batches import DEFAULT_BATCHES, format_batches
+from toolkit.cli import console, deployment, options
 from toolkit.errors import BadInput
 
 if TYPE_CHECKING:
@@ -19,6 +19,9 @@ def command(
     precision: Annotated[
         str | None, Option(metavar="LIST", help="fp16, fp32 or both. Default: fp16, or an ONNX file's own.")
     ] = None,
+    profile: deployment.ProfileName = None,
+    traffic: deployment.TrafficFile = None,
+    max_profiles: deployment.MaxProfiles = None,
     json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
@@ -26,14 +29,18 @@ def command(
     with console.explaining(verbose):
         from toolkit.engine.building import build_engine
 
-        batches = None if batch is None else parse_batches(batch)
-        package, precisions = _resolve(target, options.choices("--precision", precision, options.PRECISIONS))
+        flags = {"batch": batch, "precision": precision, "traffic": traffic, "max_profiles": max_profiles}
+        wanted = deployment.resolve(profile, **flags)
+        package, precisions = _resolve(target, wanted.precisions)
+        wanted.refuse_other_size(package)
         results = []
         for each in precisions:
             earlier = package.manifest.engine(each)
-            sizes = batches or (earlier.batches if earlier else DEFAULT_BATCHES)
+            sizes = wanted.batches or (earlier.batches if earlier else DEFAULT_BATCHES)
             with console.progress_bar() as progress:
-                engine, built = build_engine(package.folder, each, sizes, progress=progress)
+                engine, built = build_engine(
+                    package.folder, each, sizes, progress=progress, demand=wanted.demand
+                )
             results.append({"built": built, **engine.model_dump(mode="json")})
             if not json:
                 console.show(_summary(package, engine, built))
@@ -63,7 +70,7 @@ def _resolve(target: Path, asked: tuple[Any, ...]) -> tuple["Package", tuple[Any
 
 
 def _summary(package: "Package", engine: "Engine", built: bool) -> str:
-    from toolkit.engine.plan import describe_plan
+    from toolkit.engine.plan import describe_plan, explain_plan
 
     path = package.folder / engine.plan.file
     if engine.checked:
@@ -83,6 +90,7 @@ def _summary(package: "Package", engine: "Engine", built: bool) -> str:
             f"  {engine.plan.bytes / 1e6:,.1f} MB, {engine.precision}, {engine.library} {engine.version}, "
             f"for {engine.gpu.name if engine.gpu else 'any GPU that this library supports'}",
             f"  {describe_plan(engine.profiles)}",
+            *(f"    {line}" for line in explain_plan(engine.profiles, engine.demand.traffic)),
             f"  {check}",
         ]
     )

@@ -4,9 +4,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from toolkit.batches import DEFAULT_BATCHES, parse_batches
-from toolkit.cli import console, options
+from toolkit.batches import DEFAULT_BATCHES
+from toolkit.cli import console, deployment, options
 from toolkit.cli.export import summary
+from toolkit.cli.reproduce import reproduce
 from toolkit.errors import BadInput, CheckFailed, Unavailable
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ BACKENDS = ("torch", "ort", "trt")
 
 
 def command(
+    context: typer.Context,
     target: Annotated[str, Argument(metavar="DIR|MODEL", help="A package, or a model to export first.")],
     output: Annotated[
         Path | None,
@@ -38,9 +40,17 @@ def command(
         Path | None,
         Option(metavar="PATH", help="COCO JSON or a folder of YOLO labels for --images, to get mAP."),
     ] = None,
-    max_map_drop: Annotated[
-        float, Option(metavar="POINTS", help="A row that loses more is not recommended.")
-    ] = 0.5,
+    profile: deployment.ProfileName = None,
+    traffic: deployment.TrafficFile = None,
+    max_profiles: deployment.MaxProfiles = None,
+    p99: deployment.P99 = None,
+    cold_start: deployment.ColdStart = None,
+    max_memory: deployment.MaxMemory = None,
+    min_matched: deployment.MinMatched = None,
+    max_map_drop: deployment.MaxMapDrop = None,
+    pictures: Annotated[
+        int, Option(metavar="N", help="How many of the images the report shows; 0 keeps them out of it.")
+    ] = 4,
     threshold: Annotated[float, Option(metavar="SCORE", help="Boxes from this score up are matched.")] = 0.5,
     quick: Annotated[
         bool, Option("--quick", help="Take fewer samples, and no start with empty caches.")
@@ -64,20 +74,35 @@ def command(
         from toolkit.accuracy.annotations import read_annotations
         from toolkit.images import find_images
         from toolkit.measure.comparing import compare, refuse_foreign_report
-        from toolkit.measure.rows import Request, lacks
+        from toolkit.measure.rows import MAX_MAP_DROP, Request, lacks
         from toolkit.package import MANIFEST, REPORT, open_package
+        from toolkit.report.overview import Overview
         from toolkit.report.terminal import render
+        from toolkit.report.writing import PAGE, refuse_foreign_view, write_view
         from toolkit.runtime.choice import resolve_device
         from toolkit.sources.spec import short_name
 
-        batches = None if batch is None else parse_batches(batch)
+        wanted = deployment.resolve(
+            profile,
+            batch=batch,
+            traffic=traffic,
+            max_profiles=max_profiles,
+            size=size,
+            precision=precision,
+            p99=p99,
+            cold_start=cold_start,
+            max_memory=max_memory,
+            min_matched=min_matched,
+            max_map_drop=max_map_drop,
+        )
         asked = options.choices("--backends", backends, BACKENDS)
-        precisions = options.choices("--precision", precision, options.PRECISIONS)
         options.fraction("--threshold", threshold)
         if not 0 < timeout <= 1e6:
             raise BadInput(f"--timeout {timeout:g} is out of range. Use up to a million seconds.")
-        if not 0 <= max_map_drop <= 100:
-            raise BadInput(f"--max-map-drop {max_map_drop:g} is out of range. Use mAP points from 0 to 100.")
+        if not 0 <= pictures <= 50:
+            raise BadInput(f"--pictures {pictures} is out of range. Use a number from 0 to 50.")
+        if wanted.max_map_drop is not None and not annotations:
+            console.log.warning("The budget for mAP cannot be checked without --annotations.")
         if annotations and not images:
             raise BadInput("--annotations needs the images that they describe. Add --images DIR.")
         found = find_images(images)
@@ -100,30 +125,39 @@ def command(
                         f"{target} is exported already. Drop the export options, or name the model."
                     )
                 package = open_package(Path(target))
+                wanted.refuse_other_size(package)
                 path = (output or package.folder) / REPORT
+                refuse_foreign_view(path.with_name(PAGE))
             else:
-                recipe = options.make_recipe(target, *export_options)
+                recipe = options.make_recipe(target, *export_options).model_copy(update={"size": wanted.size})
                 path = (output or Path("build", short_name(target))) / REPORT
                 refuse_foreign_report(path)
+                refuse_foreign_view(path.with_name(PAGE))
                 progress("importing PyTorch")
                 from toolkit.export.exporting import export
 
                 package = export(
-                    recipe, path.parent, precisions or ("fp32", "fp16"), images, progress, reuse=True
+                    recipe, path.parent, wanted.precisions or ("fp32", "fp16"), images, progress, reuse=True
                 )
                 console.log.info("%s", summary(package))
             built = next((e.batches for e in package.manifest.engines if e.mode == "tuned"), DEFAULT_BATCHES)
             request = Request(
-                batches or built,
-                where,
-                asked,
-                precisions,
-                images,
-                truth,
-                threshold,
-                max_map_drop,
-                quick,
-                timeout,
+                batches=wanted.batches or built,
+                device=where,
+                backends=asked,
+                precisions=wanted.precisions,
+                images=images,
+                annotations=truth,
+                threshold=threshold,
+                max_map_drop=MAX_MAP_DROP if wanted.max_map_drop is None else wanted.max_map_drop,
+                quick=quick,
+                patience_s=timeout,
+                budgets=wanted.budgets,
+                min_matched=wanted.min_matched or 0,
+                traffic=wanted.traffic,
+                demand=wanted.demand,
+                pictures=pictures,
+                command=reproduce(context, package, wanted.batches or built),
             )
             try:
                 for saved in compare(package, request, path, progress):
@@ -132,15 +166,19 @@ def command(
                 if report is None:
                     raise
         assert report
+        write_view(path.with_name(PAGE), "html", Overview({"": report}))
         if json:
             print(report.model_dump_json())
         else:
             console.show(render(report))
-            console.show(f"Raw samples: {path}")
+            if report.complete and (chosen := report.verdict.recommended):
+                console.show(f"toolkit.load runs {chosen.name} when this report is in the package.")
+            console.show(f"Page: {path.with_name(PAGE)}\nRaw samples: {path}")
         raise typer.Exit(_status(report, request))
 
 
 def _status(report: "Report", request: "Request") -> int:
+    from toolkit.report.budgets import has_budgets
     from toolkit.report.verdict import is_verified
 
     if not report.complete:
@@ -148,7 +186,10 @@ def _status(report: "Report", request: "Request") -> int:
         return console.INTERRUPTED
     measured = [row for row in report.rows if row.status == "ok"]
     all_wrong = not report.verdict.fastest and any(map(is_verified, measured))
-    if all_wrong or any(row.status == "failed" for row in report.rows):
+    over_budget = not report.verdict.recommended and (
+        report.verdict.nearest_miss or request.min_matched or has_budgets(request.budgets)
+    )
+    if all_wrong or (measured and over_budget) or any(row.status == "failed" for row in report.rows):
         return CheckFailed.exit_status
     absent = set(request.backends) - {row.backend for row in measured}
     return Unavailable.exit_status if absent or not measured else 0

@@ -55,13 +55,13 @@ def fraction(flag: str, value: float) -> float:
     return value
 
 
-def _size(text: str) -> tuple[int, int]:
+def parse_size(text: str, name: str = "--size") -> tuple[int, int]:
     match = re.fullmatch(r"([0-9]{1,9})(?:[x\u00d7]([0-9]{1,9}))?", text.strip().lower())
     if not match:
-        raise BadInput(f"--size {text!r} is not a size. Write 640, or height x width as in 384x640.")
+        raise BadInput(f"{name} {text!r} is not a size. Write 640, or height x width as in 384x640.")
     height, width = int(match[1]), int(match[2] or match[1])
     if not (MIN_SIDE <= height <= MAX_SIDE and MIN_SIDE <= width <= MAX_SIDE):
-        raise BadInput(f"--size {text} is out of range. Use sides from {MIN_SIDE} to {MAX_SIDE}.")
+        raise BadInput(f"{name} {text} is out of range. Use sides from {MIN_SIDE} to {MAX_SIDE}.")
     return height, width
 
 
@@ -98,7 +98,7 @@ def make_recipe(
 
     chosen = choice("--head", head, HEADS)
     return Recipe(
-        size=None if size is None else _size(size),
+        size=None if size is None else parse_size(size),
         weights=str(weights.resolve()) if weights else None,
         head=None if chosen == "auto" else chosen,
         resize=choice("--resize", resize, ("letterbox", "stretch")),

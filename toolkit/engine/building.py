@@ -10,7 +10,7 @@ from typing import Any
 
 from toolkit.engine.plan import describe_plan, plan_profiles
 from toolkit.errors import Unavailable
-from toolkit.manifest import Cold, Engine, Gpu, Mode, Precision
+from toolkit.manifest import Cold, Demand, Engine, Gpu, Mode, Precision
 from toolkit.package import Package, commit, describe, editing, open_package, refuse_foreign
 from toolkit.progress import Progress, silent
 from toolkit.runtime import trt_library
@@ -29,8 +29,9 @@ def build_engine(
     mode: Mode = "tuned",
     progress: Progress = silent,
     patience_s: float | None = None,
+    demand: Demand | None = None,
 ) -> tuple[Engine, bool]:
-    """The engine, and whether it had to be built."""
+    """The engine, and whether it had to be built. What `demand` leaves open stays as it was planned."""
     open_package(folder).require(precision)
     gpu, work = probe()[0], functools.partial(run_worker, patience_s=patience_s, progress=progress)
     with editing(folder) as staging:
@@ -43,7 +44,8 @@ def build_engine(
         plan, cache = staging / f"{stem}.engine", staging / f"{stem}.{library.cache_kind}"
         refuse_foreign(folder, [plan.name, cache.name])
 
-        problem = engine and _problem(package, engine, library, gpu, batches)
+        demand = _inherit(demand or Demand(), engine, batches)
+        problem = engine and _problem(package, engine, library, gpu, batches, demand)
         if engine and problem and engine.gpu and not gpu and not staleness(package, engine):
             raise Unavailable(
                 f"{folder / engine.plan.file} was built on {engine.gpu.name}, and with no GPU here its "
@@ -52,28 +54,53 @@ def build_engine(
         if engine is None or problem:
             if engine:
                 log.info("%s %s; building it again.", folder / engine.plan.file, problem)
-            engine = _compile(package, precision, batches, mode, library, gpu, plan, cache, work)
+            engine = _compile(package, precision, batches, mode, demand, library, gpu, plan, cache, work)
         elif gpu and mode == "tuned" and _needs_first_start(package, engine, library, gpu):
             log.info("%s needs its kernel cache filled again.", folder / engine.plan.file)
             shutil.copyfile(folder / engine.plan.file, plan)
         else:
+            if engine.demand != demand:  # other traffic, which the same profiles suit
+                engine = engine.model_copy(update={"demand": demand})
+                _record(package, engine, staging)
             return engine, False
         if gpu and mode == "tuned" and package.manifest.reference:
             engine = _first_start(package, engine.model_copy(update={"gpu": gpu}), cache, work)
 
-        others = [e for e in package.manifest.engines if (e.precision, e.mode) != (precision, mode)]
-        commit(folder, package.manifest.model_copy(update={"engines": (*others, engine)}), staging)
+        _record(package, engine, staging)
         return engine, True
 
 
+def _record(package: Package, engine: Engine, staging: Path) -> None:
+    others = [e for e in package.manifest.engines if (e.precision, e.mode) != (engine.precision, engine.mode)]
+    commit(package.folder, package.manifest.model_copy(update={"engines": (*others, engine)}), staging)
+
+
+def _inherit(demand: Demand, earlier: Engine | None, batches: Sequence[int]) -> Demand:
+    """A plan outlives a new export or added sizes. Dropping a size starts afresh."""
+    if earlier is None or not set(earlier.batches) <= set(batches):
+        return demand
+    return Demand(
+        traffic=demand.traffic or earlier.demand.traffic,
+        max_profiles=demand.max_profiles or earlier.demand.max_profiles,
+    )
+
+
 def _problem(
-    package: Package, engine: Engine, library: TensorRT, gpu: Gpu | None, batches: Sequence[int]
+    package: Package,
+    engine: Engine,
+    library: TensorRT,
+    gpu: Gpu | None,
+    batches: Sequence[int],
+    demand: Demand,
 ) -> str | None:
     if problem := staleness(package, engine) or foreignness(engine, library, gpu):
         return problem
     if gpu and engine.gpu is None:
         return "was built without a GPU"
-    return "is for other batch sizes" if engine.batches != tuple(batches) else None
+    if engine.batches != tuple(batches):
+        return "is for other batch sizes"
+    replanned = demand != engine.demand and plan_profiles(batches, engine.mode, demand) != engine.profiles
+    return "has other profiles than this plan" if replanned else None
 
 
 def _needs_first_start(package: Package, engine: Engine, library: TensorRT, gpu: Gpu) -> bool:
@@ -88,13 +115,14 @@ def _compile(
     precision: Precision,
     batches: Sequence[int],
     mode: Mode,
+    demand: Demand,
     library: TensorRT,
     gpu: Gpu | None,
     plan: Path,
     cache: Path,
     work: Callable[..., Any],
 ) -> Engine:
-    profiles, earlier = plan_profiles(batches, mode), package.manifest.engine(precision, mode)
+    profiles, earlier = plan_profiles(batches, mode, demand), package.manifest.engine(precision, mode)
     onnx = package.onnx(precision)
     log.info("Plan for %s: %s.", plan.name, describe_plan(profiles))
     # Timings outlive a change of weights or profiles, but not of library or GPU.
@@ -125,6 +153,7 @@ def _compile(
         onnx_sha256=package.manifest.graphs[precision].sha256,
         build_s=round(time.monotonic() - started, 2),
         cache=describe(cache) if cache.exists() else None,
+        demand=demand,
     )
 
 

@@ -1,5 +1,6 @@
 """`wtk compare`: one row at a time, each in its own process, with the report saved after each."""
 
+import functools
 import logging
 import tempfile
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from toolkit.accuracy.matching import FLOOR
+from toolkit.accuracy.matching import floors
 from toolkit.accuracy.mean_ap import GroundTruth
 from toolkit.engine.building import build_engine
 from toolkit.errors import BadInput, Unavailable, WtkError
@@ -17,14 +18,27 @@ from toolkit.images import find_images
 from toolkit.manifest import Cold
 from toolkit.measure import inputs, telemetry
 from toolkit.measure.environment import describe_machine
+from toolkit.measure.gallery import Gallery
 from toolkit.measure.judge import Judge
 from toolkit.measure.rows import Request, plan_rows, what_runs
+from toolkit.measure.sampling import REPLAY_CALLS
 from toolkit.measure.worker import Job
 from toolkit.package import Package, open_package, read_own_json
 from toolkit.progress import Progress, silent
 from toolkit.report import statistics
-from toolkit.report.schema import FORMAT, Inputs, Model, Report, Row, RowKey, Settings, Verdict
-from toolkit.report.verdict import decide
+from toolkit.report.assessing import assess
+from toolkit.report.schema import (
+    FORMAT,
+    Inputs,
+    Model,
+    Neighbours,
+    Replayed,
+    Report,
+    Row,
+    RowKey,
+    Settings,
+    Verdict,
+)
 from toolkit.runtime.choice import refuse_unbatched, report_mismatch
 from toolkit.runtime.cuda import probe
 from toolkit.workers import WorkerFailed, run_worker
@@ -42,6 +56,8 @@ class _Run:
     job: Job
     scratch: Path
     judge: Judge
+    gallery: Gallery
+    settings: Settings
     progress: Progress
 
 
@@ -85,7 +101,10 @@ def compare(package: Package, request: Request, path: Path, progress: Progress =
         reference = _reference(job, request, _prefixed(progress, "reference"))
         update = {"from_source": reference["from_source"], "results": scratch / "results"}
         judge = Judge(package.manifest, reference["path"], truth, request.threshold)
-        run = _Run(request, job.model_copy(update=update), scratch, judge, progress)
+        gallery = Gallery(images, package.manifest.labels, request.pictures)
+        run = _Run(
+            request, job.model_copy(update=update), scratch, judge, gallery, _settings(request), progress
+        )
         used = Inputs(
             count=len(images),
             sha256=digest,
@@ -93,17 +112,12 @@ def compare(package: Package, request: Request, path: Path, progress: Progress =
             annotated=len(request.annotations.boxes) if request.annotations else 0,
             reference_map=judge.reference_map,
         )
-        facts = _facts(package, request, used)
+        facts = {**_facts(package), "settings": run.settings, "inputs": used, "command": request.command}
         for done, key in enumerate(todo, 1):
             rows[key] = _row(run, key, f"{done}/{len(todo)} {key.name}")
             complete = done == len(todo)
-            verdict = decide(list(rows.values()), facts["settings"])
-            if not complete:
-                # Half a comparison must not change what `toolkit.load` runs.
-                verdict = verdict.model_copy(
-                    update={"ranking": earlier.ranking, "recommended": earlier.recommended}
-                )
-            report = Report(**facts, complete=complete, verdict=verdict, rows=tuple(rows.values()))
+            results = {"rows": tuple(rows.values()), "pictures": gallery.pictures()}
+            report = assess(Report(**facts, **results, complete=complete, verdict=earlier))
             write_atomic(path, report.model_dump_json().encode())
             yield report
 
@@ -115,7 +129,7 @@ def _earlier_verdict(path: Path, package: Package, request: Request) -> Verdict:
     return Verdict()
 
 
-def _facts(package: Package, request: Request, used: Inputs) -> dict[str, Any]:
+def _facts(package: Package) -> dict[str, Any]:
     manifest = package.manifest
     source = Path(manifest.recipe.model)
     return {
@@ -127,16 +141,23 @@ def _facts(package: Package, request: Request, used: Inputs) -> dict[str, Any]:
             canvas=manifest.canvas,
             onnx_sha256={precision: graph.sha256 for precision, graph in manifest.graphs.items()},
         ),
-        "settings": Settings(
-            batches=request.batches,
-            device=request.device,
-            threshold=request.threshold,
-            quick=request.quick,
-            floors=FLOOR,
-            max_map_drop=request.max_map_drop,
-        ),
-        "inputs": used,
     }
+
+
+def _settings(request: Request) -> Settings:
+    traffic, most = request.traffic, REPLAY_CALLS[request.quick]
+    return Settings(
+        batches=request.batches,
+        device=request.device,
+        threshold=request.threshold,
+        quick=request.quick,
+        floors=floors(request.min_matched),
+        max_map_drop=request.max_map_drop,
+        budgets=request.budgets,
+        traffic=Replayed(name=traffic.name, calls=traffic.calls, sizes=traffic.replay(most))
+        if traffic
+        else None,
+    )
 
 
 def _prefixed(progress: Progress, prefix: str) -> Progress:
@@ -179,10 +200,15 @@ def _measure(run: _Run, key: RowKey, progress: Progress) -> Row:
         target = "toolkit.measure.worker:measure_row"
         return run_worker(target, job, patience_s=request.patience_s, progress=progress, env=env)
 
+    before = telemetry.other_processes(gpu.uuid) if gpu else []
     if not request.quick:
         started = Cold(**work(start_only=True, use_cache=first_start is not None)["cold"])
         first_start = first_start or started
     raw, package = work(), open_package(run.job.folder)
+    calls = run.settings.traffic.sizes if run.settings.traffic else ()
+    replay = statistics.replay(calls, work(replay=calls)["replay"]) if calls else None
+    accuracy = run.judge.accuracy(run.job.results, functools.partial(run.gallery.offer, key))
+    others = max(before, telemetry.other_processes(gpu.uuid) if gpu else [], key=len)
     return Row(
         **dict(key),
         status="ok",
@@ -190,10 +216,13 @@ def _measure(run: _Run, key: RowKey, progress: Progress) -> Row:
         notes=raw["notes"],
         cold=raw["cold"],
         first_start=first_start,
-        accuracy=run.judge.accuracy(run.job.results),
+        accuracy=accuracy,
         gpu_memory=raw["memory"],
         batches=tuple(statistics.batch_times(**batch) for batch in raw["batches"]),
         rotation=statistics.rotation(request.batches, raw["rotation"]),
+        replay=replay,
+        cpu_operators=raw["cpu_operators"],
+        neighbours=Neighbours(count=len(others), memory_mb=sum(others)) if others else None,
     )
 
 
@@ -204,7 +233,10 @@ def _ensure_engine(run: _Run, key: RowKey, progress: Progress) -> Cold | None:
     if earlier and key.mode == "tuned":
         # A comparison must not narrow an engine that is already deployed.
         batches = tuple(sorted({*batches, *earlier.batches}))
-    engine, _ = build_engine(folder, key.precision, batches, key.mode, progress, run.request.patience_s)
+    demand = run.request.demand if key.mode == "tuned" else None
+    engine, _ = build_engine(
+        folder, key.precision, batches, key.mode, progress, run.request.patience_s, demand
+    )
     # Compiling every kernel again, only to time it, would take minutes.
     same_start = engine.batches[-1] == run.request.batches[-1] and engine.gpu == probe()[0]
     return engine.first_start if same_start else None

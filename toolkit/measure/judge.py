@@ -1,14 +1,15 @@
 """A row's accuracy, from the results that its worker left on disk."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 
-from toolkit.accuracy.matching import Agreement, Result, match_results
+from toolkit.accuracy.matching import Agreement, Pairing, Result, match_results, pair_boxes
 from toolkit.accuracy.mean_ap import GroundTruth
 from toolkit.manifest import Manifest
 from toolkit.measure.inputs import read_results
 from toolkit.report.schema import Accuracy
+from toolkit.runtime.detections import Detections
 
 
 class Judge:
@@ -26,12 +27,18 @@ class Judge:
         while True:
             yield from read_results(reference, self._manifest)
 
-    def accuracy(self, results: Path) -> Accuracy:
+    def accuracy(self, results: Path, seen: Callable[[int, Pairing], None] | None = None) -> Accuracy:
+        """`seen` is given each result's place and its boxes beside the reference's."""
         agreement, score = Agreement(), self._map(results)
-        if self._reference:
-            for found, expected in zip(
-                read_results(results, self._manifest), self._expected(self._reference), strict=False
-            ):
+        expectations = self._expected(self._reference) if self._reference else ()
+        pairs = zip(read_results(results, self._manifest), expectations, strict=False)
+        for index, (found, expected) in enumerate(pairs):
+            if isinstance(found, Detections) and isinstance(expected, Detections):
+                pairing = pair_boxes(expected, found, self._threshold)
+                agreement += pairing.agreement
+                if seen:
+                    seen(index, pairing)
+            else:
                 agreement += match_results([expected], [found], self._threshold)
         drop = None if score is None or self.reference_map is None else round(self.reference_map - score, 4)
         return Accuracy(matched=agreement.matched, **asdict(agreement), map=score, map_drop=drop)

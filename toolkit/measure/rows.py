@@ -1,22 +1,24 @@
 """Which rows a comparison has, and why some cannot run here."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 from typing import get_args
 
 from toolkit.accuracy.annotations import Annotations
 from toolkit.accuracy.matching import THRESHOLD
-from toolkit.manifest import Mode, Precision
+from toolkit.deployment.traffic import Traffic
+from toolkit.manifest import Demand, Mode, Precision
 from toolkit.package import Package
-from toolkit.report.schema import RowKey
+from toolkit.report.schema import Budgets, RowKey
 from toolkit.runtime import trt_library
 from toolkit.runtime.backend import BackendName, Device
 from toolkit.runtime.choice import PACKAGES, is_installed
 from toolkit.runtime.cuda import probe
 
 MAX_MAP_DROP = 0.5
+PICTURES = 4
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,12 @@ class Request:
     max_map_drop: float = MAX_MAP_DROP
     quick: bool = False
     patience_s: float = 600
+    budgets: Budgets = field(default_factory=Budgets)
+    min_matched: float = 0
+    traffic: Traffic | None = None
+    demand: Demand | None = None
+    pictures: int = PICTURES
+    command: str | None = None
 
 
 def lacks(backend: BackendName, device: Device) -> str | None:

@@ -31,6 +31,9 @@ class Budget:
 FULL = Budget(least=10, enough=100, most=1000, settle_s=0.5, limit_s=10)
 QUICK = Budget(least=3, enough=100, most=100, settle_s=0, limit_s=0.5)
 
+REPLAY_CALLS = {False: 2000, True: 500}  # by --quick
+REPLAY_LIMIT_S = {False: 180, True: 60}
+
 
 def timed_ms(call: Callable[[int], object], size: int, clock: Clock = time.perf_counter) -> float:
     start = clock()
@@ -58,4 +61,24 @@ def sample(
             if clock() - reported > 1:
                 alive()
                 reported = clock()
+    return samples
+
+
+def replay(
+    call: Callable[[int], object],
+    sizes: Sequence[int],
+    limit_s: float,
+    alive: Callable[[float], None],
+    clock: Clock = time.perf_counter,
+) -> list[float]:
+    """Each call in order with nothing unrecorded before it, until they are done or `limit_s` has passed."""
+    samples: list[float] = []
+    start = reported = clock()
+    for size in sizes:
+        samples.append(timed_ms(call, size, clock))
+        if clock() - start >= limit_s:
+            break
+        if clock() - reported > 1:
+            alive(len(samples) / len(sizes))
+            reported = clock()
     return samples

@@ -27,6 +27,14 @@ def used_mb(uuid: str) -> int | None:
     return None
 
 
+def other_processes(uuid: str) -> list[int]:
+    """The megabytes that each other process holds for computing. Ask while no worker runs."""
+    with suppress(pynvml.NVMLError):
+        running = pynvml.nvmlDeviceGetComputeRunningProcesses(_device(uuid))
+        return [(process.usedGpuMemory or 0) >> 20 for process in running if process.pid != os.getpid()]
+    return []
+
+
 class MemoryWatch:
     """The most GPU memory that this process was seen to hold."""
 

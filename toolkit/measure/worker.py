@@ -38,6 +38,7 @@ class Job(Record):
     quick: bool
     from_source: bool = False  # PyTorch's plain rows run the user's own model, not the package's copy
     start_only: bool = False
+    replay: tuple[int, ...] = ()  # make these calls, and measure nothing else
     use_cache: bool = True
     gpu_uuid: str | None = None
     gpu_used_mb: int | None = None
@@ -72,6 +73,9 @@ def measure_row(request: dict[str, Any], progress: Progress) -> dict[str, Any]:
     def call(size: int) -> None:
         detector(pool[:size], job.threshold)
 
+    if job.replay:
+        replaying = functools.partial(progress, "replaying the traffic")
+        return {"replay": sampling.replay(call, job.replay, sampling.REPLAY_LIMIT_S[job.quick], replaying)}
     first: dict[int, list[float]] = {size: [] for size in job.batches}
     first[job.batches[0]].append(sampling.timed_ms(call, job.batches[0]))
     watch.mark("first_result")
@@ -108,6 +112,7 @@ def measure_row(request: dict[str, Any], progress: Progress) -> dict[str, Any]:
         "rotation": rotation,
         "memory": memory.peak(),
         "notes": detector.notes,
+        "cpu_operators": getattr(runner, "cpu_operators", dict)() if job.row.device == "cuda" else {},
     }
 
 

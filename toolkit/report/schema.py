@@ -1,12 +1,15 @@
 """The records in report.json."""
 
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field, StringConstraints
 
 from toolkit.manifest import Canvas, Cold, Gpu, Head, Mode, Precision, Record
 
 FORMAT = 1
 
 Interval = tuple[float, float]  # 95% confidence
+Budget = Literal["p99", "cold-start", "max-memory", "min-matched", "max-map-drop"]
 
 
 class RowKey(Record):
@@ -46,6 +49,16 @@ class Rotation(Record):
     images_per_s: float
 
 
+class Replay(Record):
+    """The traffic's calls, from a fresh process. Fewer than were planned if they took too long."""
+
+    samples_ms: tuple[float, ...]
+    mean_ms: float
+    p99_ms: float
+    p99_interval_ms: Interval | None
+    images_per_s: float
+
+
 class Accuracy(Record):
     matched: float | None  # None: not verified
     paired: int = 0
@@ -60,6 +73,13 @@ class Memory(Record):
     scope: Literal["process", "device"]  # device: the rise in the whole GPU's use
 
 
+class Neighbours(Record):
+    """Other processes that held the GPU just before or after a row."""
+
+    count: int
+    memory_mb: int
+
+
 class Row(RowKey):
     status: Literal["ok", "skipped", "failed"]
     reason: str | None = None
@@ -71,6 +91,9 @@ class Row(RowKey):
     gpu_memory: Memory | None = None
     batches: tuple[BatchTimes, ...] = ()
     rotation: Rotation | None = None
+    replay: Replay | None = None
+    cpu_operators: dict[str, int] = Field(default_factory=dict)  # nodes that a GPU row left on the CPU
+    neighbours: Neighbours | None = None
 
 
 class Environment(Record):
@@ -90,6 +113,20 @@ class Model(Record):
     onnx_sha256: dict[Precision, str]
 
 
+class Budgets(Record):
+    """Those for accuracy are `Settings.floors` and `Settings.max_map_drop`."""
+
+    p99_ms: float | None = None
+    cold_start_s: float | None = None
+    memory_mb: float | None = None
+
+
+class Replayed(Record):
+    name: str
+    calls: int  # in the whole traffic
+    sizes: tuple[int, ...]  # of the calls that every row replays, in order
+
+
 class Settings(Record):
     batches: tuple[int, ...]
     device: Literal["cuda", "cpu"]
@@ -97,6 +134,8 @@ class Settings(Record):
     quick: bool
     floors: dict[Precision, float]
     max_map_drop: float
+    budgets: Budgets = Budgets()
+    traffic: Replayed | None = None
 
 
 class Inputs(Record):
@@ -107,11 +146,52 @@ class Inputs(Record):
     reference_map: float | None = None
 
 
+class Loser(Record):
+    row: RowKey
+    broke: tuple[Budget, ...]
+    reason: str
+
+
 class Verdict(Record):
-    fastest: RowKey | None = None  # of the correct rows
-    ties: tuple[RowKey, ...] = ()
-    ranking: tuple[RowKey, ...] = ()  # the correct rows that `toolkit.load` can give, fastest first
-    recommended: RowKey | None = None  # the first of those
+    fastest: RowKey | None = None  # of the correct rows, with the sizes in rotation, whatever the budgets
+    ties: tuple[RowKey, ...] = ()  # with the fastest
+    ranking: tuple[RowKey, ...] = ()  # the correct rows that `toolkit.load` can give, best first
+    recommended: RowKey | None = None  # the first of those, if it is inside the budgets
+    batch: int | None = None  # its size with the best throughput inside them
+    max_batch: int | None = None  # the largest size that was prepared, where the budgets depend on it
+    equals: tuple[RowKey, ...] = ()  # rows that tie with the recommended one
+    nearest_miss: RowKey | None = None
+    reason: str = ""
+    caveats: tuple[str, ...] = ()
+    losers: tuple[Loser, ...] = ()
+
+
+class Finding(Record):
+    kind: Literal["stall", "switching", "fp16", "cpu-nodes", "cold-start", "copies", "neighbours"]
+    title: str
+    rows: tuple[RowKey, ...]
+    evidence: tuple[str, ...]  # measured
+    cause: str = ""  # not measured, and worded so
+    remedy: str
+
+
+class Box(Record):
+    corners: tuple[float, float, float, float]  # in the picture's pixels
+    score: float
+    label: str
+    paired: bool
+
+
+class Picture(Record):
+    """An image on which a row is furthest from the reference."""
+
+    name: str
+    row: RowKey
+    width: int
+    height: int
+    jpeg: Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9+/=]*$")]  # base64
+    reference: tuple[Box, ...]
+    found: tuple[Box, ...]
 
 
 class Report(Record):
@@ -125,3 +205,10 @@ class Report(Record):
     inputs: Inputs
     verdict: Verdict
     rows: tuple[Row, ...]
+    findings: tuple[Finding, ...] = ()
+    pictures: tuple[Picture, ...] = ()
+    command: str | None = None
+
+    @property
+    def measured(self) -> list[Row]:
+        return [row for row in self.rows if row.status == "ok"]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from toolkit.report.schema import BatchTimes, Interval, Rotation
+from toolkit.report.schema import BatchTimes, Interval, Replay, Rotation
 
 P99_SAMPLES = 100  # with fewer, a p99 is just the slowest call
 _BLOCKS, _RESAMPLES = 10, 1000
@@ -32,6 +32,15 @@ def _p99(values: Sequence[float] | np.ndarray, axis: int = 0) -> np.ndarray:
     return np.percentile(values, 99, axis=axis)
 
 
+def p99_interval(samples_ms: Sequence[float]) -> Interval | None:
+    return interval(samples_ms, _p99) if len(samples_ms) >= P99_SAMPLES else None
+
+
+def throughput_interval(samples_ms: Sequence[float], images_per_call: float) -> Interval:
+    low, high = interval(samples_ms, np.mean)
+    return 1000 * images_per_call / high, 1000 * images_per_call / low
+
+
 def batch_times(
     batch: int,
     first_calls_ms: Sequence[float],
@@ -45,7 +54,7 @@ def batch_times(
         p50_ms=_round(np.median(samples_ms)),
         p50_interval_ms=interval(samples_ms, np.median),
         p99_ms=_round(_p99(samples_ms)),
-        p99_interval_ms=interval(samples_ms, _p99) if len(samples_ms) >= P99_SAMPLES else None,
+        p99_interval_ms=p99_interval(samples_ms),
         images_per_s=_round(1000 * batch / np.mean(samples_ms)),
         device_samples_ms=tuple(device_samples_ms),
         device_p50_ms=_round(np.median(device_samples_ms)) if device_samples_ms else None,
@@ -61,3 +70,23 @@ def rotation(batches: Sequence[int], samples_ms: Sequence[float]) -> Rotation:
         mean_interval_ms=interval(rounds, np.mean),
         images_per_s=_round(1000 * np.mean(batches) / rounds.mean()),
     )
+
+
+def replay(sizes: Sequence[int], samples_ms: Sequence[float]) -> Replay:
+    return Replay(
+        samples_ms=tuple(samples_ms),
+        mean_ms=_round(np.mean(samples_ms)),
+        # A call that was met, not a blend of a stall and a warm call.
+        p99_ms=_round(np.percentile(samples_ms, 99, method="higher")),
+        p99_interval_ms=p99_interval(samples_ms),
+        images_per_s=_round(1000 * sum(sizes[: len(samples_ms)]) / sum(samples_ms)),
+    )
+
+
+def replay_throughput_interval(sizes: Sequence[int], samples_ms: Sequence[float]) -> Interval:
+    """Every row gets the same mix of sizes, so only how calls vary within each size is noise."""
+    times, kinds = np.array(samples_ms), np.array(sizes[: len(samples_ms)])
+    for size in np.unique(kinds):
+        times[kinds == size] += np.mean(samples_ms) - times[kinds == size].mean()
+    low, high = interval(times, np.mean)
+    return 1000 * float(kinds.mean()) / high, 1000 * float(kinds.mean()) / max(low, min(samples_ms))

@@ -1,7 +1,7 @@
 """A report as tables and sentences that fit 100 columns."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 
 from rich import box
 from rich.console import Group, RenderableType
@@ -10,33 +10,50 @@ from rich.table import Table
 from rich.text import Text
 
 from toolkit.batches import format_batches
-from toolkit.report.schema import BatchTimes, Interval, Report, Row
+from toolkit.report import tables, words
+from toolkit.report.gate import Gate
+from toolkit.report.overview import Overview
+from toolkit.report.schema import BatchTimes, Finding, Interval, Report, Row
 from toolkit.report.stalls import slowest_first_calls
 from toolkit.report.statistics import P99_SAMPLES
-from toolkit.report.verdict import inaccuracy, is_verified, pace
-
-_NONE = "-"
+from toolkit.report.verdict import inaccuracy, pace
+from toolkit.report.words import NONE, heading, names, number, phases, subject
 
 
 def render(report: Report) -> RenderableType:
-    measured = [row for row in report.rows if row.status == "ok"]
-    sections = [_heading(report)]
+    return _spaced(_sections(report))
+
+
+def render_overview(overview: Overview, brief: bool = False) -> RenderableType:
+    """Several reports, or a brief one, give only their verdicts."""
+    several = len(overview.reports) > 1
+    sections: list[Iterator[RenderableType]] = []
+    if several:
+        sections += map(_plain_table, tables.side_by_side(overview.reports))
+    for label, report in overview.reports.items():
+        title = Text(f"{subject(report)}, {label}" if several else heading(report), "bold")
+        sections += [iter([title, *_verdict(report)])] if several or brief else _sections(report)
+        if overview.gates:
+            sections.append(_gate(overview.gates[label]))
+    return _spaced(sections)
+
+
+def _sections(report: Report) -> list[Iterator[RenderableType]]:
+    measured, sections = report.measured, [_heading(report)]
     if measured:
         sections += [_warm(report, measured), _cold(report, measured), _stalls(report, measured)]
-    sections += [_remarks(report), _verdict(report)]
+    sections += [_plain_table(tables.traffic(report)), *map(_finding, report.findings), _remarks(report)]
+    return [*sections, _losers(report), chain(_fastest(report), _verdict(report))]
+
+
+def _spaced(sections: Iterable[Iterator[RenderableType]]) -> RenderableType:
     parts = [list(section) for section in sections]
     return Group(*(piece for part in parts if part for piece in (*part, Text())))
 
 
-def _number(value: float | None) -> str:
-    if value is None:
-        return _NONE
-    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
-
-
 def _with_interval(value: float, interval: Interval) -> Text:
     spread = 100 * max(value - interval[0], interval[1] - value) / value
-    return Text.assemble(_number(value), (f" {f'±{max(spread, 1):.0f}%':>4}", "dim"))
+    return Text.assemble(number(value), (f" {f'±{max(spread, 1):.0f}%':>4}", "dim"))
 
 
 def _table(*headers: str) -> Table:
@@ -51,14 +68,8 @@ def _item(text: str, style: str = "") -> RenderableType:
 
 
 def _heading(report: Report) -> Iterator[RenderableType]:
-    model, machine = report.model, report.environment
-    size = f" at {model.canvas.height}x{model.canvas.width}" if model.canvas else ""
-    on_gpu = machine.gpu and report.settings.device == "cuda"
-    where = machine.gpu.name if machine.gpu and on_gpu else f"the CPU ({machine.cpu}, {machine.cores} cores)"
-    yield Text(f"{model.name}{size} on {where}", "bold")
-    for backend in dict.fromkeys(row.backend for row in report.rows if row.runs):
-        ways = {row.mode: row.runs for row in report.rows if row.backend == backend and row.runs}
-        yield Text(f"{backend}: " + "; ".join(f"{mode} is {runs}" for mode, runs in ways.items()), "dim")
+    yield Text(heading(report), "bold")
+    yield from (Text(f"{backend}: {text}", "dim") for backend, text in tables.ways(report).items())
 
 
 def _warm(report: Report, rows: Sequence[Row]) -> Iterator[RenderableType]:
@@ -75,11 +86,10 @@ def _warm(report: Report, rows: Sequence[Row]) -> Iterator[RenderableType]:
             row.name,
             *cells,
             _with_interval(pace(row).mean_ms, pace(row).mean_interval_ms),
-            _number(pace(row).images_per_s),
+            number(pace(row).images_per_s),
             _matched(report, row),
-            *[f"{row.accuracy.map:.2f}" if row.accuracy and row.accuracy.map is not None else _NONE]
-            * has_map,
-            style="bold green" if row.key == report.verdict.fastest else "",
+            *[f"{row.accuracy.map:.2f}" if row.accuracy and row.accuracy.map is not None else NONE] * has_map,
+            style="bold green" if report.complete and row.key == report.verdict.recommended else "",
         )
     yield table
     legend = "± is the 95% interval."
@@ -87,18 +97,14 @@ def _warm(report: Report, rows: Sequence[Row]) -> Iterator[RenderableType]:
         legend += f" Rotation calls sizes {format_batches(sizes)} in turn."
     if any(times.p99_interval_ms is None for row in rows for times in row.batches):
         legend += f" A p99 needs {P99_SAMPLES} samples."
-    what = "outputs" if report.model.head == "raw" else f"boxes above {report.settings.threshold:g}"
-    legend += f" Matched: {what} on {report.inputs.count} images, against {report.inputs.reference}"
-    if report.inputs.reference_map is not None:
-        legend += f", whose mAP is {report.inputs.reference_map:.2f}"
-    yield Text(f"{legend}.", "dim")
+    yield Text(f"{legend} {tables.agreement_note(report)}", "dim")
 
 
 def _batch_cells(times: BatchTimes) -> list[RenderableType]:
     return [
         _with_interval(times.p50_ms, times.p50_interval_ms),
-        _number(times.p99_ms if times.p99_interval_ms else None),
-        _number(times.device_p50_ms),
+        number(times.p99_ms if times.p99_interval_ms else None),
+        number(times.device_p50_ms),
     ]
 
 
@@ -111,24 +117,17 @@ def _matched(report: Report, row: Row) -> Text:
 def _cold(report: Report, rows: Sequence[Row]) -> Iterator[RenderableType]:
     on_gpu = report.settings.device == "cuda"
     yield Text("Cold start: seconds from process start to the first result", "bold")
-    phases = ["\n= imports", "\n+ CUDA", "\n+ load", "\n+ prepare", "+ first\nresult"]
-    table = _table("\nrow", "empty\ncaches", "\nrestart", *phases, *["peak GPU\nMB"] * on_gpu)
+    columns = ["\n= imports", "\n+ CUDA", "\n+ load", "\n+ prepare", "+ first\nresult"]
+    table = _table("\nrow", "empty\ncaches", "\nrestart", *columns, *["peak GPU\nMB"] * on_gpu)
     for row in rows:
         cold = row.cold
         assert cold
-        seconds = (
-            cold.python_s + cold.imports_s,
-            cold.cuda_s,
-            cold.load_s,
-            cold.prepare_s,
-            cold.first_result_s,
-        )
         table.add_row(
             row.name,
-            _number(row.first_start.ready_s if row.first_start else None),
-            _number(cold.ready_s),
-            *(Text(_number(value), "dim") for value in seconds),
-            *[f"{row.gpu_memory.peak_mb:,}" if row.gpu_memory else _NONE] * on_gpu,
+            number(row.first_start.ready_s if row.first_start else None),
+            number(cold.ready_s),
+            *(Text(number(value), "dim") for value in phases(cold).values()),
+            *[f"{row.gpu_memory.peak_mb:,}" if row.gpu_memory else NONE] * on_gpu,
         )
     yield table
 
@@ -142,54 +141,71 @@ def _stalls(report: Report, rows: Sequence[Row]) -> Iterator[RenderableType]:
     for row in rows:
         calls = slowest_first_calls(row)
         cells = [
-            Text(f"{_number(call.ms)}!", "bold red") if call.stalls else Text(f"{_number(call.ms)} ")
+            Text(f"{number(call.ms)}!", "bold red") if call.stalls else Text(f"{number(call.ms)} ")
             for call in (calls[index] for index in shown)
         ]
         worst = max(calls, key=lambda call: call.ratio)
-        ratio = f"{worst.ratio:,.0f}" if worst.ratio >= 10 else f"{worst.ratio:.1f}"
-        summary = f"{ratio}x, call {worst.call}"
+        summary = f"{words.times(worst.ratio)}x, call {worst.call}"
         table.add_row(row.name, *cells, Text(summary, "red" if worst.stalls else ""))
     yield table
 
 
+def _plain_table(content: tables.Table | None) -> Iterator[RenderableType]:
+    if content and content.rows:
+        yield Text(content.title, "bold")
+        table = _table(*content.headers)
+        table.columns[0].no_wrap = False
+        for cells in content.rows:
+            table.add_row(*map(Text, cells))
+        yield table
+        if content.note:
+            yield Text(content.note, "dim")
+
+
 def _remarks(report: Report) -> Iterator[RenderableType]:
-    grouped: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for row in report.rows:
-        if row.status != "ok":
-            grouped[row.status.capitalize(), row.reason or ""].append(row.name)
-        if fault := inaccuracy(row, report.settings):
-            grouped["Not recommended", fault].append(row.name)
-        for note in row.notes:
-            grouped["Note", note].append(row.name)
-    for (kind, text), names in grouped.items():
-        yield Text.assemble(
-            (kind, "bold red" if kind == "Failed" else "bold yellow"), f": {', '.join(names)}"
-        )
+    for (kind, text), rows in tables.remarks(report).items():
+        yield Text.assemble((kind, "bold red" if kind == "Failed" else "bold yellow"), f": {names(rows)}")
         yield _item(text)
 
 
+def _finding(finding: Finding) -> Iterator[RenderableType]:
+    yield Text.assemble(("Finding", "bold yellow"), ": ", (finding.title, "bold"))
+    yield from map(_item, finding.evidence)
+    if finding.cause:
+        yield _item(finding.cause, "dim")
+    yield _item(f"Remedy: {finding.remedy}")
+
+
+def _losers(report: Report) -> Iterator[RenderableType]:
+    if report.verdict.losers:
+        yield Text("Not recommended", "bold")
+        grid = Table.grid(padding=(0, 2))
+        grid.add_column(no_wrap=True)
+        for loser in report.verdict.losers:
+            grid.add_row(Text(loser.row.name), Text(loser.reason, "red" if loser.broke else ""))
+        yield Padding(grid, (0, 0, 0, 2), expand=False)
+
+
+def _fastest(report: Report) -> Iterator[RenderableType]:
+    verdict, rows = report.verdict, {row.key: row for row in report.measured}
+    if verdict.fastest:
+        best, baseline = rows[verdict.fastest], report.measured[0]
+        sizes = format_batches(report.settings.batches)
+        line = f"Fastest correct row: {best.name}, {number(pace(best).mean_ms)} ms a call at batch {sizes}"
+        if baseline is not best and baseline.key not in verdict.ties:
+            line += f", {pace(baseline).mean_ms / pace(best).mean_ms:.1f} times as fast as {baseline.name}"
+        yield Text(f"{line}.")
+        if verdict.ties:
+            yield _item(f"It is a tie with {names(verdict.ties)}: their intervals overlap.")
+
+
 def _verdict(report: Report) -> Iterator[RenderableType]:
-    verdict, rows = report.verdict, {row.key: row for row in report.rows if row.status == "ok"}
-    if verdict.fastest is None:
-        if rows and not any(map(is_verified, rows.values())):
-            yield Text("Not verified, so no row is recommended.", "bold yellow")
-            yield _item(
-                f"No box scored {report.settings.threshold:g} or more, or there was no reference. "
-                "Give --images with things that the model can find, or lower --threshold."
-            )
-        elif rows:
-            yield Text("No row agrees well enough with the reference to be recommended.", "bold red")
-        return
-    best = rows[verdict.fastest]
-    sizes = format_batches(report.settings.batches)
-    line = f"Fastest correct row: {best.name}, {_number(pace(best).mean_ms)} ms a call at batch {sizes}"
-    baseline = next(iter(rows.values()))
-    if baseline is not best and baseline.key not in verdict.ties:
-        line += f", {pace(baseline).mean_ms / pace(best).mean_ms:.1f} times as fast as {baseline.name}"
-    yield Text(f"{line}.", "bold green")
-    if verdict.ties:
-        yield _item(
-            f"It is a tie with {', '.join(key.name for key in verdict.ties)}: their intervals overlap."
-        )
-    if verdict.recommended and report.complete:
-        yield _item(f"toolkit.load runs {verdict.recommended.name} when this report is in the package.")
+    verdict = report.verdict
+    chosen = verdict.recommended if report.complete else None
+    yield Text(verdict.reason, f"bold {'green' if chosen else 'red' if verdict.nearest_miss else 'yellow'}")
+    yield from map(_item, verdict.caveats)
+
+
+def _gate(gate: Gate) -> Iterator[RenderableType]:
+    yield Text(gate.summary, "bold red" if gate.regressions else "bold green")
+    yield from (_item(f"{each.row}: {each.sentence}") for each in gate.regressions)

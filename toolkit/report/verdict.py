@@ -1,9 +1,11 @@
-"""Which row is the fastest of those that give the right answers."""
+"""What to deploy: the best throughput inside the budgets, among rows that give the right answers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from toolkit.report.schema import Rotation, Row, Settings, Verdict
-from toolkit.report.statistics import overlap
+from toolkit.report.budgets import Option, has_budgets, inaccuracies, options
+from toolkit.report.schema import Loser, Rotation, Row, Settings, Verdict
+from toolkit.report.statistics import P99_SAMPLES, overlap
+from toolkit.report.words import names, number
 
 
 def is_verified(row: Row) -> bool:
@@ -12,12 +14,7 @@ def is_verified(row: Row) -> bool:
 
 def inaccuracy(row: Row, settings: Settings) -> str | None:
     """Why a row's answers rule it out, if they are known to."""
-    accuracy, floor = row.accuracy, settings.floors[row.precision]
-    if accuracy and accuracy.matched is not None and accuracy.matched < floor:
-        return f"It matches {accuracy.matched:.1%} of the reference, under the floor of {floor:.0%}."
-    if accuracy and accuracy.map_drop is not None and accuracy.map_drop > settings.max_map_drop:
-        return f"It loses {accuracy.map_drop:.2f} mAP, more than --max-map-drop {settings.max_map_drop:g}."
-    return None
+    return next((breach.sentence for breach in inaccuracies(row, settings)), None)
 
 
 def pace(row: Row) -> Rotation:
@@ -26,18 +23,111 @@ def pace(row: Row) -> Rotation:
 
 
 def decide(rows: Sequence[Row], settings: Settings) -> Verdict:
-    """Rows are ranked by their mean time for a call with the sizes in rotation."""
-    correct = (row for row in rows if is_verified(row) and not inaccuracy(row, settings))
-    ranked = sorted(correct, key=lambda row: pace(row).mean_ms)
-    if not ranked:
-        return Verdict()
-    best, *others = ranked
-    tuned = tuple(row.key for row in ranked if row.mode == "tuned")
+    ways = [options(row, settings) for row in rows if row.status == "ok"]
+    best = sorted((min(way, key=_order) for way in ways), key=_order)
+    deployable = [option for option in best if option.row.mode == "tuned" and is_verified(option.row)]
+    winner = deployable[0] if deployable and not deployable[0].breaches else None
+    equals = [o for o in deployable[1:] if winner and not o.breaches and overlap(o.interval, winner.interval)]
+    by_row = {way[0].row.key: way for way in ways}
+    correct = [
+        option.row for option in best if is_verified(option.row) and not inaccuracy(option.row, settings)
+    ]
+    by_pace = sorted(correct, key=lambda row: pace(row).mean_ms)
+    caveats = list(_ties(winner, equals, by_row[winner.row.key])) if winner else []
+    caveats += _doubts(deployable[0], settings) if deployable else []
     return Verdict(
-        fastest=best.key,
-        ties=tuple(
-            row.key for row in others if overlap(pace(row).mean_interval_ms, pace(best).mean_interval_ms)
+        fastest=by_pace[0].key if by_pace else None,
+        ties=tuple(row.key for row in by_pace[1:] if _keep_pace(row, by_pace[0])),
+        ranking=tuple(row.key for row in correct if row.mode == "tuned"),
+        recommended=winner.row.key if winner else None,
+        batch=winner.batch if winner else None,
+        max_batch=settings.batches[-1] if has_budgets(settings.budgets) or settings.traffic else None,
+        equals=tuple(option.row.key for option in equals),
+        nearest_miss=deployable[0].row.key if deployable and not winner else None,
+        reason=_why(winner, settings) if winner else _why_not(deployable, best, settings),
+        caveats=tuple(caveats),
+        losers=tuple(
+            _loser(o, by_row[o.row.key], winner) for o in best if o is not winner and o not in equals
         ),
-        ranking=tuned,
-        recommended=tuned[0] if tuned else None,
     )
+
+
+def _order(option: Option) -> tuple[float, float]:
+    return option.miss, -option.images_per_s
+
+
+def _keep_pace(first: Row, second: Row) -> bool:
+    return overlap(pace(first).mean_interval_ms, pace(second).mean_interval_ms)
+
+
+def _why(winner: Option, settings: Settings) -> str:
+    row, budgets, kept = winner.row, settings.budgets, []
+    if budgets.p99_ms:
+        tail = "p99" if winner.timing.p99_interval_ms else "slowest call"
+        kept.append(f"{tail} {number(winner.tail_ms)} of {budgets.p99_ms:g} ms")
+    if budgets.cold_start_s and row.cold:
+        kept.append(f"cold start {number(row.cold.ready_s)} of {budgets.cold_start_s:g} s")
+    if budgets.memory_mb and row.gpu_memory:
+        kept.append(f"GPU memory {row.gpu_memory.peak_mb:,} of {budgets.memory_mb:,.0f} MB")
+    among = (
+        f"inside the budgets ({', '.join(kept)})" if kept else "of the tuned rows that are accurate enough"
+    )
+    rate = f"{number(winner.images_per_s)} images/s"
+    if settings.traffic:
+        return (
+            f"Deploy {row.name}: its {rate} on this traffic are the most {among}, "
+            f"and its most efficient size{' inside them' if kept else ''} is batch {winner.batch}."
+        )
+    return f"Deploy {row.name} at batch {winner.batch}: its {rate} are the most {among}."
+
+
+def _why_not(deployable: Sequence[Option], measured: Sequence[Option], settings: Settings) -> str:
+    if deployable:
+        nearest = deployable[0]
+        misses = " ".join(breach.sentence for breach in nearest.breaches)
+        return f"No row is inside the budgets. The nearest miss is {nearest.row.name}. {misses}"
+    if any(option.row.mode == "tuned" for option in measured):
+        return (
+            f"Not verified, so no row is recommended. No box scored {settings.threshold:g} or more, or there "
+            "was no reference. Give --images with things that the model can find, or lower --threshold."
+        )
+    return "No tuned row was measured, so none is recommended."
+
+
+def _ties(winner: Option, equals: Sequence[Option], own: Sequence[Option]) -> Iterator[str]:
+    if equals:
+        yield f"It is a tie with {names(option.row for option in equals)}: their intervals overlap."
+    smallest = next(
+        o for o in own if o is winner or (not o.breaches and overlap(o.interval, winner.interval))
+    )
+    if smallest is not winner:
+        yield f"Batch {smallest.batch} ties with batch {winner.batch}, and its calls are shorter."
+
+
+def _doubts(best: Option, settings: Settings) -> Iterator[str]:
+    count, interval = len(best.timing.samples_ms), best.timing.p99_interval_ms
+    if (limit := settings.budgets.p99_ms) and interval is None:
+        yield (
+            f"{count} samples are too few for a p99, which needs {P99_SAMPLES}, so the slowest stands in. "
+            + ("Give longer traffic." if settings.traffic else "Run without --quick to take more.")
+        )
+    elif limit and interval and interval[0] <= limit < interval[1]:
+        yield f"The p99 is a close call: its interval is {number(interval[0])} to {number(interval[1])} ms."
+    if settings.budgets.memory_mb and best.row.device == "cpu":
+        yield "The budget for GPU memory was not checked, since this ran on the CPU."
+    if settings.traffic and count < len(settings.traffic.sizes):
+        yield f"Its replay ran out of time after {count:,} of {len(settings.traffic.sizes):,} calls."
+
+
+def _loser(option: Option, own: Sequence[Option], winner: Option | None) -> Loser:
+    rate = f"{number(option.images_per_s)} images/s {option.where}"
+    if option.breaches:
+        reason = " ".join(breach.sentence for breach in option.breaches)
+    elif not is_verified(option.row):
+        reason = "Its results are not verified."
+    elif winner and option.interval[1] < winner.interval[0]:
+        capped = any(other.images_per_s > option.images_per_s for other in own)
+        reason = f"It is slower: {rate}" + ("; its faster sizes break the p99 budget." if capped else ".")
+    else:
+        reason = f"It gives {rate}, but toolkit.load runs only tuned rows."
+    return Loser(row=option.row.key, broke=tuple(breach.budget for breach in option.breaches), reason=reason)

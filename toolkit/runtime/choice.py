@@ -53,10 +53,17 @@ def choose(package: Package, backend: Any, precision: Any, device: str, max_batc
     manifest = package.manifest
     refuse_unbatched(package)
     engines = {engine.precision: engine for engine in manifest.engines if engine.mode == "tuned"}
-    for row in _ranking(package, where) if backend is None or precision is None else ():
+    verdict = _verdict(package, where) if backend is None or precision is None else {}
+    judged = None  # the report's cold start and memory are those of this many sizes
+    for row in verdict.get("ranking", ()):
         if backend in (None, row["backend"]) and precision in (None, row["precision"]):
             if backend or is_installed(row["backend"]):
+                if backend is None and not verdict.get("recommended"):
+                    log.warning(
+                        "No row in the report is inside its budgets; running the nearest correct one."
+                    )
                 backend, precision = row["backend"], row["precision"]
+                judged = verdict.get("max_batch")
                 break
             log.warning("The report ranks %s higher, but it is not installed here.", row["backend"])
     if backend is None:
@@ -70,7 +77,8 @@ def choose(package: Package, backend: Any, precision: Any, device: str, max_batc
             precision = "fp32"
     if max_batch is None:
         engine = engines.get(precision) if backend == "trt" else None
-        max_batch = engine.batches[-1] if engine else DEFAULT_BATCHES[-1]
+        largest = engine.batches[-1] if engine else judged or DEFAULT_BATCHES[-1]
+        max_batch = min(largest, judged or largest)
     return Choice(backend, precision, where, int(max_batch))
 
 
@@ -88,15 +96,15 @@ def _one_of(name: str, value: Any, allowed: tuple) -> None:
         raise BadInput(f"{name} is {value!r}. Use one of {', '.join(repr(a) for a in allowed if a)}.")
 
 
-def _ranking(package: Package, device: Device) -> list[dict[str, Any]]:
-    """The report's correct tuned rows, fastest first, if it is about these graphs on this kind of device."""
+def _verdict(package: Package, device: Device) -> dict[str, Any]:
+    """The report's, if it is about these graphs on this kind of device."""
     report = read_own_json(package.folder / REPORT)
-    if not report or not (ranking := report.get("verdict", {}).get("ranking")):
-        return []
+    if not report or not report.get("verdict", {}).get("ranking"):
+        return {}
     if cause := report_mismatch(report, package, device):
         log.warning("Ignoring the verdict in %s, which was measured on %s.", package.folder / REPORT, cause)
-        return []
-    return ranking
+        return {}
+    return report["verdict"]
 
 
 def report_mismatch(report: dict, package: Package, device: Device) -> str | None:

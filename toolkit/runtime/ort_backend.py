@@ -45,6 +45,9 @@ class OrtSessionBackend:
     def device_ms(self, size: int) -> float | None:
         return None
 
+    def cpu_operators(self) -> dict[str, int]:
+        return dict(cpu_operators(self._session).most_common())
+
     def close(self) -> None:
         del self._session
 
@@ -150,6 +153,9 @@ class OrtCudaBackend:
                 return self._stream.time_ms(self._launch[size])
 
         return self._thread.call(timed) if self._graphs else None
+
+    def cpu_operators(self) -> dict[str, int]:
+        return dict(cpu_operators(self._session).most_common())
 
     def close(self) -> None:
         # The session goes before the stream that it runs on.

@@ -1,0 +1,85 @@
+from collections import Counter
+
+import pytest
+
+from toolkit import BadInput
+from toolkit.deployment.traffic import Traffic
+from toolkit.deployment.traffic_file import read_traffic
+
+
+def read(folder, content):
+    (folder / "traffic.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_traffic(folder / "traffic.csv")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "size,count\n1,1200\n8,30\n",
+        "8,30\n1,1200",
+        "1 1200\n8   30\n",
+        "1: 1200\n8: 30\n",
+        "# size,count\n1,1000\n# at night\n1,200\n8,30\n4,0\n",
+        "\ufeffsep=;\r\nSIZE;Count\r\n1;1.200\r\n8;30\r\n",
+        'Batch sizes, week 3\n,\n,Batch Size,Requests\n,1,"1,200"\n,,\n,8.0,30\n,Total,"1,230"\n',
+        "Batch size\nCount\tSize\tNote\n1\u202f200\t1\tbusy\n30\t8\t\n".encode("utf-16"),
+        "Gr\xf6\xdfe;Anzahl\n1;1200\n8;30\n".encode("cp1252"),
+        "| batch size | calls |\n|---|---|\n| 1 | 1200 |\n| 8 | 30 |\n",
+        "batch size  count\n1           1200\n8           30\n",
+    ],
+)
+def test_a_table_reads_as_people_save_it(tmp_path, content):
+    assert read(tmp_path, content).counts == {1: 1200, 8: 30}
+
+
+@pytest.mark.parametrize("shares", [("0.75", "0.25"), ("75%", "25%"), ("0,750", "0,250"), ("1.500", "0.500")])
+def test_shares_stand_for_a_thousand_calls(tmp_path, shares):
+    assert read(tmp_path, "size;share\n1;{}\n8;{}".format(*shares)).counts == {1: 750, 8: 250}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "4\n1\n\n4\n",
+        "Monday's traffic\nbatch_size\n4\n1\n0\n4\n",
+        "[4, 1, 4]",
+        "4,1,4\n",
+        "time,Batch Size,ms\n10:00:01,4,3.5\n10:00:02,1,1.1\n10:00:03,4,3.4\n",
+        "batch,size\n1,4\n2,1\n3,4\n",
+        "start max_batch_size=32\n12:00 batch 7 batch_size=4\nWARN\n12:01 batch_size=1\nbatch_size=4 ok",
+        '{"id": 7, "batch_size": 4}\n{"id": 8, "batch_size": 1}\n{"id": 9, "batch_size": 4}\n',
+        "I0 ran batch size 4 in 3 ms\nI0 ran batch size 1 in 1 ms\nI0 ran batch size 4 in 3 ms\n",
+        "10:00 batch=4\n10:01 Batch: 1\n10:02 bs=4\n",
+    ],
+)
+def test_a_log_keeps_its_order(tmp_path, content):
+    assert read(tmp_path, content).replay(100) == (4, 1, 4)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "holds no batch sizes"),
+        ("size,count\n", "holds no batch sizes"),
+        ("size,count\n1,5\n2,many\n", "line 3: the count 'many'"),
+        ("size,count\n1,-5\n", "line 2: the count '-5'"),
+        ("size,count\n1,5\n2.5,5\n", "line 3: the batch size '2.5'"),
+        ("size,count\n1,5\n5-8,5\n", "line 3: the batch size '5-8'"),
+        ("size,count\n2000,5\n", "from 1 to 1024"),
+        ("size,count\n1,1,200\n", "line 2 has more columns"),
+        ("size,ms\n1,5\n2,7\n", "does not say what its columns are"),
+        ("1,4\n1,2\n2,4\n", "does not say what its columns are"),
+        (b"PK\x03\x04\x14\x00\x06\x00\x08\x00\x00", "save a spreadsheet as CSV"),
+    ],
+)
+def test_what_is_wrong_or_ambiguous_is_named(tmp_path, content, message):
+    with pytest.raises(BadInput, match=message):
+        read(tmp_path, content)
+
+
+def test_a_replay_is_whole_or_in_proportion_and_always_the_same():
+    assert Counter(Traffic("", {1: 90, 8: 3}).replay(100)) == {1: 90, 8: 3}
+    large = Traffic("", {1: 9 * 10**9, 8: 10**9})
+    assert Counter(large.replay(100)) == {1: 90, 8: 10}
+    assert large.replay(100) == large.replay(100) != tuple(sorted(large.replay(100)))
+    assert Traffic.of_log("", [1] * 5000 + [8] * 5000).replay(100) == (1,) * 50 + (8,) * 50

@@ -1,0 +1,112 @@
+import json as jsonlib
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+from toolkit import units
+from toolkit.cli import console, deployment, options
+from toolkit.errors import BadInput, CheckFailed
+
+if TYPE_CHECKING:
+    from toolkit.report.overview import Overview
+
+_KINDS = {"html": "html", "htm": "html", "md": "md", "markdown": "md", "csv": "csv"}
+
+
+def command(
+    files: Annotated[list[Path], Argument(metavar="REPORT...", help="report.json files, or their folders.")],
+    output: Annotated[
+        list[Path] | None,
+        Option("--output", "-o", metavar="FILE", help="Write a .html, .md or .csv file. May be repeated."),
+    ] = None,
+    form: Annotated[
+        str | None, Option("--format", metavar="html|md|csv", help="Print this form, or write it to -o.")
+    ] = None,
+    baseline: Annotated[
+        Path | None, Option(metavar="OLD.json", help="Exit 1 on a regression against this report.")
+    ] = None,
+    max_slowdown: Annotated[str, Option(metavar="SHARE", help="What --baseline lets pass.")] = "10%",
+    profile: deployment.ProfileName = None,
+    p99: deployment.P99 = None,
+    cold_start: deployment.ColdStart = None,
+    max_memory: deployment.MaxMemory = None,
+    min_matched: deployment.MinMatched = None,
+    max_map_drop: deployment.MaxMapDrop = None,
+    json: options.Json = False,
+    verbose: options.Verbose = False,
+) -> None:
+    """Redraw saved reports, set them side by side, judge them by other budgets, or gate on a baseline."""
+    with console.explaining(verbose):
+        from toolkit.report import gate, tables, terminal, writing
+        from toolkit.report.assessing import rejudge
+        from toolkit.report.budgets import has_budgets
+        from toolkit.report.overview import Overview
+        from toolkit.report.reading import open_report
+
+        kind = form and _KINDS[options.choice("--format", form, tuple(_KINDS))]
+        if kind and json and not output:
+            raise BadInput("--format and --json both want standard output. Drop one, or add -o FILE.")
+        targets = dict(_target(path, kind) for path in output or ())
+        for path in targets:
+            writing.refuse_foreign_view(path)
+        threshold = units.parse_share("--max-slowdown", max_slowdown)
+        limits = {"p99": p99, "cold_start": cold_start, "max_memory": max_memory}
+        wanted = deployment.resolve(profile, **limits, min_matched=min_matched, max_map_drop=max_map_drop)
+
+        files = list(dict.fromkeys(files))
+        reports = [
+            rejudge(open_report(f), wanted.budgets, wanted.min_matched, wanted.max_map_drop) for f in files
+        ]
+        labelled, gates = tables.label(reports, [str(file) for file in files]), None
+        if baseline:
+            old = open_report(baseline)
+            gates = {label: gate.check(old, report, threshold) for label, report in labelled.items()}
+        unlike = (
+            text for other in reports[1:] for text in gate.differences(reports[0], other, hardware=False)
+        )
+        overview = Overview(labelled, gates, list(dict.fromkeys(unlike)))
+        for warning in dict.fromkeys(
+            [*overview.warnings, *(w for g in (gates or {}).values() for w in g.warnings)]
+        ):
+            console.log.warning("%s", warning)
+
+        for path, each in targets.items():
+            writing.write_view(path, each, overview)
+            console.log.info("Wrote %s", path)
+        if json:
+            print(_as_json(overview))
+        elif kind and not targets:
+            print(writing.FORMATS[kind].render(overview), end="")
+        else:
+            console.show(terminal.render_overview(overview, brief=bool(targets or gates)))
+
+        judged = wanted.limits_accuracy or has_budgets(wanted.budgets)
+        missed = judged and not all(report.complete and report.verdict.recommended for report in reports)
+        if missed or any(each.regressions for each in (gates or {}).values()):
+            raise typer.Exit(CheckFailed.exit_status)
+
+
+def _target(path: Path, kind: str | None) -> tuple[Path, str]:
+    if path.is_dir():
+        return path / f"report.{kind or 'html'}", kind or "html"
+    by_name = _KINDS.get(path.suffix.lower().removeprefix("."))
+    if kind and by_name and kind != by_name:
+        raise BadInput(f"-o {path} does not suit --format {kind}. Drop --format, or change the name.")
+    if not (chosen := kind or by_name):
+        raise BadInput(f"-o {path} does not say which form to write. End it in .html, .md or .csv.")
+    return path, chosen
+
+
+def _as_json(overview: "Overview") -> str:
+    reports = [
+        {
+            "label": label,
+            **report.model_dump(mode="json", include={"complete", "verdict", "findings"}),
+            "baseline": asdict(overview.gates[label]) if overview.gates else None,
+        }
+        for label, report in overview.reports.items()
+    ]
+    return jsonlib.dumps({"reports": reports, "warnings": overview.warnings})

@@ -1,0 +1,51 @@
+"""The commands that would make a report again."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import typer
+
+from toolkit.batches import format_batches
+
+if TYPE_CHECKING:
+    from toolkit.package import Package
+
+
+def reproduce(context: typer.Context, package: "Package", batches: Sequence[int]) -> str:
+    """The running command, after the export that it builds on if it was given a package."""
+    values = dict(context.params)
+    if not any(values[name] for name in ("batch", "traffic", "profile")):
+        values["batch"] = format_batches(batches)  # the default depends on what the package holds
+    words = ["wtk", "compare", values.pop("target")]
+    for option in context.command.params:
+        if (
+            option.name in values
+            and option.name not in ("json", "verbose")
+            and values[option.name] != option.default
+        ):
+            words += _flag(option.opts[0], values[option.name])
+    lines = [shlex.join(words)]
+    if (
+        Path(words[2]) == package.folder
+        and package.manifest.canvas
+        and words[2] != package.manifest.recipe.model
+    ):
+        lines.insert(0, _export(package))
+    return "\n".join(lines).encode(errors="replace").decode()
+
+
+def _export(package: "Package") -> str:
+    recipe = package.manifest.recipe.model_dump()
+    words = ["wtk", "export", recipe.pop("model"), "-o", str(package.folder)]
+    for name, value in recipe.items():
+        text = ("x" if name == "size" else ",").join(map(str, value)) if isinstance(value, tuple) else value
+        words += _flag(f"--{name.replace('_', '-')}", text)
+    if len(package.manifest.graphs) == 1:
+        words += ["--precision", *package.manifest.graphs]
+    return shlex.join(words)
+
+
+def _flag(name: str, value: Any) -> list[str]:
+    return [] if value is None or value is False else [name] if value is True else [name, str(value)]

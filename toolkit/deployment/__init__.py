@@ -1,0 +1,1 @@
+"""What a deployment asks of a model: its batch sizes or traffic, and its budgets."""

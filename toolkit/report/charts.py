@@ -1,0 +1,241 @@
+"""The page's charts, as inline SVG. Each is drawn wide, and narrow for a phone."""
+
+import io
+import re
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+import matplotlib
+import numpy as np
+from markupsafe import Markup
+from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap, LogNorm
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from toolkit.report import words
+from toolkit.report.budgets import tail_ms
+from toolkit.report.schema import Report, Row
+
+WIDE, NARROW = 720, 280  # points
+
+_INK, _MUTED, _RED = "#1c2430", "#5b6675", "#b3261e"
+_BACKENDS = {"torch": "#d55e00", "ort": "#0072b2", "trt": "#00875f"}
+_PHASES = ("#9aa5b4", "#e69f00", "#0072b2", "#00875f", "#b3261e")
+_HEAT = LinearSegmentedColormap.from_list(
+    "heat",
+    [(0, "#e9f1f5"), (0.07, "#e9f1f5"), (0.15, "#fde3a1"), (0.45, "#f0802c"), (0.75, _RED), (1, "#4d0a1c")],
+)
+_STYLE: Any = {
+    "svg.fonttype": "none",
+    "font.family": "sans-serif",
+    "font.size": 9,
+    "axes.edgecolor": "#c5ccd6",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    **dict.fromkeys(("text.color", "xtick.labelcolor", "ytick.labelcolor"), _INK),
+    **dict.fromkeys(("axes.labelcolor", "xtick.color", "ytick.color"), _MUTED),
+}
+_LABELS = 82  # the room for rows' names
+
+
+def _svg(draw: Callable[[Report, int], Figure], report: Report, width: int) -> Markup:
+    text = io.StringIO()
+    # The defaults first, since a user's matplotlibrc could ask for TeX.
+    style = {**matplotlib.rcParamsDefault, **_STYLE, "backend": "svg", "svg.hashsalt": uuid.uuid4().hex}
+    with matplotlib.rc_context(style):
+        nothing = dict.fromkeys(("Date", "Creator", "Format", "Type"))
+        draw(report, width).savefig(text, format="svg", metadata=nothing)
+    svg = text.getvalue()
+    # What a file of its own needs would clash, or style the whole page, where charts share one.
+    svg = re.sub(
+        r'<style.*?</style>|(?<=<g) id="[\w.]+"| xmlns(:xlink)?="[^"]*"',
+        "",
+        svg[svg.index("<svg") :],
+        flags=re.S,
+    )
+    return Markup(re.sub(r"'DejaVu Sans'[^;\"]*", "system-ui, sans-serif", svg))
+
+
+def _figure(width: int, height: float, left: float, top: float, bottom: float) -> tuple[Figure, Axes]:
+    """Axes `height` points high, with margins around them."""
+    whole = top + height + bottom
+    figure = Figure(figsize=(width / 72, whole / 72))
+    return figure, figure.add_axes((left / width, bottom / whole, 1 - (left + 8) / width, height / whole))
+
+
+def _name_rows(axes: Axes, report: Report) -> None:
+    axes.set_yticks(range(len(report.measured)), [row.name for row in report.measured], fontsize=8.5)
+    axes.tick_params(axis="y", length=0)
+    axes.set_ylim(len(report.measured) - 0.5, -0.5)
+    for row, label in zip(report.measured, axes.get_yticklabels(), strict=True):
+        label.set_fontweight("bold" if _is_chosen(row, report) else "normal")
+
+
+def _is_chosen(row: Row, report: Report) -> bool:
+    return report.complete and row.key == report.verdict.recommended
+
+
+def _short(ms: float) -> str:
+    return (
+        f"{ms / 1000:.1f}s"
+        if 1000 <= ms < 9950
+        else f"{ms / 1000:.0f}s"
+        if ms >= 1000
+        else f"{ms:.{int(ms < 9.95)}f}"
+    )
+
+
+def _first_calls(report: Report, width: int) -> Figure:
+    rows, sizes = report.measured, report.settings.batches
+    calls = min(len(times.first_calls_ms) for row in rows for times in row.batches)
+    figure, axes = _figure(width, 19 * len(rows), _LABELS, 38, 42)
+    ms = np.array([[times.first_calls_ms[:calls] for times in row.batches] for row in rows])
+    ratios = (ms / np.array([[times.p50_ms for times in row.batches] for row in rows])[..., None]).reshape(
+        len(rows), -1
+    )
+    edges = np.arange(ratios.shape[1] + 1) - 0.5, np.arange(len(rows) + 1) - 0.5
+    mesh = axes.pcolormesh(*edges, ratios.clip(1, 1000), cmap=_HEAT, norm=LogNorm(1, 1000))
+    cell = (width - _LABELS) / ratios.shape[1]
+    axes.hlines(edges[1], edges[0][0], edges[0][-1], color="white", linewidth=1.5)
+    axes.vlines(edges[0][::calls], edges[1][0], edges[1][-1], color="white", linewidth=min(3, cell / 3))
+    if cell >= 22:
+        for (row, column), value in np.ndenumerate(ms.reshape(len(rows), -1)):
+            ratio = ratios[row, column]
+            colour = "white" if ratio > 40 else _INK if ratio > 2 else _MUTED
+            axes.text(
+                column, row, _short(value), ha="center", va="center_baseline", fontsize=7.5, color=colour
+            )
+        axes.set_xticks(
+            range(ratios.shape[1]), [str(call + 1) for call in range(calls)] * len(sizes), fontsize=7
+        )
+    else:
+        axes.set_xticks([])
+    axes.tick_params(axis="x", length=0, pad=1, labeltop=True, labelbottom=False, labelcolor=_MUTED)
+    over: dict[str, Any] = {"textcoords": "offset points", "va": "bottom"}
+    for index in range(0, len(sizes), int(np.ceil(18 / (cell * calls)))):
+        place = (index * calls + (calls - 1) / 2, -0.5)
+        axes.annotate(
+            str(sizes[index]), place, (0, 12 if cell >= 22 else 2), ha="center", weight="bold", **over
+        )
+    axes.annotate("batch size", (-0.5, -0.5), (-4, 12 if cell >= 22 else 2), ha="right", color=_MUTED, **over)
+    if cell >= 22:
+        axes.annotate("call", (-0.5, -0.5), (-4, 1), ha="right", color=_MUTED, fontsize=7, **over)
+    axes.spines[:].set_visible(False)
+    _name_rows(axes, report)
+
+    height = figure.get_figheight() * 72
+    scale = figure.add_axes(((_LABELS + 4) / width, 26 / height, 176 / width, 7 / height))
+    bar = figure.colorbar(mesh, scale, orientation="horizontal")
+    assert bar.solids
+    bar.solids.set(rasterized=False, edgecolor="face")
+    bar.set_ticks([1, 10, 100, 1000], labels=["1x", "10x", "100x", "1,000x"], fontsize=7.5)
+    scale.minorticks_off()
+    scale.spines[:].set_visible(False)
+    scale.set_xlabel("the warm median of that size", fontsize=7.5, labelpad=1)
+    return figure
+
+
+def _cold_start(report: Report, width: int) -> Figure:
+    rows, limit = report.measured, report.settings.budgets.cold_start_s
+    figure, axes = _figure(width, 19 * len(rows), _LABELS, 44 if width == NARROW else 32, 34)
+    split = [words.phases(row.cold) for row in rows if row.cold]
+    ends = np.zeros(len(split))
+    for phase, colour in zip(split[0], _PHASES, strict=True):
+        seconds = [each[phase] for each in split]
+        axes.barh(range(len(split)), seconds, 0.7, ends.copy(), color=colour, label=phase)
+        ends += seconds
+    for index, total in enumerate(ends):
+        axes.annotate(
+            words.number(total), (total, index), (3, 0), textcoords="offset points", va="center", size=8
+        )
+    axes.set_xlim(0, max(ends.max(), min(limit or 0, 3 * ends.max())) * 1.16)
+    if limit:
+        _budget(axes, limit, f"budget {limit:g} s")
+    axes.set_xlabel("seconds to the first result")
+    _name_rows(axes, report)
+    figure.legend(
+        loc="upper center", ncols=3 if width == NARROW else 5, handlelength=1, borderpad=0, fontsize=8
+    )
+    return figure
+
+
+def _budget(axes: Axes, limit: float, text: str) -> None:
+    low, high = axes.get_xlim()
+    if limit < high:
+        axes.axvline(limit, color=_RED, linestyle="--", linewidth=1)
+        axes.axvspan(limit, high, color=_RED, alpha=0.05, linewidth=0, zorder=0)
+    along = axes.transAxes.inverted().transform(axes.transData.transform((min(limit, high), 1)))[0]
+    side = "left" if along < 0.2 else "right" if along > 0.8 else "center"
+    axes.text(
+        along,
+        1.005,
+        text if limit < high else f"{text} \u2192",
+        transform=axes.transAxes,
+        color=_RED,
+        ha=side,
+        va="bottom",
+        size=8,
+    )
+    axes.set_xlim(low, high)
+
+
+def _tradeoff(report: Report, width: int) -> Figure:
+    rows, limit, narrow = report.measured, report.settings.budgets.p99_ms, width == NARROW
+    columns = 2 if narrow else 6
+    figure, axes = _figure(width, 220 if narrow else 300, 50, 16, 44 + 13 * -(-len(rows) // columns))
+    for row in rows:
+        # With traffic, the replay is what the budget is held against.
+        timings = [row.replay] if row.replay else row.batches
+        x, y = [tail_ms(timing) for timing in timings], [timing.images_per_s for timing in timings]
+        colour, tuned = _BACKENDS[row.backend], row.mode == "tuned"
+        axes.plot(
+            x,
+            y,
+            ("o" if row.precision == "fp16" else "s") + ("-" if tuned else ":"),
+            color=colour,
+            markerfacecolor=colour if tuned else "white",
+            markersize=6 if row.replay else 4,
+            linewidth=1.3 if tuned else 0.8,
+            label=row.name,
+        )
+        if _is_chosen(row, report):
+            at = 0 if row.replay else report.settings.batches.index(report.verdict.batch or 0)
+            axes.plot(x[at], y[at], "o", markersize=13, markerfacecolor="none", color=_INK)
+            text = "recommended" if row.replay else f"batch {report.verdict.batch}"
+            axes.annotate(
+                text, (x[at], y[at]), (0, 10), textcoords="offset points", ha="center", weight="bold", size=8
+            )
+    axes.set(xscale="log", yscale="log", xlabel="p99 of a call, ms", ylabel="images/s")
+    (low, high), (bottom, top) = axes.get_xlim(), axes.get_ylim()
+    low, high = low / 1.15, high * 1.15
+    if limit:
+        low, high = min(low, limit / 1.3), max(high, min(limit * 1.3, high * 5))
+    axes.set(xlim=(low, high), ylim=(bottom / 1.1, top * (top / bottom) ** 0.08 * 1.1))
+    for axis, span in ((axes.xaxis, high / low), (axes.yaxis, top / bottom)):
+        steps = (1,) if span > 200 else (1, 2, 5) if span > 4 else (1, 1.5, 2, 3, 5, 7)
+        axis.set_major_locator(LogLocator(subs=steps))
+        axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
+        axis.set_minor_formatter(NullFormatter())
+    axes.minorticks_off()
+    axes.grid(color="#e6eaf0", linewidth=0.6)
+    if limit:
+        _budget(axes, limit, f"budget {limit:g} ms")
+    figure.legend(
+        loc="lower center", ncols=columns, borderpad=0, fontsize=8, columnspacing=1.2, labelspacing=0.4
+    )
+    return figure
+
+
+def first_calls(report: Report, width: int) -> Markup:
+    return _svg(_first_calls, report, width)
+
+
+def cold_start(report: Report, width: int) -> Markup:
+    return _svg(_cold_start, report, width)
+
+
+def tradeoff(report: Report, width: int) -> Markup:
+    return _svg(_tradeoff, report, width)

@@ -1,0 +1,65 @@
+"""Reports as Markdown, for a pull request or a wiki."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from toolkit.report import tables, words
+from toolkit.report.overview import Overview
+from toolkit.report.schema import Report
+
+MARK = "<!-- Written by wtk -->"
+
+
+def render(overview: Overview) -> str:
+    blocks, several = [MARK], len(overview.reports) > 1
+    blocks += [f"**Warning:** {_text(warning)}" for warning in overview.warnings]
+    if several:
+        blocks.append("# Side by side")
+        blocks += [block for table in tables.side_by_side(overview.reports) for block in _table(table)]
+    for label, report in overview.reports.items():
+        blocks.append(f"# {_text(f'{words.subject(report)}, {label}' if several else words.heading(report))}")
+        if overview.gates:
+            gate = overview.gates[label]
+            blocks.append(f"**{_text(gate.summary)}**")
+            blocks.append(_list([*(f"{r.row}: {r.sentence}" for r in gate.regressions), *gate.warnings]))
+        blocks += _report(report)
+    return "\n\n".join(block for block in blocks if block) + "\n"
+
+
+def _report(report: Report) -> Iterator[str]:
+    verdict = report.verdict
+    yield f"**{_text(verdict.reason)}**"
+    yield " ".join(map(_text, verdict.caveats))
+    yield _list(f"{loser.row.name}: {loser.reason}" for loser in verdict.losers)
+    for table in (tables.traffic(report), tables.speed(report), tables.accuracy(report)):
+        if table and table.rows:
+            yield from _table(table)
+    yield _list(
+        f"{kind}: {words.names(rows)}. {text}" for (kind, text), rows in tables.remarks(report).items()
+    )
+    if report.findings:
+        yield "## Findings"
+    for finding in report.findings:
+        yield f"### {_text(finding.title)}"
+        yield _list(finding.evidence)
+        yield f"{_text(finding.cause)} **Remedy:** {_text(finding.remedy)}".strip()
+    yield "## Environment"
+    yield _list(f"{name}: {value}" for name, value in tables.environment(report).items())
+    if report.command:
+        yield "To reproduce it:"
+        yield "\n".join(f"    {line}" for line in report.command.splitlines())
+
+
+def _text(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|~&$#@])", r"\\\1", " ".join(text.split()))
+
+
+def _list(items: Iterable[str]) -> str:
+    return "\n".join(f"- {_text(item)}" for item in items)
+
+
+def _table(table: tables.Table) -> Iterator[str]:
+    header, *rows = (f"| {' | '.join(map(_text, cells))} |" for cells in (table.headers, *table.rows))
+    yield f"## {table.title}"
+    yield "\n".join([header, "|:--" + "|--:" * (len(table.headers) - 1) + "|", *rows])
+    yield _text(table.note)

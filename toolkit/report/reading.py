@@ -1,0 +1,52 @@
+"""Opening a saved report."""
+
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from toolkit.errors import BadInput
+from toolkit.package import REPORT, read_own_json
+from toolkit.report.assessing import assess
+from toolkit.report.schema import FORMAT, Report, Row
+
+MAX_MEGABYTES = 512
+
+
+def open_report(path: Path) -> Report:
+    """From a file or the folder that holds it. The verdict and findings are derived afresh."""
+    path = path / REPORT if path.is_dir() else path
+    if not path.exists():
+        raise BadInput(f"{path} does not exist. Check the path, or make a report with wtk compare.")
+    if path.stat().st_size > MAX_MEGABYTES << 20:
+        raise BadInput(f"{path} is over the limit of {MAX_MEGABYTES} MB. Name a report.json of wtk compare.")
+    content = read_own_json(path)
+    if content is None or "rows" not in content:
+        raise BadInput(f"{path} is not a report, or is cut short. Name a report.json that wtk compare wrote.")
+    if isinstance(content.get("format"), int) and content["format"] > FORMAT:
+        raise BadInput(f"{path} has format {content['format']}; this wtk reads {FORMAT}. Upgrade wtk.")
+    remedy = "Copy it again, or run wtk compare again."
+    try:
+        report = Report.model_validate(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"]))
+        raise BadInput(f"{path} is damaged: {where}: {first['msg']}. {remedy}") from error
+    if broken := next((row for row in report.measured if not _is_whole(row, report)), None):
+        raise BadInput(f"{path} is damaged: the samples of {broken.name} are incomplete. {remedy}")
+    return assess(report)
+
+
+def _is_whole(row: Row, report: Report) -> bool:
+    sizes = report.settings.batches
+    if not (row.cold and row.rotation and sizes and tuple(times.batch for times in row.batches) == sizes):
+        return False
+    series = [row.rotation.samples_ms, *([row.replay.samples_ms] if row.replay else [])]
+    series += [
+        each for times in row.batches for each in (times.samples_ms, times.first_calls_ms, (times.p50_ms,))
+    ]
+    positive = all(each and all(0 < sample < 1e12 for sample in each) for each in series)
+    return (
+        positive
+        and len(row.rotation.samples_ms) % len(sizes) == 0
+        and row.precision in report.settings.floors
+    )

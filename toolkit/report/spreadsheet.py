@@ -1,0 +1,75 @@
+"""Reports as CSV: a line for each report, row and batch size."""
+
+import csv
+import io
+from collections.abc import Iterator
+from typing import Any
+
+from toolkit.report import words
+from toolkit.report.overview import Overview
+from toolkit.report.schema import Report, Row
+
+COLUMNS = (
+    *("report", "model", "backend", "precision", "mode", "device", "status", "batch", "recommended"),
+    *(
+        "samples",
+        "p50_ms",
+        "p99_ms",
+        "images_per_s",
+        "gpu_only_ms",
+        "slowest_first_call_ms",
+        "rotation_mean_ms",
+    ),
+    *("traffic_mean_ms", "traffic_p99_ms", "restart_s", "empty_caches_s", "gpu_memory_mb", "matched", "map"),
+    "reason",
+)
+MARK = ",".join(COLUMNS[:9])
+
+
+def render(overview: Overview) -> str:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, COLUMNS, lineterminator="\n")
+    writer.writeheader()
+    for label, report in overview.reports.items():
+        for row in report.rows:
+            for line in _lines(report, row):
+                writer.writerow({name: _inert(value) for name, value in {"report": label, **line}.items()})
+    return text.getvalue()
+
+
+def _inert(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if is_formula else value
+
+
+def _lines(report: Report, row: Row) -> Iterator[dict[str, Any]]:
+    verdict, replay = report.verdict, row.replay
+    common = {
+        "model": words.subject(report),
+        **dict(row.key),
+        "status": row.status,
+        "rotation_mean_ms": row.rotation and row.rotation.mean_ms,
+        "traffic_mean_ms": replay and replay.mean_ms,
+        "traffic_p99_ms": replay.p99_ms if replay and replay.p99_interval_ms else None,
+        "restart_s": row.cold and row.cold.ready_s,
+        "empty_caches_s": row.first_start and row.first_start.ready_s,
+        "gpu_memory_mb": row.gpu_memory and row.gpu_memory.peak_mb,
+        "matched": row.accuracy and row.accuracy.matched,
+        "map": row.accuracy and row.accuracy.map,
+        "reason": next((loser.reason for loser in verdict.losers if loser.row == row.key), row.reason),
+    }
+    if not row.batches:
+        yield common
+    for times in row.batches:
+        yield {
+            **common,
+            "batch": times.batch,
+            "recommended": "yes" if (row.key, times.batch) == (verdict.recommended, verdict.batch) else "no",
+            "samples": len(times.samples_ms),
+            "p50_ms": times.p50_ms,
+            "p99_ms": times.p99_ms if times.p99_interval_ms else None,
+            "images_per_s": times.images_per_s,
+            "gpu_only_ms": times.device_p50_ms,
+            "slowest_first_call_ms": max(times.first_calls_ms),
+        }

@@ -1,0 +1,48 @@
+"""Figures and names as every view of a report writes them."""
+
+from collections.abc import Iterable
+
+from toolkit.manifest import Cold
+from toolkit.report.schema import Report, RowKey
+
+NONE = "-"
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return NONE
+    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:,.0f}" if ratio >= 10 else f"{ratio:.1f}"
+
+
+def names(rows: Iterable[RowKey]) -> str:
+    return ", ".join(row.name for row in rows)
+
+
+def subject(report: Report) -> str:
+    canvas = report.model.canvas
+    return report.model.name + (f" at {canvas.height}x{canvas.width}" if canvas else "")
+
+
+def device(report: Report) -> str:
+    machine = report.environment
+    if machine.gpu and report.settings.device == "cuda":
+        return machine.gpu.name
+    return f"the CPU ({machine.cpu}, {machine.cores} cores)"
+
+
+def heading(report: Report) -> str:
+    return f"{subject(report)} on {device(report)}"
+
+
+def phases(cold: Cold) -> dict[str, float]:
+    return {
+        "imports": cold.python_s + cold.imports_s,
+        "CUDA": cold.cuda_s,
+        "load": cold.load_s,
+        "prepare": cold.prepare_s,
+        "first result": cold.first_result_s,
+    }
