@@ -60,6 +60,13 @@ class Uncapturable(Yolov8):
         return super().forward(pixels) + bright.amin()
 
 
+class NeedsTheCpu(Yolov8):
+    """ONNX Runtime has no CUDA kernel for a determinant."""
+
+    def forward(self, pixels):
+        return super().forward(pixels) + torch.linalg.det(pixels[:, :1, None, :2, :2])[..., :1] * 1e-6
+
+
 class Chunked(Yolov8):
     """A loop that runs once for every batch that the proof tries."""
 

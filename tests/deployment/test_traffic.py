@@ -62,6 +62,7 @@ def test_a_log_keeps_its_order(tmp_path, content):
         ("", "holds no batch sizes"),
         ("size,count\n", "holds no batch sizes"),
         ("size,count\n1,5\n2,many\n", "line 3: the count 'many'"),
+        ("size,count\n#N/A,5\n2,5\n", "line 2: the batch size '#N/A'"),
         ("size,count\n1,-5\n", "line 2: the count '-5'"),
         ("size,count\n1,5\n2.5,5\n", "line 3: the batch size '2.5'"),
         ("size,count\n1,5\n5-8,5\n", "line 3: the batch size '5-8'"),

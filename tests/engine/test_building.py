@@ -122,5 +122,4 @@ def test_profiles_planned_for_traffic_are_explained_and_kept(built, tmp_path):
     for options in ((), ("--traffic", tmp_path / "calls.csv")):
         assert "is up to date" in wtk("build-engine", built, *options).stdout
     (built / "model.fp16.engine").unlink()
-    engine, _ = build_engine(built, "fp16", [1, 2, 3])
-    assert [(profile.min, profile.max) for profile in engine.profiles] == [(2, 2), (1, 3)]
+    assert "2 profiles, each tuned for its largest size: 2, 1-3" in wtk("build-engine", built).stdout

@@ -226,7 +226,7 @@ def test_a_busy_size_runs_on_its_own_profile_inside_a_range(package):
 
 
 def test_compare_finds_nodes_on_the_cpu_and_another_process(tmp_path, scenes):
-    export_model(zoo("Uncapturable"), tmp_path, scenes, ["fp32"])
+    export_model(zoo("NeedsTheCpu"), tmp_path, scenes, ["fp32"])
     primary_context()  # this process is the other one
     options = ("--backends", "ort", "--batch", 1, "--images", scenes, "--quick", "--json")
     out, err = python("-m", "toolkit", "compare", tmp_path, *options).communicate()

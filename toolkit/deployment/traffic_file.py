@@ -48,7 +48,7 @@ def read_traffic(path: Path) -> Traffic:
     lines = [
         (number, line)
         for number, line in enumerate(text.splitlines(), 1)
-        if line.strip(' \t\xa0,;|"-:=+') and not (line.lstrip().startswith("#") and _is_comment(line))
+        if line.strip(' \t\xa0,;|"-:=+`') and not (line.lstrip().startswith("#") and _is_comment(line))
     ]
     try:
         layout = _by_header(lines) or _by_numbers(lines)
@@ -80,7 +80,9 @@ def traffic_of_counts(name: str, cells: Sequence[tuple[str, str, str]]) -> Traff
 
 
 def _is_comment(line: str) -> bool:
-    """Some tools write their header as a comment."""
+    """Some tools write their header as a comment, and a spreadsheet's #N/A is a broken cell."""
+    if re.match(r"\s*#(N/A|[A-Z/0]+[!?])", line):
+        return False
     return not any(_column(_cells(line, separator), _SIZE_NAMES) == 0 for separator in _SEPARATORS[:3])
 
 

@@ -95,7 +95,8 @@ def _resources(row: Row, settings: Settings) -> Iterator[Breach]:
 def inaccuracies(row: Row, settings: Settings) -> Iterator[Breach]:
     accuracy, floor, most = row.accuracy, settings.floors[row.precision], settings.max_map_drop
     if accuracy and (matched := accuracy.matched) is not None and matched < floor:
-        text = f"It matches {matched:.{1 + (floor - matched < 0.001)}%} of the reference, under the floor of {100 * floor:g}%."
+        digits = 1 if floor - matched > 0.001 else 2
+        text = f"It matches {matched:.{digits}%} of the reference, under the floor of {100 * floor:g}%."
         yield Breach("min-matched", 1 + (floor - matched) / max(1 - floor, 1e-3), text)
     if accuracy and (drop := accuracy.map_drop) is not None and drop > most:
         text = f"It loses {drop:.2f} mAP, more than --max-map-drop {most:g}."
