@@ -7,7 +7,7 @@ from toolkit.errors import BadInput
 
 _SECONDS = {"us": 1e-6, "\u03bcs": 1e-6, "ms": 1e-3, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 # Powers of two, as nvidia-smi counts.
-_MEGABYTES = {"m": 1, "mb": 1, "mib": 1, "g": 1024, "gb": 1024, "gib": 1024}
+_MEGABYTES = {"m": 1, "mb": 1, "mi": 1, "mib": 1, "g": 1024, "gi": 1024, "gb": 1024, "gib": 1024}
 
 
 def _quantity(text: str, units: Mapping[str, float]) -> float | None:

@@ -167,8 +167,9 @@ def test_asking_for_a_gpu_that_is_not_there_exits_3(package, asked):
 
 def test_someone_elses_page_is_not_overwritten(package):
     (package / "report.html").write_text("mine")
-    assert wtk("compare", package, *SMALL).exit_code == 2
-    assert (package / "report.html").read_text() == "mine" and not (package / "report.json").exists()
+    result = wtk("compare", package, *SMALL, "--backends", "ort")
+    assert result.exit_code == 0 and "wrote no page" in result.stderr
+    assert (package / "report.html").read_text() == "mine"
 
 
 def test_the_page_shows_images_with_both_sets_of_boxes_and_the_command(compared):
@@ -197,7 +198,7 @@ def test_traffic_is_replayed_and_a_budget_that_nothing_meets_exits_1(package, sc
 
     logging.getLogger("toolkit").propagate = True
     assert toolkit.load(package, device="cpu").max_batch == 3
-    assert "No row in the report is inside its budgets" in caplog.text
+    assert "No tuned row in the report is inside its budgets" in caplog.text
 
 
 def test_a_profile_for_another_size_is_refused(package, tmp_path):

@@ -62,7 +62,9 @@ def test_csv_has_a_line_a_size_and_no_formula(tmp_path):
 def test_machines_stand_side_by_side_and_their_names_stay_text(tmp_path):
     result = wtk("report", DETR, edited(tmp_path, hostile), "-o", tmp_path / "both.md")
     text = (tmp_path / "both.md").read_text()
-    assert "| trt fp16 tuned | 6.18 | 6.18 |" in text and "trt fp16 tuned 6.18 6.18" in flat(result.stdout)
+    assert "| trt fp16 tuned | 6.18 | 6.18 (+0%) |" in text and "trt fp16 tuned 6.18 6.18" in flat(
+        result.stdout
+    )
     assert r"| Row | NVIDIA H100 80GB HBM3 | =cmd\|\<script\>" in text
     assert "The models differ" in result.stderr
 
@@ -75,7 +77,8 @@ def test_two_reports_from_one_machine_are_told_apart():
 
 
 def test_budgets_that_nothing_meets_exit_1_and_flags_override_the_profile():
-    assert wtk("report", DETR, "--profile", "single-camera").exit_code == 0
+    result = wtk("report", DETR, "--profile", "single-camera")
+    assert result.exit_code == 0 and "Deploy trt fp16 tuned at batch 1:" in result.stdout
     result = wtk("report", DETR, "--profile", "single-camera", "--p99", "2ms")
     assert result.exit_code == 1 and "The nearest miss is trt fp16 tuned" in flat(result.stdout)
 
@@ -101,3 +104,18 @@ def test_only_wtks_own_files_are_overwritten(tmp_path, name):
 def test_a_damaged_or_newer_report_is_refused(tmp_path, change, message):
     result = wtk("report", edited(tmp_path, change))
     assert result.exit_code == 2 and message in result.stderr
+
+
+def test_a_profile_is_applied_whole_or_refused(tmp_path):
+    (tmp_path / "mine.yaml").write_text("batch: 1-2\nprecision: fp32\nsize: 800")
+    assert (
+        "Deploy trt fp32 tuned at batch 2:" in wtk("report", DETR, "--profile", tmp_path / "mine.yaml").stdout
+    )
+    assert "did not replay" in wtk("report", DETR, "--profile", "batching-server").stderr
+    assert "has batch 16,32" in wtk("report", DETR, "--profile", "offline").stderr
+    assert "mAP was not checked" in wtk("report", edited(tmp_path, no_map), "--max-map-drop", 0.1).stdout
+
+
+def no_map(_, rows):
+    for row in rows.values():
+        row["accuracy"].update(map=None, map_drop=None)

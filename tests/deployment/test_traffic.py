@@ -1,3 +1,4 @@
+import json
 from collections import Counter
 
 import pytest
@@ -18,6 +19,12 @@ def read(folder, content):
         "size,count\n1,1200\n8,30\n",
         "8,30\n1,1200",
         "1 1200\n8   30\n",
+        '{"1": 1200, "8": 30}',
+        "[[1, 1200], [8, 30]]",
+        'Traffic\n2024-05-01\nsize,num_requests\n1,"1,200"\n8,30.0\n',
+        "Requests per batch size\n2024-05-01\n1 1200\n8 30\n",
+        "Row Labels\tCount of batch_size\n1\t1200\n8\t30\nGrand Total\t1230\n",
+        " batch_size | count\n---+---\n 1 | 1200\n 8 | 30\n(2 rows)\n",
         "1: 1200\n8: 30\n",
         "# size,count\n1,1000\n# at night\n1,200\n8,30\n4,0\n",
         "\ufeffsep=;\r\nSIZE;Count\r\n1;1.200\r\n8;30\r\n",
@@ -45,11 +52,15 @@ def test_shares_stand_for_a_thousand_calls(tmp_path, shares):
         "[4, 1, 4]",
         "4,1,4\n",
         "time,Batch Size,ms\n10:00:01,4,3.5\n10:00:02,1,1.1\n10:00:03,4,3.4\n",
-        "batch,size\n1,4\n2,1\n3,4\n",
+        "[\n  4,\n  1,\n  4\n]\n",
+        '[{"batch_size": 4}, {"batch_size": 1}, {"batch_size": 4}]',
+        "".join(f"batch={step} preferred_batch_size=32 bs={size}\n" for step, size in enumerate((4, 1, 4))),
+        "Batch server up\n10:00 batch_size=\x1b[1m4\n10:01 batch_size=1 avg_batch_size=2.5\nbatch_size=4",
+        "".join(json.dumps({"log": json.dumps({"batch_size": size})}) + "\n" for size in (4, 1, 4)),
         "start max_batch_size=32\n12:00 batch 7 batch_size=4\nWARN\n12:01 batch_size=1\nbatch_size=4 ok",
         '{"id": 7, "batch_size": 4}\n{"id": 8, "batch_size": 1}\n{"id": 9, "batch_size": 4}\n',
         "I0 ran batch size 4 in 3 ms\nI0 ran batch size 1 in 1 ms\nI0 ran batch size 4 in 3 ms\n",
-        "10:00 batch=4\n10:01 Batch: 1\n10:02 bs=4\n",
+        "10:00 batch=4\n10:01 Batch: 1\n10:02 batch=4\n",
     ],
 )
 def test_a_log_keeps_its_order(tmp_path, content):
@@ -70,6 +81,12 @@ def test_a_log_keeps_its_order(tmp_path, content):
         ("size,count\n1,1,200\n", "line 2 has more columns"),
         ("size,ms\n1,5\n2,7\n", "does not say what its columns are"),
         ("1,4\n1,2\n2,4\n", "does not say what its columns are"),
+        ("  80 1\n  15 2\n   5 4\n", "does not say what its columns are"),
+        ("time,batch_size,requests\n9:00,8,8\n9:01,1,1\n9:02,1,1\n", "does not say what its columns are"),
+        ("size,batch\n640,4\n640,1\n", "has the columns size and batch"),
+        ('{"batch_size":1,"count":900}\n{"batch_size":4,"count":100}\n', "a count for each size"),
+        ('infer_total{batch_size="1"} 900\n', "a count for each size"),
+        ("".join(f"batch={step} size=4\n" for step in range(9)), "numbers its batches"),
         (b"PK\x03\x04\x14\x00\x06\x00\x08\x00\x00", "save a spreadsheet as CSV"),
     ],
 )

@@ -36,9 +36,14 @@ def test_busy_sizes_get_profiles_of_their_own_and_the_plan_says_why():
     ]
 
 
-@given(st.dictionaries(st.integers(1, 64), st.integers(0, 10**6), min_size=1), st.integers(1, 8))
+@given(st.dictionaries(st.integers(1, 64), st.integers(1, 10**6), min_size=1), st.integers(1, 8))
 def test_any_traffic_is_covered_within_the_limit_and_every_profile_is_used(traffic, most):
     profiles = plan_profiles(sorted(traffic), demand=Demand(traffic=traffic, max_profiles=most))
     used = {next(p for p in profiles if p.min <= size <= p.max) for size in traffic}
     assert len(used) == len(profiles) == min(most, len(traffic))
     assert all(p.min <= p.opt <= p.max for p in profiles)
+
+
+def test_no_profile_is_spent_on_sizes_that_the_traffic_lacks():
+    profiles = plan_profiles(range(1, 33), demand=Demand(traffic={1: 9, 32: 1}))
+    assert [(profile.min, profile.max) for profile in profiles] == [(1, 1), (32, 32), (2, 31)]

@@ -5,6 +5,7 @@ import pytest
 
 from tests.report.reports import DETR, INTERRUPTED, edited, flat
 from tests.support import wtk
+from toolkit.report.statistics import replay
 
 BEST = "trt fp16 tuned"
 
@@ -39,7 +40,7 @@ def test_the_threshold_is_a_flag_and_one_slow_size_is_enough(tmp_path):
 def test_a_median_that_moves_within_the_noise_passes(tmp_path):
     def scatter(_, rows):
         for times in rows[BEST]["batches"]:
-            times["samples_ms"] = list(times["p50_ms"] * np.resize([0.7, 1.2, 1.7], 30))
+            times["samples_ms"] = list(times["p50_ms"] * np.resize([0.5, 1.2, 1.3], 30))
 
     assert gate(tmp_path, scatter) == []
 
@@ -48,12 +49,15 @@ def test_a_median_that_moves_within_the_noise_passes(tmp_path):
     ("name", "path", "value", "kind"),
     [
         (BEST, ("batches", 4, "first_calls_ms", 1), 90, "stall"),
-        (BEST, ("batches", 0, "first_calls_ms", 1), 6, None),  # a scheduler's hiccup
+        (BEST, ("batches", 0, "first_calls_ms", 1), 14, None),  # a scheduler's hiccup
         ("ort fp32 plain", ("batches", 0, "first_calls_ms", 0), 9000, "stall"),
         (BEST, ("accuracy", "matched"), 0.97, "accuracy"),
         (BEST, ("accuracy", "matched"), 0.985, None),
         (BEST, ("accuracy", "matched"), None, "accuracy"),
         (BEST, ("accuracy", "map"), 42.3, "accuracy"),
+        (BEST, ("accuracy", "map_drop"), 0.55, "accuracy"),
+        (BEST, ("cold", "ready_s"), 30, "resources"),
+        (BEST, ("gpu_memory", "peak_mb"), 2000, "resources"),
         (BEST, ("status",), "failed", "status"),
         (BEST, ("status",), "skipped", "status"),
         ("ort fp32 plain", ("status",), "skipped", None),
@@ -83,3 +87,25 @@ def test_reports_with_nothing_in_common_do_not_pass(tmp_path):
     only_ort = edited(tmp_path, lambda report, _: report.update(rows=report["rows"][4:8]))
     result = wtk("report", only_ort, "--baseline", INTERRUPTED)
     assert result.exit_code == 2 and "no measured row and batch size in common" in flat(result.stderr)
+
+
+def test_many_slow_calls_fail_though_the_median_stays(tmp_path):
+    def every_third(_, rows):
+        for times in rows[BEST]["batches"]:
+            times["samples_ms"][::3] = [2 * sample for sample in times["samples_ms"][::3]]
+
+    assert gate(tmp_path, every_third) == [(BEST, "latency")]
+
+
+@pytest.mark.parametrize(("pattern", "fails"), [([4.1], False), ([4.8], True), ([4] * 9 + [200], True)])
+def test_the_same_calls_are_compared_whatever_their_file_is_called(tmp_path, pattern, fails):
+    def replayed(name, pattern):
+        def change(report, rows):
+            report["settings"]["traffic"] = {"name": name, "calls": 500, "sizes": [2] * 500}
+            rows[BEST]["replay"] = replay([2] * 500, np.resize(pattern, 500).tolist()).model_dump()
+
+        return edited(tmp_path, change, name)
+
+    result = wtk("report", replayed("new.json", pattern), "--baseline", replayed("old.json", [4]))
+    assert (result.exit_code, "traffic" in result.stdout.partition("baseline")[2]) == (fails, fails)
+    assert "differs" not in result.stderr

@@ -26,4 +26,4 @@ def test_the_verdict_and_the_unfinished_row_are_said():
     text = " ".join(printed().split())
     assert "Fastest correct row: trt fp32 tuned, 1.30 ms a call at batch 1-8, 5.4 times as fast" in text
     assert "Skipped: trt fp16 tuned The run was interrupted" in text
-    assert "so it recommends nothing" in text and "Deploy trt" not in text
+    assert "so it makes no new recommendation" in text and "Deploy trt" not in text

@@ -12,6 +12,7 @@ THRESHOLD = 0.5
 MIN_IOU = 0.8
 SCORE_TOLERANCE = 0.1
 FLOOR: dict[Precision, float] = {"fp32": 0.98, "fp16": 0.95}
+MAX_MAP_DROP = 0.5
 RAW_TOLERANCE = 0.02  # relative error of a raw output
 
 Result = Detections | Mapping[str, np.ndarray]

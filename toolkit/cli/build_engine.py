@@ -32,11 +32,14 @@ def command(
         flags = {"batch": batch, "precision": precision, "traffic": traffic, "max_profiles": max_profiles}
         wanted = deployment.resolve(profile, **flags)
         package, precisions = _resolve(target, wanted.precisions)
-        wanted.refuse_other_size(package)
+        wanted.refuse_other_size(package.manifest.canvas, package.folder)
         results = []
         for each in precisions:
             earlier = package.manifest.engine(each)
             sizes = wanted.batches or (earlier.batches if earlier else DEFAULT_BATCHES)
+            if earlier and wanted.batches_are_traffics:
+                # A day's traffic must not narrow an engine that is already deployed.
+                sizes = tuple(sorted({*sizes, *earlier.batches}))
             with console.progress_bar() as progress:
                 engine, built = build_engine(
                     package.folder, each, sizes, progress=progress, demand=wanted.demand

@@ -1,3 +1,4 @@
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -72,13 +73,12 @@ def command(
     """Measure PyTorch, ONNX Runtime and TensorRT, cold and warm, and say which to deploy."""
     with console.explaining(verbose):
         from toolkit.accuracy.annotations import read_annotations
+        from toolkit.accuracy.matching import MAX_MAP_DROP
         from toolkit.images import find_images
         from toolkit.measure.comparing import compare, refuse_foreign_report
-        from toolkit.measure.rows import MAX_MAP_DROP, Request, lacks
+        from toolkit.measure.rows import Request, lacks
         from toolkit.package import MANIFEST, REPORT, open_package
-        from toolkit.report.overview import Overview
         from toolkit.report.terminal import render
-        from toolkit.report.writing import PAGE, refuse_foreign_view, write_view
         from toolkit.runtime.choice import resolve_device
         from toolkit.sources.spec import short_name
 
@@ -125,14 +125,12 @@ def command(
                         f"{target} is exported already. Drop the export options, or name the model."
                     )
                 package = open_package(Path(target))
-                wanted.refuse_other_size(package)
+                wanted.refuse_other_size(package.manifest.canvas, package.folder)
                 path = (output or package.folder) / REPORT
-                refuse_foreign_view(path.with_name(PAGE))
             else:
                 recipe = options.make_recipe(target, *export_options).model_copy(update={"size": wanted.size})
                 path = (output or Path("build", short_name(target))) / REPORT
                 refuse_foreign_report(path)
-                refuse_foreign_view(path.with_name(PAGE))
                 progress("importing PyTorch")
                 from toolkit.export.exporting import export
 
@@ -166,15 +164,28 @@ def command(
                 if report is None:
                     raise
         assert report
-        write_view(path.with_name(PAGE), "html", Overview({"": report}))
+        page = _write_page(report, path)
         if json:
             print(report.model_dump_json())
         else:
             console.show(render(report))
             if report.complete and (chosen := report.verdict.recommended):
                 console.show(f"toolkit.load runs {chosen.name} when this report is in the package.")
-            console.show(f"Page: {path.with_name(PAGE)}\nRaw samples: {path}")
+            console.show((f"Page: {page}\n" if page else "") + f"Raw samples: {path}")
         raise typer.Exit(_status(report, request))
+
+
+def _write_page(report: "Report", beside: Path) -> Path | None:
+    from toolkit.report.overview import Overview
+    from toolkit.report.writing import PAGE, is_foreign_view, write_view
+
+    path = beside.with_name(PAGE)
+    if is_foreign_view(path):
+        command = shlex.join(["wtk", "report", str(beside), "-o", "NAME.html"])
+        console.log.warning("wtk did not make %s, so it wrote no page. Write one: %s", path, command)
+        return None
+    write_view(path, "html", Overview({"": report}))
+    return path
 
 
 def _status(report: "Report", request: "Request") -> int:

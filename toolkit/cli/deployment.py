@@ -15,8 +15,7 @@ from toolkit.errors import BadInput
 
 if TYPE_CHECKING:
     from toolkit.deployment.traffic import Traffic
-    from toolkit.manifest import Demand, Precision
-    from toolkit.package import Package
+    from toolkit.manifest import Canvas, Demand, Precision
     from toolkit.report.schema import Budgets
 
 MAX_PROFILES = 64
@@ -31,7 +30,8 @@ TrafficFile = Annotated[
     Path | None, Option("--traffic", metavar="FILE", help="Batch sizes: a log, or a size,count table.")
 ]
 MaxProfiles = Annotated[
-    str | None, Option(metavar="N", help="The most optimization profiles for an engine. With traffic, 8.")
+    str | None,
+    Option(metavar="N", help="The most optimization profiles for an engine. Default: as built, else 8."),
 ]
 P99 = Annotated[str | None, Option("--p99", metavar="10ms", help="Budget for a call's 99th percentile.")]
 ColdStart = Annotated[str | None, Option(metavar="5s", help="Budget from process start to the first result.")]
@@ -51,6 +51,7 @@ class Deployment:
     """None, or nothing, where neither a flag nor the profile says."""
 
     batches: tuple[int, ...] | None
+    batches_are_traffics: bool  # no sizes were stated, so these are the traffic's own
     traffic: "Traffic | None"
     max_profiles: int | None
     size: tuple[int, int] | None
@@ -71,12 +72,11 @@ class Deployment:
             traffic=dict(self.traffic.counts) if self.traffic else {}, max_profiles=self.max_profiles
         )
 
-    def refuse_other_size(self, package: "Package") -> None:
-        canvas = package.manifest.canvas
+    def refuse_other_size(self, canvas: "Canvas | None", holder: object) -> None:
         if self.size and canvas and self.size != (canvas.height, canvas.width):
             asked = f"{self.size[0]}x{self.size[1]}"
             raise BadInput(
-                f"The profile asks for size {asked}, and {package.folder} is {canvas.height}x{canvas.width}. "
+                f"The profile asks for size {asked}, and {holder} is for {canvas.height}x{canvas.width}. "
                 f"Export with --size {asked}, or change the profile."
             )
 
@@ -97,11 +97,12 @@ def resolve(profile: str | None, **flags: Any) -> Deployment:
     def parsed(key: str, parse: Callable[[str, Any], T]) -> T | None:
         return parse(*entries[key]) if key in entries else None
 
-    traffic = parsed("traffic", lambda _, value: as_traffic(value))
+    traffic = parsed("traffic", as_traffic)
     batches = parsed("batch", lambda name, text: parse_batches(text, name))
     p99_s = parsed("p99", units.parse_seconds)
     return Deployment(
         batches=_cover(batches, traffic.counts) if traffic else batches,
+        batches_are_traffics=bool(traffic and not batches),
         traffic=traffic,
         max_profiles=parsed("max-profiles", _max_profiles),
         size=parsed("size", lambda name, text: options.parse_size(text, name)),

@@ -7,17 +7,19 @@ import typer
 from typer import Argument, Option
 
 from toolkit import units
+from toolkit.batches import format_batches
 from toolkit.cli import console, deployment, options
 from toolkit.errors import BadInput, CheckFailed
 
 if TYPE_CHECKING:
     from toolkit.report.overview import Overview
+    from toolkit.report.schema import Report
 
 _KINDS = {"html": "html", "htm": "html", "md": "md", "markdown": "md", "csv": "csv"}
 
 
 def command(
-    files: Annotated[list[Path], Argument(metavar="REPORT...", help="report.json files, or their folders.")],
+    files: Annotated[list[Path], Argument(metavar="REPORT", help="report.json files, or their folders.")],
     output: Annotated[
         list[Path] | None,
         Option("--output", "-o", metavar="FILE", help="Write a .html, .md or .csv file. May be repeated."),
@@ -41,7 +43,6 @@ def command(
     """Redraw saved reports, set them side by side, judge them by other budgets, or gate on a baseline."""
     with console.explaining(verbose):
         from toolkit.report import gate, tables, terminal, writing
-        from toolkit.report.assessing import rejudge
         from toolkit.report.budgets import has_budgets
         from toolkit.report.overview import Overview
         from toolkit.report.reading import open_report
@@ -57,9 +58,7 @@ def command(
         wanted = deployment.resolve(profile, **limits, min_matched=min_matched, max_map_drop=max_map_drop)
 
         files = list(dict.fromkeys(files))
-        reports = [
-            rejudge(open_report(f), wanted.budgets, wanted.min_matched, wanted.max_map_drop) for f in files
-        ]
+        reports = [_judged(file, wanted) for file in files]
         labelled, gates = tables.label(reports, [str(file) for file in files]), None
         if baseline:
             old = open_report(baseline)
@@ -83,10 +82,30 @@ def command(
         else:
             console.show(terminal.render_overview(overview, brief=bool(targets or gates)))
 
-        judged = wanted.limits_accuracy or has_budgets(wanted.budgets)
+        judged = profile or wanted.limits_accuracy or has_budgets(wanted.budgets)
         missed = judged and not all(report.complete and report.verdict.recommended for report in reports)
         if missed or any(each.regressions for each in (gates or {}).values()):
             raise typer.Exit(CheckFailed.exit_status)
+
+
+def _judged(file: Path, wanted: deployment.Deployment) -> "Report":
+    from toolkit.report.assessing import narrow, rejudge
+    from toolkit.report.reading import open_report
+
+    report = open_report(file)
+    wanted.refuse_other_size(report.model.canvas, file)
+    replayed, lacking = report.settings.traffic, set(wanted.batches or ()) - set(report.settings.batches)
+    remedy = "Measure it with wtk compare --profile, or give only the budgets, as flags."
+    if lacking:
+        raise BadInput(
+            f"The profile has batch {format_batches(lacking)}, which {file} did not measure. {remedy}"
+        )
+    if wanted.traffic and not (replayed and replayed.sizes == wanted.traffic.replay(len(replayed.sizes))):
+        raise BadInput(f"{file} did not replay the profile's traffic. {remedy}")
+    if wanted.batches and not wanted.traffic:
+        report = report.model_copy(update={"settings": report.settings.model_copy(update={"traffic": None})})
+    report = narrow(report, wanted.batches or (), wanted.precisions)
+    return rejudge(report, wanted.budgets, wanted.min_matched, wanted.max_map_drop)
 
 
 def _target(path: Path, kind: str | None) -> tuple[Path, str]:

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import yaml
 
+from toolkit.deployment.cells import traffic_of_counts
 from toolkit.deployment.traffic import Traffic
-from toolkit.deployment.traffic_file import read_traffic, traffic_of_counts
+from toolkit.deployment.traffic_file import read_traffic
 from toolkit.errors import BadInput
 from toolkit.files import read_text
 
@@ -38,7 +39,9 @@ def read_profile(name: str) -> dict[str, Entry]:
         problem = getattr(error, "problem", None) or "it is not text"
         raise BadInput(f"{where} is not YAML: {problem}. Write lines such as 'p99: 10ms'.") from error
     if not isinstance(root, yaml.MappingNode):
-        raise BadInput(f"{path} holds no settings. Write lines such as 'batch: 1-8' and 'p99: 10ms'.")
+        raise BadInput(
+            f"{path} holds no settings. Write lines such as 'p99: 10ms', with a space after the colon."
+        )
     entries: dict[str, Entry] = {}
     for key_node, node in root.value:
         line = f"{path}, line {key_node.start_mark.line + 1}"
@@ -49,7 +52,7 @@ def read_profile(name: str) -> dict[str, Entry]:
         if key != "traffic":
             entries[key] = where, _text(where, node)
         elif isinstance(node, yaml.MappingNode):
-            traffic = traffic_of_counts(path.name, list(_pairs(path, node)))
+            traffic = traffic_of_counts(path.name, path, list(_pairs(path, node)))
             if not traffic.counts:
                 raise BadInput(f"{where} has no calls. Write it as {{1: 900, 8: 100}}.")
             entries[key] = where, traffic
@@ -58,8 +61,8 @@ def read_profile(name: str) -> dict[str, Entry]:
     return entries
 
 
-def as_traffic(value: str | Traffic) -> Traffic:
-    return value if isinstance(value, Traffic) else read_traffic(Path(value))
+def as_traffic(where: str, value: str | Traffic) -> Traffic:
+    return value if isinstance(value, Traffic) else read_traffic(Path(value), where)
 
 
 def _find(name: str) -> Path:
@@ -88,7 +91,7 @@ def _text(where: str, node: yaml.Node) -> str:
     return ",".join(part.value for part in parts)
 
 
-def _pairs(path: Path, node: yaml.MappingNode) -> Iterator[tuple[str, str, str]]:
+def _pairs(path: Path, node: yaml.MappingNode) -> Iterator[tuple[int, str, str]]:
     for size, count in node.value:
-        line = f"{path}, line {size.start_mark.line + 1}"
-        yield line, _text(line, size), _text(line, count)
+        line = size.start_mark.line + 1
+        yield line, _text(f"{path}, line {line}", size), _text(f"{path}, line {line}", count)

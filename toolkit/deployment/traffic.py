@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
+from toolkit.batches import format_batches
+
 _STRETCHES = 20  # of a log that is too long to replay whole
 
 
@@ -37,3 +39,10 @@ class Traffic:
             sizes += [size] * (round(so_far * scale) - len(sizes))
         random.Random(0).shuffle(sizes)
         return tuple(sizes)
+
+
+def describe_mix(counts: Mapping[int, int]) -> str:
+    busiest, total = Counter(counts).most_common(4), sum(counts.values())
+    shares = ", ".join(f"{count / total:.0%} at batch {size}" for size, count in busiest)
+    rest = set(counts) - {size for size, _ in busiest}
+    return shares + (f", and the rest at {format_batches(rest)}" if rest else "")

@@ -79,6 +79,8 @@ def _inherit(demand: Demand, earlier: Engine | None, batches: Sequence[int]) -> 
     """A plan outlives a new export or added sizes. Dropping a size starts afresh."""
     if earlier is None or not set(earlier.batches) <= set(batches):
         return demand
+    if demand.traffic and not demand.max_profiles and earlier.demand.max_profiles:
+        log.info("Keeping the last build's --max-profiles %d.", earlier.demand.max_profiles)
     return Demand(
         traffic=demand.traffic or earlier.demand.traffic,
         max_profiles=demand.max_profiles or earlier.demand.max_profiles,

@@ -12,6 +12,7 @@ MAX_SINGLES = 8  # each profile costs build time, engine size and start-up time
 # A call in a profile of several sizes costs 1 more than in one of its own, and this much more for each
 # doubling between its size and the one that the kernels were chosen for. A rule of thumb, not a timing.
 _PER_DOUBLING = 0.25
+_UNSEEN = 1e-9  # the weight of a size that the traffic lacks, to break ties
 
 Group = tuple[int, ...]
 
@@ -34,17 +35,20 @@ def plan_profiles(
 
 def _suited(batches: Sequence[int], demand: Demand) -> tuple[Profile, ...]:
     """Start from one range, and spend each further profile on the division that saves the most."""
-    weights = np.full(batches[-1] + 1, 1e-6)  # a size that the traffic lacks only breaks ties
+    weights = np.zeros(batches[-1] + 1)
     for size in batches:
-        weights[size] += demand.traffic.get(size, 0)
+        # Without traffic, each doubling is taken to be as busy as the next.
+        weights[size] = demand.traffic.get(size, _UNSEEN) if demand.traffic else 1 / size
     groups: list[Group] = [tuple(batches)]
     while len(groups) < min(len(batches), demand.max_profiles or MAX_SINGLES):
         costs = {group: _cost(group, weights) for group in groups}
-        _, group, parts = min(
+        change, group, parts = min(
             (sum(_cost(part, weights) for part in parts) - costs[group], group, parts)
             for group in groups
             for parts in _divisions(group)
         )
+        if demand.traffic and change > -_UNSEEN * 1e4:  # it would help no call
+            break
         groups = [*(other for other in groups if other != group), *parts]
     # A busy size may lie inside a range, so its own profile has to come first.
     groups.sort(key=lambda group: (len(group) > 1, group))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import get_args
 
 from toolkit.accuracy.annotations import Annotations
-from toolkit.accuracy.matching import THRESHOLD
+from toolkit.accuracy.matching import MAX_MAP_DROP, THRESHOLD
 from toolkit.deployment.traffic import Traffic
 from toolkit.manifest import Demand, Mode, Precision
 from toolkit.package import Package
@@ -17,7 +17,6 @@ from toolkit.runtime.backend import BackendName, Device
 from toolkit.runtime.choice import PACKAGES, is_installed
 from toolkit.runtime.cuda import probe
 
-MAX_MAP_DROP = 0.5
 PICTURES = 4
 
 

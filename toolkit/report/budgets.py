@@ -1,5 +1,6 @@
 """The ways to deploy a row, and the budgets that each one breaks."""
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -24,9 +25,16 @@ class Option:
     batch: int
     where: str  # "at batch 4"
     images_per_s: float
-    interval: Interval  # of images_per_s
     timing: BatchTimes | Replay
+    sizes: tuple[int, ...] = ()  # of a replay's calls
     breaches: tuple[Breach, ...] = ()
+
+    @functools.cached_property
+    def interval(self) -> Interval:
+        """Of `images_per_s`."""
+        if self.sizes:
+            return statistics.replay_throughput_interval(self.sizes, self.timing.samples_ms)
+        return statistics.throughput_interval(self.timing.samples_ms, self.batch)
 
     @property
     def tail_ms(self) -> float:
@@ -54,21 +62,27 @@ def has_budgets(budgets: Budgets) -> bool:
 
 def options(row: Row, settings: Settings) -> list[Option]:
     limit = settings.budgets.p99_ms or math.inf
+    sizes = [times for times in row.batches if not settings.eligible or times.batch in settings.eligible]
     if settings.traffic and row.replay:
         # The traffic sets the sizes. The batch is then the best cap for whoever gathers the requests.
-        fitting = [times for times in row.batches if tail_ms(times) <= limit] or row.batches[:1]
+        fitting = [times for times in sizes if tail_ms(times) <= limit] or sizes[:1]
         batch = max(fitting, key=lambda times: times.images_per_s).batch
-        interval = statistics.replay_throughput_interval(settings.traffic.sizes, row.replay.samples_ms)
-        found = [Option(row, batch, "on this traffic", row.replay.images_per_s, interval, row.replay)]
+        found = [
+            Option(row, batch, "on this traffic", row.replay.images_per_s, row.replay, settings.traffic.sizes)
+        ]
     else:
-        found = [_at_one_size(row, times) for times in row.batches]
+        found = [_at_one_size(row, times) for times in sizes]
     common = (*_resources(row, settings), *inaccuracies(row, settings))
     return [replace(option, breaches=(*_latency(option, limit), *common)) for option in found]
 
 
+def merit(option: Option) -> tuple[float, float]:
+    """Sorts the best first."""
+    return option.miss, -option.images_per_s
+
+
 def _at_one_size(row: Row, times: BatchTimes) -> Option:
-    interval = statistics.throughput_interval(times.samples_ms, times.batch)
-    return Option(row, times.batch, f"at batch {times.batch}", times.images_per_s, interval, times)
+    return Option(row, times.batch, f"at batch {times.batch}", times.images_per_s, times)
 
 
 def _latency(option: Option, limit: float) -> Iterator[Breach]:
@@ -84,9 +98,7 @@ def _resources(row: Row, settings: Settings) -> Iterator[Breach]:
         yield Breach("cold-start", took / seconds, text)
     if megabytes and row.device == "cuda":
         if row.gpu_memory is None:
-            yield Breach(
-                "max-memory", math.inf, "Its GPU memory could not be measured, as NVML did not answer."
-            )
+            yield Breach("max-memory", 2, "Its GPU memory could not be measured, as NVML did not answer.")
         elif (peak := row.gpu_memory.peak_mb) > megabytes:
             text = f"It needs {peak:,} MB of GPU memory, over the budget of {megabytes:,.0f} MB."
             yield Breach("max-memory", peak / megabytes, text)

@@ -75,7 +75,7 @@ def _name_rows(axes: Axes, report: Report) -> None:
 
 
 def _is_chosen(row: Row, report: Report) -> bool:
-    return report.complete and row.key == report.verdict.recommended
+    return report.complete and row.key in (report.verdict.recommended, report.verdict.nearest_miss)
 
 
 def _short(ms: float) -> str:
@@ -184,11 +184,12 @@ def _budget(axes: Axes, limit: float, text: str) -> None:
 
 def _tradeoff(report: Report, width: int) -> Figure:
     rows, limit, narrow = report.measured, report.settings.budgets.p99_ms, width == NARROW
+    on_traffic = report.settings.traffic is not None
     columns = 2 if narrow else 6
     figure, axes = _figure(width, 220 if narrow else 300, 50, 16, 44 + 13 * -(-len(rows) // columns))
     for row in rows:
         # With traffic, the replay is what the budget is held against.
-        timings = [row.replay] if row.replay else row.batches
+        timings = [row.replay] if on_traffic and row.replay else row.batches
         x, y = [tail_ms(timing) for timing in timings], [timing.images_per_s for timing in timings]
         colour, tuned = _BACKENDS[row.backend], row.mode == "tuned"
         axes.plot(
@@ -197,14 +198,14 @@ def _tradeoff(report: Report, width: int) -> Figure:
             ("o" if row.precision == "fp16" else "s") + ("-" if tuned else ":"),
             color=colour,
             markerfacecolor=colour if tuned else "white",
-            markersize=6 if row.replay else 4,
+            markersize=6 if on_traffic else 4,
             linewidth=1.3 if tuned else 0.8,
             label=row.name,
         )
-        if _is_chosen(row, report):
-            at = 0 if row.replay else report.settings.batches.index(report.verdict.batch or 0)
+        if _is_chosen(row, report) and report.verdict.batch:
+            at = 0 if on_traffic else report.settings.batches.index(report.verdict.batch)
             axes.plot(x[at], y[at], "o", markersize=13, markerfacecolor="none", color=_INK)
-            text = "recommended" if row.replay else f"batch {report.verdict.batch}"
+            text = "best" if on_traffic else f"batch {report.verdict.batch}"
             axes.annotate(
                 text, (x[at], y[at]), (0, 10), textcoords="offset points", ha="center", weight="bold", size=8
             )

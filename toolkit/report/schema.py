@@ -136,6 +136,7 @@ class Settings(Record):
     max_map_drop: float
     budgets: Budgets = Budgets()
     traffic: Replayed | None = None
+    eligible: tuple[int, ...] = Field(default=(), exclude=True)  # sizes for the verdict, if not all
 
 
 class Inputs(Record):

@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from toolkit.batches import format_batches
+from toolkit.deployment.traffic import describe_mix
 from toolkit.report import words
+from toolkit.report.budgets import merit, options
 from toolkit.report.schema import BatchTimes, Replay, Report, Row
-from toolkit.report.stalls import slowest_first_calls
 from toolkit.report.verdict import inaccuracy, pace
 from toolkit.report.words import NONE, number
 
@@ -25,34 +26,30 @@ def p99(timing: BatchTimes | Replay) -> str:
 
 
 def speed(report: Report) -> Table:
-    sizes = report.settings.batches
-    ends = sorted({0, len(sizes) - 1})
-    headers = [f"Batch {sizes[end]} {figure}, ms" for end in ends for figure in ("p50", "p99")]
-    return Table(
-        "Warm calls",
-        [
-            "Row",
-            *headers,
-            "Rotation, ms",
-            "Images/s",
-            "Slowest first call, ms",
-            "Restart, s",
-            "GPU memory, MB",
-        ],
-        [
+    sizes, rows = report.settings.batches, []
+    for row in report.measured:
+        best = min(options(row, report.settings), key=merit)
+        times = row.batches[sizes.index(best.batch)]
+        rows.append(
             [
                 row.name,
-                *(cell for end in ends for cell in (number(row.batches[end].p50_ms), p99(row.batches[end]))),
+                str(times.batch),
+                number(times.images_per_s),
+                number(times.p50_ms),
+                p99(times),
+                number(row.batches[0].p50_ms),
                 number(pace(row).mean_ms),
-                number(pace(row).images_per_s),
-                number(max(call.ms for call in slowest_first_calls(row))),
                 number(row.cold.ready_s if row.cold else None),
                 f"{row.gpu_memory.peak_mb:,}" if row.gpu_memory else NONE,
             ]
-            for row in report.measured
-        ],
-        f"From images in host memory to detections in host memory. Rotation is the mean with sizes "
-        f"{format_batches(sizes)} in turn, and images/s comes from it. A p99 needs 100 samples.",
+        )
+    headers = ["Row", "Batch", "Images/s", "p50, ms", "p99, ms", f"p50 at batch {sizes[0]}", "Rotation, ms"]
+    return Table(
+        "Warm calls",
+        [*headers, "Restart, s", "GPU memory, MB"],
+        rows,
+        "Each row at its best batch size for the budgets, from images in host memory to detections in host "
+        f"memory. Rotation is the mean with sizes {format_batches(sizes)} in turn. A p99 needs 100 samples.",
     )
 
 
@@ -73,6 +70,7 @@ def traffic(report: Report) -> Table | None:
         if (replay := row.replay)
     ]
     note = f"{used.name} has {used.calls:,} calls."
+    note += f" Of those replayed: {describe_mix(Counter(used.sizes))}."
     if len(used.sizes) < used.calls:
         note += (
             f" A sample of {len(used.sizes):,} was replayed, in which a stall weighs more than in the whole."
@@ -170,7 +168,17 @@ def side_by_side(reports: Mapping[str, Report]) -> list[Table]:
         restart = number(row.cold.ready_s if row.cold else None)
         return [row.name, str(verdict.batch), number(timing.images_per_s), p99(timing), restart]
 
-    means = [{row.name: number(pace(row).mean_ms) for row in each.measured} for each in reports.values()]
+    on_traffic = all(each.settings.traffic for each in reports.values())
+    means = [
+        {row.name: (row.replay if on_traffic and row.replay else pace(row)).mean_ms for row in each.measured}
+        for each in reports.values()
+    ]
+
+    def cells(name: str) -> list[str]:
+        first, *others = (each.get(name) for each in means)
+        changes = (f" ({mean / first - 1:+.0%})" if first and mean else "" for mean in others)
+        return [number(first), *(number(mean) + change for mean, change in zip(others, changes, strict=True))]
+
     every = dict.fromkeys(name for each in means for name in each)
     return [
         Table(
@@ -179,8 +187,8 @@ def side_by_side(reports: Mapping[str, Report]) -> list[Table]:
             [[name, *chosen(report)] for name, report in reports.items()],
         ),
         Table(
-            "Mean ms a call, with the sizes in rotation",
+            f"Mean ms a call {'on the traffic' if on_traffic else 'with the sizes in rotation'}",
             ["Row", *reports],
-            [[name, *(each.get(name, NONE) for each in means)] for name in every],
+            [[name, *cells(name)] for name in every],
         ),
     ]

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from toolkit.report.budgets import Option, has_budgets, inaccuracies, options
+from toolkit.accuracy.matching import MAX_MAP_DROP
+from toolkit.report.budgets import Option, has_budgets, inaccuracies, merit, options
 from toolkit.report.schema import Loser, Rotation, Row, Settings, Verdict
 from toolkit.report.statistics import P99_SAMPLES, overlap
 from toolkit.report.words import names, number
@@ -24,7 +25,7 @@ def pace(row: Row) -> Rotation:
 
 def decide(rows: Sequence[Row], settings: Settings) -> Verdict:
     ways = [options(row, settings) for row in rows if row.status == "ok"]
-    best = sorted((min(way, key=_order) for way in ways), key=_order)
+    best = sorted((min(way, key=merit) for way in ways), key=merit)
     deployable = [option for option in best if option.row.mode == "tuned" and is_verified(option.row)]
     winner = deployable[0] if deployable and not deployable[0].breaches else None
     equals = [o for o in deployable[1:] if winner and not o.breaches and overlap(o.interval, winner.interval)]
@@ -52,10 +53,6 @@ def decide(rows: Sequence[Row], settings: Settings) -> Verdict:
     )
 
 
-def _order(option: Option) -> tuple[float, float]:
-    return option.miss, -option.images_per_s
-
-
 def _keep_pace(first: Row, second: Row) -> bool:
     return overlap(pace(first).mean_interval_ms, pace(second).mean_interval_ms)
 
@@ -64,28 +61,26 @@ def _why(winner: Option, settings: Settings) -> str:
     row, budgets, kept = winner.row, settings.budgets, []
     if budgets.p99_ms:
         tail = "p99" if winner.timing.p99_interval_ms else "slowest call"
-        kept.append(f"{tail} {number(winner.tail_ms)} of {budgets.p99_ms:g} ms")
+        kept.append(f"{tail} {number(winner.tail_ms)} ms (budget {budgets.p99_ms:g})")
     if budgets.cold_start_s and row.cold:
-        kept.append(f"cold start {number(row.cold.ready_s)} of {budgets.cold_start_s:g} s")
+        kept.append(f"cold start {number(row.cold.ready_s)} s (budget {budgets.cold_start_s:g})")
     if budgets.memory_mb and row.gpu_memory:
-        kept.append(f"GPU memory {row.gpu_memory.peak_mb:,} of {budgets.memory_mb:,.0f} MB")
-    among = (
-        f"inside the budgets ({', '.join(kept)})" if kept else "of the tuned rows that are accurate enough"
+        kept.append(f"GPU memory {row.gpu_memory.peak_mb:,} MB (budget {budgets.memory_mb:,.0f})")
+    what = (
+        f"{row.name}, in batches of up to {winner.batch}"
+        if settings.traffic
+        else f"{row.name} {winner.where}"
     )
-    rate = f"{number(winner.images_per_s)} images/s"
-    if settings.traffic:
-        return (
-            f"Deploy {row.name}: its {rate} on this traffic are the most {among}, "
-            f"and its most efficient size{' inside them' if kept else ''} is batch {winner.batch}."
-        )
-    return f"Deploy {row.name} at batch {winner.batch}: its {rate} are the most {among}."
+    rate = f"{number(winner.images_per_s)} images/s" + (" on this traffic" if settings.traffic else "")
+    among = f"inside the budgets, with {', '.join(kept)}" if kept else "of any correct tuned row"
+    return f"Deploy {what}: {rate} is the best throughput {among}."
 
 
 def _why_not(deployable: Sequence[Option], measured: Sequence[Option], settings: Settings) -> str:
     if deployable:
         nearest = deployable[0]
         misses = " ".join(breach.sentence for breach in nearest.breaches)
-        return f"No row is inside the budgets. The nearest miss is {nearest.row.name}. {misses}"
+        return f"No tuned row is inside the budgets. The nearest miss is {nearest.row.name}. {misses}"
     if any(option.row.mode == "tuned" for option in measured):
         return (
             f"Not verified, so no row is recommended. No box scored {settings.threshold:g} or more, or there "
@@ -109,12 +104,18 @@ def _doubts(best: Option, settings: Settings) -> Iterator[str]:
     if (limit := settings.budgets.p99_ms) and interval is None:
         yield (
             f"{count} samples are too few for a p99, which needs {P99_SAMPLES}, so the slowest stands in. "
-            + ("Give longer traffic." if settings.traffic else "Run without --quick to take more.")
-        )
+            + (
+                "Give longer traffic."
+                if settings.traffic
+                else "Run without --quick to take more." * settings.quick
+            )
+        ).strip()
     elif limit and interval and interval[0] <= limit < interval[1]:
         yield f"The p99 is a close call: its interval is {number(interval[0])} to {number(interval[1])} ms."
     if settings.budgets.memory_mb and best.row.device == "cpu":
         yield "The budget for GPU memory was not checked, since this ran on the CPU."
+    if settings.max_map_drop != MAX_MAP_DROP and best.row.accuracy and best.row.accuracy.map_drop is None:
+        yield "The budget for mAP was not checked, since the run had no --annotations."
     if settings.traffic and count < len(settings.traffic.sizes):
         yield f"Its replay ran out of time after {count:,} of {len(settings.traffic.sizes):,} calls."
 

@@ -11,15 +11,17 @@ PAGE = "report.html"
 FORMATS = {"html": page, "md": markdown, "csv": spreadsheet}
 
 
+def is_foreign_view(path: Path) -> bool:
+    if path.is_symlink() or not path.is_file():
+        return path.is_symlink() or path.exists()
+    with path.open("rb") as file:
+        start = file.read(300).decode(errors="replace")
+    return not any(view.MARK in start for view in FORMATS.values())
+
+
 def refuse_foreign_view(path: Path) -> None:
-    if not (path.exists() or path.is_symlink()):
-        return
-    if path.is_file() and not path.is_symlink():
-        with path.open("rb") as file:
-            start = file.read(300).decode(errors="replace")
-        if any(view.MARK in start for view in FORMATS.values()):
-            return
-    raise BadInput(f"{path} exists and wtk did not make it. Move it away, or give -o another name.")
+    if is_foreign_view(path):
+        raise BadInput(f"{path} exists and wtk did not make it. Move it away, or give -o another name.")
 
 
 def write_view(path: Path, kind: str, overview: Overview) -> None:

@@ -60,7 +60,7 @@ def choose(package: Package, backend: Any, precision: Any, device: str, max_batc
             if backend or is_installed(row["backend"]):
                 if backend is None and not verdict.get("recommended"):
                     log.warning(
-                        "No row in the report is inside its budgets; running the nearest correct one."
+                        "No tuned row in the report is inside its budgets; running the nearest correct one."
                     )
                 backend, precision = row["backend"], row["precision"]
                 judged = verdict.get("max_batch")

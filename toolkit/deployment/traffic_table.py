@@ -1,0 +1,164 @@
+"""Batch sizes from a table, as people and spreadsheets save it."""
+
+import csv
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from toolkit.deployment.cells import FORMS, bad_size, number, size_of, traffic_of_counts
+from toolkit.deployment.traffic import Traffic
+from toolkit.errors import BadInput
+
+_TOP = 50  # lines that decide the layout
+_SEPARATORS = ("\t", ";", ",", "|", ":", " ")
+_SIZE_NAMES = ("batchsize", "batchsizes", "size", "sizes", "bs", "batch")
+_TALLY_NAMES = ("count", "counts", "calls", "frequency", "freq", "occurrences")
+# These could also be a fact about one call.
+_COUNT_NAMES = (*_TALLY_NAMES, "requests", "hits", "batches", "weight", "share", "percent", "percentage")
+_NUMBERS = re.compile(r"[\s\"',;|:%.+-]*[0-9][0-9\s\"',;|:%.+-]*")
+_DATE = re.compile(r"\W*[0-9]+[-.][0-9]{1,2}[-.][0-9]")
+# A total, or the footer of a database's answer.
+_CLOSING = re.compile(r"\W*((grand )?total(s|e)?|sum(me)?|gesamt\w*|[0-9]+ rows?( in set)?)\b", re.IGNORECASE)
+
+Line = tuple[int, str]  # its number and its text
+
+
+@dataclass(frozen=True)
+class _Layout:
+    start: int  # the number of the first line of data
+    separator: str
+    width: int
+    size: int
+    count: int | None
+    header: str = ""
+
+
+def read_table(path: Path, text: str) -> Traffic | None:
+    """None if the text is no table."""
+    top = list(islice(_lines(text), _TOP))
+    layout = _by_header(top) or _by_numbers(top)
+    if layout is None:
+        return None
+    names = _names(_cells(layout.header, layout.separator))
+    if {"size", "batch"} <= set(names) and "batchsize" not in names:
+        raise BadInput(
+            f"{path} has the columns size and batch. Name the one with the batch sizes batch_size."
+        )
+    rows = _rows(path, text, layout)
+    if not layout.header and layout.width > 2 and top[-1][0] == layout.start:
+        line, cells = next(rows)
+        return _calls(path, ((line, cell) for cell in cells if cell))
+    if layout.count is not None:
+        counted = [(line, cells[layout.size], cells[layout.count]) for line, cells in rows]
+        repeats = len({size for _, size, _ in counted}) < len(counted)
+        tally = bool(layout.header) and names[layout.count] in _TALLY_NAMES
+        if (repeats and not tally) or (not layout.header and _is_backwards(counted)):
+            raise _unclear(path)
+        return traffic_of_counts(path.name, path, counted)
+    traffic = _calls(path, ((line, cells[layout.size]) for line, cells in rows))
+    first = islice(_rows(path, text, layout), _TOP)
+    others = any(number(cell) for _, cells in first for at, cell in enumerate(cells) if at != layout.size)
+    # Beside other numbers, sizes are a log's only if they are named and some size comes twice.
+    if others and not (layout.header and traffic.calls > len(traffic.counts)):
+        raise _unclear(path)
+    return traffic
+
+
+def _unclear(path: Path) -> BadInput:
+    return BadInput(
+        f"{path} does not say what its columns are. Head a table of counts with size,count or count,size; "
+        "of a log with one call a line, keep only the column of batch sizes."
+    )
+
+
+def _is_backwards(rows: Sequence[tuple[int, str, str]]) -> bool:
+    """As `sort | uniq -c` writes it, with the count first."""
+    first, second = [number(row[1]) or 0 for row in rows], [number(row[2]) or 0 for row in rows]
+    return len(set(second)) == len(rows) > 1 and first != sorted(first) and max(first) > max(second)
+
+
+def _lines(text: str) -> Iterator[Line]:
+    for count, match in enumerate(re.finditer(r"([^\r\n]*)(?:\r\n?|\n|\Z)", text), 1):
+        line = match[1]
+        if line.strip(' \t\xa0,;|"-:=+`') and not ("#" in line and _is_comment(line)):
+            yield count, line
+
+
+def _is_comment(line: str) -> bool:
+    """Some tools write their header as a comment, and a spreadsheet's #N/A is a broken cell."""
+    if not re.match(r"\s*#(?!N/A|[A-Z/0]+[!?])", line):
+        return False
+    return not any(_names(_cells(line, separator))[0] in _SIZE_NAMES for separator in _SEPARATORS[:3])
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    if separator == " ":
+        return re.sub(r"(?i)(batch) (size)", r"\1_\2", line).split()
+    quoted = '"' in line
+    cells = (
+        next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+        if quoted
+        else line.split(separator)
+    )
+    return [cell.strip() for cell in cells]
+
+
+def _names(cells: Iterable[str]) -> list[str]:
+    plain = (re.sub(r"\(.*\)|^(number of|num_|n_)|[\W_]", "", cell.casefold()) for cell in cells)
+    return ["count" if name.startswith("countof") or name.endswith("count") else name for name in plain]
+
+
+def _column(names: Sequence[str], wanted: Iterable[str]) -> int | None:
+    return next((names.index(name) for name in wanted if name in names), None)
+
+
+def _by_header(top: Sequence[Line]) -> _Layout | None:
+    found = []
+    for index, (line, text) in enumerate(top):
+        for separator in _SEPARATORS:
+            names = _names(_cells(text, separator))
+            size, count = _column(names, _SIZE_NAMES), _column(names, _COUNT_NAMES)
+            if size is None or any(name.isdigit() for name in names):
+                continue
+            below = [_cells(each, separator) for _, each in top[index + 1 : index + 2]]
+            fits = all(len(cells) == len(names) and number(cells[size]) is not None for cells in below)
+            # Words between spaces are more often a sentence than a header.
+            if fits or (count is not None and separator != " "):
+                layout = _Layout(line + 1, separator, len(names), size, count, text)
+                found.append(((count is not None, fits, len(names)), layout))
+    return max(found, key=lambda pair: pair[0])[1] if found else None
+
+
+def _by_numbers(top: Sequence[Line]) -> _Layout | None:
+    """Bare numbers, perhaps under a title: sizes alone, or sizes and counts."""
+    numeric = [at for at, (_, text) in enumerate(top) if _NUMBERS.fullmatch(text) and not _DATE.match(text)]
+    if not numeric or 2 * len(numeric) <= len(top) - numeric[0]:
+        return None
+    line, text = top[numeric[0]]
+    separator = next((separator for separator in _SEPARATORS if separator in text.strip()), ",")
+    cells = _cells(text, separator)
+    used = [at for at, cell in enumerate(cells) if cell]
+    return _Layout(line, separator, len(cells), used[0], used[1] if len(used) == 2 else None)
+
+
+def _rows(path: Path, text: str, layout: _Layout) -> Iterator[tuple[int, list[str]]]:
+    for line, content in _lines(text):
+        if line >= layout.start and content != layout.header and not _CLOSING.match(content):
+            cells = _cells(content, layout.separator)
+            if any(cells[layout.width :]):
+                raise BadInput(
+                    f"{path}, line {line} has more columns than those above it: {content[:80]!r}. {FORMS}"
+                )
+            yield line, cells + [""] * (layout.width - len(cells))
+
+
+def _calls(path: Path, cells: Iterable[tuple[int, str]]) -> Traffic:
+    sizes = []
+    for line, text in cells:
+        if (size := size_of(text)) is None:
+            raise bad_size(path, line, text)
+        if size:
+            sizes.append(size)
+    return Traffic.of_log(path.name, sizes)
