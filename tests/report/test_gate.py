@@ -109,3 +109,16 @@ def test_the_same_calls_are_compared_whatever_their_file_is_called(tmp_path, pat
     result = wtk("report", replayed("new.json", pattern), "--baseline", replayed("old.json", [4]))
     assert (result.exit_code, "traffic" in result.stdout.partition("baseline")[2]) == (fails, fails)
     assert "differs" not in result.stderr
+
+
+@pytest.mark.parametrize(("factors", "fails"), [([1.2, 1.0] * 4, False), ([1.3] * 8, True)])
+def test_an_unsteady_run_widens_the_limit_unless_every_size_rose_alike(tmp_path, factors, fails):
+    def wandering(name, factors):
+        def change(_, rows):
+            for times, factor in zip(rows[BEST]["batches"], factors, strict=True):
+                times["samples_ms"] = list(factor * times["p50_ms"] * np.repeat([1, 1.05, 1.15], 30))
+
+        return edited(tmp_path, change, name)
+
+    result = wtk("report", wandering("new.json", factors), "--baseline", wandering("old.json", [1] * 8))
+    assert (result.exit_code, "ran unsteadily" in result.stderr) == (fails, not fails)

@@ -23,14 +23,23 @@ MATCHED_DROP = 0.01
 Samples = Sequence[float] | np.ndarray
 
 
-def unsteadiness(*rows: Row) -> float:
-    """How far a size's median typically wandered within a run. Between runs it wanders as far."""
+def unsteadiness(before: Row, after: Row) -> float:
+    """Twice how far a size's median typically wandered within a run, as it does between runs too."""
     spans = []
-    for row in rows:
+    for row in (before, after):
         thirds = [np.array_split(times.samples_ms, 3) for times in row.batches if len(times.samples_ms) >= 15]
         medians = np.array([[np.median(part) for part in parts] for parts in thirds]).reshape(-1, 3)
         spans.append(float(np.mean(medians.max(axis=1) / medians.min(axis=1) - 1)) if thirds else 0)
-    return 2 * max(spans)
+    # Noise does not move every size by the same share.
+    ratios = [
+        float(np.median(new.samples_ms) / np.median(old.samples_ms)) for old, new in _pairs(before, after)
+    ]
+    return 2 * min(max(spans), max(ratios) / min(ratios) - 1 if len(ratios) > 2 else np.inf)
+
+
+def _pairs(before: Row, after: Row) -> list[tuple[BatchTimes, BatchTimes]]:
+    earlier = {times.batch: times for times in before.batches}
+    return [(earlier[times.batch], times) for times in after.batches if times.batch in earlier]
 
 
 def _rose(old: Samples, new: Samples, threshold: float) -> bool:
@@ -64,8 +73,7 @@ def _change(what: str, old: float | np.floating, new: float | np.floating, unit:
 
 
 def latency(before: Row, after: Row, threshold: float) -> Iterator[str]:
-    earlier = {times.batch: times for times in before.batches}
-    pairs = [(earlier[times.batch], times) for times in after.batches if times.batch in earlier]
+    pairs = _pairs(before, after)
     for what, statistic, rose in (("median", np.median, _rose), ("mean", np.mean, _mean_rose)):
         rises = [
             (float(statistic(new.samples_ms) / statistic(old.samples_ms)), new.batch)
@@ -76,7 +84,7 @@ def latency(before: Row, after: Row, threshold: float) -> Iterator[str]:
         # A plain row waits on the CPU, whose speed wanders from one size to the next.
         if 2 * len(rises) > len(pairs) or (after.mode == "tuned" and ratio > 1 + ALONE * threshold):
             also = f" It is slower at sizes {format_batches(size for _, size in rises)}." * (len(rises) > 1)
-            was = statistic(earlier[batch].samples_ms)
+            was = next(statistic(old.samples_ms) for old, _ in pairs if old.batch == batch)
             yield _change(f"The {what} at batch {batch}", was, was * ratio) + also
             return
     if before.rotation and after.rotation and len(pairs) == len(before.batches) == len(after.batches) > 1:
