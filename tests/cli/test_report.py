@@ -5,7 +5,7 @@ from html.parser import HTMLParser
 
 import pytest
 
-from tests.report.reports import DETR, INTERRUPTED, edited, flat
+from tests.report.reports import DETR, INTERRUPTED, YOLO, edited, flat
 from tests.support import python, wtk
 
 HOSTILE = "=cmd|<script>alert(1)</script> $x$ *y* {{ 7 * 7 }}"
@@ -119,3 +119,10 @@ def test_a_profile_is_applied_whole_or_refused(tmp_path):
 def no_map(_, rows):
     for row in rows.values():
         row["accuracy"].update(map=None, map_drop=None)
+
+
+def test_a_real_disagreement_is_drawn_with_both_boxes(tmp_path):
+    assert wtk("report", YOLO, "-o", tmp_path).exit_code == 0
+    page = (tmp_path / "report.html").read_text()
+    assert page.count('class="reference alone"') == page.count('class="found alone"') == 1
+    assert "astronaut.jpg, trt fp16 tuned: 1 missed, 1 extra" in flat(page)

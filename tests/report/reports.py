@@ -9,6 +9,9 @@ from toolkit.report.schema import Accuracy, Row, Settings
 from toolkit.report.statistics import batch_times, rotation
 
 DETR = Path(__file__).parent / "detr-h100.json"
+YOLO = Path(__file__).parent / "yolov5s-h100.json"
+AGAIN = Path(__file__).parent / "yolov5s-h100-again.json"  # its TensorRT FP16 rows, straight afterwards
+SLOWED = Path(__file__).parent / "yolov5s-h100-slowed.json"  # the same, with every call spinning 20% longer
 INTERRUPTED = Path(__file__).parent / "interrupted-h100.json"  # YOLOv5s, stopped before its last row
 SETTINGS = Settings(batches=[1], device="cuda", threshold=0.5, quick=False, floors=FLOOR, max_map_drop=0.5)
 

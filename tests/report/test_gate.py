@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from tests.report.reports import DETR, INTERRUPTED, edited, flat
+from tests.report.reports import AGAIN, DETR, INTERRUPTED, SLOWED, YOLO, edited, flat
 from tests.support import wtk
 from toolkit.report.statistics import replay
 
@@ -122,3 +122,12 @@ def test_an_unsteady_run_widens_the_limit_unless_every_size_rose_alike(tmp_path,
 
     result = wtk("report", wandering("new.json", factors), "--baseline", wandering("old.json", [1] * 8))
     assert (result.exit_code, "ran unsteadily" in result.stderr) == (fails, not fails)
+
+
+@pytest.mark.parametrize(
+    ("new", "old", "outcome"),
+    [(AGAIN, YOLO, "No regression"), (YOLO, AGAIN, "No regression"), (SLOWED, AGAIN, "2 regressions")],
+)
+def test_real_runs_pass_against_each_other_and_a_slowed_one_fails(new, old, outcome):
+    result = wtk("report", new, "--baseline", old)
+    assert outcome in result.stdout and result.exit_code == (new == SLOWED)

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from toolkit.accuracy.matching import relative_error
-from toolkit.export.graphs import append, infer_types, observing, tidy
+from toolkit.export.graphs import append, infer_types, observing, operands, tidy
 from toolkit.export.half import FLOAT, HALF
 
 _DIVERGED = 0.05  # relative error
@@ -42,6 +42,21 @@ def run_half(path: Path, inputs: np.ndarray, scratch: Path) -> list[np.ndarray]:
         return session.run(None, {model.graph.inputs[0].name: inputs})
 
 
+def _after_top_k(graph: ir.Graph) -> set[ir.Value]:
+    values: set[ir.Value] = set()
+    for node in graph:
+        if node.op_type == "TopK" or values.intersection(operands(node)):
+            values.update(node.outputs)
+    return values
+
+
+def _error(exact: np.ndarray, rounded: np.ndarray, any_order: bool) -> float:
+    """Near-ties swap places in a TopK, which moves values and harms nothing."""
+    if any_order:
+        exact, rounded = np.sort(exact, axis=None), np.sort(rounded, axis=None)
+    return relative_error(exact, rounded.astype(np.float16))
+
+
 def first_divergence(full: Path, half: Path, inputs: np.ndarray, scratch: Path) -> str:
     """Where the FP16 graph first leaves the FP32 one, as a sentence."""
     rounding, stored = _rounding(half)
@@ -50,12 +65,13 @@ def first_divergence(full: Path, half: Path, inputs: np.ndarray, scratch: Path) 
     pairs = [(by_node[node.name, value.index()], value) for value in stored if (node := value.producer())]
     errors = np.zeros(len(pairs))
     wanted, found = ([pair[side] for pair in pairs] for side in (0, 1))
+    ranked = _after_top_k(rounding.graph)
     with observing(exact, wanted, scratch) as first, observing(rounding, found, scratch) as second:
         for image in inputs:
             feed = {exact.graph.inputs[0].name: image[None]}
             runs = (s.run([v.name for v in values], feed) for s, values in ((first, wanted), (second, found)))
             with np.errstate(over="ignore", invalid="ignore"):
-                now = [relative_error(a, b.astype(np.float16)) for a, b in zip(*runs, strict=True)]
+                now = [_error(a, b, value in ranked) for a, b, value in zip(*runs, found, strict=True)]
             errors = np.maximum(errors, now)
     index = int(np.argmax(errors > _DIVERGED) if (errors > _DIVERGED).any() else errors.argmax())
     node = found[index].producer()
