@@ -13,6 +13,7 @@ from toolkit.report.verdict import pace
 from toolkit.report.words import number, phases, times
 
 SWITCHING = 1.15  # the rotation's time over that of the same sizes repeated
+SWITCHING_CALLS = 20  # with fewer, the intervals say too little
 FP16_GAIN = 1.05
 SLOW_START_S = 2
 OUTSIDE_GPU = 0.4  # of a call
@@ -86,10 +87,12 @@ def _stalls(rows: list[Row]) -> Iterator[Finding]:
 def _switching(rows: list[Row]) -> Iterator[Finding]:
     evidence = {}
     for row in rows:
+        if len(row.batches) < 2 or len(pace(row).samples_ms) < SWITCHING_CALLS:
+            continue
         means = np.mean([np.mean(times.samples_ms) for times in row.batches])
         highest = np.mean([statistics.interval(times.samples_ms, np.mean)[1] for times in row.batches])
         mixed = pace(row)
-        if len(row.batches) > 1 and mixed.mean_ms > SWITCHING * means and mixed.mean_interval_ms[0] > highest:
+        if mixed.mean_ms > SWITCHING * means and mixed.mean_interval_ms[0] > highest:
             evidence[row.key] = (
                 f"{number(mixed.mean_ms)} ms a call with the sizes in turn, {number(float(means))} ms with "
                 f"each repeated ({mixed.mean_ms / means - 1:+.0%})"
