@@ -8,15 +8,18 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from pydantic import ValidationError
 
 from toolkit.errors import BadInput
 from toolkit.files import sha256, write_atomic
-from toolkit.manifest import FORMAT, Artifact, Manifest, Precision
+from toolkit.manifest import FORMAT, Artifact, Manifest, Precision, Record
 
 MANIFEST = "manifest.json"
 REPORT = "report.json"
+
+R = TypeVar("R", bound=Record)
 
 log = logging.getLogger(__name__)
 
@@ -77,6 +80,18 @@ def read_own_json(path: Path) -> dict | None:
     return content if isinstance(content, dict) and content.get("tool") == "wtk" else None
 
 
+def parse_own_json(path: Path, content: dict, record: type[R], newest: int, remedy: str) -> R:
+    """The record that a file holds, unless it is damaged or its format is past `newest`."""
+    if isinstance(content.get("format"), int) and content["format"] > newest:
+        raise BadInput(f"{path} has format {content['format']}; this wtk reads {newest}. Upgrade wtk.")
+    try:
+        return record.model_validate(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"]))
+        raise BadInput(f"{path} is damaged: {where}: {first['msg']}. {remedy}") from error
+
+
 def open_package(folder: Path) -> Package:
     path = folder / MANIFEST
     if not path.is_file():
@@ -85,16 +100,8 @@ def open_package(folder: Path) -> Package:
     content = read_own_json(path)
     if content is None:
         raise BadInput(f"{path} is damaged, or wtk did not write it. Export into another folder.")
-    if isinstance(content.get("format"), int) and content["format"] > FORMAT:
-        raise BadInput(f"{path} has format {content['format']}; this wtk reads {FORMAT}. Upgrade wtk.")
-    try:
-        return Package(folder, Manifest.model_validate(content))
-    except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"]))
-        raise BadInput(
-            f"{path} is damaged: {where}: {first['msg']}. Copy it again, or export into another folder."
-        ) from error
+    remedy = "Copy it again, or export into another folder."
+    return Package(folder, parse_own_json(path, content, Manifest, FORMAT, remedy))
 
 
 def existing_package(folder: Path) -> Package | None:

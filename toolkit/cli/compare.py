@@ -169,7 +169,7 @@ def command(
             print(report.model_dump_json())
         else:
             console.show(render(report))
-            if report.complete and (chosen := report.verdict.recommended):
+            if chosen := report.recommended:
                 console.show(f"toolkit.load runs {chosen.name} when this report is in the package.")
             console.show((f"Page: {page}\n" if page else "") + f"Raw samples: {path}")
         raise typer.Exit(_status(report, request))

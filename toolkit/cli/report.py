@@ -83,13 +83,13 @@ def command(
             console.show(terminal.render_overview(overview, brief=bool(targets or gates)))
 
         judged = profile or wanted.limits_accuracy or has_budgets(wanted.budgets)
-        missed = judged and not all(report.complete and report.verdict.recommended for report in reports)
+        missed = judged and not all(report.recommended for report in reports)
         if missed or any(each.regressions for each in (gates or {}).values()):
             raise typer.Exit(CheckFailed.exit_status)
 
 
 def _judged(file: Path, wanted: deployment.Deployment) -> "Report":
-    from toolkit.report.assessing import narrow, rejudge
+    from toolkit.report.assessing import rejudge
     from toolkit.report.reading import open_report
 
     report = open_report(file)
@@ -102,10 +102,15 @@ def _judged(file: Path, wanted: deployment.Deployment) -> "Report":
         )
     if wanted.traffic and not (replayed and replayed.sizes == wanted.traffic.replay(len(replayed.sizes))):
         raise BadInput(f"{file} did not replay the profile's traffic. {remedy}")
-    if wanted.batches and not wanted.traffic:
-        report = report.model_copy(update={"settings": report.settings.model_copy(update={"traffic": None})})
-    report = narrow(report, wanted.batches or (), wanted.precisions)
-    return rejudge(report, wanted.budgets, wanted.min_matched, wanted.max_map_drop)
+    return rejudge(
+        report,
+        wanted.budgets,
+        wanted.min_matched,
+        wanted.max_map_drop,
+        wanted.batches or (),
+        wanted.precisions,
+        on_traffic=bool(wanted.traffic or not wanted.batches),
+    )
 
 
 def _target(path: Path, kind: str | None) -> tuple[Path, str]:

@@ -4,6 +4,7 @@ import functools
 import re
 from collections.abc import Sequence
 from decimal import Decimal
+from pathlib import Path
 
 from toolkit.batches import MAX_BATCH
 from toolkit.deployment.traffic import Traffic
@@ -28,14 +29,14 @@ def size_of(text: str) -> int | None:
     return None if size is None or size % 1 or size > MAX_BATCH else int(size)
 
 
-def bad_size(source: object, line: int, text: str) -> BadInput:
+def bad_size(source: Path, line: int, text: str) -> BadInput:
     return BadInput(
         f"{source}, line {line}: the batch size {text[:40]!r} is not a whole number from 1 to {MAX_BATCH}. "
         "Correct or remove it."
     )
 
 
-def traffic_of_counts(name: str, source: object, cells: Sequence[tuple[int, str, str]]) -> Traffic:
+def traffic_of_counts(source: Path, cells: Sequence[tuple[int, str, str]]) -> Traffic:
     """From (line, size, count). Counts that are not whole are shares."""
     texts = [re.sub(r"[\s'\u2019_]", "", count) for _, _, count in cells]
     for mark in ",.":
@@ -58,4 +59,4 @@ def traffic_of_counts(name: str, source: object, cells: Sequence[tuple[int, str,
     total = sum(weights.values())
     if any(weight % 1 for weight in weights.values()) or any("%" in text for text in texts):
         weights = {size: max(SHARED_CALLS * weight / total, Decimal(1)) for size, weight in weights.items()}
-    return Traffic(name, {size: round(weights[size]) for size in sorted(weights)})
+    return Traffic(source.name, {size: round(weights[size]) for size in sorted(weights)})

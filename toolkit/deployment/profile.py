@@ -52,7 +52,7 @@ def read_profile(name: str) -> dict[str, Entry]:
         if key != "traffic":
             entries[key] = where, _text(where, node)
         elif isinstance(node, yaml.MappingNode):
-            traffic = traffic_of_counts(path.name, path, list(_pairs(path, node)))
+            traffic = traffic_of_counts(path, list(_pairs(path, node)))
             if not traffic.counts:
                 raise BadInput(f"{where} has no calls. Write it as {{1: 900, 8: 100}}.")
             entries[key] = where, traffic

@@ -39,7 +39,7 @@ def read_json(path: Path, text: str) -> Traffic | None:
     if not isinstance(content, list):
         return None
     if all(isinstance(item, list) and len(item) == 2 for item in content):
-        return traffic_of_counts(path.name, path, [(1, str(size), str(count)) for size, count in content])
+        return traffic_of_counts(path, [(1, str(size), str(count)) for size, count in content])
     if not all(isinstance(item, str) and item[:1] in "-0123456789" for item in content):
         return None
     if wrong := [item for item in content if size_of(item) is None]:

@@ -56,7 +56,7 @@ def read_table(path: Path, text: str) -> Traffic | None:
         tally = bool(layout.header) and names[layout.count] in _TALLY_NAMES
         if (repeats and not tally) or (not layout.header and _is_backwards(counted)):
             raise _unclear(path)
-        return traffic_of_counts(path.name, path, counted)
+        return traffic_of_counts(path, counted)
     traffic = _calls(path, ((line, cells[layout.size]) for line, cells in rows))
     first = islice(_rows(path, text, layout), _TOP)
     others = any(number(cell) for _, cells in first for at, cell in enumerate(cells) if at != layout.size)

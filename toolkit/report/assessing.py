@@ -25,23 +25,23 @@ def assess(report: Report) -> Report:
 
 
 def rejudge(
-    report: Report, budgets: Budgets, min_matched: float | None, max_map_drop: float | None
+    report: Report,
+    budgets: Budgets,
+    min_matched: float | None,
+    max_map_drop: float | None,
+    batches: Sequence[int] = (),
+    precisions: Sequence[Precision] = (),
+    on_traffic: bool = True,
 ) -> Report:
-    """By these limits where they are given, and by the report's own where not."""
+    """By these limits, sizes and precisions where they are given, and by the report's own where not."""
     settings = report.settings
-    changes: dict = {"budgets": settings.budgets.model_copy(update=budgets.model_dump(exclude_none=True))}
-    if min_matched is not None:
-        changes["floors"] = floors(min_matched)
-    if max_map_drop is not None:
-        changes["max_map_drop"] = max_map_drop
-    changed = settings.model_copy(update=changes)
-    return report if changed == settings else assess(report.model_copy(update={"settings": changed}))
-
-
-def narrow(report: Report, batches: Sequence[int], precisions: Sequence[Precision]) -> Report:
-    """With a verdict among these sizes and precisions alone. An empty list means all."""
+    changes = {
+        "budgets": settings.budgets.model_copy(update=budgets.model_dump(exclude_none=True)),
+        "floors": settings.floors if min_matched is None else floors(min_matched),
+        "max_map_drop": settings.max_map_drop if max_map_drop is None else max_map_drop,
+        "eligible": tuple(batches),
+        "traffic": settings.traffic if on_traffic else None,
+    }
     rows = tuple(row for row in report.rows if not precisions or row.precision in precisions)
-    if not batches and rows == report.rows:
-        return report
-    settings = report.settings.model_copy(update={"eligible": tuple(batches)})
-    return assess(report.model_copy(update={"rows": rows, "settings": settings}))
+    changed = report.model_copy(update={"rows": rows, "settings": settings.model_copy(update=changes)})
+    return report if changed == report else assess(changed)

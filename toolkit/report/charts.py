@@ -75,7 +75,7 @@ def _name_rows(axes: Axes, report: Report) -> None:
 
 
 def _is_chosen(row: Row, report: Report) -> bool:
-    return report.complete and row.key in (report.verdict.recommended, report.verdict.nearest_miss)
+    return row.key in (report.recommended, report.verdict.nearest_miss)
 
 
 def _short(ms: float) -> str:

@@ -90,9 +90,9 @@ def _switching(rows: list[Row]) -> Iterator[Finding]:
         if len(row.batches) < 2 or len(pace(row).samples_ms) < SWITCHING_CALLS:
             continue
         means = np.mean([np.mean(times.samples_ms) for times in row.batches])
-        highest = np.mean([statistics.interval(times.samples_ms, np.mean)[1] for times in row.batches])
+        highs = (statistics.interval(times.samples_ms, np.mean)[1] for times in row.batches)  # slow, so lazy
         mixed = pace(row)
-        if mixed.mean_ms > SWITCHING * means and mixed.mean_interval_ms[0] > highest:
+        if mixed.mean_ms > SWITCHING * means and mixed.mean_interval_ms[0] > np.mean(list(highs)):
             evidence[row.key] = (
                 f"{number(mixed.mean_ms)} ms a call with the sizes in turn, {number(float(means))} ms with "
                 f"each repeated ({mixed.mean_ms / means - 1:+.0%})"

@@ -8,8 +8,6 @@ from toolkit.errors import BadInput
 from toolkit.report import regressions, words
 from toolkit.report.schema import Report
 
-MAX_SLOWDOWN = 0.1
-
 
 @dataclass(frozen=True)
 class Regression:
@@ -34,9 +32,9 @@ class Gate:
         )
 
 
-def check(old: Report, new: Report, max_slowdown: float = MAX_SLOWDOWN) -> Gate:
+def check(old: Report, new: Report, max_slowdown: float) -> Gate:
     now, found, absent, compared = {row.name: row for row in new.rows}, [], [], 0
-    chosen = old.verdict.recommended.name if old.complete and old.verdict.recommended else None
+    chosen = old.recommended.name if old.recommended else None
     warnings = [*differences(old, new)]
     for before in old.measured:
         after = now.get(before.name)

@@ -11,13 +11,13 @@ MARK = "<!-- Written by wtk -->"
 
 
 def render(overview: Overview) -> str:
-    blocks, several = [MARK], len(overview.reports) > 1
+    blocks = [MARK]
     blocks += [f"**Warning:** {_text(warning)}" for warning in overview.warnings]
-    if several:
+    if len(overview.reports) > 1:
         blocks.append("# Side by side")
         blocks += [block for table in tables.side_by_side(overview.reports) for block in _table(table)]
     for label, report in overview.reports.items():
-        blocks.append(f"# {_text(f'{words.subject(report)}, {label}' if several else words.heading(report))}")
+        blocks.append(f"# {_text(overview.title(label))}")
         if overview.gates:
             gate = overview.gates[label]
             blocks.append(f"**{_text(gate.summary)}**")

@@ -2,10 +2,8 @@
 
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from toolkit.errors import BadInput
-from toolkit.package import REPORT, read_own_json
+from toolkit.package import REPORT, parse_own_json, read_own_json
 from toolkit.report.assessing import assess
 from toolkit.report.schema import FORMAT, Report, Row
 
@@ -22,15 +20,8 @@ def open_report(path: Path) -> Report:
     content = read_own_json(path)
     if content is None or "rows" not in content:
         raise BadInput(f"{path} is not a report, or is cut short. Name a report.json that wtk compare wrote.")
-    if isinstance(content.get("format"), int) and content["format"] > FORMAT:
-        raise BadInput(f"{path} has format {content['format']}; this wtk reads {FORMAT}. Upgrade wtk.")
     remedy = "Copy it again, or run wtk compare again."
-    try:
-        report = Report.model_validate(content)
-    except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"]))
-        raise BadInput(f"{path} is damaged: {where}: {first['msg']}. {remedy}") from error
+    report = parse_own_json(path, content, Report, FORMAT, remedy)
     if broken := next((row for row in report.measured if not _is_whole(row, report)), None):
         raise BadInput(f"{path} is damaged: the samples of {broken.name} are incomplete. {remedy}")
     return assess(report)

@@ -213,3 +213,8 @@ class Report(Record):
     @property
     def measured(self) -> list[Row]:
         return [row for row in self.rows if row.status == "ok"]
+
+    @property
+    def recommended(self) -> RowKey | None:
+        """This run's own choice. An interrupted run's verdict only carries an earlier one."""
+        return self.verdict.recommended if self.complete else None

@@ -159,9 +159,7 @@ def label(reports: Sequence[Report], files: Sequence[str]) -> dict[str, Report]:
 def side_by_side(reports: Mapping[str, Report]) -> list[Table]:
     def chosen(report: Report) -> list[str]:
         verdict = report.verdict
-        row = next(
-            (row for row in report.measured if report.complete and row.key == verdict.recommended), None
-        )
+        row = next((row for row in report.measured if row.key == report.recommended), None)
         if row is None:
             return ["none", NONE, NONE, NONE, NONE]
         timing = row.replay or next(times for times in row.batches if times.batch == verdict.batch)

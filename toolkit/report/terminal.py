@@ -17,7 +17,7 @@ from toolkit.report.schema import BatchTimes, Finding, Interval, Report, Row
 from toolkit.report.stalls import slowest_first_calls
 from toolkit.report.statistics import P99_SAMPLES
 from toolkit.report.verdict import inaccuracy, pace
-from toolkit.report.words import NONE, heading, names, number, phases, subject
+from toolkit.report.words import NONE, heading, names, number, phases
 
 
 def render(report: Report) -> RenderableType:
@@ -31,7 +31,7 @@ def render_overview(overview: Overview, brief: bool = False) -> RenderableType:
     if several:
         sections += map(_plain_table, tables.side_by_side(overview.reports))
     for label, report in overview.reports.items():
-        title = Text(f"{subject(report)}, {label}" if several else heading(report), "bold")
+        title = Text(overview.title(label), "bold")
         sections += [iter([title, *_verdict(report)])] if several or brief else _sections(report)
         if overview.gates:
             sections.append(_gate(overview.gates[label]))
@@ -89,7 +89,7 @@ def _warm(report: Report, rows: Sequence[Row]) -> Iterator[RenderableType]:
             number(pace(row).images_per_s),
             _matched(report, row),
             *[f"{row.accuracy.map:.2f}" if row.accuracy and row.accuracy.map is not None else NONE] * has_map,
-            style="bold green" if report.complete and row.key == report.verdict.recommended else "",
+            style="bold green" if row.key == report.recommended else "",
         )
     yield table
     legend = "± is the 95% interval."
@@ -200,8 +200,7 @@ def _fastest(report: Report) -> Iterator[RenderableType]:
 
 
 def _verdict(report: Report) -> Iterator[RenderableType]:
-    verdict = report.verdict
-    chosen = verdict.recommended if report.complete else None
+    verdict, chosen = report.verdict, report.recommended
     yield Text(verdict.reason, f"bold {'green' if chosen else 'red' if verdict.nearest_miss else 'yellow'}")
     yield from map(_item, verdict.caveats)
 
