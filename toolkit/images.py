@@ -84,7 +84,15 @@ def read_image(image: ImageLike) -> np.ndarray:
             )
         return image
     with _opened(image) as opened:
-        return _decode(opened, _name(image))
+        return np.asarray(_decode(opened, _name(image)))
+
+
+def read_fitted(image: ImageLike, canvas: Canvas) -> tuple[np.ndarray, Placement]:
+    """`fit(read_image(image))` without the full-size copies, which hold the GIL against other decoders."""
+    if isinstance(image, np.ndarray):
+        return fit(read_image(image), canvas)
+    with _opened(image) as opened:
+        return _fit(_decode(opened, _name(image)), canvas)
 
 
 def upright_size(path: Path) -> tuple[int, int]:
@@ -123,10 +131,12 @@ def _too_large(name: str) -> BadInput:
     return BadInput(f"{name} has over {MAX_PIXELS // 10**6} million pixels. Scale it down or tile it.")
 
 
-def _decode(image: Image.Image, name: str) -> np.ndarray:
+def _decode(image: Image.Image, name: str) -> Image.Image:
     if not image.width or not image.height:
         raise BadInput(f"{name} is empty. Pass an image with at least one pixel.")
-    image = ImageOps.exif_transpose(image)
+    image.load()
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+        image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):
         # Pillow would clip 16-bit grey at 255, leaving a white picture.
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
@@ -134,25 +144,36 @@ def _decode(image: Image.Image, name: str) -> np.ndarray:
         raise BadInput(f"{name} has floating-point pixels of unknown range. Save it with 8 or 16 bits.")
     elif image.mode == "P":
         image = image.convert("RGBA")
-    return np.asarray(image.convert("RGB"))
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def fit(pixels: np.ndarray, canvas: Canvas) -> tuple[np.ndarray, Placement]:
     height, width = pixels.shape[:2]
     if (height, width) == (canvas.height, canvas.width):
         return pixels, Placement(width, height)
+    return _fit(Image.fromarray(pixels), canvas)
+
+
+def _fit(image: Image.Image, canvas: Canvas) -> tuple[np.ndarray, Placement]:
+    width, height = image.size
     inner_w, inner_h = canvas.width, canvas.height
     if canvas.resize == "letterbox":
         scale = min(canvas.width / width, canvas.height / height)
         inner_w, inner_h = max(1, round(width * scale)), max(1, round(height * scale))
     left, top = (canvas.width - inner_w) // 2, (canvas.height - inner_h) // 2
-    fitted = np.full((canvas.height, canvas.width, 3), PADDING, np.uint8)
-    resized = Image.fromarray(pixels).resize((inner_w, inner_h), Image.Resampling.BILINEAR)
-    fitted[top : top + inner_h, left : left + inner_w] = np.asarray(resized)
+    fitted = inner = np.asarray(image.resize((inner_w, inner_h), Image.Resampling.BILINEAR))
+    if (inner_h, inner_w) != (canvas.height, canvas.width):
+        fitted = np.full((canvas.height, canvas.width, 3), PADDING, np.uint8)
+        fitted[top : top + inner_h, left : left + inner_w] = inner
     return fitted, Placement(width, height, inner_w / width, inner_h / height, left, top)
 
 
 def normalise(fitted: np.ndarray, canvas: Canvas) -> np.ndarray:
     """float32 `[3, H, W]`, for graphs that keep the model's own input."""
-    mean, std = np.array([canvas.mean, canvas.std], dtype=np.float32)
-    return np.ascontiguousarray(((fitted / np.float32(255) - mean) / std).transpose(2, 0, 1))
+    mean, std = np.array([canvas.mean, canvas.std], dtype=np.float32)[..., None, None]
+    # Planes first: NumPy is several times slower along an axis of three.
+    planes = fitted.transpose(2, 0, 1).astype(np.float32, order="C")
+    planes /= np.float32(255)
+    planes -= mean
+    planes /= std
+    return planes

@@ -9,3 +9,7 @@ class Progress(Protocol):
 
 def silent(label: str, fraction: float | None = None) -> None:
     pass
+
+
+def prefixed(progress: Progress, prefix: str) -> Progress:
+    return lambda label, fraction=None: progress(f"{prefix}: {label}", fraction)

@@ -1,6 +1,7 @@
 """Run a function in a fresh process, so that a crash, a hang or a cold cache stays its own."""
 
 import importlib
+import inspect
 import json
 import logging
 import os
@@ -12,7 +13,7 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -35,11 +36,13 @@ def run_worker(
     patience_s: float | None = None,
     progress: Progress = silent,
     env: Mapping[str, str] | None = None,
+    receive: Callable[[Any], None] | None = None,
 ) -> Any:
     """Return `module:function(job, progress)` from a new process. `job` and the result are JSON.
 
     The job gains `spawned_at` and `booted_at`, on `time.monotonic`. A worker that reports no progress for
-    `patience_s` is stopped. No process outlives this call.
+    `patience_s` is stopped. No process outlives this call. If the function is a generator, `receive` gets
+    each item as it comes, so a failure or Ctrl-C loses none of the earlier ones.
     """
     # This very copy of wtk; -P keeps the working folder from shadowing a library.
     start = f"import sys; sys.path.append({str(Path(__file__).parent.parent)!r}); "
@@ -59,7 +62,7 @@ def run_worker(
             request = {"target": target, "job": {**job, "spawned_at": spawned_at}}
             process.stdin.write(json.dumps(request).encode() + b"\n")
             process.stdin.flush()
-            return _follow(process, output, patience_s, progress)
+            return _follow(process, output, patience_s, progress, receive)
         finally:
             _kill(process)
             if log.isEnabledFor(logging.DEBUG) and (text := _read(output)):
@@ -67,7 +70,11 @@ def run_worker(
 
 
 def _follow(
-    process: subprocess.Popen, output: IO[bytes], patience_s: float | None, progress: Progress
+    process: subprocess.Popen,
+    output: IO[bytes],
+    patience_s: float | None,
+    progress: Progress,
+    receive: Callable[[Any], None] | None,
 ) -> Any:
     events: queue.SimpleQueue[dict | None] = queue.SimpleQueue()
     threading.Thread(target=_relay, args=(process.stdout, events), daemon=True).start()
@@ -85,8 +92,12 @@ def _follow(
             return event["result"]
         if "error" in event:
             raise getattr(errors, event["kind"], WorkerFailed)(event["error"])
-        doing = event["label"]
-        progress(doing, event["fraction"])
+        if "item" in event:
+            assert receive
+            receive(event["item"])
+        else:
+            doing = event["label"]
+            progress(doing, event["fraction"])
 
 
 def _relay(pipe: IO[bytes], events: queue.SimpleQueue) -> None:
@@ -152,7 +163,12 @@ def serve() -> None:
 
     try:
         module, name = request["target"].split(":")
-        send(result=getattr(importlib.import_module(module), name)(request["job"], progress))
+        result = getattr(importlib.import_module(module), name)(request["job"], progress)
+        if inspect.isgenerator(result):
+            for item in result:
+                send(item=item)
+            result = None
+        send(result=result)
     except Exception as error:
         traceback.print_exc()
         known = isinstance(error, errors.WtkError)

@@ -7,7 +7,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -35,6 +35,7 @@ class Annotations:
     path: Path
     boxes: Mapping[int, Sequence[Box]]  # by the image's place in the list; absent if nothing is known of it
     names: Mapping[int, str]  # by category; empty if the files do not say
+    ids: Mapping[int, Any] = field(default_factory=dict)  # COCO's, by the image's place in the list
 
 
 def read_annotations(path: Path, folder: Path, images: Sequence[Path]) -> Annotations:
@@ -42,8 +43,7 @@ def read_annotations(path: Path, folder: Path, images: Sequence[Path]) -> Annota
         raise BadInput(
             f"--annotations {path} does not exist. Give a COCO JSON file or a folder of YOLO labels."
         )
-    # Whole paths, since the name of the folder itself may be what tells train from val.
-    whole = [folder.resolve() / image.relative_to(folder) for image in images]
+    whole = _whole_paths(folder, images)
     annotations = (_read_yolo if path.is_dir() else _read_coco)(path, whole)
     if not any(not box.crowd for boxes in annotations.boxes.values() for box in boxes):
         raise BadInput(
@@ -52,6 +52,24 @@ def read_annotations(path: Path, folder: Path, images: Sequence[Path]) -> Annota
     if unlisted := len(images) - len(annotations.boxes):
         log.warning("%s does not list %d of the %d images; mAP leaves them out.", path, unlisted, len(images))
     return annotations
+
+
+def read_ids(path: Path, folder: Path, images: Sequence[Path]) -> Annotations:
+    """COCO JSON for its ids alone: it need have no boxes, and no image is opened."""
+    if not path.is_file():
+        raise BadInput(f"--annotations {path} is not a file. Give the images' COCO JSON.")
+    annotations = _read_coco(path, _whole_paths(folder, images), check_sizes=False)
+    if unlisted := [image for place, image in enumerate(images) if place not in annotations.ids]:
+        raise BadInput(
+            f"{path} has no id for {len(unlisted):,} of the images, such as {unlisted[0]}. "
+            "Move those away, or drop --annotations."
+        )
+    return annotations
+
+
+def _whole_paths(folder: Path, images: Sequence[Path]) -> list[Path]:
+    # The name of the folder itself may be what tells train from val.
+    return [folder.resolve() / image.relative_to(folder) for image in images]
 
 
 def _text(path: Path) -> str:
@@ -96,7 +114,7 @@ def _pair_up(ours: Sequence[str | Path], theirs: Sequence[str | Path], source: P
     return pairs
 
 
-def _read_coco(path: Path, images: Sequence[Path]) -> Annotations:
+def _read_coco(path: Path, images: Sequence[Path], check_sizes: bool = True) -> Annotations:
     try:
         content = json.loads(_text(path))
     except ValueError as error:
@@ -113,7 +131,7 @@ def _read_coco(path: Path, images: Sequence[Path]) -> Annotations:
         for entry in content["categories"]:
             names[int(entry["id"])] = str(entry["name"])
         for entry in content["images"]:
-            listed.append((entry["file_name"], str(entry["id"]), entry.get("width"), entry.get("height")))
+            listed.append((entry["file_name"], entry["id"], entry.get("width"), entry.get("height")))
         for entry in content["annotations"]:
             box = Box(
                 int(entry["category_id"]),
@@ -127,16 +145,21 @@ def _read_coco(path: Path, images: Sequence[Path]) -> Annotations:
         raise BadInput(
             f"{path} has a bad entry, {str(entry)[:200]} ({summarise(error)}). Correct it."
         ) from error
-    boxes = {}
+    boxes, ids = {}, {}
     for place, index in sorted(_pair_up(images, [each[0] for each in listed], path).items()):
         _, identity, width, height = listed[index]
-        if width and height and (size := upright_size(images[place])) != (int(width), int(height)):
+        if (
+            check_sizes
+            and width
+            and height
+            and (size := upright_size(images[place])) != (int(width), int(height))
+        ):
             raise BadInput(
                 f"{images[place]} is {size[0]}x{size[1]} when upright, and {path} says {width}x{height}. "
                 "Use the images that were annotated, at that size and with the same EXIF rotation."
             )
-        boxes[place] = by_image[identity]
-    return Annotations(path, boxes, names)
+        boxes[place], ids[place] = by_image[str(identity)], identity
+    return Annotations(path, boxes, names, ids)
 
 
 def _read_yolo(folder: Path, images: Sequence[Path]) -> Annotations:

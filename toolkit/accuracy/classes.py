@@ -21,7 +21,7 @@ def _plain(name: str) -> str:
 
 def map_classes(labels: Sequence[str], annotations: Annotations) -> dict[int, int]:
     """Label to category. Detections of any other label play no part in mAP."""
-    used = {box.category for boxes in annotations.boxes.values() for box in boxes}
+    used = {box.category for boxes in annotations.boxes.values() for box in boxes} or set(annotations.names)
     is_named = any(not re.fullmatch(r"(LABEL_|class_?)?\d+", label) for label in labels)
     if not (is_named and annotations.names):
         return _by_number(labels, is_named, sorted(annotations.names), used, annotations)

@@ -6,7 +6,18 @@ from typing import Annotated
 import typer
 
 from toolkit import __version__
-from toolkit.cli import build_engine, compare, console, export, options, report
+from toolkit.cli import (
+    build_engine,
+    compare,
+    console,
+    detect,
+    doctor,
+    export,
+    options,
+    pipeline,
+    report,
+    soak,
+)
 
 app = typer.Typer(
     help="Take a PyTorch object detector to production on an NVIDIA GPU.",
@@ -20,6 +31,10 @@ app.command("export")(export.command)
 app.command("build-engine")(build_engine.command)
 app.command("compare")(compare.command)
 app.command("report")(report.command)
+app.command("soak")(soak.command)
+app.command("pipeline")(pipeline.command)
+app.command("detect")(detect.command)
+app.command("doctor")(doctor.command)
 
 
 def _version(asked: bool) -> None:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from toolkit.measure.rows import Request
     from toolkit.report.schema import Report
 
-BACKENDS = ("torch", "ort", "trt")
+BACKENDS = options.BACKENDS
 
 
 def command(
@@ -35,7 +35,7 @@ def command(
         str | None, Option(metavar="LIST", help="Any of torch,ort,trt. Default: all.")
     ] = None,
     precision: Annotated[str | None, Option(metavar="LIST", help="Any of fp32,fp16. Default: all.")] = None,
-    device: Annotated[str, Option(metavar="auto|cuda|cpu", help="Where to run.")] = "auto",
+    device: options.Device = "auto",
     images: options.Images = None,
     annotations: Annotated[
         Path | None,
@@ -56,9 +56,7 @@ def command(
     quick: Annotated[
         bool, Option("--quick", help="Take fewer samples, and no start with empty caches.")
     ] = False,
-    timeout: Annotated[
-        float, Option(metavar="SECONDS", help="A row fails after this long with no progress.")
-    ] = 600,
+    timeout: options.Timeout = 600,
     size: options.Size = None,
     weights: options.Weights = None,
     head: options.HeadName = None,
@@ -69,6 +67,7 @@ def command(
     trust_pickle: options.TrustPickle = False,
     json: options.Json = False,
     verbose: options.Verbose = False,
+    modes: Annotated[str | None, Option(metavar="LIST", help="Any of plain,tuned. Default: both.")] = None,
 ) -> None:
     """Measure PyTorch, ONNX Runtime and TensorRT, cold and warm, and say which to deploy."""
     with console.explaining(verbose):
@@ -96,9 +95,9 @@ def command(
             max_map_drop=max_map_drop,
         )
         asked = options.choices("--backends", backends, BACKENDS)
+        ways = options.choices("--modes", modes, ("plain", "tuned"))
         options.fraction("--threshold", threshold)
-        if not 0 < timeout <= 1e6:
-            raise BadInput(f"--timeout {timeout:g} is out of range. Use up to a million seconds.")
+        options.patience(timeout)
         if not 0 <= pictures <= 50:
             raise BadInput(f"--pictures {pictures} is out of range. Use a number from 0 to 50.")
         if wanted.max_map_drop is not None and not annotations:
@@ -108,7 +107,7 @@ def command(
         found = find_images(images)
         # Read now, so that a mistake in them does not wait for the export.
         truth = read_annotations(annotations, images, found) if annotations and images else None
-        where = resolve_device(options.choice("--device", device, ("auto", "cuda", "cpu")))
+        where = resolve_device(options.choice("--device", device, options.DEVICES))
         if asked and all(missing := [lacks(name, where) for name in asked]):
             raise Unavailable(f"{' '.join(map(str, missing))} Choose other --backends, or another machine.")
         if where == "cpu" and device.lower() == "auto":
@@ -143,6 +142,7 @@ def command(
                 batches=wanted.batches or built,
                 device=where,
                 backends=asked,
+                modes=ways,
                 precisions=wanted.precisions,
                 images=images,
                 annotations=truth,

@@ -99,7 +99,6 @@ def progress_bar() -> Iterator[Progress]:
 
 
 def _line_printer(console: Any) -> Progress:
-
     printed_at, printed = -1e9, ""
 
     def update(label: str, fraction: float | None = None) -> None:

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 MIN_SIDE, MAX_SIDE = 8, 8192
 PRECISIONS = ("fp32", "fp16")
+BACKENDS = ("torch", "ort", "trt")
+DEVICES = ("auto", "cuda", "cpu")
 HEADS = ("auto", "yolov5", "yolov8", "detr", "detr-sigmoid", "boxes", "raw")
 
 Size = Annotated[str | None, Option(metavar="N|HxW", help="Input size. Default: the model's own, else 640.")]
@@ -32,6 +34,8 @@ Images = Annotated[
 Batch = Annotated[
     str | None, Option(metavar="SIZES", help="8, 1-8, 1,2,4,8 or a mix. Default: as built, else 1-8.")
 ]
+Device = Annotated[str, Option(metavar="auto|cuda|cpu", help="Where to run.")]
+Timeout = Annotated[float, Option(metavar="SECONDS", help="A worker fails after this long with no progress.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Verbose = Annotated[bool, Option("--verbose", "-v", help="Show tracebacks and the libraries' own output.")]
 
@@ -53,6 +57,12 @@ def fraction(flag: str, value: float) -> float:
     if not 0 <= value <= 1:
         raise BadInput(f"{flag} {value:g} is out of range. Use a number from 0 to 1.")
     return value
+
+
+def patience(seconds: float) -> float:
+    if not 0 < seconds <= 1e6:
+        raise BadInput(f"--timeout {seconds:g} is out of range. Use up to a million seconds.")
+    return seconds
 
 
 def parse_size(text: str, name: str = "--size") -> tuple[int, int]:

@@ -13,7 +13,7 @@ from toolkit.errors import BadInput, CheckFailed
 
 if TYPE_CHECKING:
     from toolkit.report.overview import Overview
-    from toolkit.report.schema import Report
+    from toolkit.report.schema import Report, Study
 
 _KINDS = {"html": "html", "htm": "html", "md": "md", "markdown": "md", "csv": "csv"}
 
@@ -46,6 +46,7 @@ def command(
         from toolkit.report.budgets import has_budgets
         from toolkit.report.overview import Overview
         from toolkit.report.reading import open_report
+        from toolkit.report.studies import open_study
 
         kind = form and _KINDS[options.choice("--format", form, tuple(_KINDS))]
         if kind and json and not output:
@@ -58,6 +59,14 @@ def command(
         wanted = deployment.resolve(profile, **limits, min_matched=min_matched, max_map_drop=max_map_drop)
 
         files = list(dict.fromkeys(files))
+        if study := next(filter(None, map(open_study, files)), None):
+            judging = baseline or profile or wanted.limits_accuracy or has_budgets(wanted.budgets)
+            if len(files) > 1 or judging or "csv" in (kind, *targets.values()):
+                raise BadInput(
+                    f"A file of wtk {study.kind} is redrawn alone, as HTML or Markdown. Side by side, CSV, "
+                    "budgets and --baseline are for the report.json of wtk compare."
+                )
+            return _redraw(study, targets, kind, json)
         reports = [_judged(file, wanted) for file in files]
         labelled, gates = tables.label(reports, [str(file) for file in files]), None
         if baseline:
@@ -86,6 +95,21 @@ def command(
         missed = judged and not all(report.recommended for report in reports)
         if missed or any(each.regressions for each in (gates or {}).values()):
             raise typer.Exit(CheckFailed.exit_status)
+
+
+def _redraw(study: "Study", targets: dict[Path, str], kind: str | None, json: bool) -> None:
+    from toolkit.report import studies, terminal, writing
+
+    sheet = studies.as_sheet(study)
+    for path, each in targets.items():
+        writing.write_view(path, each, sheet)
+        console.log.info("Wrote %s", path)
+    if json:
+        print(sheet.study.model_dump_json())
+    elif kind and not targets:
+        print(writing.FORMATS[kind].render(sheet), end="")
+    else:
+        console.show(terminal.render_sheet(sheet))
 
 
 def _judged(file: Path, wanted: deployment.Deployment) -> "Report":

@@ -1,7 +1,7 @@
 """The commands that would make a report again."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,14 +18,7 @@ def reproduce(context: typer.Context, package: "Package", batches: Sequence[int]
     values = dict(context.params)
     if not any(values[name] for name in ("batch", "traffic", "profile")):
         values["batch"] = format_batches(batches)  # the default depends on what the package holds
-    words = ["wtk", "compare", values.pop("target")]
-    for option in context.command.params:
-        if (
-            option.name in values
-            and option.name not in ("json", "verbose")
-            and values[option.name] != option.default
-        ):
-            words += _flag(option.opts[0], values[option.name])
+    words = _words(context, values)
     lines = [shlex.join(words)]
     if (
         Path(words[2]) == package.folder
@@ -34,6 +27,22 @@ def reproduce(context: typer.Context, package: "Package", batches: Sequence[int]
     ):
         lines.insert(0, _export(package))
     return "\n".join(lines).encode(errors="replace").decode()
+
+
+def restate(context: typer.Context, **settled: Any) -> str:
+    """The running command, with the `settled` values in place of defaults that depend on the machine."""
+    return shlex.join(_words(context, {**context.params, **settled})).encode(errors="replace").decode()
+
+
+def _words(context: typer.Context, values: Mapping[str, Any]) -> list[str]:
+    words = ["wtk", str(context.info_name)]
+    for option in context.command.params:
+        value = values.get(str(option.name))
+        if option.param_type_name == "argument":
+            words.append(str(value))
+        elif option.name not in ("json", "verbose") and value != option.default:
+            words += _flag(option.opts[0], value)
+    return words
 
 
 def _export(package: "Package") -> str:

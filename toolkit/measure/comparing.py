@@ -5,7 +5,6 @@ import logging
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -17,20 +16,19 @@ from toolkit.files import write_atomic
 from toolkit.images import find_images
 from toolkit.manifest import Cold
 from toolkit.measure import inputs, telemetry
-from toolkit.measure.environment import describe_machine
+from toolkit.measure.environment import describe_run
 from toolkit.measure.gallery import Gallery
 from toolkit.measure.judge import Judge
 from toolkit.measure.rows import Request, plan_rows, what_runs
 from toolkit.measure.sampling import REPLAY_CALLS
 from toolkit.measure.worker import Job
 from toolkit.package import Package, open_package, read_own_json
-from toolkit.progress import Progress, silent
+from toolkit.progress import Progress, prefixed, silent
 from toolkit.report import statistics
 from toolkit.report.assessing import assess
 from toolkit.report.schema import (
     FORMAT,
     Inputs,
-    Model,
     Neighbours,
     Replayed,
     Report,
@@ -98,7 +96,7 @@ def compare(package: Package, request: Request, path: Path, progress: Progress =
             threshold=request.threshold,
             quick=request.quick,
         )
-        reference = _reference(job, request, _prefixed(progress, "reference"))
+        reference = _reference(job, request, prefixed(progress, "reference"))
         update = {"from_source": reference["from_source"], "results": scratch / "results"}
         judge = Judge(package.manifest, reference["path"], truth, request.threshold)
         gallery = Gallery(images, package.manifest.labels, request.pictures)
@@ -112,7 +110,12 @@ def compare(package: Package, request: Request, path: Path, progress: Progress =
             annotated=len(request.annotations.boxes) if request.annotations else 0,
             reference_map=judge.reference_map,
         )
-        facts = {**_facts(package), "settings": run.settings, "inputs": used, "command": request.command}
+        facts = {
+            **describe_run(package),
+            "settings": run.settings,
+            "inputs": used,
+            "command": request.command,
+        }
         for done, key in enumerate(todo, 1):
             rows[key] = _row(run, key, f"{done}/{len(todo)} {key.name}")
             complete = done == len(todo)
@@ -127,21 +130,6 @@ def _earlier_verdict(path: Path, package: Package, request: Request) -> Verdict:
     if report and report.get("format") == FORMAT and not report_mismatch(report, package, request.device):
         return Verdict.model_validate(report["verdict"])
     return Verdict()
-
-
-def _facts(package: Package) -> dict[str, Any]:
-    manifest = package.manifest
-    source = Path(manifest.recipe.model)
-    return {
-        "created": datetime.now(UTC).isoformat(timespec="seconds"),
-        "environment": describe_machine(),
-        "model": Model(
-            name=source.name if source.is_absolute() else manifest.recipe.model,
-            head=manifest.head,
-            canvas=manifest.canvas,
-            onnx_sha256={precision: graph.sha256 for precision, graph in manifest.graphs.items()},
-        ),
-    }
 
 
 def _settings(request: Request) -> Settings:
@@ -160,10 +148,6 @@ def _settings(request: Request) -> Settings:
     )
 
 
-def _prefixed(progress: Progress, prefix: str) -> Progress:
-    return lambda label, fraction=None: progress(f"{prefix}: {label}", fraction)
-
-
 def _reference(job: Job, request: Request, progress: Progress) -> dict[str, Any]:
     target = "toolkit.measure.reference:produce_reference"
     try:
@@ -178,7 +162,7 @@ def _reference(job: Job, request: Request, progress: Progress) -> dict[str, Any]
 
 def _row(run: _Run, key: RowKey, title: str) -> Row:
     try:
-        row = _measure(run, key, _prefixed(run.progress, title))
+        row = _measure(run, key, prefixed(run.progress, title))
     except WtkError as error:
         row = Row(
             **dict(key), status="skipped" if isinstance(error, Unavailable) else "failed", reason=str(error)

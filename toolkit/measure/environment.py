@@ -1,13 +1,16 @@
 """The facts about this machine that a report keeps."""
 
-import os
 import platform
+from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from toolkit import versions
 from toolkit.measure.telemetry import driver_version
-from toolkit.report.schema import Environment
+from toolkit.package import Package
+from toolkit.report.schema import Environment, Model
 from toolkit.runtime.cuda import probe
+from toolkit.threads import cores
 
 _LIBRARIES = (
     "torch",
@@ -30,11 +33,31 @@ def describe_machine() -> Environment:
         python=platform.python_version(),
         system=f"{platform.system()} {platform.machine()}",
         cpu=_cpu_name(),
-        cores=len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,
+        cores=cores(),
         gpu=gpu,
         driver=driver_version() if gpu else None,
         versions=versions.installed(*_LIBRARIES),
     )
+
+
+def describe_run(package: Package) -> dict[str, Any]:
+    """When, where and on what model, as fields of a report."""
+    manifest = package.manifest
+    source = Path(manifest.recipe.model)
+    return {
+        "created": now(),
+        "environment": describe_machine(),
+        "model": Model(
+            name=source.name if source.is_absolute() else manifest.recipe.model,
+            head=manifest.head,
+            canvas=manifest.canvas,
+            onnx_sha256={precision: graph.sha256 for precision, graph in manifest.graphs.items()},
+        ),
+    }
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
 
 
 def _cpu_name() -> str:

@@ -12,7 +12,7 @@ from PIL import Image
 from toolkit.accuracy.matching import Pairing
 from toolkit.images import read_image
 from toolkit.report.schema import Box, Picture, RowKey
-from toolkit.runtime.detections import Detections
+from toolkit.runtime.detections import Detections, label_name
 
 _SIDE = 560
 _MOST_BOXES = 100  # of one side; those without a partner come first
@@ -63,8 +63,7 @@ class Gallery:
         boxes = []
         for index in np.argsort(iou, kind="stable")[:_MOST_BOXES]:
             x1, y1, x2, y2 = (round(float(value) * scale, 1) for value in np.nan_to_num(found.boxes[index]))
-            label = int(found.labels[index])
-            name = self._labels[label] if 0 <= label < len(self._labels) else f"class {label}"
+            name = label_name(self._labels, int(found.labels[index]))
             score = round(float(found.scores[index]), 3)
             boxes.append(Box(corners=(x1, y1, x2, y2), score=score, label=name, paired=bool(iou[index])))
         return tuple(boxes)

@@ -22,7 +22,7 @@ PICTURES = 4
 
 @dataclass(frozen=True)
 class Request:
-    """What to compare. Empty `backends` or `precisions` mean all that make sense here."""
+    """What to compare. Empty `backends`, `precisions` or `modes` mean all that make sense here."""
 
     batches: tuple[int, ...]
     device: Device
@@ -40,6 +40,7 @@ class Request:
     demand: Demand | None = None
     pictures: int = PICTURES
     command: str | None = None
+    modes: Sequence[Mode] = ()
 
 
 def lacks(backend: BackendName, device: Device) -> str | None:
@@ -56,7 +57,7 @@ def plan_rows(package: Package, request: Request) -> dict[RowKey, str | None]:
     backends = request.backends or get_args(BackendName)
     precisions = request.precisions or sorted(package.manifest.graphs, reverse=True)
     rows = {}
-    for backend, precision, mode in product(backends, precisions, get_args(Mode)):
+    for backend, precision, mode in product(backends, precisions, request.modes or get_args(Mode)):
         reason = lacks(backend, request.device)
         if not reason and backend == "torch" and not package.manifest.torch:
             reason = "The package was made from an ONNX file, so there is no PyTorch model."

@@ -1,7 +1,7 @@
 """Timing calls. One clock, outside the backends."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 FIRST_CALLS = 3
@@ -62,6 +62,31 @@ def sample(
                 alive()
                 reported = clock()
     return samples
+
+
+def windows(
+    call: Callable[[int], object],
+    sizes: Sequence[int],
+    duration_s: float,
+    window_s: float,
+    alive: Callable[[], None],
+    clock: Clock = time.perf_counter,
+) -> Iterator[dict[str, float]]:
+    """Unbroken calls, summed over whole rounds of `sizes` so that windows compare. No time is left out."""
+    start = began = reported = clock()
+    while began - start < duration_s:
+        images, slowest = 0, 0.0
+        while not images or clock() - began < window_s:
+            for size in sizes:
+                slowest = max(slowest, timed_ms(call, size, clock))
+                if clock() - reported > 2 * window_s + 1:
+                    alive()
+                    reported = clock()
+            images += sum(sizes)
+        ended = reported = clock()
+        at_s, seconds = round(began - start, 4), round(ended - began, 6)
+        yield {"at_s": at_s, "seconds": seconds, "images": images, "slowest_ms": slowest}
+        began = ended
 
 
 def replay(

@@ -1,14 +1,36 @@
 """What NVML says about the GPU. Read-only, and absent wherever NVML is."""
 
+import functools
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import pynvml
 
+# NVML's bits for why the clocks are held down.
+_THROTTLES = {"heat": 0x20 | 0x40, "power": 0x4, "hardware": 0x8 | 0x80, "settings": 0x2}
 
+
+def _throttled(device: Any) -> tuple[str, ...]:
+    reasons = pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(device)
+    return tuple(name for name, bits in _THROTTLES.items() if reasons & bits)
+
+
+_READINGS: dict[str, Callable[[Any], Any]] = {
+    "clock_mhz": lambda device: pynvml.nvmlDeviceGetClockInfo(device, pynvml.NVML_CLOCK_SM),
+    "memory_clock_mhz": lambda device: pynvml.nvmlDeviceGetClockInfo(device, pynvml.NVML_CLOCK_MEM),
+    "temperature_c": lambda device: pynvml.nvmlDeviceGetTemperature(device, pynvml.NVML_TEMPERATURE_GPU),
+    "power_w": lambda device: round(pynvml.nvmlDeviceGetPowerUsage(device) / 1000, 1),
+    "power_limit_w": lambda device: round(pynvml.nvmlDeviceGetEnforcedPowerLimit(device) / 1000, 1),
+    "gpu_busy": lambda device: pynvml.nvmlDeviceGetUtilizationRates(device).gpu,
+    "gpu_used_mb": lambda device: pynvml.nvmlDeviceGetMemoryInfo(device).used >> 20,
+    "throttled": _throttled,
+}
+
+
+@functools.cache
 def _device(uuid: str) -> Any:
     pynvml.nvmlInit()
     return pynvml.nvmlDeviceGetHandleByUUID(uuid)
@@ -22,16 +44,37 @@ def driver_version() -> str | None:
 
 
 def used_mb(uuid: str) -> int | None:
+    return read(uuid, "gpu_used_mb").get("gpu_used_mb")
+
+
+def processes(uuid: str) -> list[tuple[int, int]] | None:
+    """The id and the megabytes of each process that computes. In a container, the ids are the host's."""
     with suppress(pynvml.NVMLError):
-        return pynvml.nvmlDeviceGetMemoryInfo(_device(uuid)).used >> 20
+        running = pynvml.nvmlDeviceGetComputeRunningProcesses(_device(uuid))
+        return [(process.pid, (process.usedGpuMemory or 0) >> 20) for process in running]
     return None
 
 
 def other_processes(uuid: str) -> list[int]:
     """The megabytes that each other process holds for computing. Ask while no worker runs."""
+    return [megabytes for pid, megabytes in processes(uuid) or () if pid != os.getpid()]
+
+
+def read(uuid: str, *names: str) -> dict[str, Any]:
+    """The readings that are named, or all of them, less those that this GPU does not give."""
+    found = {}
+    for name in names or _READINGS:
+        with suppress(pynvml.NVMLError):
+            found[name] = _READINGS[name](_device(uuid))
+    return found
+
+
+def gpu_names() -> list[str]:
+    """Every GPU that the driver knows, visible to CUDA or not."""
     with suppress(pynvml.NVMLError):
-        running = pynvml.nvmlDeviceGetComputeRunningProcesses(_device(uuid))
-        return [(process.usedGpuMemory or 0) >> 20 for process in running if process.pid != os.getpid()]
+        pynvml.nvmlInit()
+        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        return [pynvml.nvmlDeviceGetName(handle) for handle in handles]
     return []
 
 
@@ -45,10 +88,9 @@ class MemoryWatch:
     def look(self) -> None:
         if self._uuid is None:
             return
-        with suppress(pynvml.NVMLError):
-            for process in pynvml.nvmlDeviceGetComputeRunningProcesses(_device(self._uuid)):
-                if process.pid == os.getpid() and process.usedGpuMemory:
-                    self._saw("process", process.usedGpuMemory >> 20)
+        for pid, megabytes in processes(self._uuid) or ():
+            if pid == os.getpid() and megabytes:
+                self._saw("process", megabytes)
         # In a container NVML lists the host's process ids, so only the whole device can be told.
         if self._baseline_mb is not None and (used := used_mb(self._uuid)) is not None:
             self._saw("device", used - self._baseline_mb)

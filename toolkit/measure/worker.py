@@ -27,10 +27,17 @@ WEAKEST = 0.001  # results keep boxes down to this score
 _DEVICE_SAMPLES = 20
 
 
-class Job(Record):
+class RowJob(Record):
     folder: Path
     row: RowKey
     batches: tuple[int, ...]
+
+    @property
+    def choice(self) -> Choice:
+        return Choice(self.row.backend, self.row.precision, self.row.device, self.batches[-1])
+
+
+class Job(RowJob):
     pool: Path
     images: tuple[str, ...]
     results: Path
@@ -43,9 +50,13 @@ class Job(Record):
     gpu_uuid: str | None = None
     gpu_used_mb: int | None = None
 
-    @property
-    def choice(self) -> Choice:
-        return Choice(self.row.backend, self.row.precision, self.row.device, self.batches[-1])
+
+def open_tuned(job: RowJob, progress: Progress) -> tuple[Detector, Backend]:
+    """What `toolkit.load` gives, warm at the job's sizes alone."""
+    progress("loading")
+    package = open_package(job.folder)
+    runner = open_backend(package, job.choice)
+    return warm_detector(runner, package, job.choice, progress, job.batches), runner
 
 
 def measure_row(request: dict[str, Any], progress: Progress) -> dict[str, Any]:

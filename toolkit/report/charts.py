@@ -1,12 +1,7 @@
-"""The page's charts, as inline SVG. Each is drawn wide, and narrow for a phone."""
+"""The charts of a comparison."""
 
-import io
-import re
-import uuid
-from collections.abc import Callable
 from typing import Any
 
-import matplotlib
 import numpy as np
 from markupsafe import Markup
 from matplotlib.axes import Axes
@@ -16,54 +11,16 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from toolkit.report import words
 from toolkit.report.budgets import tail_ms
+from toolkit.report.plotting import INK, MUTED, NARROW, RED, as_svg, framed
 from toolkit.report.schema import Report, Row
 
-WIDE, NARROW = 720, 280  # points
-
-_INK, _MUTED, _RED = "#1c2430", "#5b6675", "#b3261e"
 _BACKENDS = {"torch": "#d55e00", "ort": "#0072b2", "trt": "#00875f"}
 _PHASES = ("#9aa5b4", "#e69f00", "#0072b2", "#00875f", "#b3261e")
 _HEAT = LinearSegmentedColormap.from_list(
     "heat",
-    [(0, "#e9f1f5"), (0.07, "#e9f1f5"), (0.15, "#fde3a1"), (0.45, "#f0802c"), (0.75, _RED), (1, "#4d0a1c")],
+    [(0, "#e9f1f5"), (0.07, "#e9f1f5"), (0.15, "#fde3a1"), (0.45, "#f0802c"), (0.75, RED), (1, "#4d0a1c")],
 )
-_STYLE: Any = {
-    "svg.fonttype": "none",
-    "font.family": "sans-serif",
-    "font.size": 9,
-    "axes.edgecolor": "#c5ccd6",
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "legend.frameon": False,
-    **dict.fromkeys(("text.color", "xtick.labelcolor", "ytick.labelcolor"), _INK),
-    **dict.fromkeys(("axes.labelcolor", "xtick.color", "ytick.color"), _MUTED),
-}
 _LABELS = 82  # the room for rows' names
-
-
-def _svg(draw: Callable[[Report, int], Figure], report: Report, width: int) -> Markup:
-    text = io.StringIO()
-    # The defaults first, since a user's matplotlibrc could ask for TeX.
-    style = {**matplotlib.rcParamsDefault, **_STYLE, "backend": "svg", "svg.hashsalt": uuid.uuid4().hex}
-    with matplotlib.rc_context(style):
-        nothing = dict.fromkeys(("Date", "Creator", "Format", "Type"))
-        draw(report, width).savefig(text, format="svg", metadata=nothing)
-    svg = text.getvalue()
-    # What a file of its own needs would clash, or style the whole page, where charts share one.
-    svg = re.sub(
-        r'<style.*?</style>|(?<=<g) id="[\w.]+"| xmlns(:xlink)?="[^"]*"',
-        "",
-        svg[svg.index("<svg") :],
-        flags=re.S,
-    )
-    return Markup(re.sub(r"'DejaVu Sans'[^;\"]*", "system-ui, sans-serif", svg))
-
-
-def _figure(width: int, height: float, left: float, top: float, bottom: float) -> tuple[Figure, Axes]:
-    """Axes `height` points high, with margins around them."""
-    whole = top + height + bottom
-    figure = Figure(figsize=(width / 72, whole / 72))
-    return figure, figure.add_axes((left / width, bottom / whole, 1 - (left + 8) / width, height / whole))
 
 
 def _name_rows(axes: Axes, report: Report) -> None:
@@ -91,7 +48,7 @@ def _short(ms: float) -> str:
 def _first_calls(report: Report, width: int) -> Figure:
     rows, sizes = report.measured, report.settings.batches
     calls = min(len(times.first_calls_ms) for row in rows for times in row.batches)
-    figure, axes = _figure(width, 19 * len(rows), _LABELS, 38, 42)
+    figure, axes = framed(width, 19 * len(rows), _LABELS, 38, 42)
     ms = np.array([[times.first_calls_ms[:calls] for times in row.batches] for row in rows])
     ratios = (ms / np.array([[times.p50_ms for times in row.batches] for row in rows])[..., None]).reshape(
         len(rows), -1
@@ -104,7 +61,7 @@ def _first_calls(report: Report, width: int) -> Figure:
     if cell >= 22:
         for (row, column), value in np.ndenumerate(ms.reshape(len(rows), -1)):
             ratio = ratios[row, column]
-            colour = "white" if ratio > 40 else _INK if ratio > 2 else _MUTED
+            colour = "white" if ratio > 40 else INK if ratio > 2 else MUTED
             axes.text(
                 column, row, _short(value), ha="center", va="center_baseline", fontsize=7.5, color=colour
             )
@@ -113,16 +70,16 @@ def _first_calls(report: Report, width: int) -> Figure:
         )
     else:
         axes.set_xticks([])
-    axes.tick_params(axis="x", length=0, pad=1, labeltop=True, labelbottom=False, labelcolor=_MUTED)
+    axes.tick_params(axis="x", length=0, pad=1, labeltop=True, labelbottom=False, labelcolor=MUTED)
     over: dict[str, Any] = {"textcoords": "offset points", "va": "bottom"}
     for index in range(0, len(sizes), int(np.ceil(18 / (cell * calls)))):
         place = (index * calls + (calls - 1) / 2, -0.5)
         axes.annotate(
             str(sizes[index]), place, (0, 12 if cell >= 22 else 2), ha="center", weight="bold", **over
         )
-    axes.annotate("batch size", (-0.5, -0.5), (-4, 12 if cell >= 22 else 2), ha="right", color=_MUTED, **over)
+    axes.annotate("batch size", (-0.5, -0.5), (-4, 12 if cell >= 22 else 2), ha="right", color=MUTED, **over)
     if cell >= 22:
-        axes.annotate("call", (-0.5, -0.5), (-4, 1), ha="right", color=_MUTED, fontsize=7, **over)
+        axes.annotate("call", (-0.5, -0.5), (-4, 1), ha="right", color=MUTED, fontsize=7, **over)
     axes.spines[:].set_visible(False)
     _name_rows(axes, report)
 
@@ -140,7 +97,7 @@ def _first_calls(report: Report, width: int) -> Figure:
 
 def _cold_start(report: Report, width: int) -> Figure:
     rows, limit = report.measured, report.settings.budgets.cold_start_s
-    figure, axes = _figure(width, 19 * len(rows), _LABELS, 44 if width == NARROW else 32, 34)
+    figure, axes = framed(width, 19 * len(rows), _LABELS, 44 if width == NARROW else 32, 34)
     split = [words.phases(row.cold) for row in rows if row.cold]
     ends = np.zeros(len(split))
     for phase, colour in zip(split[0], _PHASES, strict=True):
@@ -165,8 +122,8 @@ def _cold_start(report: Report, width: int) -> Figure:
 def _budget(axes: Axes, limit: float, text: str) -> None:
     low, high = axes.get_xlim()
     if limit < high:
-        axes.axvline(limit, color=_RED, linestyle="--", linewidth=1)
-        axes.axvspan(limit, high, color=_RED, alpha=0.05, linewidth=0, zorder=0)
+        axes.axvline(limit, color=RED, linestyle="--", linewidth=1)
+        axes.axvspan(limit, high, color=RED, alpha=0.05, linewidth=0, zorder=0)
     along = axes.transAxes.inverted().transform(axes.transData.transform((min(limit, high), 1)))[0]
     side = "left" if along < 0.2 else "right" if along > 0.8 else "center"
     axes.text(
@@ -174,7 +131,7 @@ def _budget(axes: Axes, limit: float, text: str) -> None:
         1.005,
         text if limit < high else f"{text} \u2192",
         transform=axes.transAxes,
-        color=_RED,
+        color=RED,
         ha=side,
         va="bottom",
         size=8,
@@ -186,7 +143,7 @@ def _tradeoff(report: Report, width: int) -> Figure:
     rows, limit, narrow = report.measured, report.settings.budgets.p99_ms, width == NARROW
     on_traffic = report.settings.traffic is not None
     columns = 2 if narrow else 6
-    figure, axes = _figure(width, 220 if narrow else 300, 50, 16, 44 + 13 * -(-len(rows) // columns))
+    figure, axes = framed(width, 220 if narrow else 300, 50, 16, 44 + 13 * -(-len(rows) // columns))
     for row in rows:
         # With traffic, the replay is what the budget is held against.
         timings = [row.replay] if on_traffic and row.replay else row.batches
@@ -204,7 +161,7 @@ def _tradeoff(report: Report, width: int) -> Figure:
         )
         if _is_chosen(row, report) and report.verdict.batch:
             at = 0 if on_traffic else report.settings.batches.index(report.verdict.batch)
-            axes.plot(x[at], y[at], "o", markersize=13, markerfacecolor="none", color=_INK)
+            axes.plot(x[at], y[at], "o", markersize=13, markerfacecolor="none", color=INK)
             text = "best" if on_traffic else f"batch {report.verdict.batch}"
             axes.annotate(
                 text, (x[at], y[at]), (0, 10), textcoords="offset points", ha="center", weight="bold", size=8
@@ -231,12 +188,12 @@ def _tradeoff(report: Report, width: int) -> Figure:
 
 
 def first_calls(report: Report, width: int) -> Markup:
-    return _svg(_first_calls, report, width)
+    return as_svg(_first_calls, report, width)
 
 
 def cold_start(report: Report, width: int) -> Markup:
-    return _svg(_cold_start, report, width)
+    return as_svg(_cold_start, report, width)
 
 
 def tradeoff(report: Report, width: int) -> Markup:
-    return _svg(_tradeoff, report, width)
+    return as_svg(_tradeoff, report, width)

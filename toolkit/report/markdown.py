@@ -1,18 +1,31 @@
 """Reports as Markdown, for a pull request or a wiki."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from toolkit.report import tables, words
 from toolkit.report.overview import Overview
-from toolkit.report.schema import Report
+from toolkit.report.schema import Finding, Report
+from toolkit.report.sheet import Sheet
 
 MARK = "<!-- Written by wtk -->"
 
 
-def render(overview: Overview) -> str:
-    blocks = [MARK]
-    blocks += [f"**Warning:** {_text(warning)}" for warning in overview.warnings]
+def render(overview: Overview | Sheet) -> str:
+    blocks = _sheet(overview) if isinstance(overview, Sheet) else _overview(overview)
+    return "\n\n".join(block for block in (MARK, *blocks) if block) + "\n"
+
+
+def _sheet(sheet: Sheet) -> Iterator[str]:
+    yield f"# {_text(sheet.title)}"
+    yield f"**{_text(sheet.study.summary)}**"
+    yield from map(_text, sheet.remarks)
+    yield from (block for table in sheet.tables if table.rows for block in _table(table))
+    yield from _ending(sheet.study.findings, sheet.environment, sheet.study.command)
+
+
+def _overview(overview: Overview) -> list[str]:
+    blocks = [f"**Warning:** {_text(warning)}" for warning in overview.warnings]
     if len(overview.reports) > 1:
         blocks.append("# Side by side")
         blocks += [block for table in tables.side_by_side(overview.reports) for block in _table(table)]
@@ -23,7 +36,7 @@ def render(overview: Overview) -> str:
             blocks.append(f"**{_text(gate.summary)}**")
             blocks.append(_list([*(f"{r.row}: {r.sentence}" for r in gate.regressions), *gate.warnings]))
         blocks += _report(report)
-    return "\n\n".join(block for block in blocks if block) + "\n"
+    return blocks
 
 
 def _report(report: Report) -> Iterator[str]:
@@ -37,17 +50,23 @@ def _report(report: Report) -> Iterator[str]:
     yield _list(
         f"{kind}: {words.names(rows)}. {text}" for (kind, text), rows in tables.remarks(report).items()
     )
-    if report.findings:
+    yield from _ending(report.findings, tables.environment(report), report.command)
+
+
+def _ending(
+    findings: Sequence[Finding], environment: Mapping[str, str], command: str | None
+) -> Iterator[str]:
+    if findings:
         yield "## Findings"
-    for finding in report.findings:
+    for finding in findings:
         yield f"### {_text(finding.title)}"
         yield _list(finding.evidence)
         yield f"{_text(finding.cause)} **Remedy:** {_text(finding.remedy)}".strip()
     yield "## Environment"
-    yield _list(f"{name}: {value}" for name, value in tables.environment(report).items())
-    if report.command:
+    yield _list(f"{name}: {value}" for name, value in environment.items())
+    if command:
         yield "To reproduce it:"
-        yield "\n".join(f"    {line}" for line in report.command.splitlines())
+        yield "\n".join(f"    {line}" for line in command.splitlines())
 
 
 def _text(text: str) -> str:
@@ -61,5 +80,7 @@ def _list(items: Iterable[str]) -> str:
 def _table(table: tables.Table) -> Iterator[str]:
     header, *rows = (f"| {' | '.join(map(_text, cells))} |" for cells in (table.headers, *table.rows))
     yield f"## {table.title}"
-    yield "\n".join([header, "|:--" + "|--:" * (len(table.headers) - 1) + "|", *rows])
+    yield "\n".join(
+        [header, "|:--" + ("|:--" if table.prose else "|--:") * (len(table.headers) - 1) + "|", *rows]
+    )
     yield _text(table.note)

@@ -2,14 +2,15 @@
 
 from toolkit.report import tables, words
 from toolkit.report.overview import Overview
+from toolkit.report.sheet import Sheet
 
 MARK = '<meta name="generator" content="wtk">'
 
 
-def render(overview: Overview) -> str:
+def render(overview: Overview | Sheet) -> str:
     import jinja2
 
-    from toolkit.report import charts
+    from toolkit.report import charts, plotting
 
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("toolkit.report"),
@@ -18,5 +19,7 @@ def render(overview: Overview) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    if isinstance(overview, Sheet):
+        return environment.get_template("sheet.html").render(sheet=overview, plotting=plotting)
     template = environment.get_template("page.html")
-    return template.render(overview=overview, charts=charts, tables=tables, words=words)
+    return template.render(overview=overview, charts=charts, plotting=plotting, tables=tables, words=words)

@@ -10,6 +10,12 @@ FORMAT = 1
 
 Interval = tuple[float, float]  # 95% confidence
 Budget = Literal["p99", "cold-start", "max-memory", "min-matched", "max-map-drop"]
+CompareFinding = Literal["stall", "switching", "fp16", "cpu-nodes", "cold-start", "copies", "neighbours"]
+SoakFinding = Literal["drop", "drift", "leak", "freeze", "idle"]
+PipelineFinding = Literal["starved", "contention", "unreadable"]
+DoctorFinding = Literal[
+    "failed", "kernels", "cuda-cache", "wheels", "cuda-versions", "tensorrt-support", "driver"
+]
 
 
 class RowKey(Record):
@@ -168,7 +174,7 @@ class Verdict(Record):
 
 
 class Finding(Record):
-    kind: Literal["stall", "switching", "fp16", "cpu-nodes", "cold-start", "copies", "neighbours"]
+    kind: CompareFinding | SoakFinding | PipelineFinding | DoctorFinding
     title: str
     rows: tuple[RowKey, ...]
     evidence: tuple[str, ...]  # measured
@@ -193,6 +199,30 @@ class Picture(Record):
     jpeg: Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9+/=]*$")]  # base64
     reference: tuple[Box, ...]
     found: tuple[Box, ...]
+
+
+class Study(Record):
+    """What the files of `wtk soak`, `wtk pipeline` and `wtk doctor` share."""
+
+    format: int = FORMAT
+    tool: Literal["wtk"] = "wtk"
+    kind: str  # the command's name
+    created: str
+    complete: bool = False
+    environment: Environment
+    command: str | None = None
+    summary: str = ""
+    passed: bool = True
+    findings: tuple[Finding, ...] = ()
+
+
+class RowStudy(Study):
+    """A study of one row of a package."""
+
+    model: Model
+    row: RowKey
+    notes: tuple[str, ...] = ()
+    failure: str | None = None  # what ended it early, other than Ctrl-C
 
 
 class Report(Record):

@@ -8,7 +8,7 @@ from toolkit.batches import format_batches
 from toolkit.deployment.traffic import describe_mix
 from toolkit.report import words
 from toolkit.report.budgets import merit, options
-from toolkit.report.schema import BatchTimes, Replay, Report, Row
+from toolkit.report.schema import BatchTimes, Environment, Replay, Report, Row
 from toolkit.report.verdict import inaccuracy, pace
 from toolkit.report.words import NONE, number
 
@@ -19,6 +19,7 @@ class Table:
     headers: Sequence[str]
     rows: Sequence[Sequence[str]]
     note: str = ""
+    prose: bool = False  # words rather than figures, so set to the left
 
 
 def p99(timing: BatchTimes | Replay) -> str:
@@ -130,16 +131,20 @@ def ways(report: Report) -> dict[str, str]:
     return {backend: "; ".join(each.values()) for backend, each in modes.items()}
 
 
+def machine(facts: Environment) -> dict[str, str]:
+    gpu = facts.gpu
+    return {
+        "GPU": f"{gpu.name}, {gpu.memory_mb:,} MB, driver {facts.driver}, CUDA {gpu.cuda}" if gpu else "none",
+        "CPU": f"{facts.cpu}, {facts.cores} cores",
+        "System": f"{facts.system}, Python {facts.python}",
+        "Libraries": ", ".join(f"{name} {version}" for name, version in facts.versions.items()),
+    }
+
+
 def environment(report: Report) -> dict[str, str]:
-    machine, gpu = report.environment, report.environment.gpu
     return {
         "Measured": report.created + (", with --quick" if report.settings.quick else ""),
-        "GPU": f"{gpu.name}, {gpu.memory_mb:,} MB, driver {machine.driver}, CUDA {gpu.cuda}"
-        if gpu
-        else "none",
-        "CPU": f"{machine.cpu}, {machine.cores} cores",
-        "System": f"{machine.system}, Python {machine.python}",
-        "Libraries": ", ".join(f"{name} {version}" for name, version in machine.versions.items()),
+        **machine(report.environment),
         **ways(report),
         "Inputs": f"{report.inputs.count} images, SHA-256 {report.inputs.sha256[:16]}",
         **{f"{name} graph": f"SHA-256 {digest[:16]}" for name, digest in report.model.onnx_sha256.items()},

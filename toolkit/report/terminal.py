@@ -14,6 +14,7 @@ from toolkit.report import tables, words
 from toolkit.report.gate import Gate
 from toolkit.report.overview import Overview
 from toolkit.report.schema import BatchTimes, Finding, Interval, Report, Row
+from toolkit.report.sheet import Sheet
 from toolkit.report.stalls import slowest_first_calls
 from toolkit.report.statistics import P99_SAMPLES
 from toolkit.report.verdict import inaccuracy, pace
@@ -36,6 +37,13 @@ def render_overview(overview: Overview, brief: bool = False) -> RenderableType:
         if overview.gates:
             sections.append(_gate(overview.gates[label]))
     return _spaced(sections)
+
+
+def render_sheet(sheet: Sheet) -> RenderableType:
+    colour = {"good": "green", "warn": "yellow", "bad": "red"}[sheet.tone]
+    ending = [Text(sheet.study.summary, f"bold {colour}"), *map(_item, sheet.remarks)]
+    body = [*map(_plain_table, sheet.tables), *map(_finding, sheet.study.findings)]
+    return _spaced([iter([Text(sheet.title, "bold")]), *body, iter(ending)])
 
 
 def _sections(report: Report) -> list[Iterator[RenderableType]]:
@@ -155,6 +163,8 @@ def _plain_table(content: tables.Table | None) -> Iterator[RenderableType]:
         yield Text(content.title, "bold")
         table = _table(*content.headers)
         table.columns[0].no_wrap = False
+        for column in table.columns if content.prose else ():
+            column.justify = "left"
         for cells in content.rows:
             table.add_row(*map(Text, cells))
         yield table

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from toolkit.manifest import Cold
-from toolkit.report.schema import Report, RowKey
+from toolkit.report.schema import Report, RowKey, RowStudy
 
 NONE = "-"
 
@@ -18,23 +18,33 @@ def times(ratio: float) -> str:
     return f"{ratio:,.0f}" if ratio >= 10 else f"{ratio:.1f}"
 
 
+def clock(seconds: float) -> str:
+    """A time into a run, as 1:30 or 2:01:30."""
+    minutes, second = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{second:02}" if minutes >= 60 else f"{minutes}:{second:02}"
+
+
+def counted(count: int, noun: str, ending: str = "s") -> str:
+    return f"{count:,} {noun}{ending * (count != 1)}"
+
+
 def names(rows: Iterable[RowKey]) -> str:
     return ", ".join(row.name for row in rows)
 
 
-def subject(report: Report) -> str:
+def subject(report: Report | RowStudy) -> str:
     canvas = report.model.canvas
     return report.model.name + (f" at {canvas.height}x{canvas.width}" if canvas else "")
 
 
-def device(report: Report) -> str:
+def device(report: Report | RowStudy) -> str:
     machine = report.environment
-    if machine.gpu and report.settings.device == "cuda":
+    if machine.gpu and (report.settings if isinstance(report, Report) else report.row).device == "cuda":
         return machine.gpu.name
     return f"the CPU ({machine.cpu}, {machine.cores} cores)"
 
 
-def heading(report: Report) -> str:
+def heading(report: Report | RowStudy) -> str:
     return f"{subject(report)} on {device(report)}"
 
 

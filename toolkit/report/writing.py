@@ -6,6 +6,7 @@ from toolkit.errors import BadInput
 from toolkit.files import write_atomic
 from toolkit.report import markdown, page, spreadsheet
 from toolkit.report.overview import Overview
+from toolkit.report.sheet import Sheet
 
 PAGE = "report.html"
 FORMATS = {"html": page, "md": markdown, "csv": spreadsheet}
@@ -24,7 +25,7 @@ def refuse_foreign_view(path: Path) -> None:
         raise BadInput(f"{path} exists and wtk did not make it. Move it away, or give -o another name.")
 
 
-def write_view(path: Path, kind: str, overview: Overview) -> None:
+def write_view(path: Path, kind: str, overview: Overview | Sheet) -> None:
     refuse_foreign_view(path)
     text = FORMATS[kind].render(overview)
     path.parent.mkdir(parents=True, exist_ok=True)

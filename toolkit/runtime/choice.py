@@ -12,6 +12,7 @@ from toolkit.package import REPORT, Package, read_own_json
 from toolkit.runtime import trt_library
 from toolkit.runtime.backend import BackendName, Device
 from toolkit.runtime.cuda import probe, require_gpu
+from toolkit.runtime.detector import whole_number
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +43,8 @@ def choose(package: Package, backend: Any, precision: Any, device: str, max_batc
     _one_of("backend", backend, (None, *get_args(BackendName)))
     _one_of("precision", precision, (None, *get_args(Precision)))
     _one_of("device", device, ("auto", *get_args(Device)))
-    if max_batch is not None and not (hasattr(max_batch, "__index__") and 1 <= max_batch <= MAX_BATCH):
-        raise BadInput(f"max_batch is {max_batch!r}. Use a whole number from 1 to {MAX_BATCH}.")
+    if max_batch is not None:
+        whole_number("max_batch", max_batch, MAX_BATCH)
     if backend == "trt" and device == "cpu":
         raise BadInput("TensorRT does not run on the CPU. Use device='cuda', or backend='ort'.")
     where = "cuda" if backend == "trt" else resolve_device(device)

@@ -1,5 +1,6 @@
 """From a graph's fixed-size outputs to one image's detections."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,8 +17,31 @@ class Detections:
     def __len__(self) -> int:
         return len(self.scores)
 
+    @property
+    def error(self) -> str | None:
+        """Why `Detector.stream` could not read the image, if it could not."""
+        return None
+
     def take(self, which: np.ndarray | slice) -> "Detections":
         return Detections(self.boxes[which], self.scores[which], self.labels[which])
+
+
+@dataclass(frozen=True, eq=False)
+class _Unread(Detections):
+    reason: str
+
+    @property
+    def error(self) -> str:
+        return self.reason
+
+
+def unread(reason: str) -> Detections:
+    """Holds an unreadable image's place among results."""
+    return _Unread(np.empty((0, 4), np.float32), np.empty(0, np.float32), np.empty(0, np.int32), reason)
+
+
+def label_name(labels: Sequence[str], label: int) -> str:
+    return labels[label] if 0 <= label < len(labels) else f"class {label}"
 
 
 def box_iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:

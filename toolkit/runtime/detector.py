@@ -1,5 +1,6 @@
 """The object that `toolkit.load` returns."""
 
+import functools
 import threading
 from collections.abc import Iterable, Sequence
 from itertools import islice
@@ -8,10 +9,12 @@ from typing import Any, Self
 import numpy as np
 
 from toolkit.errors import BadInput
-from toolkit.images import ImageLike, Placement, fit, normalise, read_image
+from toolkit.images import ImageLike, Placement, normalise, read_fitted
 from toolkit.manifest import Manifest, Precision
 from toolkit.runtime.backend import Backend, BackendName, Device
 from toolkit.runtime.detections import Detections, unpack
+from toolkit.runtime.streaming import Prepared, Results
+from toolkit.threads import MAX_WORKERS, default_workers
 
 
 class Detector:
@@ -42,21 +45,44 @@ class Detector:
 
         A package exported with `--head raw` gives a dict of the model's outputs for each instead.
         """
-        if not 0 <= threshold <= 1:
-            raise BadInput(f"threshold is {threshold}. Use a score from 0 to 1.")
+        _check_threshold(threshold)
         remaining = iter(self._as_many(images))
         results: list[Any] = []
         # A batch at a time, so that a long list of paths is never all in memory.
         while prepared := [
             prepare_input(image, self._manifest) for image in islice(remaining, self.max_batch)
         ]:
-            inputs, placements = zip(*prepared, strict=True)
-            with self._lock:
-                if self._runner is None:
-                    raise BadInput("This detector is closed. Call toolkit.load again.")
-                outputs = self._runner.run(inputs)
-                results += [self._result(outputs, *slot, threshold) for slot in enumerate(placements)]
+            results += self._run(prepared, threshold)
         return results
+
+    def stream(
+        self,
+        images: Iterable[ImageLike] | ImageLike,
+        threshold: float = 0.5,
+        *,
+        workers: int | None = None,
+        batch: int | None = None,
+    ) -> Results:
+        """Yield each image's result in order, while `workers` threads decode a few batches ahead.
+
+        An image that cannot be read is logged, and gives `Detections` with no boxes and an `error`.
+        """
+        _check_threshold(threshold)
+        return Results(
+            self._as_many(images),
+            functools.partial(prepare_input, manifest=self._manifest),
+            functools.partial(self._run, threshold=threshold),
+            default_workers() if workers is None else whole_number("workers", workers, MAX_WORKERS),
+            self.max_batch if batch is None else whole_number("batch", batch, self.max_batch),
+        )
+
+    def _run(self, prepared: Sequence[Prepared], threshold: float) -> list[Any]:
+        inputs, placements = zip(*prepared, strict=True)
+        with self._lock:
+            if self._runner is None:
+                raise BadInput("This detector is closed. Call toolkit.load again.")
+            outputs = self._runner.run(inputs)
+            return [self._result(outputs, *slot, threshold) for slot in enumerate(placements)]
 
     def _as_many(self, images: Any) -> Iterable[ImageLike]:
         if isinstance(images, np.ndarray):
@@ -98,7 +124,18 @@ class Detector:
         return f"<Detector {self.backend} {self.precision} on {self.device}, max_batch={self.max_batch}>"
 
 
-def prepare_input(image: ImageLike, manifest: Manifest) -> tuple[np.ndarray, Placement | None]:
+def _check_threshold(threshold: float) -> None:
+    if not 0 <= threshold <= 1:
+        raise BadInput(f"threshold is {threshold}. Use a score from 0 to 1.")
+
+
+def whole_number(name: str, value: Any, most: int) -> int:
+    if not (hasattr(value, "__index__") and 1 <= value <= most):
+        raise BadInput(f"{name} is {value!r}. Use a whole number from 1 to {most}.")
+    return int(value)
+
+
+def prepare_input(image: ImageLike, manifest: Manifest) -> Prepared:
     """One slot of the graph's input, and where the image lies in it."""
     spec, canvas = manifest.input, manifest.canvas
     if (
@@ -113,5 +150,5 @@ def prepare_input(image: ImageLike, manifest: Manifest) -> tuple[np.ndarray, Pla
         return image, None
     if canvas is None:
         raise BadInput(f"This graph takes no images. Pass {spec.dtype} arrays of shape {list(spec.shape)}.")
-    fitted, placement = fit(read_image(image), canvas)
+    fitted, placement = read_fitted(image, canvas)
     return (normalise(fitted, canvas) if manifest.head == "raw" else fitted), placement

@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -118,8 +118,11 @@ def as_detector(runner: Backend, package: Package, choice: Choice) -> Detector:
     return Detector(runner, package.manifest, **vars(choice))
 
 
-def warm_detector(runner: Backend, package: Package, choice: Choice, progress: Progress = silent) -> Detector:
-    sizes = range(1, choice.max_batch + 1)
+def warm_detector(
+    runner: Backend, package: Package, choice: Choice, progress: Progress = silent, sizes: Sequence[int] = ()
+) -> Detector:
+    """With `sizes`, the detector must be called with no others."""
+    sizes = sizes or range(1, choice.max_batch + 1)
     try:
         runner.prepare(sizes, progress)
     except BaseException:

@@ -1,0 +1,82 @@
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from toolkit.batches import MAX_BATCH
+from toolkit.cli import console, options, running
+from toolkit.errors import BadInput, CheckFailed
+
+DEFAULT_OUTPUT = Path("detections.json")
+
+
+def command(
+    folder: running.Folder,
+    images: Annotated[Path, Argument(metavar="IMAGES", help="A folder of images, or one image.")],
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="FILE", help=f"The results. Default: {DEFAULT_OUTPUT}.")
+    ] = None,
+    pictures: Annotated[Path | None, Option(metavar="DIR", help="Also draw each image's boxes here.")] = None,
+    annotations: Annotated[
+        Path | None, Option(metavar="FILE", help="COCO JSON whose image and category ids the results take.")
+    ] = None,
+    threshold: Annotated[float, Option(metavar="SCORE", help="Keep boxes from this score up.")] = 0.5,
+    workers: Annotated[
+        int | None, Option(metavar="N", help="Decoding threads. Default: the cores, up to 8.")
+    ] = None,
+    batch: Annotated[int | None, Option(metavar="N", help="Images a call. Default: toolkit.load's.")] = None,
+    backend: running.Backend = None,
+    precision: running.Precision = None,
+    device: options.Device = "auto",
+    strict: Annotated[bool, Option("--strict", help="Exit 1 if an image could not be read.")] = False,
+    json: Annotated[bool, Option("--json", help="Print the results instead of saving them.")] = False,
+    verbose: options.Verbose = False,
+) -> None:
+    """Run a package over images, and write COCO-style results."""
+    with console.explaining(verbose):
+        from toolkit.detect import detecting
+        from toolkit.detect.results import refuse_foreign_results
+        from toolkit.files import replacing
+        from toolkit.package import open_package
+        from toolkit.runtime.detector import whole_number
+        from toolkit.runtime.loading import open_backend, warm_detector
+        from toolkit.threads import MAX_WORKERS, default_workers
+
+        options.fraction("--threshold", threshold)
+        threads = default_workers() if workers is None else whole_number("--workers", workers, MAX_WORKERS)
+        sizes = [] if batch is None else [whole_number("--batch", batch, MAX_BATCH)]
+        if json and output:
+            raise BadInput("--json prints the results and -o saves them. Drop one.")
+        path = output / DEFAULT_OUTPUT if output and output.is_dir() else output or DEFAULT_OUTPUT
+        if not json:
+            refuse_foreign_results(path)
+        package = open_package(folder)
+        work = detecting.plan(package, images, annotations, pictures)
+        choice = running.choose_row(package, backend, precision, device, sizes)
+        # A few images never fill the larger sizes.
+        needed = range(1, min(choice.max_batch, len(work.images)) + 1)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with (
+            nullcontext(sys.stdout.buffer) if json else replacing(path) as file,
+            console.progress_bar() as progress,
+            warm_detector(open_backend(package, choice), package, choice, progress, needed) as detector,
+        ):
+            for note in detector.notes:
+                console.log.warning("%s", note)
+            outcome = detecting.detect(detector, work, file, threshold, threads, progress)
+
+        read = len(work.images) - outcome.unread
+        lines = [
+            f"{outcome.boxes:,} boxes in {read:,} image{'s' * (read != 1)}, at {read / outcome.seconds:,.1f} "
+            f"images/s with {choice.backend} {choice.precision} on {choice.device}.",
+            work.numbering.how,
+            *[f"Results: {path}"] * (not json),
+            *[f"Pictures: {pictures}"] * bool(pictures),
+        ]
+        (console.log.info if json else console.show)("\n".join(lines))
+        if outcome.unread:
+            console.log.warning("%d of %d images could not be read.", outcome.unread, len(work.images))
+            raise typer.Exit(CheckFailed.exit_status if strict else 0)

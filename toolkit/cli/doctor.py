@@ -1,0 +1,44 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from toolkit.cli import console, options, studies
+from toolkit.cli.reproduce import restate
+from toolkit.errors import BadInput
+
+
+def command(
+    context: typer.Context,
+    backends: Annotated[
+        str | None, Option(metavar="LIST", help="Any of torch,ort,trt. Default: all.")
+    ] = None,
+    device: options.Device = "auto",
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", metavar="DIR", help="For the JSON and the page. Default: build."),
+    ] = None,
+    timeout: options.Timeout = 600,
+    json: options.Json = False,
+    verbose: options.Verbose = False,
+) -> None:
+    """Check the driver, the GPU and each library, and name each problem with its fix."""
+    with console.explaining(verbose):
+        from toolkit.doctor.examining import examine
+        from toolkit.runtime.choice import resolve_device
+
+        asked = options.choices("--backends", backends, options.BACKENDS) or options.BACKENDS
+        where = resolve_device(options.choice("--device", device, options.DEVICES))
+        options.patience(timeout)
+        try:
+            path = studies.destination(output or Path("build"), "doctor")
+        except BadInput as error:
+            if output:
+                raise
+            # A read-only container is just where a doctor is needed.
+            console.log.warning("Nothing will be saved: %s", error)
+            path = None
+        with console.progress_bar() as progress:
+            study = examine(asked, where, timeout, progress)
+        studies.publish(study.model_copy(update={"command": restate(context, output=None)}), path, json)

@@ -1,0 +1,1 @@
+"""`wtk detect`: a folder of images to a file of results, and to pictures."""

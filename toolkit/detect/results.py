@@ -1,0 +1,74 @@
+"""Detections in COCO's results format, written as they come."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from toolkit.accuracy.annotations import read_ids
+from toolkit.accuracy.classes import map_classes
+from toolkit.errors import BadInput
+from toolkit.runtime.detections import Detections, label_name
+
+# The format is a bare list, so only its white space can say who wrote it.
+_OPENING = b"[ \t \t\n"
+
+
+@dataclass(frozen=True)
+class Numbering:
+    image_ids: Sequence[Any]  # by the image's place
+    categories: Mapping[int, int] | None  # by label; None: the label's own number
+    how: str
+
+
+def number(
+    images: Sequence[Path], folder: Path, labels: Sequence[str], annotations: Path | None
+) -> Numbering:
+    if annotations:
+        known = read_ids(annotations, folder, images)
+        ids = [known.ids[place] for place in range(len(images))]
+        return Numbering(ids, map_classes(labels, known), f"The ids are those of {annotations}.")
+    stems = [int(image.stem) for image in images if re.fullmatch(r"[0-9]{1,15}", image.stem)]
+    by_name = len(set(stems)) == len(images)
+    which = "the number in the file's name" if by_name else "the image's place in order of name, from 1"
+    how = f"image_id is {which}; category_id is the model's label."
+    return Numbering(stems if by_name else range(1, len(images) + 1), None, how)
+
+
+def entries(
+    found: Detections, place: int, name: str, labels: Sequence[str], numbering: Numbering
+) -> Iterator[dict[str, Any]]:
+    rows = zip(found.boxes.tolist(), found.scores.tolist(), found.labels.tolist(), strict=True)
+    for (x1, y1, x2, y2), score, label in rows:
+        category = label if numbering.categories is None else numbering.categories.get(label)
+        if category is not None:
+            yield {
+                "image_id": numbering.image_ids[place],
+                "category_id": category,
+                "bbox": [round(value, 2) for value in (x1, y1, x2 - x1, y2 - y1)],
+                "score": round(score, 5),
+                "file_name": name,
+                "category_name": label_name(labels, label),
+            }
+
+
+def write_entries(file: BinaryIO, rows: Iterable[Mapping[str, Any]]) -> int:
+    count = 0
+    file.write(_OPENING)
+    for count, row in enumerate(rows, 1):
+        file.write(b",\n" * (count > 1) + json.dumps(row).encode())
+    file.write(b"\n]\n")
+    return count
+
+
+def refuse_foreign_results(path: Path) -> None:
+    if path.is_file() and not path.is_symlink():
+        with path.open("rb") as file:
+            if file.read(len(_OPENING)) == _OPENING:
+                return
+    if path.exists() or path.is_symlink():
+        raise BadInput(
+            f"{path} exists and wtk detect did not make it. Move it away, or give -o another name."
+        )

@@ -1,0 +1,1 @@
+"""`wtk doctor`: gather a machine's facts, and try each backend."""

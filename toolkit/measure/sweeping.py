@@ -1,0 +1,76 @@
+"""`wtk pipeline`: choose the files, and collect what the worker times."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from toolkit.errors import BadInput
+from toolkit.images import find_images, read_image
+from toolkit.measure.environment import describe_run
+from toolkit.measure.studying import Plan, run_study
+from toolkit.measure.sweep_worker import SweepJob
+from toolkit.progress import Progress
+from toolkit.report.pipeline.schema import Cell, Pass, Sweep
+from toolkit.threads import ahead, default_workers
+
+MOST_IMAGES = 500
+MOST_CELLS = 256
+
+
+def sweep(plan: Plan, workers: tuple[int, ...], quick: bool, progress: Progress) -> Sweep:
+    if plan.package.manifest.canvas is None:
+        raise BadInput(f"{plan.package.folder} takes no images, so it has none to decode. Use wtk compare.")
+    if (cells := len(workers) * len(plan.batches)) > MOST_CELLS:
+        raise BadInput(
+            f"--workers and --batch make {cells:,} settings, and the limit is {MOST_CELLS}. "
+            "List fewer, as in 1,2,4,8."
+        )
+    found = find_images(plan.images)
+    pixels, unreadable = _read(found[:: -(-len(found) // MOST_IMAGES)], progress)
+    study = Sweep(
+        **describe_run(plan.package),
+        row=plan.row,
+        command=plan.command,
+        workers=workers,
+        batches=plan.batches,
+        images=len(pixels),
+        megapixels=median(pixels.values()) / 1e6,
+        unreadable=unreadable,
+    )
+    job = SweepJob(**plan.job, images=tuple(pixels), workers=workers, quick=quick)
+    return run_study("toolkit.measure.sweep_worker:sweep_row", job, plan, _Grid(study), progress)
+
+
+def _read(images: Sequence[Path], progress: Progress) -> tuple[dict[str, int], tuple[str, ...]]:
+    """The pixels of each readable file, and the errors of the rest. It also fills the page cache."""
+    pixels, errors, threads = {}, [], default_workers()
+    for done, future in enumerate(ahead(lambda path: read_image(path).size // 3, images, threads, threads)):
+        progress("reading the images", done / len(images))
+        try:
+            pixels[str(images[done].resolve())] = future.result()
+        except BadInput as error:
+            errors.append(str(error).encode(errors="replace").decode())
+    if not pixels:
+        raise BadInput(f"No image could be read. {errors[0]}")
+    return pixels, tuple(errors)
+
+
+class _Grid:
+    def __init__(self, study: Sweep) -> None:
+        self._study = study
+        self._found: dict[str, Any] = {"decoding_alone": {}, "inference_alone": {}}
+        self._passes: dict[tuple[int, int], list[Pass]] = {}
+
+    def receive(self, item: dict[str, Any]) -> None:
+        if "pass" in item:
+            self._passes.setdefault((item["workers"], item["batch"]), []).append(Pass(**item["pass"]))
+        elif "notes" in item:
+            self._found["notes"] = tuple(item["notes"])
+        else:
+            [(half, (setting, rate))] = item.items()
+            self._found[half][setting] = round(rate, 3)
+
+    def result(self) -> Sweep | None:
+        cells = tuple(Cell(workers=key[0], batch=key[1], passes=each) for key, each in self._passes.items())
+        return self._study.model_copy(update={**self._found, "cells": cells}) if cells else None

@@ -1,0 +1,43 @@
+"""Work on threads, handed back in order."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Done = TypeVar("Done")
+
+MAX_WORKERS = 256
+THREAD_NAME = "wtk-worker"
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def default_workers() -> int:
+    return min(8, cores())
+
+
+def ahead(
+    work: Callable[[Item], Done], items: Iterable[Item], workers: int, window: int
+) -> Generator[Future[Done], None, None]:
+    """A future for each item, with at most `window` more begun. `items` is read on the caller's thread."""
+    pool = ThreadPoolExecutor(workers, THREAD_NAME)
+    pending: deque[Future[Done]] = deque()
+    try:
+        try:
+            for item in items:
+                pending.append(pool.submit(work, item))
+                if len(pending) > window:
+                    yield pending.popleft()
+        except Exception:
+            yield from pending  # what `items` gave before it failed
+            raise
+        while pending:
+            yield pending.popleft()
+    finally:
+        # No waiting: the garbage collector may run this on one of the pool's own threads.
+        pool.shutdown(wait=False, cancel_futures=True)
