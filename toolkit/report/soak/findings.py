@@ -101,12 +101,13 @@ def _leaks(soak: Soak) -> Iterator[Finding]:
         if (start := levels.find_growth(sizes, LEAK_MB)) is not None:
             began = soak.samples[start].at_s
             hourly = 3600 * np.polyfit(series(soak.samples, "at_s")[start:], sizes[start:], 1)[0]
+            hourly = float(f"{hourly:.2g}")
             yield _finding(
                 soak,
                 kind="leak",
                 title=f"{name} grew from {clock(began)} on, and had not stopped",
                 evidence=[
-                    f"From {sizes[start]:,.0f} to {sizes[-1]:,.0f} MB, about {float(f'{hourly:.2g}'):,.0f} MB an hour."
+                    f"From {sizes[start]:,.0f} to {sizes[-1]:,.0f} MB, about {hourly:,.0f} MB an hour."
                 ],
                 cause="Likely a leak, unless a longer soak levels off.",
                 remedy="Soak another backend to tell whose it is. Until it is mended, restart on a schedule.",
