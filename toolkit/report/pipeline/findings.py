@@ -1,5 +1,6 @@
 """A sweep's recommendation and findings, from its passes alone."""
 
+import math
 from collections.abc import Iterator
 
 from toolkit.report.pipeline.schema import Cell, Setting, Sweep
@@ -42,7 +43,9 @@ def assess(sweep: Sweep) -> Sweep:
 
 def _rated(cell: Cell, sweep: Sweep) -> Cell:
     waiting = sum(each.waited_s for each in cell.passes) / sum(each.seconds for each in cell.passes)
-    bound = "decoding" if waiting >= STARVED else "gpu" if sweep.row.device == "cuda" else "model"
+    # Waiting for the GIL behind busy decoders is not counted as waiting, so the halves alone decide too.
+    slower = sweep.decoding_alone.get(cell.workers, math.inf) < sweep.inference_alone.get(cell.batch, 0)
+    bound = "decoding" if waiting >= STARVED or slower else "gpu" if sweep.row.device == "cuda" else "model"
     return cell.model_copy(
         update={"images_per_s": round(cell.rate, 3), "waiting": round(waiting, 3), "bound": bound}
     )
@@ -73,7 +76,7 @@ def _starved(sweep: Sweep, best: Cell) -> Iterator[Finding]:
         )
     if best.bound == "decoding":
         alone, cores = sweep.inference_alone.get(best.batch), sweep.environment.cores
-        evidence = [f"With {_named(best)} it waits {best.waiting:.0%} of the time."]
+        evidence = [f"With {_named(best)} it waits {best.waiting:.0%} of the time or more."]
         evidence += [
             f"On decoded images it does {number(alone)} a second, against {number(best.rate)}."
         ] * bool(alone)

@@ -55,7 +55,7 @@ def _grid(sweep: Sweep, start: int) -> Table:
         if sweep.row.device == "cuda"
         else "M: by the model"
     )
-    note = f"D: bound by decoding, so that inference waits {STARVED:.0%} of the time or more. {other}. "
+    note = f"D: bound by decoding, the slower half alone or waited for {STARVED:.0%} of the time. {other}. "
     note += f"* is recommended. On {counted(sweep.images, 'file')}, from the page cache."
     headers = ["Workers", *(f"Batch {batch}" for batch in batches), "Decoding alone"]
     return Table("Images/s from files to results", headers, rows, note * (batches[-1] == sweep.batches[-1]))

@@ -13,7 +13,7 @@ from toolkit.report.words import clock, counted, number, times
 NOTICE = 0.05  # a smaller drop is shown only if --max-drop is smaller still
 LEAK_MB = 8
 FREEZE_TIMES, FREEZE_MS = 10, 50
-IDLE_TIMES, IDLE_MS = 2, 1
+IDLE_TIMES, IDLE_MS = 2, 0.5
 MOST_SHOWN = 5  # drops with a finding of their own
 
 
@@ -87,8 +87,9 @@ def _drop_finding(soak: Soak, drop: Drop, found: list[causes.Cause], where: str 
         title=f"Throughput {_fell(drop)}{why}",
         evidence=evidence,
         cause="" if found else unseen,
-        remedy=" ".join(cause.remedy for cause in found)
-        or "Soak again. If it returns at the same time, try another backend; if not, look at the host.",
+        remedy=found[0].remedy
+        if found
+        else "Soak again. If it returns at the same time, try another backend; if not, look at the host.",
     )
 
 
