@@ -34,7 +34,8 @@ def _timeline(soak: Soak, width: int) -> Figure:
     readings = {name: each for name in _PANELS if not np.isnan(each := series(soak.samples, name)).all()}
     edges = np.append(series(soak.samples, "at_s"), soak.ran_s)
     heights, gap, left = [150] + [36] * (len(readings) - 1), 20, 42
-    whole = top = sum(heights) + gap * len(heights) + 22
+    top = sum(heights) + gap * len(heights) + 22
+    whole = top + 6
     figure = Figure(figsize=(width / 72, whole / 72))
     step = next((s for s in _STEPS_S if soak.ran_s / s <= (4 if width == NARROW else 10)), soak.ran_s)
     for index, ((name, values), height) in enumerate(zip(readings.items(), heights, strict=True)):
