@@ -5,7 +5,7 @@ import ast
 from tests.support import ROOT
 
 LEVELS = {"cli": 3, "runtime": 1} | dict.fromkeys(
-    ["sources", "export", "engine", "measure", "accuracy", "report", "detect", "doctor"], 2
+    ["sources", "export", "engine", "measure", "accuracy", "report", "detect", "doctor", "fleet", "triton"], 2
 )
 
 

@@ -95,6 +95,14 @@ def read_fitted(image: ImageLike, canvas: Canvas) -> tuple[np.ndarray, Placement
         return _fit(_decode(opened, _name(image)), canvas)
 
 
+def detached(image: ImageLike) -> ImageLike | BadInput:
+    """Safe for another thread. A PIL image reads lazily, from a file that its owner may close or seek."""
+    try:
+        return read_image(image) if isinstance(image, Image.Image) else image
+    except BadInput as error:
+        return error
+
+
 def upright_size(path: Path) -> tuple[int, int]:
     """Width and height as `read_image` would give them, without decoding."""
     with _opened(path) as image:
@@ -121,7 +129,7 @@ def _opened(image: object) -> Iterator[Image.Image]:
         raise BadInput(f"The image {image} does not exist. Check the path.") from error
     except Image.DecompressionBombError as error:
         raise _too_large(_name(image)) from error
-    except (OSError, SyntaxError, ValueError, EOFError, ImportError) as error:
+    except (OSError, SyntaxError, ValueError, EOFError, ImportError, RuntimeError) as error:
         raise BadInput(
             f"{_name(image)} cannot be read as an image ({summarise(error)}). Replace or remove it."
         ) from error

@@ -3,7 +3,6 @@
 import json
 import logging
 import shlex
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,12 +11,14 @@ from typing import TypeVar
 
 from pydantic import ValidationError
 
+from toolkit import journal
 from toolkit.errors import BadInput
-from toolkit.files import sha256, write_atomic
+from toolkit.files import sha256
 from toolkit.manifest import FORMAT, Artifact, Manifest, Precision, Record
 
 MANIFEST = "manifest.json"
 REPORT = "report.json"
+REPORT_FORMAT = 1
 
 R = TypeVar("R", bound=Record)
 
@@ -94,6 +95,7 @@ def parse_own_json(path: Path, content: dict, record: type[R], newest: int, reme
 
 def open_package(folder: Path) -> Package:
     path = folder / MANIFEST
+    journal.finish(folder, MANIFEST)
     if not path.is_file():
         cause = f"has no {MANIFEST}" if folder.is_dir() else "is not a folder"
         raise BadInput(f"{folder} {cause}, so it is not a wtk package. Make one: wtk export MODEL -o FOLDER")
@@ -105,6 +107,7 @@ def open_package(folder: Path) -> Package:
 
 
 def existing_package(folder: Path) -> Package | None:
+    journal.finish(folder, MANIFEST)
     return open_package(folder) if (folder / MANIFEST).exists() else None
 
 
@@ -142,8 +145,8 @@ def editing(folder: Path) -> Iterator[Path]:
         log.warning("Waiting for another wtk command that is changing %s.", folder)
         lock.acquire()
     try:
-        with tempfile.TemporaryDirectory(prefix=".wtk-", dir=folder) as staging:
-            yield Path(staging)
+        with journal.scratch(folder) as staging:
+            yield staging
     finally:
         lock.release()
         if not (folder / MANIFEST).exists():
@@ -158,10 +161,6 @@ def commit(folder: Path, manifest: Manifest, staging: Path) -> Package:
     new = sorted(name for name in names if (staging / name).exists())
     refuse_foreign(folder, new)
     dropped = _owned(folder) - names
-    # The manifest goes first: after a kill, every file is still known as wtk's own, and its hash tells.
-    write_atomic(folder / MANIFEST, manifest.model_dump_json(indent=2).encode())
-    for name in new:
-        (staging / name).replace(folder / name)
-    for name in dropped:
-        (folder / name).unlink(missing_ok=True)
+    (staging / MANIFEST).write_bytes(manifest.model_dump_json(indent=2).encode())
+    journal.change(folder, staging, new, dropped, MANIFEST)
     return Package(folder, manifest)

@@ -89,6 +89,19 @@ def test_two_steps_without_a_recovery_are_two_drops():
     assert [(drop.began_s, drop.causes) for drop in result.drops] == [(60, ()), (120, ("cpu-load",))]
 
 
+@pytest.mark.parametrize("cycle", [levels((75, 5), (35, 5)), levels((75, 3), (10, 2))])
+def test_a_rate_that_begins_to_swing_is_a_drop(cycle):
+    result = judge(np.append(levels((75, 300)), np.resize(cycle, 300)))
+    assert not result.passed and result.drops[0].began_s == pytest.approx(303, abs=4)
+
+
+def test_memory_is_said_not_to_have_grown_only_if_it_was_seen_not_to():
+    flat, late = levels((75, 600)), [*levels((500, 500), (500, 3000, 99)), None]
+    assert judge(flat, host_memory_mb=late).summary.endswith("Memory grew.")
+    assert "rose by 100 MB" in judge(flat, host_memory_mb=levels((500, 400), (600, 200))).summary
+    assert "emory" not in judge(flat).summary
+
+
 def test_a_slow_drift_is_found_from_where_it_began():
     [drop] = judge(levels((75, 300), (75, 55, 300))).drops
     assert (drop.kind, drop.began_s) == ("drift", pytest.approx(300, abs=30))

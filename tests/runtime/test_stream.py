@@ -38,6 +38,16 @@ def test_unreadable_images_keep_their_places_and_the_rest_go_on(detector, scenes
     assert_finds(found[4], scene(2))
 
 
+def test_a_pil_image_may_be_closed_once_it_has_been_handed_over(detector, scenes):
+    def opened():
+        for seed in range(6):
+            with Image.open(scenes / f"{seed}.png") as image:
+                yield image
+
+    for seed, found in zip(range(6), detector.stream(opened(), workers=4), strict=True):
+        assert_finds(found, scene(seed))
+
+
 def test_an_endless_source_is_read_only_a_little_ahead_and_breaking_off_ends_the_threads(detector):
     taken = count()
     endless = (scene(next(taken)).pixels for _ in count())

@@ -17,6 +17,7 @@ from toolkit.cli import (
     pipeline,
     report,
     soak,
+    triton,
 )
 
 app = typer.Typer(
@@ -34,6 +35,7 @@ app.command("report")(report.command)
 app.command("soak")(soak.command)
 app.command("pipeline")(pipeline.command)
 app.command("detect")(detect.command)
+app.command("triton")(triton.command)
 app.command("doctor")(doctor.command)
 
 

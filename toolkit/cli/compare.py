@@ -1,19 +1,15 @@
-import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from toolkit.batches import DEFAULT_BATCHES
 from toolkit.cli import console, deployment, options
+from toolkit.cli.compared import finish
 from toolkit.cli.export import summary
 from toolkit.cli.reproduce import reproduce
-from toolkit.errors import BadInput, CheckFailed, Unavailable
-
-if TYPE_CHECKING:
-    from toolkit.measure.rows import Request
-    from toolkit.report.schema import Report
+from toolkit.errors import BadInput, Unavailable
 
 BACKENDS = options.BACKENDS
 
@@ -68,6 +64,11 @@ def command(
     json: options.Json = False,
     verbose: options.Verbose = False,
     modes: Annotated[str | None, Option(metavar="LIST", help="Any of plain,tuned. Default: both.")] = None,
+    ray: Annotated[
+        str | None,
+        Option(metavar="ADDRESS", help="Measure on each GPU type of a Ray cluster; local starts one."),
+    ] = None,
+    price: options.Prices = None,
 ) -> None:
     """Measure PyTorch, ONNX Runtime and TensorRT, cold and warm, and say which to deploy."""
     with console.explaining(verbose):
@@ -75,10 +76,8 @@ def command(
         from toolkit.accuracy.matching import MAX_MAP_DROP
         from toolkit.images import find_images
         from toolkit.measure.comparing import compare, refuse_foreign_report
-        from toolkit.measure.rows import Request, lacks
-        from toolkit.package import MANIFEST, REPORT, open_package
-        from toolkit.report.terminal import render
-        from toolkit.runtime.choice import resolve_device
+        from toolkit.measure.rows import Request
+        from toolkit.package import REPORT, existing_package
         from toolkit.sources.spec import short_name
 
         wanted = deployment.resolve(
@@ -107,23 +106,21 @@ def command(
         found = find_images(images)
         # Read now, so that a mistake in them does not wait for the export.
         truth = read_annotations(annotations, images, found) if annotations and images else None
-        where = resolve_device(options.choice("--device", device, options.DEVICES))
-        if asked and all(missing := [lacks(name, where) for name in asked]):
-            raise Unavailable(f"{' '.join(map(str, missing))} Choose other --backends, or another machine.")
-        if where == "cpu" and device.lower() == "auto":
-            console.log.warning(
-                "There is no GPU, so this compares on the CPU. A small --batch and --quick save time."
-            )
+        device, prices = options.choice("--device", device, options.DEVICES), options.prices(price)
+        if prices and ray is None:
+            raise BadInput("--price is for the GPU types of --ray. Add that, or give it to wtk report.")
+        where: Any = (
+            _local_device(device, asked) if ray is None else "cpu"
+        )  # a cluster's nodes settle their own
 
         export_options = (size, weights, head, resize, iou, mean, std, trust_pickle)
         report = None
         with console.progress_bar() as progress:
-            if (Path(target) / MANIFEST).exists():
+            if package := existing_package(Path(target)):
                 if any(option is not None and option is not False for option in export_options):
                     raise BadInput(
                         f"{target} is exported already. Drop the export options, or name the model."
                     )
-                package = open_package(Path(target))
                 wanted.refuse_other_size(package.manifest.canvas, package.folder)
                 path = (output or package.folder) / REPORT
             else:
@@ -157,50 +154,31 @@ def command(
                 pictures=pictures,
                 command=reproduce(context, package, wanted.batches or built),
             )
+            if ray is None:
+                saving = compare(package, request, path, progress)
+            else:
+                from toolkit.fleet.surveying import survey
+
+                saving = survey(package, request, ray, device, prices, path, progress)
             try:
-                for saved in compare(package, request, path, progress):
+                for saved in saving:
                     report = saved
             except KeyboardInterrupt:
                 if report is None:
                     raise
         assert report
-        page = _write_page(report, path)
-        if json:
-            print(report.model_dump_json())
-        else:
-            console.show(render(report))
-            if chosen := report.recommended:
-                console.show(f"toolkit.load runs {chosen.name} when this report is in the package.")
-            console.show((f"Page: {page}\n" if page else "") + f"Raw samples: {path}")
-        raise typer.Exit(_status(report, request))
+        raise typer.Exit(finish(report, request, path, json))
 
 
-def _write_page(report: "Report", beside: Path) -> Path | None:
-    from toolkit.report.overview import Overview
-    from toolkit.report.writing import PAGE, is_foreign_view, write_view
+def _local_device(device: str, asked: tuple[Any, ...]) -> Any:
+    from toolkit.measure.rows import lacks
+    from toolkit.runtime.choice import resolve_device
 
-    path = beside.with_name(PAGE)
-    if is_foreign_view(path):
-        command = shlex.join(["wtk", "report", str(beside), "-o", "NAME.html"])
-        console.log.warning("wtk did not make %s, so it wrote no page. Write one: %s", path, command)
-        return None
-    write_view(path, "html", Overview({"": report}))
-    return path
-
-
-def _status(report: "Report", request: "Request") -> int:
-    from toolkit.report.budgets import has_budgets
-    from toolkit.report.verdict import is_verified
-
-    if not report.complete:
-        console.log.info("Interrupted; the finished rows are saved.")
-        return console.INTERRUPTED
-    measured = [row for row in report.rows if row.status == "ok"]
-    all_wrong = not report.verdict.fastest and any(map(is_verified, measured))
-    over_budget = not report.verdict.recommended and (
-        report.verdict.nearest_miss or request.min_matched or has_budgets(request.budgets)
-    )
-    if all_wrong or (measured and over_budget) or any(row.status == "failed" for row in report.rows):
-        return CheckFailed.exit_status
-    absent = set(request.backends) - {row.backend for row in measured}
-    return Unavailable.exit_status if absent or not measured else 0
+    where = resolve_device(device)
+    if asked and all(missing := [lacks(name, where) for name in asked]):
+        raise Unavailable(f"{' '.join(map(str, missing))} Choose other --backends, or another machine.")
+    if where == "cpu" and device == "auto":
+        console.log.warning(
+            "There is no GPU, so this compares on the CPU. A small --batch and --quick save time."
+        )
+    return where

@@ -11,7 +11,7 @@ from typing import Any
 
 import typer
 
-from toolkit.errors import BadInput, WtkError, summarise
+from toolkit.errors import BadInput, Unavailable, WtkError, summarise
 from toolkit.progress import Progress
 
 log = logging.getLogger("toolkit")
@@ -66,6 +66,10 @@ def explaining(verbose: bool) -> Iterator[None]:
     except WtkError as error:
         log.error("%s", error, exc_info=verbose)
         raise typer.Exit(error.exit_status) from None
+    except ModuleNotFoundError as error:
+        remedy = "A serving install lacks it; run this where wtk is installed with its dependencies."
+        log.error("This needs %s, which is not installed. %s", error.name, remedy, exc_info=verbose)
+        raise typer.Exit(Unavailable.exit_status) from None
     except OSError as error:
         log.error("%s. Check the path, its permissions and the free space.", error, exc_info=verbose)
         raise typer.Exit(BadInput.exit_status) from None

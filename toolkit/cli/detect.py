@@ -17,7 +17,7 @@ def command(
     folder: running.Folder,
     images: Annotated[Path, Argument(metavar="IMAGES", help="A folder of images, or one image.")],
     output: Annotated[
-        Path | None, Option("--output", "-o", metavar="FILE", help=f"The results. Default: {DEFAULT_OUTPUT}.")
+        str | None, Option("--output", "-o", metavar="FILE", help=f"The results. Default: {DEFAULT_OUTPUT}.")
     ] = None,
     pictures: Annotated[Path | None, Option(metavar="DIR", help="Also draw each image's boxes here.")] = None,
     annotations: Annotated[
@@ -50,7 +50,9 @@ def command(
         sizes = [] if batch is None else [whole_number("--batch", batch, MAX_BATCH)]
         if json and output:
             raise BadInput("--json prints the results and -o saves them. Drop one.")
-        path = output / DEFAULT_OUTPUT if output and output.is_dir() else output or DEFAULT_OUTPUT
+        path = Path(output or ".")
+        if path.is_dir() or str(output).endswith("/"):
+            path /= DEFAULT_OUTPUT
         if not json:
             refuse_foreign_results(path)
         package = open_package(folder)
@@ -79,4 +81,4 @@ def command(
         (console.log.info if json else console.show)("\n".join(lines))
         if outcome.unread:
             console.log.warning("%d of %d images could not be read.", outcome.unread, len(work.images))
-            raise typer.Exit(CheckFailed.exit_status if strict else 0)
+        raise typer.Exit(CheckFailed.exit_status if outcome.undrawn or (strict and outcome.unread) else 0)

@@ -39,10 +39,11 @@ def command(
     max_map_drop: deployment.MaxMapDrop = None,
     json: options.Json = False,
     verbose: options.Verbose = False,
+    price: options.Prices = None,
 ) -> None:
     """Redraw saved reports, set them side by side, judge them by other budgets, or gate on a baseline."""
     with console.explaining(verbose):
-        from toolkit.report import gate, tables, terminal, writing
+        from toolkit.report import fleet, gate, tables, terminal, writing
         from toolkit.report.budgets import has_budgets
         from toolkit.report.overview import Overview
         from toolkit.report.reading import open_report
@@ -67,15 +68,23 @@ def command(
                     "budgets and --baseline are for the report.json of wtk compare."
                 )
             return _redraw(study, targets, kind, json)
-        reports = [_judged(file, wanted) for file in files]
-        labelled, gates = tables.label(reports, [str(file) for file in files]), None
+        opened = {file: open_report(file) for file in files}
+        parts = [(file, part) for file, report in opened.items() for part in fleet.split(report)]
+        reports = [_judged(file, part, wanted) for file, part in parts]
+        labelled, gates = tables.label(reports, [str(file) for file, _ in parts]), None
+        prices = fleet.match_prices(options.prices(price), list(labelled))
+        labelled = {label: fleet.priced(report, prices.get(label)) for label, report in labelled.items()}
         if baseline:
-            old = open_report(baseline)
-            gates = {label: gate.check(old, report, threshold) for label, report in labelled.items()}
+            old = fleet.split(open_report(baseline))
+            gates = {
+                label: gate.check(_counterpart(report, old, baseline), report, threshold)
+                for label, report in labelled.items()
+            }
         unlike = (
             text for other in reports[1:] for text in gate.differences(reports[0], other, hardware=False)
         )
-        overview = Overview(labelled, gates, list(dict.fromkeys(unlike)))
+        lost = (text for report in opened.values() for text in fleet.losses(report))
+        overview = Overview(labelled, gates, list(dict.fromkeys([*unlike, *lost])))
         for warning in dict.fromkeys(
             [*overview.warnings, *(w for g in (gates or {}).values() for w in g.warnings)]
         ):
@@ -112,11 +121,22 @@ def _redraw(study: "Study", targets: dict[Path, str], kind: str | None, json: bo
         console.show(terminal.render_sheet(sheet))
 
 
-def _judged(file: Path, wanted: deployment.Deployment) -> "Report":
-    from toolkit.report.assessing import rejudge
-    from toolkit.report.reading import open_report
+def _counterpart(report: "Report", baselines: list["Report"], file: Path) -> "Report":
+    """The part of a fleet's baseline that was measured on the same kind of machine."""
+    from toolkit.report.words import device
 
-    report = open_report(file)
+    same_type = [each for each in baselines if each.environment.gpu_type == report.environment.gpu_type]
+    found = same_type or [each for each in baselines if len(baselines) == 1 or device(each) == device(report)]
+    if not found:
+        raise BadInput(
+            f"{file} has no rows from {device(report)}. Give a --baseline that was measured on one."
+        )
+    return found[0]
+
+
+def _judged(file: Path, report: "Report", wanted: deployment.Deployment) -> "Report":
+    from toolkit.report.assessing import rejudge
+
     wanted.refuse_other_size(report.model.canvas, file)
     replayed, lacking = report.settings.traffic, set(wanted.batches or ()) - set(report.settings.batches)
     remedy = "Measure it with wtk compare --profile, or give only the budgets, as flags."
@@ -157,4 +177,4 @@ def _as_json(overview: "Overview") -> str:
         }
         for label, report in overview.reports.items()
     ]
-    return jsonlib.dumps({"reports": reports, "warnings": overview.warnings})
+    return jsonlib.dumps({"reports": reports, "warnings": overview.warnings, "purchase": overview.purchase})

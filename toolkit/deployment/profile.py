@@ -17,6 +17,8 @@ KEYS = (
     *("p99", "cold-start", "max-memory", "min-matched", "max-map-drop"),
 )
 
+FORMAT = 1
+
 Entry = tuple[str, str | Traffic]  # where it stands, for messages, and its value
 
 
@@ -43,8 +45,13 @@ def read_profile(name: str) -> dict[str, Entry]:
             f"{path} holds no settings. Write lines such as 'p99: 10ms', with a space after the colon."
         )
     entries: dict[str, Entry] = {}
-    for key_node, node in root.value:
+    # First, since a newer format's keys would be taken for misspellings.
+    for key_node, node in sorted(root.value, key=lambda pair: not _is_format(pair[0])):
         line = f"{path}, line {key_node.start_mark.line + 1}"
+        if _is_format(key_node):
+            if (stated := _text(line, node)) != str(FORMAT):
+                raise BadInput(f"{path} has format {stated}; this wtk reads {FORMAT}. Upgrade wtk.")
+            continue
         key = _key(line, _text(line, key_node))
         if key in entries:
             raise BadInput(f"{line}: {key} is given twice. Keep one.")
@@ -59,6 +66,10 @@ def read_profile(name: str) -> dict[str, Entry]:
         else:
             entries[key] = where, str(path.parent / Path(_text(where, node)).expanduser())
     return entries
+
+
+def _is_format(key: yaml.Node) -> bool:
+    return str(key.value).strip().lower() == "format"
 
 
 def as_traffic(where: str, value: str | Traffic) -> Traffic:

@@ -1,5 +1,6 @@
 """Streaming a folder's images through a detector, into results and pictures."""
 
+import logging
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from toolkit.runtime.detections import Detections
 from toolkit.runtime.detector import Detector
 from toolkit.threads import ahead
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -28,6 +31,7 @@ class Plan:
 class Outcome:
     boxes: int
     unread: int
+    undrawn: int
     seconds: float
 
 
@@ -41,8 +45,8 @@ def plan(package: Package, source: Path, annotations: Path | None, drawn: Path |
     if not source.exists():
         raise BadInput(f"{source} does not exist. Give an image or a folder of images.")
     folder, images = (source, find_images(source)) if source.is_dir() else (source.parent, [source])
-    if drawn and folder.resolve() in drawn.resolve().parents:
-        images = [image for image in images if not pictures.is_drawn(image)] or images
+    # An earlier run's pictures are no input, unless they are all that there is.
+    images = [image for image in images if not pictures.is_drawn(image)] or images
     names = [image.relative_to(folder) for image in images]
     numbering = results.number(images, folder, package.manifest.labels, annotations)
     return Plan(folder, images, numbering, pictures.plan_pictures(names, drawn) if drawn else ())
@@ -51,12 +55,16 @@ def plan(package: Package, source: Path, annotations: Path | None, drawn: Path |
 def detect(
     detector: Detector, work: Plan, file: BinaryIO, threshold: float, workers: int, progress: Progress
 ) -> Outcome:
-    started, unread = time.monotonic(), 0
+    started, unread, undrawn = time.monotonic(), 0, []
 
     def drawn(item: tuple[int, Detections]) -> tuple[int, Detections]:
         place, found = item
         if not found.error:
-            pictures.draw(work.images[place], found, detector.labels, work.pictures[place])
+            try:
+                pictures.draw(work.images[place], found, detector.labels, work.pictures[place])
+            except (OSError, BadInput) as error:
+                log.warning("%s could not be drawn: %s", work.pictures[place], error)
+                undrawn.append(place)
         return item
 
     def entries() -> Iterator[dict[str, Any]]:
@@ -74,4 +82,4 @@ def detect(
     boxes = results.write_entries(file, entries())
     if unread == len(work.images):
         raise BadInput("No image could be read, so there are no results. The warnings above say why.")
-    return Outcome(boxes, unread, time.monotonic() - started)
+    return Outcome(boxes, unread, len(undrawn), time.monotonic() - started)

@@ -3,8 +3,10 @@
 import colorsys
 import functools
 import io
+import os
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -33,16 +35,17 @@ def plan_pictures(names: Sequence[Path], folder: Path) -> list[Path]:
     if count > 1:
         raise BadInput(f"Two images would both be drawn to {first}. Rename one of them.")
     for path in paths:
-        if (path.exists() or path.is_symlink()) and not is_drawn(path):
+        if os.path.lexists(path) and not is_drawn(path):
             raise BadInput(f"{path} exists and wtk did not draw it. Give --pictures another folder.")
     return paths
 
 
 def is_drawn(path: Path) -> bool:
-    if path.is_symlink() or not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return _MARK in file.read(100)
+    with suppress(OSError):
+        if path.suffix == ".jpg" and path.is_file() and not path.is_symlink():
+            with path.open("rb") as file:
+                return _MARK in file.read(100)
+    return False
 
 
 def draw(source: Path, found: Detections, labels: Sequence[str], target: Path) -> None:

@@ -1,6 +1,7 @@
 """The facts of this machine, and a trial of each backend under the user's own settings."""
 
 import os
+import re
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
@@ -83,7 +84,8 @@ def _try(backend: BackendName, device: Device, folder: Path, patience_s: float, 
 def _shareable(text: str) -> str:
     """Without the user's name, for a bug report."""
     home = os.path.expanduser("~")  # noqa: PTH111 (Path.home raises where there is none)
-    return (text.replace(f"{home}/", "~/") if len(home) > 1 else text).encode(errors="replace").decode()
+    short = re.sub(rf"(?<![\w/]){re.escape(home)}(?![\w-])", "~", text) if len(home) > 1 else text
+    return short.encode(errors="replace").decode()
 
 
 def _cache_folder() -> Path:

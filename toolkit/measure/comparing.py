@@ -37,6 +37,7 @@ from toolkit.report.schema import (
     Settings,
     Verdict,
 )
+from toolkit.report.words import outcome
 from toolkit.runtime.choice import refuse_unbatched, report_mismatch
 from toolkit.runtime.cuda import probe
 from toolkit.workers import WorkerFailed, run_worker
@@ -71,13 +72,14 @@ def compare(package: Package, request: Request, path: Path, progress: Progress =
     for precision in request.precisions or package.manifest.graphs:
         package.onnx(precision)
     planned = plan_rows(package, request)
-    todo = [key for key, reason in planned.items() if reason is None]
+    settled = {row.key: row for row in request.settled}
+    todo = [key for key, reason in planned.items() if reason is None and key not in settled]
     if not todo:
         raise Unavailable(f"No row can run. {' '.join(dict.fromkeys(map(str, planned.values())))}")
     rows = {
         key: Row(**dict(key), status="skipped", reason=reason or _UNFINISHED)
         for key, reason in planned.items()
-    }
+    } | settled
     images = tuple(str(image.resolve()) for image in find_images(request.images))
     truth = GroundTruth(request.annotations, package.manifest) if request.annotations else None
     earlier = _earlier_verdict(path, package, request)
@@ -167,7 +169,7 @@ def _row(run: _Run, key: RowKey, title: str) -> Row:
         row = Row(
             **dict(key), status="skipped" if isinstance(error, Unavailable) else "failed", reason=str(error)
         )
-    log.info("%s: %s", title, f"{row.rotation.mean_ms:,.2f} ms a call" if row.rotation else row.status)
+    log.info("%s: %s", title, outcome(row))
     return row
 
 

@@ -10,15 +10,33 @@ import numpy as np
 
 from toolkit.accuracy.matching import Result
 from toolkit.accuracy.reference import random_inputs
+from toolkit.errors import BadInput
 from toolkit.files import sha256
+from toolkit.images import read_image
 from toolkit.manifest import Manifest
+from toolkit.progress import Progress
 from toolkit.runtime.detections import Detections
 from toolkit.runtime.detector import prepare_input
+from toolkit.threads import ahead, default_workers
 
 
 def items(manifest: Manifest, paths: Sequence[str]) -> Sequence[Any]:
     """What the rows' results are compared on."""
     return paths if manifest.canvas else list(random_inputs(manifest.input, len(paths)))
+
+
+def readable(images: Sequence[Path], progress: Progress) -> tuple[dict[str, int], tuple[str, ...]]:
+    """The pixels of each readable file, and the errors of the rest. It also fills the page cache."""
+    pixels, errors, threads = {}, [], default_workers()
+    for done, future in enumerate(ahead(lambda path: read_image(path).size // 3, images, threads, threads)):
+        progress("reading the images", done / len(images))
+        try:
+            pixels[str(images[done].resolve())] = future.result()
+        except BadInput as error:
+            errors.append(str(error).encode(errors="replace").decode())
+    if not pixels:
+        raise BadInput(f"No image could be read. {errors[0]}")
+    return pixels, tuple(errors)
 
 
 def write_pool(path: Path, manifest: Manifest, paths: Sequence[str], count: int) -> str:

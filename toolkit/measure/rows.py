@@ -11,7 +11,7 @@ from toolkit.accuracy.matching import MAX_MAP_DROP, THRESHOLD
 from toolkit.deployment.traffic import Traffic
 from toolkit.manifest import Demand, Mode, Precision
 from toolkit.package import Package
-from toolkit.report.schema import Budgets, RowKey
+from toolkit.report.schema import Budgets, Row, RowKey
 from toolkit.runtime import trt_library
 from toolkit.runtime.backend import BackendName, Device
 from toolkit.runtime.choice import PACKAGES, is_installed
@@ -41,6 +41,7 @@ class Request:
     pictures: int = PICTURES
     command: str | None = None
     modes: Sequence[Mode] = ()
+    settled: Sequence[Row] = ()  # rows that stand as they are, from a machine that was lost
 
 
 def lacks(backend: BackendName, device: Device) -> str | None:

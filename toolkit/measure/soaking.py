@@ -1,5 +1,6 @@
 """`wtk soak`: a worker makes the calls, and this process watches it and keeps the samples."""
 
+import logging
 import tempfile
 import time
 from collections.abc import Sequence
@@ -19,6 +20,8 @@ from toolkit.progress import Progress
 from toolkit.report.soak.schema import Idle, Sample, Soak
 from toolkit.report.studies import save_study
 from toolkit.report.words import clock, number
+
+log = logging.getLogger(__name__)
 
 _SAVE_EVERY_S = 60
 _BARS = "\u2581\u2582\u2583\u2584\u2585\u2586\u2587\u2588"
@@ -46,8 +49,11 @@ def soak(plan: Plan, load: Load, progress: Progress) -> Soak:
     gpu = study.environment.gpu if plan.row.device == "cuda" else None
     watch = _Watch(study, Sensors(gpu.uuid if gpu else None), plan.path, progress)
     with tempfile.TemporaryDirectory(prefix="wtk-") as scratch:
-        pool, images = Path(scratch, "pool.npy"), find_images(plan.images)[: plan.batches[-1]]
-        inputs.write_pool(pool, package.manifest, list(map(str, images)), plan.batches[-1])
+        pool = Path(scratch, "pool.npy")
+        images, errors = inputs.readable(find_images(plan.images)[: plan.batches[-1] + 16], progress)
+        for error in errors:
+            log.warning("%s", error)
+        inputs.write_pool(pool, package.manifest, list(images), plan.batches[-1])
         job = SoakJob(
             **plan.job, pool=pool, duration_s=load.duration_s, gaps_s=load.gaps_s, gpu_uuid=gpu and gpu.uuid
         )

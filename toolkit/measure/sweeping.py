@@ -1,18 +1,16 @@
 """`wtk pipeline`: choose the files, and collect what the worker times."""
 
-from collections.abc import Sequence
-from pathlib import Path
 from statistics import median
 from typing import Any
 
 from toolkit.errors import BadInput
-from toolkit.images import find_images, read_image
+from toolkit.images import find_images
 from toolkit.measure.environment import describe_run
+from toolkit.measure.inputs import readable
 from toolkit.measure.studying import Plan, run_study
 from toolkit.measure.sweep_worker import SweepJob
 from toolkit.progress import Progress
 from toolkit.report.pipeline.schema import Cell, Pass, Sweep
-from toolkit.threads import ahead, default_workers
 
 MOST_IMAGES = 500
 MOST_CELLS = 256
@@ -27,7 +25,7 @@ def sweep(plan: Plan, workers: tuple[int, ...], quick: bool, progress: Progress)
             "List fewer, as in 1,2,4,8."
         )
     found = find_images(plan.images)
-    pixels, unreadable = _read(found[:: -(-len(found) // MOST_IMAGES)], progress)
+    pixels, unreadable = readable(found[:: -(-len(found) // MOST_IMAGES)], progress)
     study = Sweep(
         **describe_run(plan.package),
         row=plan.row,
@@ -40,20 +38,6 @@ def sweep(plan: Plan, workers: tuple[int, ...], quick: bool, progress: Progress)
     )
     job = SweepJob(**plan.job, images=tuple(pixels), workers=workers, quick=quick)
     return run_study("toolkit.measure.sweep_worker:sweep_row", job, plan, _Grid(study), progress)
-
-
-def _read(images: Sequence[Path], progress: Progress) -> tuple[dict[str, int], tuple[str, ...]]:
-    """The pixels of each readable file, and the errors of the rest. It also fills the page cache."""
-    pixels, errors, threads = {}, [], default_workers()
-    for done, future in enumerate(ahead(lambda path: read_image(path).size // 3, images, threads, threads)):
-        progress("reading the images", done / len(images))
-        try:
-            pixels[str(images[done].resolve())] = future.result()
-        except BadInput as error:
-            errors.append(str(error).encode(errors="replace").decode())
-    if not pixels:
-        raise BadInput(f"No image could be read. {errors[0]}")
-    return pixels, tuple(errors)
 
 
 class _Grid:

@@ -26,6 +26,7 @@ def _sheet(sheet: Sheet) -> Iterator[str]:
 
 def _overview(overview: Overview) -> list[str]:
     blocks = [f"**Warning:** {_text(warning)}" for warning in overview.warnings]
+    blocks += [f"**{_text(overview.purchase)}**"] if overview.purchase else []
     if len(overview.reports) > 1:
         blocks.append("# Side by side")
         blocks += [block for table in tables.side_by_side(overview.reports) for block in _table(table)]

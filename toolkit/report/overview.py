@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from toolkit.report import fleet
 from toolkit.report.gate import Gate
 from toolkit.report.schema import Report
 from toolkit.report.words import heading, subject
@@ -13,6 +14,14 @@ class Overview:
     reports: Mapping[str, Report]  # by a label that tells them apart
     gates: Mapping[str, Gate] | None = None  # by the same labels
     warnings: Sequence[str] = ()
+
+    @property
+    def purchase(self) -> str | None:
+        """Which machine to buy, where that is the question."""
+        machines = [report.environment for report in self.reports.values()]
+        asked = any(machine.gpu_type or machine.dollars_per_hour for machine in machines)
+        done = all(report.complete for report in self.reports.values())
+        return fleet.purchase(self.reports) if asked and done else None
 
     def title(self, label: str) -> str:
         report = self.reports[label]

@@ -2,15 +2,13 @@
 
 from toolkit.report import tables, words
 from toolkit.report.overview import Overview
-from toolkit.report.sheet import Sheet
+from toolkit.report.sheet import NARROW, WIDE, Sheet
 
 MARK = '<meta name="generator" content="wtk">'
 
 
 def render(overview: Overview | Sheet) -> str:
     import jinja2
-
-    from toolkit.report import charts, plotting
 
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("toolkit.report"),
@@ -20,6 +18,10 @@ def render(overview: Overview | Sheet) -> str:
         lstrip_blocks=True,
     )
     if isinstance(overview, Sheet):
-        return environment.get_template("sheet.html").render(sheet=overview, plotting=plotting)
+        return environment.get_template("sheet.html").render(sheet=overview, widths=(WIDE, NARROW))
+    from toolkit.report import charts
+
     template = environment.get_template("page.html")
-    return template.render(overview=overview, charts=charts, plotting=plotting, tables=tables, words=words)
+    return template.render(
+        overview=overview, charts=charts, widths=(WIDE, NARROW), tables=tables, words=words
+    )

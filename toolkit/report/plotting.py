@@ -13,8 +13,6 @@ from matplotlib.figure import Figure
 
 Subject = TypeVar("Subject")
 
-WIDE, NARROW = 720, 280  # points
-
 INK, MUTED, RED = "#1c2430", "#5b6675", "#b3261e"
 _STYLE: Any = {
     "svg.fonttype": "none",

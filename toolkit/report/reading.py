@@ -4,27 +4,30 @@ from pathlib import Path
 
 from toolkit.errors import BadInput
 from toolkit.package import REPORT, parse_own_json, read_own_json
+from toolkit.report import fleet
 from toolkit.report.assessing import assess
 from toolkit.report.schema import FORMAT, Report, Row
 
 MAX_MEGABYTES = 512
+_KNOWN = "a report.json that wtk compare wrote, or a soak.json, pipeline.json or doctor.json"
 
 
 def open_report(path: Path) -> Report:
     """From a file or the folder that holds it. The verdict and findings are derived afresh."""
     path = path / REPORT if path.is_dir() else path
     if not path.exists():
-        raise BadInput(f"{path} does not exist. Check the path, or make a report with wtk compare.")
+        raise BadInput(f"{path} does not exist. Name {_KNOWN}.")
     if path.stat().st_size > MAX_MEGABYTES << 20:
         raise BadInput(f"{path} is over the limit of {MAX_MEGABYTES} MB. Name a report.json of wtk compare.")
     content = read_own_json(path)
-    if content is None or "rows" not in content:
-        raise BadInput(f"{path} is not a report, or is cut short. Name a report.json that wtk compare wrote.")
+    if content is None or (content.get("format") == FORMAT and "rows" not in content):
+        raise BadInput(f"{path} is not a report, or is cut short. Name {_KNOWN}.")
     remedy = "Copy it again, or run wtk compare again."
     report = parse_own_json(path, content, Report, FORMAT, remedy)
     if broken := next((row for row in report.measured if not _is_whole(row, report)), None):
         raise BadInput(f"{path} is damaged: the samples of {broken.name} are incomplete. {remedy}")
-    return assess(report)
+    parts = [assess(part) for part in fleet.split(report)]
+    return fleet.merge(parts, fleet.failures(report), report.complete) if report.machines else parts[0]
 
 
 def _is_whole(row: Row, report: Report) -> bool:

@@ -5,8 +5,9 @@ from typing import Annotated, Literal
 from pydantic import Field, StringConstraints
 
 from toolkit.manifest import Canvas, Cold, Gpu, Head, Mode, Precision, Record
+from toolkit.package import REPORT_FORMAT
 
-FORMAT = 1
+FORMAT = REPORT_FORMAT
 
 Interval = tuple[float, float]  # 95% confidence
 Budget = Literal["p99", "cold-start", "max-memory", "min-matched", "max-map-drop"]
@@ -100,6 +101,8 @@ class Row(RowKey):
     replay: Replay | None = None
     cpu_operators: dict[str, int] = Field(default_factory=dict)  # nodes that a GPU row left on the CPU
     neighbours: Neighbours | None = None
+    machine: str | None = None  # in a fleet's report, the GPU type that it ran on
+    dollars_per_million: float | None = None  # images, at its best size for the budgets
 
 
 class Environment(Record):
@@ -110,6 +113,8 @@ class Environment(Record):
     gpu: Gpu | None
     driver: str | None
     versions: dict[str, str]
+    gpu_type: str | None = None  # as Ray names it
+    dollars_per_hour: float | None = None
 
 
 class Model(Record):
@@ -201,6 +206,19 @@ class Picture(Record):
     found: tuple[Box, ...]
 
 
+class Machine(Record):
+    """One GPU type's part of a fleet's report, apart from its rows."""
+
+    name: str
+    complete: bool = True
+    failure: str | None = None  # why it has no rows
+    environment: Environment | None = None
+    inputs: Inputs | None = None
+    verdict: Verdict = Verdict()
+    findings: tuple[Finding, ...] = ()
+    pictures: tuple[Picture, ...] = ()
+
+
 class Study(Record):
     """What the files of `wtk soak`, `wtk pipeline` and `wtk doctor` share."""
 
@@ -239,6 +257,8 @@ class Report(Record):
     findings: tuple[Finding, ...] = ()
     pictures: tuple[Picture, ...] = ()
     command: str | None = None
+    machines: tuple[Machine, ...] = ()  # a fleet's; the environment and the verdict are then the best one's
+    purchase: str | None = None  # which of them to buy, in a sentence
 
     @property
     def measured(self) -> list[Row]:

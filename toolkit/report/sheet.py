@@ -7,6 +7,8 @@ from typing import Any
 from toolkit.report import tables
 from toolkit.report.schema import Study
 
+WIDE, NARROW = 720, 280  # a chart's two widths, in points
+
 
 @dataclass(frozen=True)
 class Chart:

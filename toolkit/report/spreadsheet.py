@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from toolkit.report import words
+from toolkit.report.fleet import per_million
 from toolkit.report.overview import Overview
 from toolkit.report.schema import Report, Row
 
@@ -21,7 +22,7 @@ COLUMNS = (
         "rotation_mean_ms",
     ),
     *("traffic_mean_ms", "traffic_p99_ms", "restart_s", "empty_caches_s", "gpu_memory_mb", "matched", "map"),
-    "reason",
+    *("reason", "dollars_per_million"),
 )
 MARK = ",".join(COLUMNS[:9])
 
@@ -70,6 +71,7 @@ def _lines(report: Report, row: Row) -> Iterator[dict[str, Any]]:
             "p50_ms": times.p50_ms,
             "p99_ms": times.p99_ms if times.p99_interval_ms else None,
             "images_per_s": times.images_per_s,
+            "dollars_per_million": per_million(report, times.images_per_s),
             "gpu_only_ms": times.device_p50_ms,
             "slowest_first_call_ms": max(times.first_calls_ms),
         }

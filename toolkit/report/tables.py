@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from toolkit.batches import format_batches
 from toolkit.deployment.traffic import describe_mix
 from toolkit.report import words
-from toolkit.report.budgets import merit, options
+from toolkit.report.fleet import best_option, cost
 from toolkit.report.schema import BatchTimes, Environment, Replay, Report, Row
 from toolkit.report.verdict import inaccuracy, pace
 from toolkit.report.words import NONE, number
@@ -29,7 +29,7 @@ def p99(timing: BatchTimes | Replay) -> str:
 def speed(report: Report) -> Table:
     sizes, rows = report.settings.batches, []
     for row in report.measured:
-        best = min(options(row, report.settings), key=merit)
+        best = best_option(report, row)
         times = row.batches[sizes.index(best.batch)]
         rows.append(
             [
@@ -153,7 +153,7 @@ def environment(report: Report) -> dict[str, str]:
 
 def label(reports: Sequence[Report], files: Sequence[str]) -> dict[str, Report]:
     """Reports by their device, with the file where that does not tell them apart."""
-    devices = [words.device(report).removeprefix("the ") for report in reports]
+    devices = [each.environment.gpu_type or words.device(each).removeprefix("the ") for each in reports]
     counts = Counter(devices)
     return {
         device if counts[device] == 1 else f"{file}: {device}": report
@@ -162,14 +162,27 @@ def label(reports: Sequence[Report], files: Sequence[str]) -> dict[str, Report]:
 
 
 def side_by_side(reports: Mapping[str, Report]) -> list[Table]:
+    has_prices = any(report.environment.dollars_per_hour for report in reports.values())
+
     def chosen(report: Report) -> list[str]:
         verdict = report.verdict
         row = next((row for row in report.measured if row.key == report.recommended), None)
+        price = [
+            words.dollars(report.environment.dollars_per_hour),
+            words.dollars(cost(report, row) if row else None),
+        ]
         if row is None:
-            return ["none", NONE, NONE, NONE, NONE]
+            return ["none", NONE, NONE, NONE, NONE, *price * has_prices]
         timing = row.replay or next(times for times in row.batches if times.batch == verdict.batch)
         restart = number(row.cold.ready_s if row.cold else None)
-        return [row.name, str(verdict.batch), number(timing.images_per_s), p99(timing), restart]
+        return [
+            row.name,
+            str(verdict.batch),
+            number(timing.images_per_s),
+            p99(timing),
+            restart,
+            *price * has_prices,
+        ]
 
     on_traffic = all(each.settings.traffic for each in reports.values())
     means = [
@@ -186,7 +199,15 @@ def side_by_side(reports: Mapping[str, Report]) -> list[Table]:
     return [
         Table(
             "What to deploy on each",
-            ["Report", "Row", "Batch", "Images/s", "p99, ms", "Restart, s"],
+            [
+                "Report",
+                "Row",
+                "Batch",
+                "Images/s",
+                "p99, ms",
+                "Restart, s",
+                *["An hour", "A million images"] * has_prices,
+            ],
             [[name, *chosen(report)] for name, report in reports.items()],
         ),
         Table(

@@ -33,9 +33,13 @@ def render_overview(overview: Overview, brief: bool = False) -> RenderableType:
         sections += map(_plain_table, tables.side_by_side(overview.reports))
     for label, report in overview.reports.items():
         title = Text(overview.title(label), "bold")
-        sections += [iter([title, *_verdict(report)])] if several or brief else _sections(report)
+        sections += (
+            [chain([title], _failures(report), _verdict(report))] if several or brief else _sections(report)
+        )
         if overview.gates:
             sections.append(_gate(overview.gates[label]))
+    if overview.purchase:
+        sections.append(iter([Text(overview.purchase, "bold")]))
     return _spaced(sections)
 
 
@@ -176,6 +180,12 @@ def _remarks(report: Report) -> Iterator[RenderableType]:
     for (kind, text), rows in tables.remarks(report).items():
         yield Text.assemble((kind, "bold red" if kind == "Failed" else "bold yellow"), f": {names(rows)}")
         yield _item(text)
+
+
+def _failures(report: Report) -> Iterator[RenderableType]:
+    return _remarks(
+        report.model_copy(update={"rows": [row for row in report.rows if row.status == "failed"]})
+    )
 
 
 def _finding(finding: Finding) -> Iterator[RenderableType]:

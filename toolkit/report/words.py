@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from toolkit.manifest import Cold
-from toolkit.report.schema import Report, RowKey, RowStudy
+from toolkit.report.schema import Report, Row, RowKey, RowStudy
 
 NONE = "-"
 
@@ -18,6 +18,10 @@ def times(ratio: float) -> str:
     return f"{ratio:,.0f}" if ratio >= 10 else f"{ratio:.1f}"
 
 
+def dollars(amount: float | None) -> str:
+    return NONE if amount is None else f"${amount:,.2f}" if amount >= 1 else f"${amount:#.3g}"
+
+
 def clock(seconds: float) -> str:
     """A time into a run, as 1:30 or 2:01:30."""
     minutes, second = divmod(round(seconds), 60)
@@ -30,6 +34,10 @@ def counted(count: int, noun: str, ending: str = "s") -> str:
 
 def names(rows: Iterable[RowKey]) -> str:
     return ", ".join(row.name for row in rows)
+
+
+def outcome(row: Row) -> str:
+    return f"{row.rotation.mean_ms:,.2f} ms a call" if row.rotation else row.status
 
 
 def subject(report: Report | RowStudy) -> str:

@@ -8,7 +8,7 @@ from typing import Any, get_args
 from toolkit.batches import DEFAULT_BATCHES, MAX_BATCH
 from toolkit.errors import BadInput
 from toolkit.manifest import Precision
-from toolkit.package import REPORT, Package, read_own_json
+from toolkit.package import REPORT, REPORT_FORMAT, Package, read_own_json
 from toolkit.runtime import trt_library
 from toolkit.runtime.backend import BackendName, Device
 from toolkit.runtime.cuda import probe, require_gpu
@@ -100,7 +100,18 @@ def _one_of(name: str, value: Any, allowed: tuple) -> None:
 def _verdict(package: Package, device: Device) -> dict[str, Any]:
     """The report's, if it is about these graphs on this kind of device."""
     report = read_own_json(package.folder / REPORT)
-    if not report or not report.get("verdict", {}).get("ranking"):
+    if report and report.get("format", REPORT_FORMAT) != REPORT_FORMAT:
+        path, found = package.folder / REPORT, report.get("format")
+        log.warning(
+            "Ignoring %s, which has format %s; this wtk reads %d. Upgrade wtk.", path, found, REPORT_FORMAT
+        )
+        return {}
+    if not report:
+        return {}
+    # A fleet's report has a verdict for each kind of machine.
+    views = ({**report, **machine} for machine in report.get("machines", ()) if machine["environment"])
+    report = next((view for view in views if not report_mismatch(view, package, device)), report)
+    if not report.get("verdict", {}).get("ranking"):
         return {}
     if cause := report_mismatch(report, package, device):
         log.warning("Ignoring the verdict in %s, which was measured on %s.", package.folder / REPORT, cause)

@@ -39,7 +39,14 @@ def load(
     """
     opened = open_package(Path(package))
     choice = choose(opened, backend, precision, device, max_batch)
-    detector = warm_detector(open_backend(opened, choice), opened, choice)
+    try:
+        runner = open_backend(opened, choice)
+    except BadInput:
+        # Another command may have replaced the files since the manifest was read.
+        if open_package(opened.folder) == opened:
+            raise
+        return load(package, backend, precision=precision, device=device, max_batch=max_batch)
+    detector = warm_detector(runner, opened, choice)
     for note in detector.notes:
         log.warning("%s", note)
     return detector

@@ -1,5 +1,6 @@
 """`Detector.stream`: threads decode the next batches while this one runs."""
 
+import functools
 import logging
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from toolkit.errors import BadInput
-from toolkit.images import ImageLike, Placement
+from toolkit.images import ImageLike, Placement, detached
 from toolkit.runtime.detections import unread
 from toolkit.threads import ahead
 
@@ -33,7 +34,9 @@ class Results(Iterator[Any]):
         # A cell of its own: a generator that held `self` would outlive a loop that breaks off.
         self._waited = [0.0]
         # Enough ahead that every worker stays busy while a batch runs and the next one waits.
-        futures = ahead(prepare, images, workers, 2 * (batch + workers))
+        futures = ahead(
+            functools.partial(_prepare, prepare), map(detached, images), workers, 2 * (batch + workers)
+        )
         self._results = _results(_batches(futures, batch, self._waited), run)
 
     @property
@@ -47,6 +50,12 @@ class Results(Iterator[Any]):
     def close(self) -> None:
         """Stop decoding. Dropping the last reference does the same."""
         self._results.close()
+
+
+def _prepare(prepare: Callable[[ImageLike], Prepared], image: ImageLike | BadInput) -> Prepared:
+    if isinstance(image, BadInput):
+        raise image
+    return prepare(image)
 
 
 def _results(

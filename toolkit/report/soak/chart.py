@@ -6,7 +6,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, MultipleLocator
 
-from toolkit.report.plotting import INK, MUTED, NARROW, RED, as_svg
+from toolkit.report.plotting import INK, MUTED, RED, as_svg
+from toolkit.report.sheet import NARROW
 from toolkit.report.soak.findings import MOST_SHOWN
 from toolkit.report.soak.schema import Soak, series
 from toolkit.report.words import clock

@@ -66,7 +66,7 @@ def _drop_finding(soak: Soak, drop: Drop, found: list[causes.Cause], where: str 
     else:
         ending = (
             f"had come back only to {number(last)} by the end"
-            if last > 1.2 * drop.lowest
+            if last > drop.lowest + (drop.held - drop.lowest) / 4
             else "did not recover"
         )
     evidence = [
@@ -93,15 +93,37 @@ def _drop_finding(soak: Soak, drop: Drop, found: list[causes.Cause], where: str 
     )
 
 
-def _leaks(soak: Soak) -> Iterator[Finding]:
+def _memories(soak: Soak) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    """Each kind of memory that was read: its name, the times and the sizes."""
     watched = {"Host memory": "host_memory_mb", "GPU memory": "gpu_memory_mb"}
     if np.isnan(series(soak.samples, "gpu_memory_mb")).all():
         watched["The whole GPU's memory in use"] = "gpu_used_mb"
     for name, reading in watched.items():
         sizes = series(soak.samples, reading)
+        if (read := ~np.isnan(sizes)).any():
+            yield name, series(soak.samples, "at_s")[read], sizes[read]
+
+
+def _memory_summary(soak: Soak) -> str:
+    if any(finding.kind == "leak" for finding in soak.findings):
+        return "Memory grew."
+    rises = {}
+    for name, _, sizes in _memories(soak):
+        if tenth := len(sizes) // 10:
+            rises[name] = sizes[-tenth:].min() - sizes[: 2 * tenth].max()
+    risen = [
+        f"{name} rose by {rise:,.0f} MB, though not steadily."
+        for name, rise in rises.items()
+        if rise >= LEAK_MB
+    ]
+    return " ".join(risen) or "Memory did not grow." * bool(rises)
+
+
+def _leaks(soak: Soak) -> Iterator[Finding]:
+    for name, moments, sizes in _memories(soak):
         if (start := levels.find_growth(sizes, LEAK_MB)) is not None:
-            began = soak.samples[start].at_s
-            hourly = 3600 * np.polyfit(series(soak.samples, "at_s")[start:], sizes[start:], 1)[0]
+            began = moments[start]
+            hourly = 3600 * np.polyfit(moments[start:], sizes[start:], 1)[0]
             hourly = float(f"{hourly:.2g}")
             yield _finding(
                 soak,
@@ -176,13 +198,13 @@ def _summary(soak: Soak) -> str:
     if len(soak.samples) < levels.ENOUGH:
         few = f"{counted(len(soak.samples), 'sample')}, and finding a drop takes {levels.ENOUGH}"
         return f"{opening}Too short to judge: {few}. Soak for longer, or with fewer sizes."
-    leaks = any(finding.kind == "leak" for finding in soak.findings)
-    memory = (
-        "Memory grew." if leaks else "Memory did not grow." if len(soak.samples) >= 3 * levels.ENOUGH else ""
-    )
+    memory = _memory_summary(soak)
     if not soak.drops:
-        rate = number(typical(series(soak.samples, "images_per_s")))
-        return f"{opening}Throughput held at {rate} images/s for {ran}. {memory}".strip()
+        low, usual, high = np.percentile(series(soak.samples, "images_per_s"), [5, 50, 95])
+        held = f"Throughput held at {number(usual)} images/s for {ran}."
+        if low < 0.8 * high:
+            held = f"No drop stands out in {ran}, but images/s ranged from {number(low)} to {number(high)}."
+        return f"{opening}{held} {memory}".strip()
     worst = max(soak.drops, key=lambda drop: drop.share)
     side = "beyond" if worst.share > soak.max_drop else "within"
     among = f" That is the deepest of {len(soak.drops)} drops." * (len(soak.drops) > 1)

@@ -1,6 +1,6 @@
 """The falls in a noisy series of rates, and the growth in a series of sizes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 
 import numpy as np
@@ -67,6 +67,24 @@ def _partition(values: np.ndarray, price: float) -> tuple[list[int], list[bool]]
 
 def find_falls(rates: np.ndarray, notice: float) -> list[Fall]:
     """Where the rates lay more than `notice`, and more than noise, below what they had held."""
+    falls, width = _falls(rates, notice), len(rates) // 20
+    if width < 3:
+        return falls
+    # A rate that begins to swing, as a throttling GPU's does, looks like noise until it is averaged.
+    means = rates[: len(rates) // width * width].reshape(-1, width).mean(axis=1)
+    for coarse in _falls(means, notice):
+        start, end = coarse.start * width, coarse.end * width if coarse.end else None
+        if any(fall.start < (end or len(rates)) and (fall.end or len(rates)) > start for fall in falls):
+            continue
+        near = max(1, start - width)
+        low = np.flatnonzero(rates[near : start + width] < coarse.lowest)
+        start = near + int(low[0]) if coarse.sudden and len(low) else start
+        bottom = slice(coarse.bottom.start * width, coarse.bottom.stop * width)
+        falls.append(replace(coarse, start=start, bottom=bottom, end=end))
+    return sorted(falls, key=lambda fall: fall.start)
+
+
+def _falls(rates: np.ndarray, notice: float) -> list[Fall]:
     if len(rates) < ENOUGH:
         return []
     fitted, sigma = fit(rates), noise(np.log(rates))
@@ -132,15 +150,15 @@ def _describe(
 
 def find_growth(sizes: np.ndarray, least: float) -> int | None:
     """Where a rise of `least` or more began that had not stopped by the end. Warming up is not one."""
-    warm = len(sizes) // 10
-    if len(sizes) - warm < 2 * ENOUGH or np.isnan(sizes).any():
-        return None
-    # The floor of each stretch: what a collector frees again is no leak.
-    floors = np.array([part.min() for part in np.array_split(sizes[warm:], ENOUGH)])
-    rise = floors[-1] - floors[0]
-    rising = np.diff(floors) >= rise / 25
-    jitter = np.median(np.abs(np.diff(sizes)))
-    if rise < max(least, 4 * jitter) or rising.sum() < 3 or not rising[-2:].any():
-        return None
-    start = int(np.flatnonzero(sizes <= floors[0] + rise / 50)[-1])
-    return 0 if start <= warm + len(sizes) // 25 else start
+    # The later stretches too, for a leak that starts late.
+    for skipped in (len(sizes) // 10, len(sizes) // 2, 3 * len(sizes) // 4, 9 * len(sizes) // 10):
+        if len(part := sizes[skipped:]) < 2 * ENOUGH:
+            break
+        # The floor of each stretch: what a collector frees again is no leak.
+        floors = np.array([each.min() for each in np.array_split(part, ENOUGH)])
+        rise, jitter = floors[-1] - floors[0], np.median(np.abs(np.diff(part)))
+        rising = np.diff(floors) >= rise / 25
+        if rise >= max(least, 4 * jitter) and rising.sum() >= 3 and rising[-2:].any():
+            start = int(np.flatnonzero(sizes <= floors[0] + rise / 50)[-1])
+            return 0 if start <= len(sizes) // 7 else start
+    return None

@@ -1,0 +1,137 @@
+import importlib.util
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import tritonclient
+from google.protobuf import text_format
+
+from tests.support import ROOT, scene, wtk
+from toolkit.engine.plan import plan_profiles
+from toolkit.manifest import Engine
+from toolkit.package import describe, open_package
+
+# By its path, since tritonclient.grpc itself needs an older protobuf than ONNX has.
+_spec = importlib.util.spec_from_file_location(
+    "schema", Path(tritonclient.__path__[0], "grpc/model_config_pb2.py")
+)
+schema = importlib.util.module_from_spec(_spec)
+_spec.loader.exec_module(schema)
+
+
+def change(package, **fields):
+    manifest = open_package(package).manifest.model_copy(update=fields)
+    (package / "manifest.json").write_text(manifest.model_dump_json())
+
+
+def record_engine(package, batches=range(1, 9), library="tensorrt"):
+    """The config depends on an engine's record alone, so its file need not be one."""
+    (package / "model.fp16.engine").write_bytes(b"plan")
+    engine = Engine(
+        plan=describe(package / "model.fp16.engine"),
+        **{
+            "precision": "fp16",
+            "mode": "tuned",
+            "library": library,
+            "version": "11.0",
+            "gpu": None,
+            "build_s": 1,
+        },
+        profiles=plan_profiles(list(batches)),
+        batches=batches,
+        onnx_sha256=open_package(package).manifest.graphs["fp16"].sha256,
+    )
+    change(package, engines=(engine,))
+
+
+def lend_report(package):
+    """YOLOv5s on an H100, with a p99 budget of 5 ms."""
+    report = json.loads((ROOT / "tests/report/yolov5s-h100.json").read_text())
+    report["model"]["onnx_sha256"] = {
+        k: graph.sha256 for k, graph in open_package(package).manifest.graphs.items()
+    }
+    (package / "report.json").write_text(json.dumps(report))
+    return next(row for row in report["rows"] if row.items() >= report["verdict"]["recommended"].items())
+
+
+def triton(package, *options):
+    return wtk("triton", package, "-o", package.parent / "repo", *options)
+
+
+def config(package, *options):
+    result = triton(package, *options)
+    assert result.exit_code == 0, result.output
+    text = (package.parent / "repo/my_package/config.pbtxt").read_text()
+    return text_format.Parse(text, schema.ModelConfig())
+
+
+def test_an_onnx_model_is_described_as_it_really_runs(package):
+    made = config(package, "--backend", "ort", "--batch", "1-3")
+    session = onnxruntime.InferenceSession(
+        package.parent / "repo/my_package/1/model.onnx", providers=["CPUExecutionProvider"]
+    )
+    [source], batch = made.input, np.stack([scene(0).pixels] * 3)
+    assert (made.name, made.platform, made.max_batch_size) == ("my_package", "onnxruntime_onnx", 3)
+    assert (source.data_type, [3, *source.dims]) == (schema.TYPE_UINT8, list(batch.shape))
+    arrays = session.run([output.name for output in made.output], {source.name: batch})
+    assert [[3, *output.dims] for output in made.output] == [list(array.shape) for array in arrays]
+    assert [output.data_type for output in made.output] == [schema.TYPE_FP32] * 2 + [schema.TYPE_INT32]
+    assert [(each.batch_size, each.inputs["images"].dims) for each in made.model_warmup] == [
+        (size, source.dims) for size in (1, 2, 3)
+    ]
+    assert made.HasField("dynamic_batching") and not made.HasField("optimization")
+
+
+def test_an_engine_gets_every_profile_and_a_graph_for_each_size(package):
+    record_engine(package, range(1, 13))
+    made = config(package)
+    assert (made.platform, made.instance_group[0].profile) == ("tensorrt_plan", list("01234"))
+    graphs = made.optimization.cuda.graph_spec
+    assert made.optimization.cuda.graphs and [graph.batch_size for graph in graphs] == list(range(1, 13))
+    assert all(graph.input["images"].dim == made.input[0].dims for graph in graphs)
+    assert (package.parent / "repo/my_package/1/model.plan").read_bytes() == b"plan"
+    assert config(package, "--batch", "1-3").instance_group[0].profile == list("012")
+
+
+def test_batching_fits_the_budget_by_what_was_measured(package):
+    record_engine(package)
+    tails = [times["p99_ms"] for times in lend_report(package)["batches"]]
+    for options, budget in (((), 5), (("--p99", "1.3ms"), 1.3)):
+        made = config(package, *options)
+        largest, delay_ms = made.max_batch_size, made.dynamic_batching.max_queue_delay_microseconds / 1000
+        assert delay_ms > 0 and max(tails[:largest]) + delay_ms <= budget
+        assert largest == 8 or tails[largest] > budget
+    assert largest < 8 and triton(package, "--p99", "0.1ms").exit_code == 1
+
+
+@pytest.mark.parametrize(
+    ("engine", "words"),
+    [({"library": "tensorrt-rtx"}, "Triton links TensorRT"), ({"batches": (1, 2, 4)}, "batch 3")],
+)
+def test_an_engine_that_triton_could_not_serve_is_refused(package, engine, words):
+    record_engine(package, **engine)
+    result = triton(package)
+    assert result.exit_code == 2 and words in result.stderr and not (package.parent / "repo").exists()
+
+
+def test_class_names_stay_text(package):
+    names = ('say "hi" } \\', "two\nlines", "\u732b")
+    change(package, labels=names)
+    made = config(package)
+    assert json.loads(made.parameters["wtk"].string_value)["labels"] == list(names)
+    file = package.parent / "repo/my_package" / made.output[2].label_filename
+    assert file.read_text().splitlines() == [names[0], "two lines", names[2]]
+
+
+@pytest.mark.parametrize("mine", ["config.pbtxt", "2/model.onnx"])
+def test_a_users_edit_or_version_is_not_replaced(package, mine):
+    config(package)
+    path = package.parent / "repo/my_package" / mine
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("mine")
+    assert triton(package).exit_code == 2 and path.read_text() == "mine"
+    shutil.rmtree(package.parent / "repo/my_package")
+    assert triton(package).exit_code == 0

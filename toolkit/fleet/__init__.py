@@ -1,0 +1,1 @@
+"""`wtk compare --ray`: the same comparison on each GPU type of a Ray cluster."""

@@ -1,0 +1,72 @@
+"""What runs on a node: it takes in the files, and does an ordinary comparison there a row at a time."""
+
+import logging
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from toolkit.measure.comparing import compare
+from toolkit.measure.rows import Request, plan_rows
+from toolkit.package import REPORT, open_package
+from toolkit.report.schema import Report, RowKey
+from toolkit.runtime.cuda import require_gpu
+
+PACKAGE, IMAGES = "package", "images"
+
+
+class _Warnings(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.texts: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.texts.append(record.getMessage())
+
+
+class Bench:
+    def __init__(self, variables: Mapping[str, str]) -> None:
+        os.environ.update(variables)
+        self._root = Path(tempfile.mkdtemp(prefix="wtk-"))
+        # So that `close` clears a comparison that is cut short too.
+        tempfile.tempdir = os.environ["TMPDIR"] = str(self._root)
+        self._doing, self._warnings = "starting", _Warnings()
+        self._reports: Iterator[Report] = iter(())
+        logging.getLogger("toolkit").addHandler(self._warnings)
+
+    def arrive(self, on_gpu: bool) -> str:
+        """The node's id, once it is known to have what Ray says that it has."""
+        import ray
+
+        if on_gpu:
+            require_gpu("Ray lists a GPU on this node, but measuring there")
+        return ray.get_runtime_context().get_node_id()
+
+    def append(self, name: str, content: bytes) -> None:
+        path = self._root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("ab") as file:
+            file.write(content)
+
+    def begin(self, request: Request) -> list[RowKey]:
+        """The rows that `step` will measure, in order."""
+        package = open_package(self._root / PACKAGE)
+        request = replace(request, images=self._root / IMAGES)
+        self._reports = compare(package, request, self._root / REPORT, self._progress)
+        settled = {row.key for row in request.settled}
+        return [key for key, skip in plan_rows(package, request).items() if not skip and key not in settled]
+
+    def step(self) -> str:
+        return next(self._reports).model_dump_json()
+
+    def _progress(self, label: str, fraction: float | None = None) -> None:
+        self._doing = label
+
+    def status(self) -> tuple[str, list[str]]:
+        texts, self._warnings.texts = self._warnings.texts, []
+        return self._doing, texts
+
+    def close(self) -> None:
+        shutil.rmtree(self._root, ignore_errors=True)

@@ -1,0 +1,115 @@
+"""Every GPU type's comparison side by side, merged and saved after each row."""
+
+import logging
+import queue
+import threading
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from toolkit.errors import Unavailable, WtkError
+from toolkit.files import write_atomic
+from toolkit.fleet import cluster
+from toolkit.fleet.bench import IMAGES, PACKAGE
+from toolkit.images import SAMPLES, find_images
+from toolkit.measure.comparing import refuse_foreign_report
+from toolkit.measure.rows import Request
+from toolkit.package import MANIFEST, Package
+from toolkit.progress import Progress
+from toolkit.report import fleet
+from toolkit.report.schema import Report
+from toolkit.runtime.choice import refuse_unbatched
+
+if TYPE_CHECKING:
+    from toolkit.fleet.lane import Lane
+
+log = logging.getLogger(__name__)
+
+
+def survey(
+    package: Package,
+    request: Request,
+    address: str,
+    device: str,
+    prices: Mapping[str, float],
+    path: Path,
+    progress: Progress,
+) -> Iterator[Report]:
+    """As `compare` does. `device` may be auto, which the cluster's nodes settle."""
+    refuse_foreign_report(path)
+    refuse_unbatched(package)
+    files = _files(package, request)
+    progress("reaching the cluster")
+    with cluster.connected(address) as variables:
+        from toolkit.fleet.lane import Cargo, Lane
+
+        on_gpu = device != "cpu" and bool(cluster.usable_nodes(True))
+        kinds = sorted({node.kind for node in cluster.usable_nodes(on_gpu)})
+        if not kinds or (device == "cuda" and not on_gpu):
+            raise Unavailable(
+                "The cluster has no live node with a GPU and a CPU. Start one of each type to try."
+            )
+        if device == "auto" and not on_gpu:
+            log.warning("The cluster has no GPU, so this compares on its CPUs.")
+        prices = fleet.match_prices(prices, kinds)
+        log.info("Measuring on %s.", ", ".join(kinds))
+        cargo = Cargo(replace(request, device="cuda" if on_gpu else "cpu"), files, variables)
+        lanes = [Lane(kind, cargo) for kind in kinds]
+        try:
+            yield from _collect(lanes, prices, path, progress)
+        finally:
+            for lane in lanes:
+                lane.close()
+
+
+def _files(package: Package, request: Request) -> dict[str, Path | bytes]:
+    """The package without its engines, which fit one GPU model, and the images."""
+    for precision in request.precisions:
+        package.require(precision)
+    manifest, folder = package.manifest.model_copy(update={"engines": ()}), request.images or SAMPLES
+    return {
+        f"{PACKAGE}/{MANIFEST}": manifest.model_dump_json().encode(),
+        **{f"{PACKAGE}/{each.file}": package.exported(each) for each in manifest.artifacts()},
+        **{f"{IMAGES}/{image.relative_to(folder).as_posix()}": image for image in find_images(folder)},
+    }
+
+
+def _collect(
+    lanes: "list[Lane]", prices: Mapping[str, float], path: Path, progress: Progress
+) -> Iterator[Report]:
+    events: queue.SimpleQueue[tuple[Lane, bool, Exception | None]] = queue.SimpleQueue()
+
+    def drive(lane: "Lane") -> None:
+        try:
+            for _ in lane.run():
+                events.put((lane, False, None))
+            events.put((lane, True, None))
+        except Exception as error:
+            events.put((lane, True, error))
+
+    for lane in lanes:
+        threading.Thread(target=drive, args=(lane,), daemon=True).start()
+    running, errors = list(lanes), {}
+    while running:
+        try:
+            lane, is_done, error = events.get(timeout=0.5)
+        except queue.Empty:
+            progress("; ".join(f"{lane.kind}: {lane.doing}" for lane in running))
+            continue
+        if error and not isinstance(error, WtkError):
+            raise error
+        if error:
+            errors[lane.kind] = error
+        if is_done:
+            running.remove(lane)
+        if reports := [
+            fleet.priced(each.report, prices.get(each.kind), each.kind) for each in lanes if each.report
+        ]:
+            report = fleet.merge(reports, {kind: str(why) for kind, why in errors.items()}, not running)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomic(path, report.model_dump_json().encode())
+            yield report
+    if len(errors) == len(lanes):
+        kind = Unavailable if all(isinstance(why, Unavailable) for why in errors.values()) else WtkError
+        raise kind(" ".join(f"Nothing was measured on {name}: {why}" for name, why in errors.items()))

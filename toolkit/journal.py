@@ -1,0 +1,64 @@
+"""Changing several files of a folder at once, so that a kill leaves all of the change or none of it.
+
+The new files gather in a hidden folder. One rename of that folder decides the change. Moving its files into
+place needs no free space, and whoever opens the folder next finishes that if it was cut short.
+"""
+
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from toolkit.errors import BadInput
+
+_SCRATCH, _DECIDED = ".wtk-scratch-", ".wtk-decided-"
+_DROP = "~"  # before a name: delete that file. No file of a package starts so.
+
+
+@contextmanager
+def scratch(folder: Path) -> Iterator[Path]:
+    """For the holder of the folder's lock, who may therefore clear what killed writers left."""
+    for stale in folder.glob(f"{_SCRATCH}*"):
+        shutil.rmtree(stale, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=folder) as made:
+        yield Path(made)
+
+
+def change(folder: Path, staging: Path, new: Iterable[str], dropped: Iterable[str], last: str) -> None:
+    """Move the `new` files and then `last` from `staging` into `folder`, and delete the `dropped`."""
+    entry = staging / uuid.uuid4().hex
+    entry.mkdir()
+    for name in (*new, last):
+        with (staging / name).replace(entry / name).open("rb") as file:
+            os.fsync(file.fileno())
+    for name in dropped:
+        (entry / f"{_DROP}{name}").touch()
+    entry.rename(folder / f"{_DECIDED}{entry.name}")
+    finish(folder, last)
+
+
+def finish(folder: Path, last: str) -> None:
+    """Complete a decided change. Several processes may do so at once: each step succeeds for one of them."""
+    for entry in folder.glob(f"{_DECIDED}*"):
+        try:
+            with suppress(FileNotFoundError):
+                for path in sorted(entry.iterdir(), key=lambda each: each.name == last):
+                    _apply(path, folder)
+                entry.rmdir()
+        except OSError as error:
+            raise BadInput(
+                f"A change to {folder} was cut short, and finishing it failed ({error.strerror}). "
+                "Open the package once as a user who may write to it."
+            ) from error
+
+
+def _apply(path: Path, folder: Path) -> None:
+    with suppress(FileNotFoundError):
+        if path.name.startswith(_DROP):
+            (folder / path.name.removeprefix(_DROP)).unlink(missing_ok=True)
+            path.unlink()
+        else:
+            path.replace(folder / path.name)

@@ -1,0 +1,1 @@
+"""`wtk triton`: a package as a model of Triton Inference Server."""

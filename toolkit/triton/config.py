@@ -1,0 +1,107 @@
+"""config.pbtxt. Triton's schema ships only with its client, so the text is written here."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from toolkit.errors import BadInput
+from toolkit.images import PADDING
+from toolkit.manifest import Manifest, Tensor
+from toolkit.triton.serving import Serving
+
+LABELS = "labels.txt"
+
+_TYPES = {"float16": "FP16", "float32": "FP32", "float64": "FP64", "bool": "BOOL"} | {
+    f"{sign}int{bits}": f"{sign}int{bits}".upper() for sign in ("", "u") for bits in (8, 16, 32, 64)
+}
+
+
+class _Enum(str):
+    """Written without quotes."""
+
+
+def render(name: str, manifest: Manifest, serving: Serving) -> str:
+    batching, source = serving.batching, manifest.input
+    sizes = range(1, batching.max_batch + 1)
+    instance: dict[str, Any] = {
+        "count": 1,
+        "kind": _Enum("KIND_GPU" if serving.device == "cuda" else "KIND_CPU"),
+    }
+    blank = {"data_type": _type(source), "dims": source.shape or (1,), "zero_data": True}
+    config: dict[str, Any] = {
+        "name": name,
+        "platform": "tensorrt_plan" if serving.engine else "onnxruntime_onnx",
+        "max_batch_size": batching.max_batch,
+        "input": [_tensor(source)],
+        "output": [_tensor(output) | _names(output, manifest) for output in manifest.outputs],
+        "instance_group": [instance],
+        "dynamic_batching": {
+            "preferred_batch_size": (batching.preferred,) if batching.preferred else (),
+            "max_queue_delay_microseconds": batching.delay_us,
+        },
+    }
+    if serving.engine:
+        # Triton refuses a profile that starts above max_batch_size, and uses only the first unless told.
+        profiles = enumerate(serving.engine.profiles)
+        instance["profile"] = tuple(str(index) for index, each in profiles if each.min <= batching.max_batch)
+        shapes = _map({source.name: {"dim": source.shape}})
+        graphs = [{"batch_size": size, "input": shapes} for size in sizes]
+        config["optimization"] = {"cuda": {"graphs": True, "graph_spec": graphs}}
+    config["model_warmup"] = [
+        {"name": f"batch {size}", "batch_size": size, "count": 3, "inputs": _map({source.name: blank})}
+        for size in sizes
+    ]
+    config["parameters"] = _map({"wtk": {"string_value": json.dumps(for_clients(manifest))}})
+    return "\n".join(["# Written by wtk triton", *_lines(config), ""])
+
+
+def for_clients(manifest: Manifest) -> dict[str, Any]:
+    """What a client needs to do the work that `toolkit.load` otherwise does."""
+    canvas = {**manifest.canvas.model_dump(), "padding": PADDING} if manifest.canvas else {}
+    if manifest.head != "raw":  # the graph normalises for itself
+        canvas = {key: value for key, value in canvas.items() if key not in ("mean", "std")}
+    return {**canvas, **manifest.model_dump(include={"nms_iou", "max_detections", "labels"})}
+
+
+def _type(tensor: Tensor) -> _Enum:
+    if tensor.dtype not in _TYPES:
+        raise BadInput(
+            f"Triton has no type for {tensor.name!r}, which is {tensor.dtype}. Cast it in the model."
+        )
+    return _Enum(f"TYPE_{_TYPES[tensor.dtype]}")
+
+
+def _tensor(tensor: Tensor) -> dict[str, Any]:
+    # Triton's API has no tensor that is one number an image.
+    shape = {"dims": tensor.shape} if tensor.shape else {"dims": (1,), "reshape": {}}
+    return {"name": tensor.name, "data_type": _type(tensor), **shape}
+
+
+def _names(output: Tensor, manifest: Manifest) -> dict[str, str]:
+    named = output.shape == (len(manifest.labels),) if manifest.head == "raw" else output.name == "labels"
+    return {"label_filename": LABELS} if named and manifest.labels else {}
+
+
+def _map(entries: Mapping[str, Any]) -> list[dict[str, Any]]:
+    return [{"key": key, "value": value} for key, value in entries.items()]
+
+
+def _lines(message: Mapping[str, Any]) -> Iterator[str]:
+    """A list is repeated messages, and a tuple repeated values. A message that fits a line gets one."""
+    for field, value in message.items():
+        for each in value if isinstance(value, list) else [value]:
+            if not isinstance(each, Mapping):
+                yield from [f"{field}: {_value(each)}"] * (each != ())
+            elif len(line := " ".join(part.strip() for part in _lines(each))) < 90:
+                yield f"{field} {{ {line} }}"
+            else:
+                yield from (f"{field} {{", *(f"  {line}" for line in _lines(each)), "}")
+
+
+def _value(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(_value, value))}]"
+    if isinstance(value, str) and not isinstance(value, _Enum):
+        quoted = value.replace("\\", "\\\\").replace('"', '\\"').encode()
+        return '"' + "".join(chr(byte) if 32 <= byte < 127 else f"\\{byte:03o}" for byte in quoted) + '"'
+    return str(value).lower() if isinstance(value, bool) else str(value)

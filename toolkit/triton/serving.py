@@ -1,0 +1,168 @@
+"""What Triton is to serve, and how it is to batch, from the package and its report."""
+
+import logging
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Literal
+
+from toolkit.batches import DEFAULT_BATCHES, format_batches
+from toolkit.errors import BadInput, CheckFailed
+from toolkit.manifest import Engine, Precision
+from toolkit.package import REPORT, Package, read_own_json
+from toolkit.report import fleet
+from toolkit.report.budgets import tail_ms
+from toolkit.report.reading import open_report
+from toolkit.report.schema import BatchTimes, Report
+from toolkit.report.words import number
+from toolkit.runtime.backend import Device
+from toolkit.runtime.choice import refuse_unbatched
+from toolkit.runtime.engines import whole_engine
+
+log = logging.getLogger(__name__)
+
+Backend = Literal["trt", "ort"]
+
+
+@dataclass(frozen=True)
+class Wishes:
+    backend: Backend | None = None
+    precision: Precision | None = None
+    device: Device | None = None
+    max_batch: int | None = None
+    p99_ms: float | None = None
+
+
+@dataclass(frozen=True)
+class Batching:
+    max_batch: int
+    preferred: int | None
+    delay_us: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Serving:
+    backend: Backend
+    precision: Precision
+    device: Device
+    engine: Engine | None
+    batching: Batching
+
+
+def plan_serving(package: Package, wishes: Wishes) -> Serving:
+    refuse_unbatched(package)
+    report = _report(package, wishes)
+    device = wishes.device or (report.settings.device if report else "cuda")
+    backend, precision = _row(package, report, wishes, device)
+    engine = _engine(package, precision, device) if backend == "trt" else None
+    rows = report.measured if report else ()
+    measured = next((row.batches for row in rows if row.name == f"{backend} {precision} tuned"), ())
+    budget = wishes.p99_ms or (report.settings.budgets.p99_ms if report else None)
+    batching = _batching(measured, budget, wishes.max_batch, engine)
+    if engine:
+        _refuse_gaps(package, engine, batching.max_batch)
+    return Serving(backend, precision, device, engine, batching)
+
+
+def _report(package: Package, wishes: Wishes) -> Report | None:
+    """The package's, if it is about these graphs on the device that is wanted."""
+    path = package.folder / REPORT
+    if read_own_json(path) is None:
+        return None
+    report = open_report(path)
+    device = "cuda" if wishes.backend == "trt" else wishes.device
+    if report.model.onnx_sha256 != {name: graph.sha256 for name, graph in package.manifest.graphs.items()}:
+        log.warning("Ignoring %s, which was measured on an earlier export.", path)
+        return None
+    if device not in (None, report.settings.device):
+        log.warning("Ignoring %s, which was measured on another device.", path)
+        return None
+    return next(part for part in fleet.split(report) if part.environment == report.environment)
+
+
+def _row(
+    package: Package, report: Report | None, wishes: Wishes, device: Device
+) -> tuple[Backend, Precision]:
+    for place, row in enumerate(report.verdict.ranking if report else ()):
+        if (
+            row.backend != "torch"
+            and wishes.backend in (None, row.backend)
+            and wishes.precision in (None, row.precision)
+        ):
+            assert report
+            if place and not (wishes.backend or wishes.precision):
+                log.warning(
+                    "wtk writes no PyTorch model for Triton, so this is the next best row, %s.", row.name
+                )
+            for loser in report.verdict.losers:
+                if loser.row == row and loser.broke:
+                    log.warning("%s is outside the report's budgets. %s", row.name, loser.reason)
+            return row.backend, row.precision
+    if report:
+        log.warning("The report has no correct tuned row of this kind, so nothing vouches for it.")
+    manifest = package.manifest
+    built = [engine.precision for engine in manifest.engines if engine.mode == "tuned"]
+    has_engine = wishes.precision in built if wishes.precision else bool(built)
+    backend = wishes.backend or ("trt" if has_engine and device == "cuda" else "ort")
+    present = sorted(built if backend == "trt" and built else manifest.graphs)
+    return backend, wishes.precision or present[0 if device == "cuda" else -1]
+
+
+def _engine(package: Package, precision: Precision, device: Device) -> Engine:
+    if device == "cpu":
+        raise BadInput("TensorRT does not run on the CPU. Use --backend ort, or --device cuda.")
+    engine = whole_engine(package, precision)
+    if engine.library != "tensorrt":
+        raise BadInput(
+            f"{package.folder / engine.plan.file} was built by TensorRT-RTX. Triton links TensorRT, which "
+            "cannot load such an engine. Use --backend ort; or, with the server's release of tensorrt "
+            f"in place of tensorrt-rtx, run: wtk build-engine {package.quoted}"
+        )
+    return engine
+
+
+def _refuse_gaps(package: Package, engine: Engine, max_batch: int) -> None:
+    covered = {size for profile in engine.profiles for size in range(profile.min, profile.max + 1)}
+    if gaps := set(range(1, max_batch + 1)) - covered:
+        raise BadInput(
+            f"No profile of the engine takes batch {format_batches(gaps)}. Triton's batcher forms any "
+            f"size up to {max_batch}, and does not pad. Lower --batch, or run: "
+            f"wtk build-engine {package.quoted} --batch 1-{max_batch} --precision {engine.precision}"
+        )
+
+
+def _batching(
+    measured: tuple[BatchTimes, ...], budget: float | None, asked: int | None, engine: Engine | None
+) -> Batching:
+    if not measured:
+        if budget:
+            raise BadInput(
+                "Nothing was measured for this row, so no budget can be met. Run wtk compare first."
+            )
+        largest = asked or (engine.batches if engine else DEFAULT_BATCHES)[-1]
+        return Batching(
+            largest, None, 0, "Nothing was measured for this row, so requests never wait for others."
+        )
+    fitting = list(takewhile(lambda times: not budget or tail_ms(times) <= budget, measured))
+    if not fitting and not asked:
+        raise CheckFailed(
+            f"Even batch {measured[0].batch} takes {number(tail_ms(measured[0]))} ms, over the p99 budget of "
+            f"{budget:g} ms. Raise --p99, or give --batch to serve it all the same."
+        )
+    largest = asked or fitting[-1].batch
+    within = [times for times in fitting if times.batch <= largest]
+    preferred = max(within, key=lambda times: times.images_per_s).batch if within else None
+    # A size between two that were measured is taken to be as slow as the larger.
+    covering = next((times for times in fitting if times.batch >= largest), None)
+    if budget is None:
+        return Batching(largest, preferred, 0, "There is no p99 budget, so requests never wait for others.")
+    if covering is None:
+        log.warning("Batch %d is not known to fit the p99 budget of %g ms.", largest, budget)
+        return Batching(
+            largest, preferred, 0, "The budget has no time to spare, so requests never wait for others."
+        )
+    slowest = max(tail_ms(times) for times in fitting if times.batch <= covering.batch)
+    # Half of what is spare stays for the network and the server. Waiting longer than a call never pays.
+    delay_ms = 0 if preferred == 1 else min((budget - slowest) / 2, measured[0].p50_ms)
+    reason = f"A call's p99 of {number(slowest)} ms and a wait of {number(delay_ms)} ms fit {budget:g} ms."
+    return Batching(largest, preferred, int(delay_ms * 1000), reason)
