@@ -1,10 +1,13 @@
 """wtk compare --ray, on real Ray nodes on loopback."""
 
 import json
+import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -41,9 +44,10 @@ def kill(pid):
 
 
 @pytest.fixture
-def cluster(tmp_path_factory, monkeypatch):
+def cluster(monkeypatch):
     """The address of two nodes, each of a type of its own, and the second node's process."""
-    home = tmp_path_factory.mktemp("ray")
+    home = Path(tempfile.mkdtemp())  # short, since Ray puts sockets in it
+    monkeypatch.setenv("RAY_TMPDIR", str(home))
     for name, value in private_head(home).items():
         monkeypatch.setenv(name, value)
     nodes = subprocess.Popen([sys.executable, "-c", NODES], stdout=subprocess.PIPE, text=True, cwd=home)
@@ -53,6 +57,7 @@ def cluster(tmp_path_factory, monkeypatch):
     finally:
         kill(nodes.pid)
         nodes.communicate()
+        shutil.rmtree(home, ignore_errors=True)
 
 
 def test_a_killed_node_costs_only_its_own_rows_and_the_rest_are_priced(cluster, package, scenes):

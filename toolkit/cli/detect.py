@@ -41,6 +41,7 @@ def command(
         from toolkit.detect.results import refuse_foreign_results
         from toolkit.files import replacing
         from toolkit.package import open_package
+        from toolkit.report.words import counted
         from toolkit.runtime.detector import whole_number
         from toolkit.runtime.loading import open_backend, warm_detector
         from toolkit.threads import MAX_WORKERS, default_workers
@@ -72,8 +73,8 @@ def command(
 
         read = len(work.images) - outcome.unread
         lines = [
-            f"{outcome.boxes:,} boxes in {read:,} image{'s' * (read != 1)}, at {read / outcome.seconds:,.1f} "
-            f"images/s with {choice.backend} {choice.precision} on {choice.device}.",
+            f"{counted(outcome.boxes, 'box', 'es')} in {counted(read, 'image')}, at "
+            f"{read / outcome.seconds:,.1f} images/s with {choice.backend} {choice.precision} on {choice.device}.",
             work.numbering.how,
             *[f"Results: {path}"] * (not json),
             *[f"Pictures: {pictures}"] * bool(pictures),
