@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -147,6 +148,14 @@ def editing(folder: Path) -> Iterator[Path]:
     try:
         with journal.scratch(folder) as staging:
             yield staging
+    except Exception as error:
+        # Libraries wrap this in errors of their own, which would blame the model.
+        if re.search("No space left on device|Disk quota exceeded|PytorchStreamWriter failed", str(error)):
+            raise BadInput(
+                f"The disk ran out of room while changing {folder}, which stays as it was. "
+                "Free some there and in the temporary folder, and run this again."
+            ) from error
+        raise
     finally:
         lock.release()
         if not (folder / MANIFEST).exists():

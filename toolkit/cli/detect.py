@@ -74,7 +74,8 @@ def command(
         read = len(work.images) - outcome.unread
         lines = [
             f"{counted(outcome.boxes, 'box', 'es')} in {counted(read, 'image')}, at "
-            f"{read / outcome.seconds:,.1f} images/s with {choice.backend} {choice.precision} on {choice.device}.",
+            f"{read / outcome.seconds:,.1f} images/s "
+            f"with {choice.backend} {choice.precision} on {choice.device}.",
             work.numbering.how,
             *[f"Results: {path}"] * (not json),
             *[f"Pictures: {pictures}"] * bool(pictures),

@@ -8,11 +8,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from toolkit.errors import Unavailable
 from toolkit.measure.comparing import compare
 from toolkit.measure.rows import Request, plan_rows
 from toolkit.package import REPORT, open_package
 from toolkit.report.schema import Report, RowKey
-from toolkit.runtime.cuda import require_gpu
+from toolkit.runtime.cuda import probe
 
 PACKAGE, IMAGES = "package", "images"
 
@@ -40,8 +41,8 @@ class Bench:
         """The node's id, once it is known to have what Ray says that it has."""
         import ray
 
-        if on_gpu:
-            require_gpu("Ray lists a GPU on this node, but measuring there")
+        if on_gpu and (why := probe()[1]):
+            raise Unavailable(f"Ray lists a GPU on its node, but {why}. Mend the node, or use --device cpu.")
         return ray.get_runtime_context().get_node_id()
 
     def append(self, name: str, content: bytes) -> None:

@@ -1,5 +1,6 @@
 """Reaching a Ray cluster, or starting one, and the kinds of machine in it."""
 
+import io
 import logging
 import os
 import re
@@ -7,9 +8,10 @@ import secrets
 import signal
 import site
 import socket
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +19,8 @@ from typing import Any
 from toolkit.errors import BadInput, Unavailable, summarise
 
 _TYPE = "accelerator_type:"
-_QUIET = {"RAY_USAGE_STATS_ENABLED": "0"}
+# Left to itself, a call after the end would connect again, or start a cluster.
+_QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_AUTO_CONNECT": "0"}
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,8 @@ def private_head(home: Path) -> dict[str, str]:
     # Without this file in its home, a head asks cloud metadata services where it is, statistics or not.
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     (home / ".ray").mkdir(mode=0o700)
-    (home / ".ray" / "auth_token").write_text(secrets.token_hex(32))
+    (token := home / ".ray" / "auth_token").touch(mode=0o600)
+    token.write_text(secrets.token_hex(32))
     moved = {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
     return {**_QUIET, **moved, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
@@ -67,6 +71,9 @@ def connected(address: str) -> Iterator[dict[str, str]]:
             raise Unavailable(
                 "--ray needs Ray, in the cluster's release. Install it: pip install ray"
             ) from error
+        # Ray prints a dead node's log to standard output, which is the results'.
+        is_verbose = logging.getLogger(__name__).isEnabledFor(logging.DEBUG)
+        stack.enter_context(redirect_stdout(sys.stderr if is_verbose else io.StringIO()))
         stack.callback(ray.shutdown)
         own = {"include_dashboard": False, "object_store_memory": 512 << 20} if is_local else {}
         stack.callback(signal.signal, signal.SIGTERM, handler := signal.getsignal(signal.SIGTERM))

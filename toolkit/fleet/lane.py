@@ -1,6 +1,8 @@
 """One GPU type's comparison, driven from here. If its node is lost, another of that type takes over."""
 
 import logging
+import re
+import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -37,6 +39,7 @@ class Lane:
         self.report: Report | None = None
         self._cargo, self._on_gpu = cargo, cargo.request.device == "cuda"
         self._actor: Any = None
+        self.stopping = threading.Event()
         self._node, self._measuring = "", False
         self._settled: dict[RowKey, Row] = {}
         self._todo: list[RowKey] = []
@@ -51,7 +54,7 @@ class Lane:
                 return
             except RayError as error:
                 lost.append(self._node)
-                reason = f"Its worker was lost; its last word was {self.doing!r}. {_cause(error)}"
+                reason = _cause(error)
                 log.warning("%s: %s", self.kind, reason)
                 if self._measuring:
                     # Not tried again: a row that took its node down would take the next one too.
@@ -62,7 +65,7 @@ class Lane:
                 reason = str(error)
                 break
             finally:
-                self.close()
+                self._close()
         if self.report is None:
             raise WtkError(reason) if lost else Unavailable(reason)
         for key in self._todo:
@@ -108,7 +111,7 @@ class Lane:
     def _get(self, answer: Any, is_row: bool = False) -> Any:
         """A row is watched for hangs on its node; anything else has the same patience here."""
         deadline = time.monotonic() + self._cargo.request.patience_s
-        while True:
+        while not self.stopping.is_set():
             try:
                 return ray.get(answer, timeout=1)
             except GetTimeoutError:
@@ -126,6 +129,8 @@ class Lane:
                     f"{summarise(error.cause)}. Check what is installed on its nodes."
                 ) from error
 
+        raise InterruptedError
+
     def _hear(self) -> bool:
         with suppress(GetTimeoutError):
             self.doing, warnings = ray.get(self._actor.status.remote(), timeout=5)
@@ -134,7 +139,7 @@ class Lane:
             return True
         return False
 
-    def close(self) -> None:
+    def _close(self) -> None:
         actor, self._actor = self._actor, None
         if actor:
             with suppress(RayError):
@@ -143,9 +148,11 @@ class Lane:
 
 
 def _cause(error: RayError) -> str:
-    """Ray's first line says only that the actor died; a failed import or a dead node is further down."""
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
-    return f"Ray says: {lines[-1][:300]}"
+    """Ray's own words are long, and go to --verbose. A library that a node lacks is worth naming."""
+    log.debug("Ray says: %s", error)
+    if lacking := re.search(r"No module named '[\w.]+'", str(error)):
+        return f"Its worker could not start ({lacking[0]}). Install wtk's dependencies on its nodes."
+    return "Its worker was lost: the node or the process died. See that node's logs, and run it again."
 
 
 def _chunks(source: Path | bytes) -> Iterator[bytes]:

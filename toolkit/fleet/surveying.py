@@ -4,6 +4,7 @@ import logging
 import queue
 import threading
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
     from toolkit.fleet.lane import Lane
 
 log = logging.getLogger(__name__)
+
+Events = queue.SimpleQueue[tuple["Lane", bool, Exception | None]]  # whether it is done, and why
 
 
 def survey(
@@ -56,11 +59,8 @@ def survey(
         log.info("Measuring on %s.", ", ".join(kinds))
         cargo = Cargo(replace(request, device="cuda" if on_gpu else "cpu"), files, variables)
         lanes = [Lane(kind, cargo) for kind in kinds]
-        try:
-            yield from _collect(lanes, prices, path, progress)
-        finally:
-            for lane in lanes:
-                lane.close()
+        with _driven(lanes) as events:
+            yield from _collect(lanes, events, prices, path, progress)
 
 
 def _files(package: Package, request: Request) -> dict[str, Path | bytes]:
@@ -75,10 +75,10 @@ def _files(package: Package, request: Request) -> dict[str, Path | bytes]:
     }
 
 
-def _collect(
-    lanes: "list[Lane]", prices: Mapping[str, float], path: Path, progress: Progress
-) -> Iterator[Report]:
-    events: queue.SimpleQueue[tuple[Lane, bool, Exception | None]] = queue.SimpleQueue()
+@contextmanager
+def _driven(lanes: "list[Lane]") -> Iterator[Events]:
+    """A thread for each lane. Leaving stops them, and they clear their nodes."""
+    events: Events = queue.SimpleQueue()
 
     def drive(lane: "Lane") -> None:
         try:
@@ -88,8 +88,21 @@ def _collect(
         except Exception as error:
             events.put((lane, True, error))
 
-    for lane in lanes:
-        threading.Thread(target=drive, args=(lane,), daemon=True).start()
+    threads = [threading.Thread(target=drive, args=(lane,), daemon=True) for lane in lanes]
+    for thread in threads:
+        thread.start()
+    try:
+        yield events
+    finally:
+        for lane in lanes:
+            lane.stopping.set()
+        for thread in threads:
+            thread.join(15)
+
+
+def _collect(
+    lanes: "list[Lane]", events: Events, prices: Mapping[str, float], path: Path, progress: Progress
+) -> Iterator[Report]:
     running, errors = list(lanes), {}
     while running:
         try:
