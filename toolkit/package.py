@@ -150,7 +150,7 @@ def editing(folder: Path) -> Iterator[Path]:
             yield staging
     except Exception as error:
         # Libraries wrap this in errors of their own, which would blame the model.
-        if re.search("No space left on device|Disk quota exceeded|PytorchStreamWriter failed", str(error)):
+        if re.search("No space left on device|Disk quota exceeded", str(error)):
             raise BadInput(
                 f"The disk ran out of room while changing {folder}, which stays as it was. "
                 "Free some there and in the temporary folder, and run this again."

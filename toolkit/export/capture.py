@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 import torch
@@ -60,7 +61,7 @@ def _by_tracing(pipeline: Pipeline, example: Tensor, names: list[str], onnx: Pat
     _trace_to_onnx(tapped, (example,), [INPUT], names, onnx)
     program = onnx.with_name("model.torchscript")
     traced = torch.jit.trace(pipeline, example, check_trace=False)
-    torch.jit.save(torch.jit.freeze(traced.eval()), str(program))
+    _save(torch.jit.save, torch.jit.freeze(traced.eval()), program)
     return program
 
 
@@ -78,7 +79,7 @@ def _by_export(pipeline: Pipeline, example: Tensor, names: list[str], onnx: Path
     program = onnx.with_name("model.pt2")
     exported = torch.export.export(pipeline, (example,), dynamic_shapes=shapes)
     exported.example_inputs = None
-    torch.export.save(exported, program)
+    _save(torch.export.save, exported, program)
     return program
 
 
@@ -168,3 +169,9 @@ def suspects(caught: Sequence[warnings.WarningMessage]) -> list[str]:
         if text in str(warning.message)
     }
     return sorted(found, key=found.__getitem__)[:3]  # the user's own code first
+
+
+def _save(save: Callable[[Any, io.BytesIO], None], program: Any, path: Path) -> None:
+    """Through memory, since PyTorch aborts the process if the disk fills under its own writer."""
+    save(program, content := io.BytesIO())
+    path.write_bytes(content.getbuffer())
