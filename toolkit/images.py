@@ -1,7 +1,8 @@
 """Finding and reading images, and fitting them to a model's canvas."""
 
+import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,11 +50,25 @@ class Placement:
 
     def to_image(self, boxes: np.ndarray) -> np.ndarray:
         """New boxes in the image's own pixels, clipped to it."""
-        offset, scale, limit = np.array(
-            [(self.left, self.top) * 2, (self.scale_x, self.scale_y) * 2, (self.width, self.height) * 2],
-            dtype=np.float32,
-        )
-        return np.minimum(np.maximum((boxes - offset) / scale, 0), limit)
+        return to_images(boxes[None], [self])[0]
+
+    @functools.cached_property
+    def frame(self) -> np.ndarray:
+        """The offset, the scale and the limit of each of a box's four numbers."""
+        pairs = (self.left, self.top), (self.scale_x, self.scale_y), (self.width, self.height)
+        return np.array([pair * 2 for pair in pairs], np.float32)
+
+
+def to_images(boxes: np.ndarray, placements: Sequence[Placement]) -> np.ndarray:
+    """`Placement.to_image` for `[images, n, 4]` at once."""
+    first = placements[0]
+    if any(each is not first for each in placements):
+        offset, scale, limit = np.array([each.frame for each in placements]).swapaxes(0, 1)[:, :, None]
+    elif (first.left, first.top, first.scale_x, first.scale_y) == (0, 0, 1, 1):
+        return np.minimum(np.maximum(boxes, 0), first.frame[2])
+    else:
+        offset, scale, limit = first.frame
+    return np.minimum(np.maximum((boxes - offset) / scale, 0), limit)
 
 
 def find_images(folder: Path | None) -> list[Path]:

@@ -4,7 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 Item = TypeVar("Item")
 Done = TypeVar("Done")
@@ -21,16 +21,42 @@ def default_workers() -> int:
     return min(8, cores())
 
 
+class _Ready(Generic[Done]):
+    """A finished future, without the locks."""
+
+    def __init__(self, value: Done) -> None:
+        self._value = value
+
+    def done(self) -> bool:
+        return True
+
+    def exception(self) -> None:
+        return None
+
+    def result(self) -> Done:
+        return self._value
+
+
+Outcome = Future[Done] | _Ready[Done]
+
+
 def ahead(
-    work: Callable[[Item], Done], items: Iterable[Item], workers: int, window: int
-) -> Generator[Future[Done], None, None]:
-    """A future for each item, with at most `window` more begun. `items` is read on the caller's thread."""
+    work: Callable[[Item], Done],
+    items: Iterable[Item],
+    workers: int,
+    window: int,
+    is_light: Callable[[Item], bool] | None = None,
+) -> Generator[Outcome[Done], None, None]:
+    """A future for each item, with at most `window` more begun.
+
+    `items` is read on the caller's thread, which also does the light ones: handing those over costs more.
+    """
     pool = ThreadPoolExecutor(workers, THREAD_NAME)
-    pending: deque[Future[Done]] = deque()
+    pending: deque[Outcome[Done]] = deque()
     try:
         try:
             for item in items:
-                pending.append(pool.submit(work, item))
+                pending.append(_Ready(work(item)) if is_light and is_light(item) else pool.submit(work, item))
                 if len(pending) > window:
                     yield pending.popleft()
         except Exception:

@@ -2,7 +2,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from toolkit.engine.plan import explain_plan, plan_profiles
-from toolkit.manifest import Demand
+from toolkit.manifest import Demand, Engine
+from toolkit.runtime.engines import exact_sizes
 
 
 def spans(batches, mode="tuned"):
@@ -47,3 +48,16 @@ def test_any_traffic_is_covered_within_the_limit_and_every_profile_is_used(traff
 def test_no_profile_is_spent_on_sizes_that_the_traffic_lacks():
     profiles = plan_profiles(range(1, 33), demand=Demand(traffic={1: 9, 32: 1}))
     assert [(profile.min, profile.max) for profile in profiles] == [(1, 1), (32, 32), (2, 31)]
+
+
+def test_a_long_range_has_few_exact_sizes_little_padding_and_keeps_busy_ones():
+    def exact(batches, **demand):
+        wanted = Demand(**demand)
+        profiles = plan_profiles(batches, demand=wanted)
+        return exact_sizes(Engine.model_construct(batches=batches, profiles=profiles, demand=wanted))
+
+    assert exact(tuple(range(1, 33))) == tuple(range(1, 33))
+    sizes = exact(tuple(range(1, 81)))
+    assert sizes[:9] == (*range(1, 9), 10) and sizes[-1] == 80 and len(sizes) <= 24
+    assert all(min(each for each in sizes if each >= size) < 1.25 * size for size in range(1, 81))
+    assert 33 in exact(tuple(range(1, 81)), traffic={1: 900, 33: 50, 34: 50}, max_profiles=2)

@@ -109,6 +109,18 @@ print(sorted(toolkit.load({str(moved)!r}, device="cpu")([{str(scenes / "0.png")!
     assert out.strip() == "[0, 1]", err
 
 
+def test_a_stacked_batch_and_images_of_mixed_sizes_give_what_each_gives_alone(tiny):
+    stack = np.stack([scene(seed).pixels for seed in range(5)])
+    stack[2] = 114
+    mixed = [stack[0], stack[1].repeat(3, 0).repeat(2, 1), stack[2], stack[3][:, :50]]
+    with toolkit.load(tiny, "ort", device="cpu", max_batch=4) as detector:
+        for images, counts in ((stack, [2, 2, 0, 2, 2]), (mixed, [2, 2, 0, 1])):
+            together = detector(images)
+            assert list(map(len, together)) == counts
+            for found, image in zip(together, images, strict=True):
+                np.testing.assert_allclose(found.boxes, detector([image])[0].boxes, atol=1e-3)
+
+
 def test_load_follows_a_report_only_if_it_is_about_these_graphs(package, caplog, monkeypatch):
     graphs = json.loads((package / "manifest.json").read_text())["graphs"]
     report = {

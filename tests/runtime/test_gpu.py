@@ -2,8 +2,10 @@
 
 import json
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import toolkit
@@ -24,7 +26,8 @@ from toolkit.accuracy.matching import match_results
 from toolkit.engine.building import build_engine
 from toolkit.manifest import Demand
 from toolkit.package import open_package
-from toolkit.runtime.cuda import primary_context
+from toolkit.runtime import uploading
+from toolkit.runtime.cuda import Stream, primary_context
 
 pytestmark = pytest.mark.gpu
 BACKENDS = ["trt", "ort", "torch"]
@@ -53,6 +56,37 @@ def test_each_slot_of_each_size_is_right_from_several_threads_with_graphs(built,
         kept = detector([scene(1).pixels])[0]
         detector([scene(2).pixels])
     assert_finds(kept, scene(1))
+
+
+@pytest.mark.parametrize("shared_bytes", [1, 1 << 40])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_streams_and_calls_overlap_without_mixing_their_images(built, backend, shared_bytes, monkeypatch):
+    monkeypatch.setattr(uploading, "SHARED_BYTES", shared_bytes)
+    truths = [scene(seed) for seed in range(37)]
+    stack = np.stack([truth.pixels for truth in truths])
+    mirrored = np.ascontiguousarray(stack[..., ::-1])[..., ::-1]  # the same pixels, not contiguous
+
+    owner = Stream()
+    with owner:
+        pinned = owner.pinned_memory(stack.nbytes).reshape(stack.shape)
+    pinned[:] = stack
+
+    def check(turn):
+        order = slice(None, None, 1 if turn % 2 else -1)
+        images = (stack, list(stack), mirrored, pinned, stack)[turn % 5][order]
+        results = detector(images) if turn % 4 == 3 else detector.stream(images, batch=turn % 4 + 2)
+        for found, truth in zip(results, truths[order], strict=True):
+            assert_finds(found, truth)
+
+    with toolkit.load(built, backend, precision="fp16", max_batch=4) as detector:
+        next(detector.stream(stack))  # dropped with a batch in flight
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(check, range(20)))
+        unfinished = detector.stream(stack)
+        next(unfinished)
+    with pytest.raises(toolkit.BadInput, match="closed"):
+        list(unfinished)
+    assert not [thread for thread in threading.enumerate() if thread.name == "wtk-copy"]
 
 
 def test_a_built_engine_is_checked_and_cached_and_not_built_again(built):

@@ -60,7 +60,7 @@ class PolygraphyBackend:
         record = whole_engine(package, choice.precision, "plain")
         mark("load")
         polygraphy = trt_library.import_library(record.library).polygraphy()
-        start_device(choice, mark, _expose_cudart)
+        start_device(choice, mark, expose_cudart)
         engine = polygraphy.engine_from_bytes((package.folder / record.plan.file).read_bytes())
         self._runner = polygraphy.TrtRunner(engine)
         self._runner.activate()
@@ -79,7 +79,7 @@ class PolygraphyBackend:
         self._runner.deactivate()
 
 
-def _expose_cudart() -> None:
+def expose_cudart() -> None:
     """Polygraphy searches LD_LIBRARY_PATH, and not the folder where pip puts CUDA 13."""
     folders = [str(Path(path).parent) for path in cuda.preload("cudart")]
     os.environ["LD_LIBRARY_PATH"] = os.pathsep.join([*folders, os.environ.get("LD_LIBRARY_PATH", "")])

@@ -3,7 +3,7 @@
 import functools
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from itertools import cycle, islice, product
 from typing import Any
@@ -14,7 +14,7 @@ from toolkit.measure.worker import RowJob, open_tuned
 from toolkit.package import open_package
 from toolkit.progress import Progress
 from toolkit.runtime.detector import prepare_input
-from toolkit.runtime.streaming import Results
+from toolkit.runtime.streaming import Prepared, Results, Started
 from toolkit.threads import THREAD_NAME
 
 _PASSES, _PASS_S = {False: 3, True: 1}, {False: 1.0, True: 0.3}  # by --quick
@@ -42,7 +42,9 @@ def sweep_row(request: dict[str, Any], progress: Progress) -> Iterator[dict[str,
         yield {"inference_alone": (batch, 1000 * batch * len(samples) / sum(samples))}
     for workers in job.workers:
         alive = functools.partial(progress, f"timing decoding alone on {workers}")
-        timed = _time(Results(cycle(job.images), prepare, list, workers, largest), largest, pass_s, alive)
+        timed = _time(
+            Results(cycle(job.images), prepare, _no_inference, workers, largest), largest, pass_s, alive
+        )
         yield {"decoding_alone": (workers, timed["images"] / timed["seconds"])}
 
     # The whole grid, then again: a slow spell of the machine then costs a cell one pass, not all.
@@ -51,6 +53,10 @@ def sweep_row(request: dict[str, Any], progress: Progress) -> Iterator[dict[str,
         alive = functools.partial(progress, f"timing workers {workers}, batch {batch}", done / len(turns))
         results = detector.stream(cycle(job.images), THRESHOLD, workers=workers, batch=batch)
         yield {"workers": workers, "batch": batch, "pass": _time(results, batch, pass_s, alive)}
+
+
+def _no_inference(prepared: Sequence[Prepared]) -> Started:
+    return Started(lambda: list(prepared))
 
 
 def _time(results: Results, batch: int, pass_s: float, alive: Callable[[], None]) -> dict[str, float]:

@@ -1,7 +1,7 @@
 """What the runtime asks of a backend."""
 
 from collections.abc import Sequence
-from typing import Literal, Protocol
+from typing import Literal, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -27,3 +27,17 @@ class Backend(Protocol):
         """The GPU's own time for one run on the inputs that it already holds, if that can be told."""
 
     def close(self) -> None: ...
+
+
+class Pending(Protocol):
+    def outputs(self) -> Sequence[np.ndarray]:
+        """Wait for them. They are valid until `release`."""
+
+    def release(self) -> None: ...
+
+
+@runtime_checkable
+class Overlapping(Protocol):
+    """A backend that can take in a batch while the one before it runs."""
+
+    def submit(self, batch: Batch) -> Pending: ...

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from toolkit.manifest import Manifest, Tensor
-from toolkit.runtime.backend import Batch
+from toolkit.runtime.backend import Batch, Pending
 from toolkit.runtime.cuda import Stream, call
+from toolkit.runtime.uploading import Uploader
 
 _ALIGNMENT = 256  # what TensorRT asks of a tensor's address
 
@@ -40,6 +41,7 @@ class _Block:
                 self.slots[size].append(Slot(tensor.name, view, self.device + offset))
                 offset += _padded_bytes(tensor, size)
             self.bytes[size] = offset
+        self.arrays = {size: [slot.host for slot in slots] for size, slots in self.slots.items()}
 
 
 def _shape(tensor: Tensor, size: int) -> tuple[int, ...]:
@@ -51,13 +53,35 @@ def _padded_bytes(tensor: Tensor, size: int) -> int:
     return math.ceil(exact / _ALIGNMENT) * _ALIGNMENT
 
 
+class _Flight:
+    """Where one batch lands and leaves from while another runs."""
+
+    def __init__(
+        self, stream: Stream, manifest: Manifest, sizes: Sequence[int], spare: list["_Flight"]
+    ) -> None:
+        self._stream, self._spare, self.size = stream, spare, 0
+        self.landing = stream.device_memory(_padded_bytes(manifest.input, max(sizes)))
+        self.out, self.done = _Block(stream, manifest.outputs, sizes), stream.event()
+
+    def outputs(self) -> list[np.ndarray]:
+        with self._stream:
+            call("cuEventSynchronize", self.done)
+        return self.out.arrays[self.size]
+
+    def release(self) -> None:
+        self._spare.append(self)
+
+
 class Buffers:
     """A graph's input and outputs. Every batch size shares the memory of the largest."""
 
     def __init__(self, stream: Stream, manifest: Manifest, sizes: Sequence[int]) -> None:
-        self._stream = stream
+        self._stream, self._manifest, self._sizes = stream, manifest, sizes
         self._in = _Block(stream, [manifest.input], sizes)
         self._out = _Block(stream, manifest.outputs, sizes)
+        self._uploads, self._uploader = stream.sibling(), Uploader(stream, self.input(max(sizes)).host)
+        stream.on_close(self._uploader.close)
+        self._spare: list[_Flight] = []
         stream.wait()
 
     def input(self, size: int) -> Slot:
@@ -68,21 +92,40 @@ class Buffers:
 
     def round_trip(self, batch: Batch, size: int, enqueue: Callable[[], None]) -> list[np.ndarray]:
         """Upload `batch`, run the work for `size` (which may be larger), and download the outputs."""
-        stream, staged = self._stream, self.input(size).host
-        stride = staged.strides[0]
+        stream = self._stream
         with stream:
-            # An image at a time, so that one is on its way while the next is being copied.
-            for index, item in enumerate(batch):
-                staged[index] = item
-                offset = index * stride
+            try:
+                self._uploader.send(batch, self._in.device, stream.handle)
+                enqueue()
                 call(
-                    "cuMemcpyHtoDAsync",
-                    self._in.device + offset,
-                    self._in.host + offset,
-                    stride,
+                    "cuMemcpyDtoHAsync",
+                    self._out.host,
+                    self._out.device,
+                    self._out.bytes[size],
                     stream.handle,
                 )
+            finally:
+                stream.wait()
+        return self._out.arrays[size]
+
+    def submit(self, batch: Batch, size: int, enqueue: Callable[[], None]) -> Pending:
+        """As `round_trip`, but the upload overlaps the batch before, and nothing waits for the result."""
+        stream = self._stream
+        with stream:
+            flight = (
+                self._spare.pop()
+                if self._spare
+                else _Flight(stream, self._manifest, self._sizes, self._spare)
+            )
+            try:
+                self._uploader.send(batch, flight.landing, self._uploads)
+            finally:
+                call("cuStreamSynchronize", self._uploads)
+            # A graph's addresses are fixed, and this copy takes microseconds.
+            filled = len(batch) * self.input(size).host[0].nbytes
+            call("cuMemcpyDtoDAsync", self._in.device, flight.landing, filled, stream.handle)
             enqueue()
-            call("cuMemcpyDtoHAsync", self._out.host, self._out.device, self._out.bytes[size], stream.handle)
-            stream.wait()
-        return [slot.host for slot in self.outputs(size)]
+            call("cuMemcpyDtoHAsync", flight.out.host, self._out.device, self._out.bytes[size], stream.handle)
+            call("cuEventRecord", flight.done, stream.handle)
+        flight.size = size
+        return flight

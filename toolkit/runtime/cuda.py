@@ -93,9 +93,8 @@ class Stream:
         self._context = primary_context()
         self._owned = ExitStack()
         with self:
-            flags = _driver().CUstream_flags.CU_STREAM_NON_BLOCKING
-            self.handle = int(self._own(call("cuStreamCreate", int(flags)), "cuStreamDestroy"))
-            self._events = [self._own(call("cuEventCreate", 0), "cuEventDestroy") for _ in range(2)]
+            self.handle = self.sibling()
+            self._events = [self.event(), self.event()]
 
     def __enter__(self) -> None:
         # Pushed, not set: the caller's thread may be working on another GPU.
@@ -108,6 +107,18 @@ class Stream:
         self._owned.callback(getattr(_driver(), release), resource)
         return resource
 
+    def on_close(self, release: Callable[[], None]) -> None:
+        """Call `release` before anything that was made until now is freed."""
+        self._owned.callback(release)
+
+    def sibling(self) -> int:
+        """The handle of another stream, whose work overlaps this one's."""
+        flags = _driver().CUstream_flags.CU_STREAM_NON_BLOCKING
+        return int(self._own(call("cuStreamCreate", int(flags)), "cuStreamDestroy"))
+
+    def event(self) -> Any:
+        return self._own(call("cuEventCreate", 0), "cuEventDestroy")
+
     def device_memory(self, size: int) -> int:
         return int(self._own(call("cuMemAlloc", max(size, 1)), "cuMemFree"))
 
@@ -117,6 +128,11 @@ class Stream:
 
     def wait(self) -> None:
         call("cuStreamSynchronize", self.handle)
+
+    def drain(self) -> None:
+        """Let a batch that nobody waits for end, before what it uses is freed."""
+        with self, suppress(CudaError):
+            self.wait()
 
     def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
         """Record what `enqueue` does as a CUDA graph, and return the function that replays it."""

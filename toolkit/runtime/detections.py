@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from toolkit.images import Placement, to_images
+from toolkit.manifest import Manifest
+
 
 @dataclass(frozen=True, eq=False)
 class Detections:
@@ -62,6 +65,28 @@ def unpack(slots: Detections, threshold: float, nms_iou: float | None) -> Detect
     if nms_iou is not None and slots.labels[-1] < 0 and count > (settled := -int(slots.labels[-1]) - 1):
         return _finish_nms(found, settled, nms_iou)
     return found
+
+
+def unpack_batch(
+    outputs: Sequence[np.ndarray], placements: Sequence[Placement], threshold: float, manifest: Manifest
+) -> list[Detections]:
+    """New arrays, in each image's pixels. NumPy's cost is by the call, so the images share the calls."""
+    count, limit = len(placements), manifest.max_detections
+    boxes, scores, labels = outputs
+    if manifest.nms_iou is not None and min(labels[:count, -1].tolist()) < 0:
+        slots = (Detections(*parts) for parts in zip(boxes[:count], scores, labels, strict=False))
+        found = (unpack(each, threshold, manifest.nms_iou).take(slice(limit)) for each in slots)
+        return [
+            Detections(placement.to_image(each.boxes), each.scores.copy(), each.labels.copy())
+            for each, placement in zip(found, placements, strict=True)
+        ]
+    scores = scores[:count, :limit]
+    counts = np.add.reduce(scores >= threshold if threshold > 0 else scores > 0, 1, np.int32).tolist()
+    boxes = to_images(boxes[:count, : max(counts)], placements)
+    return [
+        Detections(boxes[row, :n].copy(), scores[row, :n].copy(), labels[row, :n].copy())
+        for row, n in enumerate(counts)
+    ]
 
 
 def _finish_nms(found: Detections, settled: int, iou: float) -> Detections:

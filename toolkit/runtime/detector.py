@@ -4,16 +4,16 @@ import functools
 import threading
 from collections.abc import Iterable, Sequence
 from itertools import islice
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
 from toolkit.errors import BadInput
 from toolkit.images import ImageLike, Placement, normalise, read_fitted
 from toolkit.manifest import Manifest, Precision
-from toolkit.runtime.backend import Backend, BackendName, Device
-from toolkit.runtime.detections import Detections, unpack
-from toolkit.runtime.streaming import Prepared, Results
+from toolkit.runtime.backend import Backend, BackendName, Batch, Device, Overlapping
+from toolkit.runtime.detections import unpack_batch
+from toolkit.runtime.streaming import Prepared, Results, Started
 from toolkit.threads import MAX_WORKERS, default_workers
 
 
@@ -39,6 +39,11 @@ class Detector:
         self._runner: Backend | None = runner
         self._manifest = manifest
         self._lock = threading.Lock()
+        self._overlaps = isinstance(runner, Overlapping)
+        # An array of this type and shape is the graph's input already, and fills the canvas.
+        self._slot = np.dtype(manifest.input.dtype), manifest.input.shape
+        canvas = manifest.canvas
+        self._whole = Placement(canvas.width, canvas.height) if canvas else None
 
     def __call__(self, images: Iterable[ImageLike] | ImageLike, threshold: float = 0.5) -> list[Any]:
         """One `Detections` for each image, in that image's pixels.
@@ -46,13 +51,19 @@ class Detector:
         A package exported with `--head raw` gives a dict of the model's outputs for each instead.
         """
         _check_threshold(threshold)
-        remaining = iter(self._as_many(images))
+        many, step = self._as_many(images), self.max_batch
         results: list[Any] = []
+        if isinstance(many, np.ndarray) and (many.dtype, many.shape[1:]) == self._slot:
+            # Whole, so that one copy uploads it.
+            for start in range(0, len(many), step):
+                batch = many[start : start + step]
+                results += self._run(batch, [self._whole] * len(batch), threshold)
+            return results
         # A batch at a time, so that a long list of paths is never all in memory.
-        while prepared := [
-            prepare_input(image, self._manifest) for image in islice(remaining, self.max_batch)
-        ]:
-            results += self._run(prepared, threshold)
+        remaining = iter(many)
+        while prepared := list(map(self._prepare, islice(remaining, step))):
+            inputs, placements = zip(*prepared, strict=True)
+            results += self._run(inputs, placements, threshold)
         return results
 
     def stream(
@@ -70,38 +81,55 @@ class Detector:
         _check_threshold(threshold)
         return Results(
             self._as_many(images),
-            functools.partial(prepare_input, manifest=self._manifest),
-            functools.partial(self._run, threshold=threshold),
+            self._prepare,
+            functools.partial(self._start, threshold=threshold),
             default_workers() if workers is None else whole_number("workers", workers, MAX_WORKERS),
             self.max_batch if batch is None else whole_number("batch", batch, self.max_batch),
+            self._is_ready,
         )
 
-    def _run(self, prepared: Sequence[Prepared], threshold: float) -> list[Any]:
-        inputs, placements = zip(*prepared, strict=True)
+    def _is_ready(self, image: object) -> bool:
+        return type(image) is np.ndarray and (image.dtype, image.shape) == self._slot
+
+    def _prepare(self, image: Any) -> Prepared:
+        return (image, self._whole) if self._is_ready(image) else prepare_input(image, self._manifest)
+
+    def _open_runner(self) -> Backend:
+        if self._runner is None:
+            raise BadInput("This detector is closed. Call toolkit.load again.")
+        return self._runner
+
+    def _run(self, inputs: Batch, placements: Sequence[Any], threshold: float) -> list[Any]:
         with self._lock:
-            if self._runner is None:
-                raise BadInput("This detector is closed. Call toolkit.load again.")
-            outputs = self._runner.run(inputs)
-            return [self._result(outputs, *slot, threshold) for slot in enumerate(placements)]
+            return self._results(self._open_runner().run(inputs), placements, threshold)
+
+    def _start(self, prepared: Sequence[Prepared], threshold: float) -> Started:
+        inputs, placements = zip(*prepared, strict=True)
+        if not self._overlaps:
+            return Started(self._run(inputs, placements, threshold).copy)
+        with self._lock:
+            pending = cast(Overlapping, self._open_runner()).submit(inputs)
+
+        def finish() -> list[Any]:
+            with self._lock:
+                self._open_runner()  # closing frees the outputs' memory
+                return self._results(pending.outputs(), placements, threshold)
+
+        return Started(finish, pending.release)
 
     def _as_many(self, images: Any) -> Iterable[ImageLike]:
         if isinstance(images, np.ndarray):
             return images if images.ndim > len(self._manifest.input.shape) else [images]
         return images if isinstance(images, Iterable) and not isinstance(images, str | bytes) else [images]
 
-    def _result(
-        self, outputs: Sequence[np.ndarray], slot: int, placement: Placement | None, threshold: float
-    ) -> Detections | dict[str, np.ndarray]:
+    def _results(
+        self, outputs: Sequence[np.ndarray], placements: Sequence[Any], threshold: float
+    ) -> list[Any]:
         manifest = self._manifest
-        if manifest.head == "raw":
-            return {
-                spec.name: np.array(out[slot]) for spec, out in zip(manifest.outputs, outputs, strict=True)
-            }
-        assert placement
-        boxes, scores, labels = outputs
-        found = unpack(Detections(boxes[slot], scores[slot], labels[slot]), threshold, manifest.nms_iou)
-        found = found.take(slice(manifest.max_detections))
-        return Detections(placement.to_image(found.boxes), found.scores.copy(), found.labels.copy())
+        if manifest.head != "raw":
+            return unpack_batch(outputs, placements, threshold, manifest)
+        named = list(zip(manifest.outputs, outputs, strict=True))
+        return [{spec.name: np.array(out[slot]) for spec, out in named} for slot in range(len(placements))]
 
     def close(self) -> None:
         """Free the GPU's memory. Results already returned stay valid."""

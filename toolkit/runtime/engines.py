@@ -6,10 +6,33 @@ from toolkit.manifest import Engine, Gpu, Mode, Precision
 from toolkit.package import Package
 from toolkit.runtime.trt_library import TensorRT
 
+ALL_EXACT = 32
+
 
 def rebuild_command(package: Package, engine: Engine) -> str:
     batches = format_batches(engine.batches)
     return f"wtk build-engine {package.quoted} --batch {batches} --precision {engine.precision}"
+
+
+def exact_sizes(engine: Engine) -> tuple[int, ...]:
+    """The sizes that get a context and kernels of their own. The others run padded to the next of these.
+
+    Each costs seconds at the first start and tenths at every one, so a long range gets four a doubling.
+    """
+    built, traffic = engine.batches, engine.demand.traffic
+    if len(built) <= ALL_EXACT:
+        return built
+    busy = {size for size, calls in traffic.items() if calls >= sum(traffic.values()) / 100}
+    ends = {profile.max for profile in engine.profiles}
+    # The largest built size of each step, so that padding adds under a quarter.
+    steps = {_rounded_up(size): size for size in built}
+    return tuple(sorted({*busy, *ends, *steps.values()} & set(built)))
+
+
+def _rounded_up(size: int) -> int:
+    """To three significant bits."""
+    step = 1 << max(0, (size - 1).bit_length() - 3)
+    return -(-size // step) * step
 
 
 def staleness(package: Package, engine: Engine) -> str | None:

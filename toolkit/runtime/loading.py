@@ -15,7 +15,7 @@ from toolkit.runtime import cuda, trt_library
 from toolkit.runtime.backend import Backend
 from toolkit.runtime.choice import Choice, choose, is_installed
 from toolkit.runtime.detector import Detector
-from toolkit.runtime.engines import foreignness, unusable, whole_engine
+from toolkit.runtime.engines import ALL_EXACT, foreignness, unusable, whole_engine
 
 log = logging.getLogger(__name__)
 
@@ -142,8 +142,11 @@ def warm_detector(
     for size in reversed(sizes):
         progress(f"warming batch {size}")
         started = time.monotonic()
-        for _ in range(3):
+        # Over a long range, each size's calls have warmed most of what the next one uses.
+        for _ in range(3 if size <= ALL_EXACT or choice.backend != "trt" else 1):
             detector([blank] * size)
             if choice.device == "cpu" and time.monotonic() - started > 1:
                 break  # beside a call this slow, what is left to warm is nothing
+    if choice.device == "cuda":
+        detector(np.stack([blank] * sizes[0]))  # a stacked batch takes a path of its own
     return detector

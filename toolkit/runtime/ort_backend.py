@@ -14,7 +14,7 @@ import onnxruntime as ort
 from toolkit.errors import WtkError, summarise
 from toolkit.manifest import Manifest
 from toolkit.progress import Progress
-from toolkit.runtime.backend import Batch
+from toolkit.runtime.backend import Batch, Pending
 from toolkit.runtime.buffers import Buffers
 from toolkit.runtime.cuda import Stream
 from toolkit.runtime.ort_session import cpu_operators, cuda_session
@@ -147,6 +147,9 @@ class OrtCudaBackend:
         size = len(batch)
         return self._thread.call(self._buffers.round_trip, batch, size, self._launch[size])
 
+    def submit(self, batch: Batch) -> Pending:
+        return self._thread.call(self._buffers.submit, batch, len(batch), self._launch[len(batch)])
+
     def device_ms(self, size: int) -> float | None:
         def timed() -> float:
             with self._stream:
@@ -158,6 +161,7 @@ class OrtCudaBackend:
         return dict(cpu_operators(self._session).most_common())
 
     def close(self) -> None:
+        self._stream.drain()
         # The session goes before the stream that it runs on.
         self._launch.clear()
         del self._session

@@ -3,9 +3,9 @@
 import functools
 import logging
 import time
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future
-from contextlib import closing
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,22 @@ import numpy as np
 from toolkit.errors import BadInput
 from toolkit.images import ImageLike, Placement, detached
 from toolkit.runtime.detections import unread
-from toolkit.threads import ahead
+from toolkit.threads import Outcome, ahead
 
 log = logging.getLogger(__name__)
 
 Prepared = tuple[np.ndarray, Placement | None]
+
+
+@dataclass(frozen=True)
+class Started:
+    """A batch that may still be running."""
+
+    finish: Callable[[], list[Any]]
+    release: Callable[[], object] = tuple
+
+
+Start = Callable[[Sequence[Prepared]], Started]
 
 
 class Results(Iterator[Any]):
@@ -27,17 +38,17 @@ class Results(Iterator[Any]):
         self,
         images: Iterable[ImageLike],
         prepare: Callable[[ImageLike], Prepared],
-        run: Callable[[Sequence[Prepared]], list[Any]],
+        start: Start,
         workers: int,
         batch: int,
+        is_ready: Callable[[object], bool] | None = None,
     ) -> None:
         # A cell of its own: a generator that held `self` would outlive a loop that breaks off.
         self._waited = [0.0]
-        # Enough ahead that every worker stays busy while a batch runs and the next one waits.
-        futures = ahead(
-            functools.partial(_prepare, prepare), map(detached, images), workers, 2 * (batch + workers)
-        )
-        self._results = _results(_batches(futures, batch, self._waited), run)
+        work = functools.partial(_prepare, prepare)
+        # Enough ahead that every worker stays busy while one batch runs and the next one waits.
+        futures = ahead(work, map(detached, images), workers, batch + 2 * workers, is_ready)
+        self._results = _results(_batches(futures, batch, self._waited), start)
 
     @property
     def waited_s(self) -> float:
@@ -58,18 +69,39 @@ def _prepare(prepare: Callable[[ImageLike], Prepared], image: ImageLike | BadInp
     return prepare(image)
 
 
-def _results(
-    batches: Generator[list[Any], None, None], run: Callable[[Sequence[Prepared]], list[Any]]
-) -> Generator[Any, None, None]:
-    with closing(batches):
-        for slots in batches:
-            readable = [slot for slot in slots if isinstance(slot, tuple)]
-            found = iter(run(readable) if readable else ())
-            yield from [next(found) if isinstance(slot, tuple) else slot for slot in slots]
+def _results(batches: Generator[list[Any], None, None], start: Start) -> Generator[Any, None, None]:
+    """Each batch is started before the one ahead of it is collected, so the GPU never waits for Python."""
+    running: deque[tuple[list[Any], Started]] = deque()
+
+    def collect() -> list[Any]:
+        slots, started = running.popleft()
+        try:
+            found = iter(started.finish())
+        finally:
+            started.release()
+        return [next(found) if isinstance(slot, tuple) else slot for slot in slots]
+
+    try:
+        try:
+            for slots in batches:
+                readable = [slot for slot in slots if isinstance(slot, tuple)]
+                running.append((slots, start(readable) if readable else Started(list)))
+                if len(running) > 1:
+                    yield from collect()
+        except Exception:
+            while running:
+                yield from collect()
+            raise
+        while running:
+            yield from collect()
+    finally:
+        batches.close()
+        for _, started in running:
+            started.release()
 
 
 def _batches(
-    futures: Generator[Future[Prepared], None, None], batch: int, waited: list[float]
+    futures: Generator[Outcome[Prepared], None, None], batch: int, waited: list[float]
 ) -> Generator[list[Any], None, None]:
     """Each slot is a prepared image, or the result that stands for an unreadable one."""
     slots: list[Any] = []

@@ -11,7 +11,7 @@ import torch
 from toolkit.errors import Unavailable, summarise
 from toolkit.manifest import Manifest, Precision
 from toolkit.progress import Progress
-from toolkit.runtime.backend import Batch, Device
+from toolkit.runtime.backend import Batch, Device, Pending
 from toolkit.runtime.buffers import Buffers, Slot
 from toolkit.runtime.cuda import Stream
 from toolkit.runtime.torch_program import load_program
@@ -138,11 +138,15 @@ class TorchCudaBackend:
     def run(self, batch: Batch) -> Sequence[np.ndarray]:
         return self._buffers.round_trip(batch, len(batch), self._launch[len(batch)])
 
+    def submit(self, batch: Batch) -> Pending:
+        return self._buffers.submit(batch, len(batch), self._launch[len(batch)])
+
     def device_ms(self, size: int) -> float | None:
         with self._stream:
             return self._stream.time_ms(self._launch[size]) if self._graphs else None
 
     def close(self) -> None:
+        self._stream.drain()
         self._launch.clear()
         del self._forward
         torch.cuda.empty_cache()

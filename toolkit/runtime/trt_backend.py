@@ -11,10 +11,10 @@ from toolkit.errors import BadInput, WtkError
 from toolkit.manifest import Engine
 from toolkit.package import Package
 from toolkit.progress import Progress
-from toolkit.runtime.backend import Batch
+from toolkit.runtime.backend import Batch, Pending
 from toolkit.runtime.buffers import Buffers
 from toolkit.runtime.cuda import CudaError, Stream
-from toolkit.runtime.engines import rebuild_command, unusable
+from toolkit.runtime.engines import exact_sizes, rebuild_command, unusable
 from toolkit.runtime.trt_library import Contexts, TensorRT
 
 
@@ -51,14 +51,14 @@ class TrtBackend:
             return self._factory.save_kernels()
 
     def prepare(self, sizes: Sequence[int], progress: Progress) -> None:
-        built = self._record.batches
+        built = exact_sizes(self._record)
         if max(sizes) > built[-1]:
             raise BadInput(
                 f"The engine takes batches up to {built[-1]}, not {max(sizes)}. Lower max_batch, or run: "
                 f"wtk build-engine {self._package.quoted} --batch 1-{max(sizes)} "
                 f"--precision {self._record.precision}"
             )
-        # A size that the engine was not built for runs padded to the next one that it was.
+        # A size without a context of its own runs padded to the next one that has one.
         self._padded = {size: built[bisect_left(built, size)] for size in sizes}
         needed = sorted(set(self._padded.values()))
         with self._stream:
@@ -104,11 +104,16 @@ class TrtBackend:
         size = self._padded[len(batch)]
         return self._buffers.round_trip(batch, size, self._launch[size])
 
+    def submit(self, batch: Batch) -> Pending:
+        size = self._padded[len(batch)]
+        return self._buffers.submit(batch, size, self._launch[size])
+
     def device_ms(self, size: int) -> float | None:
         with self._stream:
             return self._stream.time_ms(self._launch[self._padded[size]])
 
     def close(self) -> None:
+        self._stream.drain()
         # In this order: contexts need their config and engine, and the engine needs its runtime.
         with self._stream:
             self._launch.clear()

@@ -1,0 +1,133 @@
+"""Each way to run a detector from Python, as a function from a uint8 batch to each image's boxes.
+
+All are FP16. Those that give only tensors get wtk's decoding, NMS and unpacking, so the work is the same.
+"""
+
+import numpy as np
+
+from toolkit.measure.plain import PolygraphyBackend, expose_cudart, open_plain
+from toolkit.package import Package
+from toolkit.progress import silent
+from toolkit.runtime import trt_library
+from toolkit.runtime.choice import Choice
+from toolkit.runtime.cuda import Stream
+from toolkit.runtime.loading import as_detector
+
+MAX_BATCH = 8
+THRESHOLD = 0.5
+
+
+def _choice(backend):
+    return Choice(backend, "fp16", "cuda", MAX_BATCH)
+
+
+def polygraphy(package: Package):
+    return as_detector(open_plain(package, _choice("trt"), silent, False), package, _choice("trt"))
+
+
+class _RunnerForEachProfile(PolygraphyBackend):
+    def __init__(self, package: Package):
+        self.notes, self._manifest, record = [], package.manifest, package.manifest.engine("fp16")
+        library = trt_library.import_library(record.library)
+        backend, self._stream = library.polygraphy(), Stream()
+        expose_cudart()
+        self._stream.__enter__()
+        self._engine = backend.engine_from_bytes((package.folder / record.plan.file).read_bytes())
+        self._contexts = trt_library.Contexts(library, self._engine)
+        if library.compiles_at_load:
+            self._contexts.load_kernels((package.folder / record.cache.file).read_bytes())
+        scratch, self._runners = self._stream.device_memory(self._engine.device_memory_size_v2), {}
+        for index, profile in enumerate(record.profiles):
+            context = self._contexts.create()
+            self._runners[profile.opt] = backend.TrtRunner(context, optimization_profile=index)
+            self._runners[profile.opt].activate()
+            context.set_device_memory(scratch, self._engine.device_memory_size_v2)
+
+    def run(self, batch):
+        self._runner = self._runners[len(batch)]
+        return super().run(batch)
+
+    def close(self):
+        pass  # the process ends
+
+
+def polygraphy_on_wtks_engine(package: Package):
+    return as_detector(_RunnerForEachProfile(package), package, _choice("trt"))
+
+
+def onnx_runtime(package: Package):
+    return as_detector(open_plain(package, _choice("ort"), silent, False), package, _choice("ort"))
+
+
+def _pytorch(package: Package, optimise):
+    import torch
+
+    from toolkit.export.pipeline import reassemble
+    from toolkit.runtime.torch_backend import TorchModuleBackend
+    from toolkit.sources.loading import load_source
+
+    pipeline = reassemble(load_source(package.manifest.recipe, "cuda"), package.manifest).cuda()
+    pipeline.network.half().to(memory_format=torch.channels_last)
+    pipeline.input_dtype = torch.float16
+    example = torch.zeros(2, *package.manifest.input.shape, dtype=torch.uint8, device="cuda")
+    with torch.no_grad():
+        pipeline(example)  # fills what the model caches, such as anchors
+        forward = optimise(pipeline.eval(), example)
+    return as_detector(TorchModuleBackend(forward, "cuda"), package, _choice("torch"))
+
+
+def torchscript(package: Package):
+    import torch
+
+    def traced(pipeline, example):
+        return torch.jit.freeze(torch.jit.trace(pipeline, example, check_trace=False))
+
+    return _pytorch(package, traced)
+
+
+class _AnyShape:
+    def __ne__(self, other):
+        return False
+
+
+def _keep_anchors(pipeline):
+    """Ultralytics' head makes its anchors again at each new batch size, which would break the graph."""
+    for part in pipeline.modules():
+        if hasattr(part, "anchors") and hasattr(part, "shape"):
+            part.shape = _AnyShape()
+    return pipeline
+
+
+def torch_compile(package: Package):
+    import torch
+
+    return _pytorch(
+        package, lambda pipeline, _: torch.compile(_keep_anchors(pipeline), mode="reduce-overhead")
+    )
+
+
+def ultralytics(package: Package):
+    from ultralytics import YOLO
+
+    from toolkit.runtime.detections import Detections
+
+    manifest = package.manifest
+    model = YOLO(manifest.recipe.model)
+    options = {"imgsz": manifest.canvas.height, "conf": THRESHOLD, "iou": manifest.nms_iou}
+
+    def detect(batch):
+        results = model.predict(list(batch), half=True, device=0, verbose=False, **options)
+        tables = (result.boxes.data.cpu().numpy() for result in results)
+        return [Detections(table[:, :4], table[:, 4], table[:, 5].astype(np.int32)) for table in tables]
+
+    return detect
+
+
+PEERS = {
+    "Polygraphy, one profile": polygraphy,
+    "Polygraphy, wtk's engine": polygraphy_on_wtks_engine,
+    "ONNX Runtime CUDA": onnx_runtime,
+    "TorchScript": torchscript,
+    "torch.compile": torch_compile,
+    "Ultralytics predict": ultralytics,
+}

@@ -1,0 +1,101 @@
+"""The results as Markdown: the timings, then each target and whether it was met."""
+
+from benchmarks.running import MODELS
+from toolkit.report.words import number
+
+_CALLS = ("1", "8", "rotation")
+_ONE_PROFILE = "Polygraphy, one profile"
+_SPEEDUPS = {("yolo320", "1"): 4, ("yolo320", "rotation"): 5, ("detr", "1"): 1.7, ("detr", "8"): 1.4}
+
+
+def _table(headers, rows):
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (headers, ["---"] * len(headers), *rows))
+
+
+def _at(call):
+    return "in rotation" if call == "rotation" else f"batch {call}"
+
+
+def _timings(key, found):
+    own = found["wtk"]
+    rows = {"**toolkit.load**": own, "the same, from a list of arrays": own.get("list", {})}
+    rows |= {"the same, from pinned memory": own.get("pinned", {})}
+    rows |= {"bare graph replay": own.get("floor", {})} | {k: v for k, v in found.items() if k != "wtk"}
+    for name, each in rows.items():
+        matched = "failed" if "failed" in each else f"{each['matched']:.0%}" if each.get("matched") else "-"
+        yield [
+            MODELS[key][0],
+            name,
+            *(number(each.get(figure)) for figure in (*_CALLS, "slowest_first_ms")),
+            matched,
+        ]
+
+
+def _targets(key, found):
+    """Each as its name, what was measured, the target, and whether it is met."""
+    model, own = MODELS[key][0], found["wtk"]
+    if "failed" in own:
+        yield model, own["failed"], "runs", False
+        return
+    peers = {name: each for name, each in found.items() if name != "wtk" and "rotation" in each}
+    for (which, call), wanted in _SPEEDUPS.items():
+        if which == key and _ONE_PROFILE in peers:
+            ratio = peers[_ONE_PROFILE][call] / own[call]
+            yield (
+                f"{model}, {_at(call)}, against {_ONE_PROFILE}",
+                f"{ratio:.1f}x",
+                f"{wanted}x",
+                ratio >= wanted,
+            )
+    if peers:
+        ratio, name, call = min(
+            (each[call] / own[call], name, call) for name, each in peers.items() for call in _CALLS
+        )
+        yield f"{model}, against the nearest peer: {name}, {_at(call)}", f"{ratio:.2f}x", "faster", ratio > 1
+    for call in ("1", "8"):
+        ratio = own[call] / own["floor"][call]
+        yield f"{model}, {_at(call)}, over the bare replay", f"{ratio:.2f}", "1.3", ratio <= 1.3
+    share, first = own["stream_share"], own["first_over_warm"]
+    yield f"{model}, `stream`, of the bare replay's throughput", f"{share:.0%}", "90%", share >= 0.9
+    yield f"{model}, the worst first call over its warm median", f"{first:.2f}", "2", first <= 2
+    if key != "detr":
+        yield (
+            f"{model}, process start to sizes 1-8 ready",
+            f"{own['start_s']:.2f} s",
+            "3 s",
+            own["start_s"] <= 3,
+        )
+    for where, megabytes in own.get("growth_mb", {}).items():
+        yield f"{model}, growth in {where} memory", f"{megabytes:.1f} MB", "none", megabytes < 1
+    for name, each in peers.items():
+        if "map" in each and "map" in own:
+            scores = f"{own['map']:.2f} and {each['map']:.2f}"
+            yield (
+                f"{model}, mAP, and that of {name}",
+                scores,
+                "within 0.1",
+                abs(own["map"] - each["map"]) <= 0.1,
+            )
+
+
+def targets(results):
+    for key, found in results["models"].items():
+        yield from _targets(key, found)
+    for figure, short in results.get("ranges", {}).get("8", {}).items():
+        ratio = results["ranges"]["80"][figure] / short
+        yield f"Batches 1-80 over 1-8, {figure}", f"{ratio:.1f}x", "3x", ratio <= 3
+
+
+def render(results):
+    headers = [
+        "Model",
+        "",
+        "Batch 1, ms",
+        "Batch 8, ms",
+        "1-8 in rotation, ms",
+        "Slowest first call, 2-8",
+        "Matched",
+    ]
+    timings = [row for key, found in results["models"].items() for row in _timings(key, found)]
+    verdicts = [[*cells, "yes" if met else "**no**"] for *cells, met in targets(results)]
+    return "\n\n".join([_table(headers, timings), _table(["", "Measured", "Target", "Met"], verdicts)])

@@ -1,0 +1,139 @@
+"""What runs in each contestant's own process."""
+
+import time
+from itertools import cycle, islice
+from pathlib import Path
+from statistics import mean, median
+
+import toolkit
+from toolkit.measure import sampling
+
+SIZES = range(1, 9)
+_BUDGET = sampling.Budget(least=30, enough=100, most=1000, settle_s=0.5, limit_s=2)
+
+
+def _pool(job):
+    import numpy as np
+
+    return np.load(job["pool"])
+
+
+def _timings(call, alive):
+    rounds = sampling.Budget(least=5, enough=30, most=200, settle_s=0.5, limit_s=2)
+    ms = {str(size): median(sampling.sample(call, [size], _BUDGET, alive)) for size in (1, 8)}
+    return ms | {"rotation": mean(sampling.sample(call, SIZES, rounds, alive))}
+
+
+def _check(detect, pool, job):
+    """Save the boxes of the timed images, and score the annotated ones if there are any."""
+    from toolkit.accuracy.annotations import read_annotations
+    from toolkit.accuracy.mean_ap import GroundTruth
+    from toolkit.images import find_images
+    from toolkit.measure.inputs import write_results
+    from toolkit.package import open_package
+
+    write_results(Path(job["results"]), detect(pool))
+    if not job["annotations"]:
+        return {}
+    images = find_images(Path(job["images"]))
+    known = read_annotations(Path(job["annotations"]), Path(job["images"]), images)
+    truth = GroundTruth(known, open_package(Path(job["folder"])).manifest)
+    return {"map": truth.mean_ap(detect.stream(images, 0.001))}
+
+
+def peer(job, progress):
+    """Warms up, says so, and waits for its turn."""
+    from benchmarks.peers import PEERS
+    from toolkit.package import open_package
+
+    detect, pool = PEERS[job["name"]](open_package(Path(job["folder"]))), _pool(job)
+    if job["name"].startswith("Ultralytics"):
+        pool = pool[..., ::-1].copy()  # it takes BGR
+    first = []
+    for size in SIZES:
+        progress(f"warming batch {size}")
+        first += [sampling.timed_ms(lambda size: detect(pool[:size]), size) for _ in range(4)]
+    yield {"slowest_first_ms": max(first[4:])}
+    while not Path(job["turn"]).exists():
+        progress("waiting")
+        time.sleep(0.2)
+    yield _timings(lambda size: detect(pool[:size]), lambda: progress("timing"))
+    yield _check(detect, pool, job)
+
+
+def start(job, progress):
+    """Seconds from process start until every size is ready."""
+    toolkit.load(job["folder"], "trt", precision="fp16")
+    return time.monotonic() - job["spawned_at"]
+
+
+def own(job, progress):
+    pool = _pool(job)
+    detector = toolkit.load(job["folder"], "trt", precision="fp16")
+
+    def call(size):
+        detector(pool[:size])
+
+    def alive():
+        progress("timing")
+
+    first = {size: sampling.timed_ms(call, size) for size in SIZES}
+    warm = {size: median(sampling.sample(call, [size], sampling.QUICK, alive)) for size in SIZES}
+    yield {
+        "first_over_warm": max(first[size] / warm[size] for size in SIZES),
+        "slowest_first_ms": max(list(first.values())[1:]),
+    }
+    yield _timings(call, alive)
+    apart = [image.copy() for image in pool]
+    yield {"list": _timings(lambda size: detector(apart[:size]), alive)}
+
+    stream, launch = detector._runner._stream, detector._runner._launch
+
+    with stream:
+        pinned = stream.pinned_memory(pool.nbytes).reshape(pool.shape)
+    pinned[:] = pool
+    yield {"pinned": _timings(lambda size: detector(pinned[:size]), alive)}
+
+    def replay(size, times=1):
+        """The floor: the captured graphs, on inputs that the GPU already holds."""
+        for _ in range(times):
+            launch[size]()
+        stream.wait()
+
+    with stream:
+        floor = _timings(replay, alive)
+        batches = max(50, round(1000 / floor["8"]))
+        floor_ms = sampling.timed_ms(lambda size: replay(size, batches), 8)
+    streamed_ms = median(
+        sampling.timed_ms(
+            lambda size: sum(1 for _ in detector.stream(islice(cycle(apart), size * batches))), 8
+        )
+        for _ in range(3)
+    )
+    yield {"floor": floor, "stream_share": floor_ms / streamed_ms}
+    yield _check(detector, pool, job)
+    if job["calls"]:
+        yield {"growth_mb": _growth(call, job["calls"], progress)}
+
+
+def _growth(call, calls, progress):
+    import os
+
+    from toolkit.measure.sensors import Sensors
+    from toolkit.runtime.cuda import probe
+
+    sensors = Sensors(probe()[0].uuid)
+    sensors.follow(os.getpid())
+    sensors.read()
+    before = sensors.read()
+    for done in range(calls):
+        call(SIZES[done // 100 % len(SIZES)] if done % 100 == 0 else 1)
+        if done % 2000 == 0:
+            progress("calling", done / calls)
+    after = sensors.read()
+    # In a container, NVML may tell only the whole device's.
+    readings = {
+        "host": "host_memory_mb",
+        "GPU": "gpu_memory_mb" if after.get("gpu_memory_mb") else "gpu_used_mb",
+    }
+    return {name: after[reading] - before[reading] for name, reading in readings.items()}
