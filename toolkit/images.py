@@ -174,7 +174,8 @@ def fit(pixels: np.ndarray, canvas: Canvas) -> tuple[np.ndarray, Placement]:
     height, width = pixels.shape[:2]
     if (height, width) == (canvas.height, canvas.width):
         return pixels, Placement(width, height)
-    return _fit(Image.fromarray(pixels), canvas)
+    fitted, placement = _fit(Image.fromarray(pixels), canvas)
+    return np.require(fitted, requirements="W"), placement
 
 
 def _fit(image: Image.Image, canvas: Canvas) -> tuple[np.ndarray, Placement]:

@@ -40,6 +40,18 @@ class _Ready(Generic[Done]):
 Outcome = Future[Done] | _Ready[Done]
 
 
+def _submit(pool: ThreadPoolExecutor, work: Callable[[Item], Done], item: Item) -> Future[Done]:
+    try:
+        return pool.submit(work, item)
+    except RuntimeError:  # a pool takes no work once the program's main thread has returned
+        future: Future[Done] = Future()
+    try:
+        future.set_result(work(item))
+    except Exception as error:
+        future.set_exception(error)
+    return future
+
+
 def ahead(
     work: Callable[[Item], Done],
     items: Iterable[Item],
@@ -56,7 +68,8 @@ def ahead(
     try:
         try:
             for item in items:
-                pending.append(_Ready(work(item)) if is_light and is_light(item) else pool.submit(work, item))
+                is_inline = is_light and is_light(item)
+                pending.append(_Ready(work(item)) if is_inline else _submit(pool, work, item))
                 if len(pending) > window:
                     yield pending.popleft()
         except Exception:

@@ -22,7 +22,13 @@ def _timings(key, found):
     rows |= {"the same, from pinned memory": own.get("pinned", {})}
     rows |= {"bare graph replay": own.get("floor", {})} | {k: v for k, v in found.items() if k != "wtk"}
     for name, each in rows.items():
-        matched = "failed" if "failed" in each else f"{each['matched']:.0%}" if each.get("matched") else "-"
+        matched = (
+            "failed"
+            if "failed" in each
+            else f"{each['matched']:.0%}"
+            if each.get("matched") is not None
+            else "-"
+        )
         yield [
             MODELS[key][0],
             name,
@@ -48,6 +54,8 @@ def _targets(key, found):
                 ratio >= wanted,
             )
     if peers:
+        least = min(each.get("matched") or 0 for each in peers.values())
+        yield f"{model}, the least share of boxes that a peer matches", f"{least:.0%}", "95%", least >= 0.95
         ratio, name, call = min(
             (each[call] / own[call], name, call) for name, each in peers.items() for call in _CALLS
         )

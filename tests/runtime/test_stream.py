@@ -6,7 +6,8 @@ import pytest
 from PIL import Image
 
 import toolkit
-from tests.support import assert_finds, scene
+from tests.support import assert_finds, python, scene
+from toolkit.runtime.streaming import Results, Started
 from toolkit.threads import THREAD_NAME
 
 
@@ -70,6 +71,27 @@ def test_what_a_failing_source_gave_is_not_lost(detector):
         assert_finds(next(results), scene(seed))
     with pytest.raises(ConnectionError):
         next(results)
+
+
+def test_no_later_result_takes_the_place_of_a_batch_that_failed():
+    def start(prepared):
+        numbers = [number for number, _ in prepared]
+        return Started(lambda: [1 // (2 not in numbers) * number for number in numbers])
+
+    results = Results(range(8), lambda number: (number, None), start, workers=2, batch=2)
+    assert [next(results), next(results)] == [0, 1]
+    with pytest.raises(ZeroDivisionError):
+        next(results)
+
+
+def test_a_thread_that_outlives_the_main_one_can_stream(tiny, scenes):
+    code = f"""
+import threading, toolkit
+detector = toolkit.load({str(tiny)!r}, "ort", device="cpu", max_batch=1)
+threading.Timer(0.3, lambda: print(*map(len, detector.stream([{str(scenes / "0.png")!r}] * 2)))).start()
+"""
+    out, err = python("-c", code).communicate()
+    assert out.split() == ["2", "2"], err
 
 
 @pytest.mark.parametrize("wrong", [{"workers": 0}, {"batch": 5}, {"threshold": 2}])

@@ -14,6 +14,7 @@ from toolkit.report.budgets import tail_ms
 from toolkit.report.plotting import INK, MUTED, RED, as_svg, framed
 from toolkit.report.schema import Report, Row
 from toolkit.report.sheet import NARROW
+from toolkit.report.sheet import WIDE as WIDE
 
 _BACKENDS = {"torch": "#d55e00", "ort": "#0072b2", "trt": "#00875f"}
 _PHASES = ("#9aa5b4", "#e69f00", "#0072b2", "#00875f", "#b3261e")

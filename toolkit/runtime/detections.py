@@ -80,8 +80,10 @@ def unpack_batch(
             Detections(placement.to_image(each.boxes), each.scores.copy(), each.labels.copy())
             for each, placement in zip(found, placements, strict=True)
         ]
-    scores = scores[:count, :limit]
+    scores = scores[:count]
     counts = np.add.reduce(scores >= threshold if threshold > 0 else scores > 0, 1, np.int32).tolist()
+    if limit is not None:
+        counts = [min(each, limit) for each in counts]
     boxes = to_images(boxes[:count, : max(counts)], placements)
     return [
         Detections(boxes[row, :n].copy(), scores[row, :n].copy(), labels[row, :n].copy())

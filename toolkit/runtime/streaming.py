@@ -81,20 +81,24 @@ def _results(batches: Generator[list[Any], None, None], start: Start) -> Generat
             started.release()
         return [next(found) if isinstance(slot, tuple) else slot for slot in slots]
 
+    failure: Exception | None = None
     try:
-        try:
-            for slots in batches:
+        while True:
+            try:
+                slots = next(batches)
                 readable = [slot for slot in slots if isinstance(slot, tuple)]
                 running.append((slots, start(readable) if readable else Started(list)))
-                if len(running) > 1:
-                    yield from collect()
-        except Exception:
-            while running:
+            except Exception as error:
+                failure = error  # it waits for the results of the batch before it
+                break
+            if len(running) > 1:
                 yield from collect()
-            raise
-        while running:
+        if running:
             yield from collect()
+        if not isinstance(failure, StopIteration):
+            raise failure
     finally:
+        failure = None  # its traceback holds this frame
         batches.close()
         for _, started in running:
             started.release()

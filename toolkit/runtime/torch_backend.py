@@ -54,7 +54,7 @@ class TorchModuleBackend:
 
     @torch.no_grad()
     def run(self, batch: Batch) -> Sequence[np.ndarray]:
-        outputs = self._forward(torch.from_numpy(np.stack(list(batch))).to(self._device))
+        outputs = self._forward(torch.from_numpy(np.require(batch, requirements=["C", "W"])).to(self._device))
         return [output.cpu().numpy() for output in outputs]
 
     def device_ms(self, size: int) -> float | None:

@@ -1,6 +1,7 @@
 """Getting a batch from the caller's memory to the GPU: most of what a call adds to the GPU's own work."""
 
 import queue
+import sys
 import threading
 from collections import deque
 from collections.abc import Iterator
@@ -44,12 +45,13 @@ class Uploader:
         self._stream, self._like, self._staged = stream, staged, staged.reshape(-1).view(np.uint8)
         self._stride, self._pinned = staged[0].nbytes, staged.ctypes.data
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
-        count = min(THREADS, cores()) - 1 if staged.nbytes >= SHARED_BYTES else 0
-        self._helpers = [
-            threading.Thread(target=self._help, name="wtk-copy", daemon=True) for _ in range(count)
-        ]
-        for helper in self._helpers:
-            helper.start()
+        self._helpers: list[threading.Thread] = []
+        self._start()
+
+    def _start(self) -> None:
+        for _ in range(min(THREADS, cores()) - 1 if self._like.nbytes >= SHARED_BYTES else 0):
+            self._helpers.append(threading.Thread(target=self._help, name="wtk-copy", daemon=True))
+            self._helpers[-1].start()
 
     def send(self, batch: Batch, address: int, handle: int) -> None:
         """Enqueue the copy on the stream `handle`, which must be waited for before the next `send`."""
@@ -75,6 +77,7 @@ class Uploader:
             errors = [error for _ in range(count) if (error := job.done.get())]
         except BaseException:
             self.close()  # after Ctrl-C, a straggler must not write into the next batch
+            self._start()
             raise
         if errors:
             raise errors[0]
@@ -113,10 +116,9 @@ class Uploader:
                 self._work(job)
 
     def close(self) -> None:
-        """Stop the threads. Any later batch goes straight to the driver."""
         for _ in self._helpers:
             self._jobs.put(None)
         for helper in self._helpers:
-            if helper is not threading.current_thread():
+            if helper is not threading.current_thread() and not sys.is_finalizing():
                 helper.join(5)
         self._helpers = []
