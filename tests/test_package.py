@@ -1,8 +1,13 @@
 """A package stays usable whatever happens to the command that is changing it."""
 
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import pytest
+
 import toolkit
 from tests.support import assert_finds, python, scene
-from toolkit.package import open_package
+from toolkit.measure.worker import RowJob
+from toolkit.package import editing, open_package
 
 # Adds a line to each graph's file, which ONNX reads as a note, and drops the PyTorch copy.
 WRITER = """
@@ -68,6 +73,29 @@ def test_a_write_that_finds_no_room_changes_nothing(package):
     assert "OSError" in write(package, "full", 1000).communicate()[1]
     assert (files(package), open_package(package)) == before
     assert_usable(package)
+
+
+def test_a_first_writer_that_fails_leaves_no_trace_and_does_not_stop_the_next(tmp_path):
+    def second():
+        with editing(tmp_path / "new") as staging:
+            return staging.is_dir()
+
+    with ThreadPoolExecutor(1) as pool:
+        with pytest.raises(KeyError), editing(tmp_path / "new"):
+            waiting = pool.submit(second)
+            assert not wait([waiting], 0.3).done
+            raise KeyError
+        assert waiting.result()
+    assert not list(tmp_path.glob("new/*"))
+
+
+def test_a_worker_refuses_a_package_that_was_exported_again(package):
+    row = {"backend": "ort", "precision": "fp32", "mode": "tuned", "device": "cpu"}
+    job = RowJob(folder=package, row=row, batches=[1], onnx_sha256=open_package(package).manifest.onnx_sha256)
+    job.open()
+    write(package, "repeat", 1).communicate()
+    with pytest.raises(toolkit.BadInput, match="exported again"):
+        job.open()
 
 
 def test_two_writers_lose_no_change_and_a_reader_keeps_loading(package):

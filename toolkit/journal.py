@@ -4,27 +4,65 @@ The new files gather in a hidden folder. One rename of that folder decides the c
 place needs no free space, and whoever opens the folder next finishes that if it was cut short.
 """
 
+import logging
 import os
 import shutil
 import tempfile
+import time
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from toolkit.errors import BadInput
 
-_SCRATCH, _DECIDED = ".wtk-scratch-", ".wtk-decided-"
+log = logging.getLogger(__name__)
+
+_LOCK, _SCRATCH, _DECIDED = ".wtk.lock", ".wtk-scratch-", ".wtk-decided-"
 _DROP = "~"  # before a name: delete that file. No file of a package starts so.
 
 
 @contextmanager
-def scratch(folder: Path) -> Iterator[Path]:
-    """For the holder of the folder's lock, who may therefore clear what killed writers left."""
-    for stale in folder.glob(f"{_SCRATCH}*"):
-        shutil.rmtree(stale, ignore_errors=True)
-    with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=folder) as made:
-        yield Path(made)
+def holding(folder: Path, *guarded: str) -> Iterator[Path]:
+    """Hold the folder against other writers, and yield a scratch folder in it.
+
+    If none of the `guarded` names exists afterwards, no trace is left.
+    """
+    created = not folder.exists()
+    lock = _lock(folder)
+    try:
+        for stale in folder.glob(f"{_SCRATCH}*"):  # of writers that were killed
+            shutil.rmtree(stale, ignore_errors=True)
+        with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=folder) as made:
+            yield Path(made)
+    finally:
+        with suppress(OSError):
+            # The lock's file stays with anything that it guards, since deleting it lets a second holder in.
+            if not any((folder / each).exists() for each in guarded):
+                (folder / _LOCK).unlink()
+                if created:
+                    folder.rmdir()
+        lock.release()
+
+
+def _lock(folder: Path) -> Any:
+    from filelock import FileLock, Timeout
+
+    has_said = False
+    while True:
+        # Afresh each time: a holder that fails deletes the lock's file, and perhaps the folder.
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / _LOCK)
+        try:
+            lock.acquire(timeout=0)
+        except (Timeout, FileNotFoundError):
+            if not has_said:
+                log.warning("Waiting for another wtk command that is changing %s.", folder)
+            has_said = True
+            time.sleep(0.05)
+        else:
+            return lock
 
 
 def change(folder: Path, staging: Path, new: Iterable[str], dropped: Iterable[str], last: str) -> None:

@@ -144,6 +144,11 @@ class Manifest(Record):
         """Whether some values need FP32. The FP16 graph gives them that; PyTorch's FP16 cannot."""
         return any(graph.kept_fp32 for graph in self.graphs.values())
 
+    @property
+    def onnx_sha256(self) -> dict[Precision, str]:
+        """What tells this export from any other."""
+        return {precision: graph.sha256 for precision, graph in self.graphs.items()}
+
     def engine(self, precision: Precision, mode: Mode = "tuned") -> Engine | None:
         return next((e for e in self.engines if (e.precision, e.mode) == (precision, mode)), None)
 

@@ -1,7 +1,6 @@
 """A package folder: reading it with checks, and changing it without harming anything else."""
 
 import json
-import logging
 import re
 import shlex
 from collections.abc import Iterable, Iterator
@@ -22,8 +21,6 @@ REPORT = "report.json"
 REPORT_FORMAT = 1
 
 R = TypeVar("R", bound=Record)
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -133,20 +130,10 @@ def _owned(folder: Path) -> set[str]:
 @contextmanager
 def editing(folder: Path) -> Iterator[Path]:
     """Hold the package against other writers, and yield a scratch folder on the same disk."""
-    from filelock import FileLock, Timeout
-
     if folder.exists() and not folder.is_dir():
         raise BadInput(f"{folder} is a file, and a package is a folder. Choose another name.")
-    created = not folder.exists()
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".wtk.lock")
     try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        log.warning("Waiting for another wtk command that is changing %s.", folder)
-        lock.acquire()
-    try:
-        with journal.scratch(folder) as staging:
+        with journal.holding(folder, MANIFEST) as staging:
             yield staging
     except Exception as error:
         # Libraries wrap this in errors of their own, which would blame the model.
@@ -156,12 +143,6 @@ def editing(folder: Path) -> Iterator[Path]:
                 "Free some there and in the temporary folder, and run this again."
             ) from error
         raise
-    finally:
-        lock.release()
-        if not (folder / MANIFEST).exists():
-            Path(lock.lock_file).unlink(missing_ok=True)
-            if created and not any(folder.iterdir()):
-                folder.rmdir()
 
 
 def commit(folder: Path, manifest: Manifest, staging: Path) -> Package:

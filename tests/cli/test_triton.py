@@ -11,7 +11,7 @@ from google.protobuf import text_format
 
 from tests.support import ROOT, scene, wtk
 from toolkit.engine.plan import plan_profiles
-from toolkit.manifest import Engine
+from toolkit.manifest import Engine, Gpu
 from toolkit.package import describe, open_package
 
 # By its path, since tritonclient.grpc itself needs an older protobuf than ONNX has.
@@ -115,6 +115,24 @@ def test_an_engine_that_triton_could_not_serve_is_refused(package, engine, words
     record_engine(package, **engine)
     result = triton(package)
     assert result.exit_code == 2 and words in result.stderr and not (package.parent / "repo").exists()
+
+
+def test_neither_a_wrong_row_nor_another_gpus_timings_are_served(package):
+    record_engine(package)
+    lend_report(package)
+    report = json.loads((package / "report.json").read_text())
+    [engine] = open_package(package).manifest.engines
+    change(
+        package,
+        engines=(engine.model_copy(update={"gpu": Gpu(**report["environment"]["gpu"] | {"name": "L4"})}),),
+    )
+    result = triton(package)
+    assert result.exit_code == 2 and "the engine is for L4" in result.stderr
+    for row in report["rows"]:
+        row["accuracy"]["matched"] = 0.1
+    (package / "report.json").write_text(json.dumps(report))
+    result = triton(package)
+    assert result.exit_code == 1 and "is not correct" in result.stderr
 
 
 def test_class_names_stay_text(package):

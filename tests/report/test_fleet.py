@@ -37,6 +37,16 @@ def test_a_fleets_report_reopens_whole_and_can_be_priced_again_and_gated(tmp_pat
     assert wtk("report", path, "--baseline", path).exit_code == 0
 
 
+def test_a_lost_type_fails_the_gate_and_a_new_one_is_not_gated(tmp_path):
+    whole = merged()
+    files = {"whole": whole, "lost": fleet.merge(fleet.split(whole)[:1], {"slow": "It died."}, True)}
+    for name, report in files.items():
+        (tmp_path / name).write_text(report.model_dump_json())
+    assert wtk("report", tmp_path / "lost", "--baseline", tmp_path / "whole").exit_code == 1
+    result = wtk("report", tmp_path / "whole", "--baseline", tmp_path / "lost", "-o", tmp_path / "page.md")
+    assert result.exit_code == 0 and "no slow" in result.stderr
+
+
 def test_a_price_names_one_machine():
     names = ["L4", "L40S", "NVIDIA A100 40GB", "NVIDIA A100 80GB"]
     assert fleet.match_prices({"l4": 1, "a100-80gb": 2}, names) == {"L4": 1, "NVIDIA A100 80GB": 2}

@@ -74,17 +74,26 @@ def command(
         labelled, gates = tables.label(reports, [str(file) for file, _ in parts]), None
         prices = fleet.match_prices(options.prices(price), list(labelled))
         labelled = {label: fleet.priced(report, prices.get(label)) for label, report in labelled.items()}
+        remarks = [text for report in opened.values() for text in fleet.losses(report)]
+        vanished = []
         if baseline:
-            old = fleet.split(open_report(baseline))
+            old = open_report(baseline)
+            pairs = {label: fleet.counterpart(report, old) for label, report in labelled.items()}
             gates = {
-                label: gate.check(_counterpart(report, old, baseline), report, threshold)
-                for label, report in labelled.items()
+                label: gate.check(pair, labelled[label], threshold) for label, pair in pairs.items() if pair
             }
+            if not gates:
+                raise BadInput(f"{baseline} has no rows from {', '.join(pairs)}. Give a baseline that has.")
+            remarks += [
+                f"The baseline has no {label}, so that is not gated." for label in pairs if label not in gates
+            ]
+            failed = {name for report in opened.values() for name in fleet.failures(report)}
+            vanished = [part for part in fleet.split(old) if part.environment.gpu_type in failed]
+            remarks += [f"Regression: {part.environment.gpu_type} ran in the baseline." for part in vanished]
         unlike = (
             text for other in reports[1:] for text in gate.differences(reports[0], other, hardware=False)
         )
-        lost = (text for report in opened.values() for text in fleet.losses(report))
-        overview = Overview(labelled, gates, list(dict.fromkeys([*unlike, *lost])))
+        overview = Overview(labelled, gates, list(dict.fromkeys([*unlike, *remarks])))
         for warning in dict.fromkeys(
             [*overview.warnings, *(w for g in (gates or {}).values() for w in g.warnings)]
         ):
@@ -101,8 +110,13 @@ def command(
             console.show(terminal.render_overview(overview, brief=bool(targets or gates)))
 
         judged = profile or wanted.limits_accuracy or has_budgets(wanted.budgets)
-        missed = judged and not all(report.recommended for report in reports)
-        if missed or any(each.regressions for each in (gates or {}).values()):
+        # In a fleet, one type inside the budgets is an answer.
+        answered = {file for (file, _), report in zip(parts, reports, strict=True) if report.recommended}
+        if (
+            (judged and len(answered) < len(files))
+            or vanished
+            or any(each.regressions for each in (gates or {}).values())
+        ):
             raise typer.Exit(CheckFailed.exit_status)
 
 
@@ -119,19 +133,6 @@ def _redraw(study: "Study", targets: dict[Path, str], kind: str | None, json: bo
         print(writing.FORMATS[kind].render(sheet), end="")
     else:
         console.show(terminal.render_sheet(sheet))
-
-
-def _counterpart(report: "Report", baselines: list["Report"], file: Path) -> "Report":
-    """The part of a fleet's baseline that was measured on the same kind of machine."""
-    from toolkit.report.words import device
-
-    same_type = [each for each in baselines if each.environment.gpu_type == report.environment.gpu_type]
-    found = same_type or [each for each in baselines if len(baselines) == 1 or device(each) == device(report)]
-    if not found:
-        raise BadInput(
-            f"{file} has no rows from {device(report)}. Give a --baseline that was measured on one."
-        )
-    return found[0]
 
 
 def _judged(file: Path, report: "Report", wanted: deployment.Deployment) -> "Report":
@@ -173,7 +174,7 @@ def _as_json(overview: "Overview") -> str:
         {
             "label": label,
             **report.model_dump(mode="json", include={"complete", "verdict", "findings"}),
-            "baseline": asdict(overview.gates[label]) if overview.gates else None,
+            "baseline": asdict(overview.gates[label]) if overview.gates and label in overview.gates else None,
         }
         for label, report in overview.reports.items()
     ]

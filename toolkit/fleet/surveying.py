@@ -16,10 +16,10 @@ from toolkit.fleet.bench import IMAGES, PACKAGE
 from toolkit.images import SAMPLES, find_images
 from toolkit.measure.comparing import refuse_foreign_report
 from toolkit.measure.rows import Request
-from toolkit.package import MANIFEST, Package
+from toolkit.package import MANIFEST, Package, read_own_json
 from toolkit.progress import Progress
 from toolkit.report import fleet
-from toolkit.report.schema import Report
+from toolkit.report.schema import FORMAT, Machine, Report
 from toolkit.runtime.choice import refuse_unbatched
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ def survey(
         cargo = Cargo(replace(request, device="cuda" if on_gpu else "cpu"), files, variables)
         lanes = [Lane(kind, cargo) for kind in kinds]
         with _driven(lanes) as events:
-            yield from _collect(lanes, events, prices, path, progress)
+            yield from _collect(lanes, events, prices, path, _earlier_verdicts(path, package), progress)
 
 
 def _files(package: Package, request: Request) -> dict[str, Path | bytes]:
@@ -73,6 +73,22 @@ def _files(package: Package, request: Request) -> dict[str, Path | bytes]:
         **{f"{PACKAGE}/{each.file}": package.exported(each) for each in manifest.artifacts()},
         **{f"{IMAGES}/{image.relative_to(folder).as_posix()}": image for image in find_images(folder)},
     }
+
+
+def _earlier_verdicts(path: Path, package: Package) -> list[Machine]:
+    """Kept in an unfinished report, since half a comparison must not change what `toolkit.load` runs."""
+    report = read_own_json(path)
+    if (
+        not report
+        or report.get("format") != FORMAT
+        or report["model"]["onnx_sha256"] != package.manifest.onnx_sha256
+    ):
+        return []
+    return [
+        Machine(name="earlier", complete=False, environment=each["environment"], verdict=each["verdict"])
+        for each in report.get("machines") or [report]
+        if each["verdict"]["ranking"]
+    ]
 
 
 @contextmanager
@@ -101,7 +117,12 @@ def _driven(lanes: "list[Lane]") -> Iterator[Events]:
 
 
 def _collect(
-    lanes: "list[Lane]", events: Events, prices: Mapping[str, float], path: Path, progress: Progress
+    lanes: "list[Lane]",
+    events: Events,
+    prices: Mapping[str, float],
+    path: Path,
+    earlier: list[Machine],
+    progress: Progress,
 ) -> Iterator[Report]:
     running, errors = list(lanes), {}
     while running:
@@ -120,6 +141,8 @@ def _collect(
             fleet.priced(each.report, prices.get(each.kind), each.kind) for each in lanes if each.report
         ]:
             report = fleet.merge(reports, {kind: str(why) for kind, why in errors.items()}, not running)
+            if running:
+                report = report.model_copy(update={"machines": (*earlier, *report.machines)})
             path.parent.mkdir(parents=True, exist_ok=True)
             write_atomic(path, report.model_dump_json().encode())
             yield report

@@ -92,6 +92,7 @@ def compare(package: Package, request: Request, path: Path, progress: Progress =
             folder=package.folder,
             row=todo[0],
             batches=request.batches,
+            onnx_sha256=package.manifest.onnx_sha256,
             pool=scratch / "pool.npy",
             images=images,
             results=scratch / "reference",

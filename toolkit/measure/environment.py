@@ -51,7 +51,7 @@ def describe_run(package: Package) -> dict[str, Any]:
             name=source.name if source.is_absolute() else manifest.recipe.model,
             head=manifest.head,
             canvas=manifest.canvas,
-            onnx_sha256={precision: graph.sha256 for precision, graph in manifest.graphs.items()},
+            onnx_sha256=manifest.onnx_sha256,
         ),
     }
 

@@ -8,7 +8,7 @@ from toolkit.errors import WtkError
 from toolkit.measure import inputs
 from toolkit.measure.plain import open_plain
 from toolkit.measure.worker import Job, detect_all
-from toolkit.package import Package, open_package
+from toolkit.package import Package
 from toolkit.progress import Progress, silent
 from toolkit.runtime.loading import as_detector
 
@@ -16,7 +16,7 @@ from toolkit.runtime.loading import as_detector
 def produce_reference(request: dict[str, Any], progress: Progress) -> dict[str, Any]:
     """Returns what the reference is, in words, and whether the model's source can still be run."""
     job = Job.model_validate(request)
-    package, choice = open_package(job.folder), replace(job.choice, max_batch=1)
+    package, choice = job.open(), replace(job.choice, max_batch=1)
     progress("loading")
     from_source = False
     if package.manifest.torch and importlib.util.find_spec("torch"):

@@ -26,7 +26,8 @@ class Plan:
 
     @property
     def job(self) -> dict[str, Any]:
-        return {"folder": self.package.folder, "row": self.row, "batches": self.batches}
+        export = {"folder": self.package.folder, "onnx_sha256": self.package.manifest.onnx_sha256}
+        return {**export, "row": self.row, "batches": self.batches}
 
 
 class Collector(Protocol[S_co]):

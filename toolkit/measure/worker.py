@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from toolkit.accuracy.matching import Result
-from toolkit.manifest import Record
+from toolkit.errors import BadInput
+from toolkit.manifest import Precision, Record
 from toolkit.measure import inputs, sampling
 from toolkit.measure.plain import open_plain
 from toolkit.measure.telemetry import MemoryWatch
-from toolkit.package import open_package
+from toolkit.package import Package, open_package
 from toolkit.progress import Progress
 from toolkit.report.schema import RowKey
 from toolkit.runtime.backend import Backend
@@ -31,6 +32,13 @@ class RowJob(Record):
     folder: Path
     row: RowKey
     batches: tuple[int, ...]
+    onnx_sha256: dict[Precision, str] | None = None  # the export that the report will name
+
+    def open(self) -> Package:
+        package = open_package(self.folder)
+        if self.onnx_sha256 not in (None, package.manifest.onnx_sha256):
+            raise BadInput(f"{self.folder} was exported again during this run. Run it again.")
+        return package
 
     @property
     def choice(self) -> Choice:
@@ -54,7 +62,7 @@ class Job(RowJob):
 def open_tuned(job: RowJob, progress: Progress) -> tuple[Detector, Backend]:
     """What `toolkit.load` gives, warm at the job's sizes alone."""
     progress("loading")
-    package = open_package(job.folder)
+    package = job.open()
     runner = open_backend(package, job.choice)
     return warm_detector(runner, package, job.choice, progress, job.batches), runner
 
@@ -68,7 +76,7 @@ def measure_row(request: dict[str, Any], progress: Progress) -> dict[str, Any]:
     watch.mark("reading inputs")
 
     progress("loading")
-    package = open_package(job.folder)
+    package = job.open()
     with memory.polling():
         if job.row.mode == "plain":
             runner = open_plain(package, job.choice, watch.mark, job.from_source)

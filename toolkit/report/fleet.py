@@ -7,7 +7,7 @@ from toolkit.errors import BadInput
 from toolkit.report.budgets import Option, merit, options
 from toolkit.report.schema import Machine, Report, Row
 from toolkit.report.statistics import overlap
-from toolkit.report.words import dollars, number
+from toolkit.report.words import device, dollars, number
 
 _OWN = ("complete", "environment", "inputs", "verdict", "findings", "pictures")
 
@@ -23,6 +23,16 @@ def split(report: Report) -> list[Report]:
         for machine in report.machines
         if machine.environment and machine.inputs
     ] or [report]
+
+
+def counterpart(report: Report, baseline: Report) -> Report | None:
+    """What to gate one machine's report against. Only two plain reports may be of different machines."""
+    own, parts = report.environment.gpu_type, split(baseline)
+    if not (own or baseline.machines):
+        return baseline
+    if own and baseline.machines:
+        return next((part for part in parts if part.environment.gpu_type == own), None)
+    return next((part for part in parts if device(part) == device(report)), None)
 
 
 def failures(report: Report) -> dict[str, str]:

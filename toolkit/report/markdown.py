@@ -32,7 +32,7 @@ def _overview(overview: Overview) -> list[str]:
         blocks += [block for table in tables.side_by_side(overview.reports) for block in _table(table)]
     for label, report in overview.reports.items():
         blocks.append(f"# {_text(overview.title(label))}")
-        if overview.gates:
+        if overview.gates and label in overview.gates:
             gate = overview.gates[label]
             blocks.append(f"**{_text(gate.summary)}**")
             blocks.append(_list([*(f"{r.row}: {r.sentence}" for r in gate.regressions), *gate.warnings]))

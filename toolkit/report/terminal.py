@@ -36,7 +36,7 @@ def render_overview(overview: Overview, brief: bool = False) -> RenderableType:
         sections += (
             [chain([title], _failures(report), _verdict(report))] if several or brief else _sections(report)
         )
-        if overview.gates:
+        if overview.gates and label in overview.gates:
             sections.append(_gate(overview.gates[label]))
     if overview.purchase:
         sections.append(iter([Text(overview.purchase, "bold")]))

@@ -122,8 +122,6 @@ def _verdict(package: Package, device: Device) -> dict[str, Any]:
 def report_mismatch(report: dict, package: Package, device: Device) -> str | None:
     gpu = probe()[0] if device == "cuda" else None
     measured_on = report["environment"]["gpu"] if report["settings"]["device"] == "cuda" else None
-    if report["model"]["onnx_sha256"] != {
-        name: graph.sha256 for name, graph in package.manifest.graphs.items()
-    }:
+    if report["model"]["onnx_sha256"] != package.manifest.onnx_sha256:
         return "an earlier export"
     return "another device" if (measured_on and measured_on["name"]) != (gpu and gpu.name) else None

@@ -3,9 +3,9 @@
 import json
 import re
 import shutil
-import tempfile
 from pathlib import Path
 
+from toolkit import journal
 from toolkit.errors import BadInput
 from toolkit.files import sha256
 from toolkit.package import Package, read_own_json
@@ -27,11 +27,10 @@ def write_model(package: Package, serving: Serving, repository: Path, name: str)
     target, manifest = repository / name, package.manifest
     if repository.exists() and not repository.is_dir():
         raise BadInput(f"-o {repository} is a file, and a repository is a folder. Choose another name.")
-    _refuse_foreign(target)
     text, sources = config.render(name, manifest, serving), _sources(package, serving)
-    repository.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".wtk-", dir=repository) as scratch:
-        new, old = Path(scratch, "new"), Path(scratch, "old")
+    with journal.holding(repository, name) as scratch:
+        _refuse_foreign(target)
+        new, old = scratch / "new", scratch / "old"
         (new / "1").mkdir(parents=True)
         for file, source in sources.items():
             shutil.copyfile(source, new / "1" / file)

@@ -13,6 +13,8 @@ from toolkit.report import fleet
 from toolkit.report.budgets import tail_ms
 from toolkit.report.reading import open_report
 from toolkit.report.schema import BatchTimes, Report
+from toolkit.report.verdict import inaccuracy
+from toolkit.report.words import device as device_name
 from toolkit.report.words import number
 from toolkit.runtime.backend import Device
 from toolkit.runtime.choice import refuse_unbatched
@@ -55,8 +57,7 @@ def plan_serving(package: Package, wishes: Wishes) -> Serving:
     device = wishes.device or (report.settings.device if report else "cuda")
     backend, precision = _row(package, report, wishes, device)
     engine = _engine(package, precision, device) if backend == "trt" else None
-    rows = report.measured if report else ()
-    measured = next((row.batches for row in rows if row.name == f"{backend} {precision} tuned"), ())
+    measured = _timings(report, f"{backend} {precision} tuned", engine)
     budget = wishes.p99_ms or (report.settings.budgets.p99_ms if report else None)
     batching = _batching(measured, budget, wishes.max_batch, engine)
     if engine:
@@ -68,16 +69,39 @@ def _report(package: Package, wishes: Wishes) -> Report | None:
     """The package's, if it is about these graphs on the device that is wanted."""
     path = package.folder / REPORT
     if read_own_json(path) is None:
+        if path.exists():
+            log.warning("Ignoring %s, which is damaged or not wtk's.", path)
         return None
     report = open_report(path)
     device = "cuda" if wishes.backend == "trt" else wishes.device
-    if report.model.onnx_sha256 != {name: graph.sha256 for name, graph in package.manifest.graphs.items()}:
+    if report.model.onnx_sha256 != package.manifest.onnx_sha256:
         log.warning("Ignoring %s, which was measured on an earlier export.", path)
         return None
     if device not in (None, report.settings.device):
         log.warning("Ignoring %s, which was measured on another device.", path)
         return None
-    return next(part for part in fleet.split(report) if part.environment == report.environment)
+    # Of a fleet: the GPU that the engine is for, else the best type.
+    parts = sorted(fleet.split(report), key=lambda part: part.environment != report.environment)
+    built_for = {
+        engine.gpu.name for engine in package.manifest.engines if engine.gpu and wishes.backend != "ort"
+    }
+    return next((part for part in parts if device_name(part) in built_for), parts[0])
+
+
+def _timings(report: Report | None, name: str, engine: Engine | None) -> tuple[BatchTimes, ...]:
+    row = next((row for row in report.measured if row.name == name), None) if report else None
+    if not (report and row):
+        return ()
+    if wrong := inaccuracy(row, report.settings):
+        raise CheckFailed(f"{name} is not correct. {wrong} Choose another --precision or --backend.")
+    if engine and engine.gpu and engine.gpu.name != device_name(report):
+        log.warning(
+            "The report's timings are from %s, and the engine is for %s.",
+            device_name(report),
+            engine.gpu.name,
+        )
+        return ()
+    return row.batches
 
 
 def _row(
