@@ -109,9 +109,8 @@ def command(
         device, prices = options.choice("--device", device, options.DEVICES), options.prices(price)
         if prices and ray is None:
             raise BadInput("--price is for the GPU types of --ray. Add that, or give it to wtk report.")
-        where: Any = (
-            _local_device(device, asked) if ray is None else "cpu"
-        )  # a cluster's nodes settle their own
+        # A cluster's nodes settle their own device.
+        where: Any = _local_device(device, asked) if ray is None else "cpu"
 
         export_options = (size, weights, head, resize, iou, mean, std, trust_pickle)
         report = None

@@ -58,11 +58,11 @@ def command(
         threshold = units.parse_share("--max-slowdown", max_slowdown)
         limits = {"p99": p99, "cold_start": cold_start, "max_memory": max_memory}
         wanted = deployment.resolve(profile, **limits, min_matched=min_matched, max_map_drop=max_map_drop)
+        judged = profile or wanted.limits_accuracy or has_budgets(wanted.budgets)
 
         files = list(dict.fromkeys(files))
         if study := next(filter(None, map(open_study, files)), None):
-            judging = baseline or profile or wanted.limits_accuracy or has_budgets(wanted.budgets)
-            if len(files) > 1 or judging or "csv" in (kind, *targets.values()):
+            if len(files) > 1 or baseline or judged or "csv" in (kind, *targets.values()):
                 raise BadInput(
                     f"A file of wtk {study.kind} is redrawn alone, as HTML or Markdown. Side by side, CSV, "
                     "budgets and --baseline are for the report.json of wtk compare."
@@ -109,7 +109,6 @@ def command(
         else:
             console.show(terminal.render_overview(overview, brief=bool(targets or gates)))
 
-        judged = profile or wanted.limits_accuracy or has_budgets(wanted.budgets)
         # In a fleet, one type inside the budgets is an answer.
         answered = {file for (file, _), report in zip(parts, reports, strict=True) if report.recommended}
         if (

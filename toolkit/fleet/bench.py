@@ -10,7 +10,7 @@ from pathlib import Path
 
 from toolkit.errors import Unavailable
 from toolkit.measure.comparing import compare
-from toolkit.measure.rows import Request, plan_rows
+from toolkit.measure.rows import Request, plan_rows, to_measure
 from toolkit.package import REPORT, open_package
 from toolkit.report.schema import Report, RowKey
 from toolkit.runtime.cuda import probe
@@ -56,8 +56,7 @@ class Bench:
         package = open_package(self._root / PACKAGE)
         request = replace(request, images=self._root / IMAGES)
         self._reports = compare(package, request, self._root / REPORT, self._progress)
-        settled = {row.key for row in request.settled}
-        return [key for key, skip in plan_rows(package, request).items() if not skip and key not in settled]
+        return to_measure(plan_rows(package, request), request)
 
     def step(self) -> str:
         return next(self._reports).model_dump_json()

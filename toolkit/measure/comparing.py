@@ -19,7 +19,7 @@ from toolkit.measure import inputs, telemetry
 from toolkit.measure.environment import describe_run
 from toolkit.measure.gallery import Gallery
 from toolkit.measure.judge import Judge
-from toolkit.measure.rows import Request, plan_rows, what_runs
+from toolkit.measure.rows import Request, plan_rows, to_measure, what_runs
 from toolkit.measure.sampling import REPLAY_CALLS
 from toolkit.measure.worker import Job
 from toolkit.package import Package, open_package, read_own_json
@@ -72,14 +72,13 @@ def compare(package: Package, request: Request, path: Path, progress: Progress =
     for precision in request.precisions or package.manifest.graphs:
         package.onnx(precision)
     planned = plan_rows(package, request)
-    settled = {row.key: row for row in request.settled}
-    todo = [key for key, reason in planned.items() if reason is None and key not in settled]
+    todo = to_measure(planned, request)
     if not todo:
         raise Unavailable(f"No row can run. {' '.join(dict.fromkeys(map(str, planned.values())))}")
     rows = {
         key: Row(**dict(key), status="skipped", reason=reason or _UNFINISHED)
         for key, reason in planned.items()
-    } | settled
+    } | {row.key: row for row in request.settled}
     images = tuple(str(image.resolve()) for image in find_images(request.images))
     truth = GroundTruth(request.annotations, package.manifest) if request.annotations else None
     earlier = _earlier_verdict(path, package, request)

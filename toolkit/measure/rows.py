@@ -1,6 +1,6 @@
 """Which rows a comparison has, and why some cannot run here."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
@@ -67,6 +67,12 @@ def plan_rows(package: Package, request: Request) -> dict[RowKey, str | None]:
             reason = emulated if len(precisions) > 1 else None
         rows[RowKey(backend=backend, precision=precision, mode=mode, device=request.device)] = reason
     return rows
+
+
+def to_measure(planned: Mapping[RowKey, str | None], request: Request) -> list[RowKey]:
+    """The rows that are neither skipped nor settled, in order."""
+    settled = {row.key for row in request.settled}
+    return [key for key, reason in planned.items() if reason is None and key not in settled]
 
 
 def what_runs(package: Package, row: RowKey, from_source: bool) -> str:

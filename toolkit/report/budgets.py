@@ -81,6 +81,10 @@ def merit(option: Option) -> tuple[float, float]:
     return option.miss, -option.images_per_s
 
 
+def best_option(row: Row, settings: Settings) -> Option:
+    return min(options(row, settings), key=merit)
+
+
 def _at_one_size(row: Row, times: BatchTimes) -> Option:
     return Option(row, times.batch, f"at batch {times.batch}", times.images_per_s, times)
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from toolkit.errors import BadInput
-from toolkit.report.budgets import Option, merit, options
+from toolkit.report.budgets import Option, best_option
 from toolkit.report.schema import Machine, Report, Row
 from toolkit.report.statistics import overlap
 from toolkit.report.words import device, dollars, number
@@ -61,12 +61,8 @@ def merge(reports: Sequence[Report], failed: Mapping[str, str], complete: bool) 
     return best.model_copy(update={**shared, "purchase": purchase(named) if complete else None})
 
 
-def best_option(report: Report, row: Row) -> Option:
-    return min(options(row, report.settings), key=merit)
-
-
 def cost(report: Report, row: Row) -> float | None:
-    return per_million(report, best_option(report, row).images_per_s) if row.status == "ok" else None
+    return per_million(report, best_option(row, report.settings).images_per_s) if row.status == "ok" else None
 
 
 def per_million(report: Report, images_per_s: float) -> float | None:
@@ -80,7 +76,10 @@ class _Offer:
     name: str
     report: Report
     option: Option
-    cost: float | None
+
+    @property
+    def cost(self) -> float | None:
+        return per_million(self.report, self.option.images_per_s)
 
     def __str__(self) -> str:
         price = "" if self.cost is None else f"{dollars(self.cost)} a million images, at "
@@ -91,7 +90,7 @@ class _Offer:
 def _offers(reports: Mapping[str, Report]) -> list[_Offer]:
     """The recommended rows, best first: by cost, and those without a price by speed after them."""
     offers = [
-        _Offer(name, report, best_option(report, row), cost(report, row))
+        _Offer(name, report, best_option(row, report.settings))
         for name, report in reports.items()
         for row in report.measured
         if row.key == report.recommended

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from toolkit.report import fleet
 from toolkit.report.gate import Gate
@@ -15,7 +16,7 @@ class Overview:
     gates: Mapping[str, Gate] | None = None  # by the same labels
     warnings: Sequence[str] = ()
 
-    @property
+    @cached_property
     def purchase(self) -> str | None:
         """Which machine to buy, where that is the question."""
         machines = [report.environment for report in self.reports.values()]

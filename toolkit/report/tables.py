@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from toolkit.batches import format_batches
 from toolkit.deployment.traffic import describe_mix
 from toolkit.report import words
-from toolkit.report.fleet import best_option, cost
+from toolkit.report.budgets import best_option
+from toolkit.report.fleet import cost
 from toolkit.report.schema import BatchTimes, Environment, Replay, Report, Row
 from toolkit.report.verdict import inaccuracy, pace
 from toolkit.report.words import NONE, number
@@ -29,7 +30,7 @@ def p99(timing: BatchTimes | Replay) -> str:
 def speed(report: Report) -> Table:
     sizes, rows = report.settings.batches, []
     for row in report.measured:
-        best = best_option(report, row)
+        best = best_option(row, report.settings)
         times = row.batches[sizes.index(best.batch)]
         rows.append(
             [

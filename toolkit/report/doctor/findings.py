@@ -130,7 +130,7 @@ def _kernels(checkup: Checkup) -> Findings:
             evidence.append(f"It has {', '.join(trial.architectures)}; {gpu.name} is sm_{own[0]}{own[1]}.")
             can_compile = any(each <= own for each in _built_for(trial, "compute"))
         # TensorRT-RTX and cuDNN compile a little by design, and quickly.
-        if trial.backend != "trt" and trial.compiled_mb >= COMPILED_MB and not _forces_jit(checkup):
+        if trial.backend != "trt" and trial.compiled_mb >= COMPILED_MB and not _forcing_jit(checkup):
             evidence.append(
                 f"The driver compiled {trial.compiled_mb:,.0f} MB into its cache during the trial."
             )
@@ -147,15 +147,14 @@ def _kernels(checkup: Checkup) -> Findings:
             )
 
 
-def _forces_jit(checkup: Checkup) -> bool:
-    return "1" in map(checkup.variables.get, ("CUDA_FORCE_PTX_JIT", "CUDA_FORCE_JIT"))
+def _forcing_jit(checkup: Checkup) -> list[str]:
+    return [name for name in ("CUDA_FORCE_PTX_JIT", "CUDA_FORCE_JIT") if checkup.variables.get(name) == "1"]
 
 
 def _cache(checkup: Checkup) -> Findings:
     cache, variables = checkup.cache, checkup.variables
     again = "Whatever the driver has to compile, it compiles again at every start."
-    if _forces_jit(checkup):
-        names = [name for name in ("CUDA_FORCE_PTX_JIT", "CUDA_FORCE_JIT") if variables.get(name) == "1"]
+    if names := _forcing_jit(checkup):
         title = "The driver is told to ignore ready-made kernels"
         yield _finding("kernels", title, [f"{names[0]} is 1."], f"Unset {' and '.join(names)}.")
     if variables.get("CUDA_CACHE_DISABLE", "0").strip() not in ("", "0"):
