@@ -9,10 +9,12 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+from PIL import Image
 from typer.testing import CliRunner
 
 from toolkit.cli import app
 from toolkit.export.exporting import export
+from toolkit.images import PADDING, fit
 from toolkit.manifest import Recipe
 from toolkit.runtime.detections import box_iou
 
@@ -105,3 +107,31 @@ def assert_gone(processes):
     while any(map(running, processes)) and time.monotonic() < deadline:
         time.sleep(0.05)
     assert not list(filter(running, processes))
+
+
+def noise(height, width, seed=0):
+    return np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
+
+
+def fitted(pixels, canvas):
+    """`fit`, with Pillow held to resizing across first. Some releases turn that round for tall images."""
+    usual, placement = fit(pixels, canvas)
+    image, whole = Image.fromarray(pixels), Image.new("RGB", (canvas.width, canvas.height), (PADDING,) * 3)
+    for size in (placement.inner[0], image.height), placement.inner:
+        image = image.resize(size, Image.Resampling.BILINEAR)
+    whole.paste(image, (placement.left, placement.top))
+    np.testing.assert_allclose(whole, usual.astype(int), atol=1)
+    return np.asarray(whole)
+
+
+def layouts(pixels):
+    """The same image as libraries hold it: OpenCV's BGR, planes, bottom-up, a crop, without its alpha."""
+    return [
+        pixels,
+        pixels[..., ::-1].copy()[..., ::-1],
+        pixels.transpose(2, 0, 1).copy().transpose(1, 2, 0),
+        np.asfortranarray(pixels),
+        pixels[::-1].copy()[::-1],
+        np.pad(pixels[..., ::-1], [(2, 2), (3, 3), (0, 0)])[2:-2, 3:-3, ::-1],
+        np.pad(pixels, [(0, 0), (0, 0), (0, 1)])[..., :3],
+    ]

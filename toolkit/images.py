@@ -52,6 +52,11 @@ class Placement:
         """New boxes in the image's own pixels, clipped to it."""
         return to_images(boxes[None], [self])[0]
 
+    @property
+    def inner(self) -> tuple[int, int]:
+        """Its width and height on the canvas."""
+        return round(self.width * self.scale_x), round(self.height * self.scale_y)
+
     @functools.cached_property
     def frame(self) -> np.ndarray:
         """The offset, the scale and the limit of each of a box's four numbers."""
@@ -178,18 +183,24 @@ def fit(pixels: np.ndarray, canvas: Canvas) -> tuple[np.ndarray, Placement]:
     return np.require(fitted, requirements="W"), placement
 
 
-def _fit(image: Image.Image, canvas: Canvas) -> tuple[np.ndarray, Placement]:
-    width, height = image.size
+@functools.lru_cache(256)
+def place(width: int, height: int, canvas: Canvas) -> Placement:
     inner_w, inner_h = canvas.width, canvas.height
     if canvas.resize == "letterbox":
         scale = min(canvas.width / width, canvas.height / height)
         inner_w, inner_h = max(1, round(width * scale)), max(1, round(height * scale))
     left, top = (canvas.width - inner_w) // 2, (canvas.height - inner_h) // 2
+    return Placement(width, height, inner_w / width, inner_h / height, left, top)
+
+
+def _fit(image: Image.Image, canvas: Canvas) -> tuple[np.ndarray, Placement]:
+    placement = place(*image.size, canvas)
+    (inner_w, inner_h), left, top = placement.inner, placement.left, placement.top
     fitted = inner = np.asarray(image.resize((inner_w, inner_h), Image.Resampling.BILINEAR))
     if (inner_h, inner_w) != (canvas.height, canvas.width):
         fitted = np.full((canvas.height, canvas.width, 3), PADDING, np.uint8)
         fitted[top : top + inner_h, left : left + inner_w] = inner
-    return fitted, Placement(width, height, inner_w / width, inner_h / height, left, top)
+    return fitted, placement
 
 
 def normalise(fitted: np.ndarray, canvas: Canvas) -> np.ndarray:

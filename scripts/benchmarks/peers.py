@@ -5,6 +5,7 @@ All are FP16. Those that give only tensors get wtk's decoding, NMS and unpacking
 
 import numpy as np
 
+from toolkit.accuracy.matching import THRESHOLD
 from toolkit.measure.plain import PolygraphyBackend, expose_cudart, open_plain
 from toolkit.package import Package
 from toolkit.progress import silent
@@ -14,7 +15,6 @@ from toolkit.runtime.cuda import Stream
 from toolkit.runtime.loading import as_detector
 
 MAX_BATCH = 8
-THRESHOLD = 0.5
 
 
 def _choice(backend):

@@ -107,7 +107,7 @@ def measure(key, work, names, images, annotations, calls):
                 (scratch / f"{name}.turn").touch()
     for name in (name for name in found if name not in together):
         contest(name)
-    if key != "detr":
+    if key == "yolo320":
         found["wtk"]["start_s"] = start_s(package.folder)
 
     def boxes(name):

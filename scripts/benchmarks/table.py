@@ -13,13 +13,14 @@ def _table(headers, rows):
 
 
 def _at(call):
-    return "in rotation" if call == "rotation" else f"batch {call}"
+    return {"rotation": "in rotation", "frame": "a 1080p frame"}.get(call, f"batch {call}")
 
 
 def _timings(key, found):
     own = found["wtk"]
     rows = {"**toolkit.load**": own, "the same, from a list of arrays": own.get("list", {})}
     rows |= {"the same, from pinned memory": own.get("pinned", {})}
+    rows |= {"the same, resizing with Pillow": own.get("cpu_resize", {})}
     rows |= {"bare graph replay": own.get("floor", {})} | {k: v for k, v in found.items() if k != "wtk"}
     for name, each in rows.items():
         matched = (
@@ -32,7 +33,7 @@ def _timings(key, found):
         yield [
             MODELS[key][0],
             name,
-            *(number(each.get(figure)) for figure in (*_CALLS, "slowest_first_ms")),
+            *(number(each.get(figure)) for figure in (*_CALLS, "frame", "slowest_first_ms")),
             matched,
         ]
 
@@ -57,7 +58,10 @@ def _targets(key, found):
         least = min(each.get("matched") or 0 for each in peers.values())
         yield f"{model}, the least share of boxes that a peer matches", f"{least:.0%}", "95%", least >= 0.95
         ratio, name, call = min(
-            (each[call] / own[call], name, call) for name, each in peers.items() for call in _CALLS
+            (each[call] / own[call], name, call)
+            for name, each in peers.items()
+            for call in (*_CALLS, "frame")
+            if call in each
         )
         yield f"{model}, against the nearest peer: {name}, {_at(call)}", f"{ratio:.2f}x", "faster", ratio > 1
     for call in ("1", "8"):
@@ -66,7 +70,7 @@ def _targets(key, found):
     share, first = own["stream_share"], own["first_over_warm"]
     yield f"{model}, `stream`, of the bare replay's throughput", f"{share:.0%}", "90%", share >= 0.9
     yield f"{model}, the worst first call over its warm median", f"{first:.2f}", "2", first <= 2
-    if key != "detr":
+    if "start_s" in own:
         yield (
             f"{model}, process start to sizes 1-8 ready",
             f"{own['start_s']:.2f} s",
@@ -101,6 +105,7 @@ def render(results):
         "Batch 1, ms",
         "Batch 8, ms",
         "1-8 in rotation, ms",
+        "A 1080p frame, ms",
         "Slowest first call, 2-8",
         "Matched",
     ]

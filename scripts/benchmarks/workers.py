@@ -24,6 +24,20 @@ def _timings(call, alive):
     return ms | {"rotation": mean(sampling.sample(call, SIZES, rounds, alive))}
 
 
+def _frame():
+    """A camera's: a bundled photograph at 1920x1080."""
+    import numpy as np
+    from PIL import Image
+
+    from toolkit.images import find_images, read_image
+
+    return np.array(Image.fromarray(read_image(find_images(None)[0])).resize((1920, 1080)))
+
+
+def _frame_ms(detect, frame, alive):
+    return {"frame": median(sampling.sample(lambda _: detect([frame]), [1], _BUDGET, alive))}
+
+
 def _check(detect, pool, job):
     """Save the boxes of the timed images, and score the annotated ones if there are any."""
     from toolkit.accuracy.annotations import read_annotations
@@ -47,7 +61,8 @@ def peer(job, progress):
     from toolkit.package import open_package
 
     detect, pool = PEERS[job["name"]](open_package(Path(job["folder"]))), _pool(job)
-    if job["name"].startswith("Ultralytics"):
+    is_ultralytics = job["name"].startswith("Ultralytics")
+    if is_ultralytics:
         pool = pool[..., ::-1].copy()  # it takes BGR
     first = []
     for size in SIZES:
@@ -58,6 +73,8 @@ def peer(job, progress):
         progress("waiting")
         time.sleep(0.2)
     yield _timings(lambda size: detect(pool[:size]), lambda: progress("timing"))
+    if is_ultralytics:  # the only peer that resizes by itself
+        yield _frame_ms(detect, _frame()[..., ::-1].copy(), lambda: progress("timing"))
     yield _check(detect, pool, job)
 
 
@@ -68,6 +85,8 @@ def start(job, progress):
 
 
 def own(job, progress):
+    from toolkit.images import fit
+
     pool = _pool(job)
     detector = toolkit.load(job["folder"], "trt", precision="fp16")
 
@@ -83,7 +102,9 @@ def own(job, progress):
         "first_over_warm": max(first[size] / warm[size] for size in SIZES),
         "slowest_first_ms": max(list(first.values())[1:]),
     }
-    yield _timings(call, alive)
+    frame, canvas = _frame(), detector._manifest.canvas
+    yield _timings(call, alive) | _frame_ms(detector, frame, alive)
+    yield {"cpu_resize": _frame_ms(lambda frames: detector([fit(frames[0], canvas)[0]]), frame, alive)}
     apart = [image.copy() for image in pool]
     yield {"list": _timings(lambda size: detector(apart[:size]), alive)}
 
@@ -113,10 +134,10 @@ def own(job, progress):
     yield {"floor": floor, "stream_share": floor_ms / streamed_ms}
     yield _check(detector, pool, job)
     if job["calls"]:
-        yield {"growth_mb": _growth(call, job["calls"], progress)}
+        yield {"growth_mb": _growth(call, lambda: detector([frame]), job["calls"], progress)}
 
 
-def _growth(call, calls, progress):
+def _growth(call, call_on_frame, calls, progress):
     import os
 
     from toolkit.measure.sensors import Sensors
@@ -127,7 +148,10 @@ def _growth(call, calls, progress):
     sensors.read()
     before = sensors.read()
     for done in range(calls):
-        call(SIZES[done // 100 % len(SIZES)] if done % 100 == 0 else 1)
+        if done % 100 == 50:
+            call_on_frame()
+        else:
+            call(SIZES[done // 100 % len(SIZES)] if done % 100 == 0 else 1)
         if done % 2000 == 0:
             progress("calling", done / calls)
     after = sensors.read()

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import toolkit
 from tests.support import (
@@ -17,6 +18,9 @@ from tests.support import (
     chain,
     echo_image,
     export_model,
+    fitted,
+    layouts,
+    noise,
     python,
     scene,
     wtk,
@@ -24,10 +28,10 @@ from tests.support import (
 )
 from toolkit.accuracy.matching import match_results
 from toolkit.engine.building import build_engine
-from toolkit.manifest import Demand
+from toolkit.manifest import Canvas, Demand
 from toolkit.package import open_package
-from toolkit.runtime import uploading
-from toolkit.runtime.cuda import Stream, primary_context
+from toolkit.runtime import resizing, uploading
+from toolkit.runtime.cuda import Stream, call, primary_context
 
 pytestmark = pytest.mark.gpu
 BACKENDS = ["trt", "ort", "torch"]
@@ -87,6 +91,48 @@ def test_streams_and_calls_overlap_without_mixing_their_images(built, backend, s
     with pytest.raises(toolkit.BadInput, match="closed"):
         list(unfinished)
     assert not [thread for thread in threading.enumerate() if thread.name == "wtk-copy"]
+
+
+@pytest.mark.parametrize("resize", ["letterbox", "stretch"])
+def test_the_gpu_resizes_to_pillows_bytes(resize):
+    canvas, stream = Canvas(height=300, width=333, resize=resize), Stream()
+    shapes = [(1080, 1920), (2160, 3840), (2160, 3840), (1, 1), (640, 427), (31, 50), (682, 16384), (900, 3)]
+    images = [noise(*shape, seed) for seed, shape in enumerate(shapes)]
+    images += layouts(noise(480, 640)) + layouts(noise(300, 333))
+    got = np.zeros((len(images), 300, 333, 3), np.uint8)
+    with stream:
+        uploader = uploading.Uploader(stream, got[:1], resizing.room_bytes(canvas))
+        stream.on_close(uploader.close)
+        device = stream.device_memory(got.nbytes)
+        resizing.Resizer(stream, canvas, uploader).send(images, device, stream.handle)
+        stream.wait()
+        call("cuMemcpyDtoH", got.ctypes.data, device, got.nbytes)
+    stream.close()
+    np.testing.assert_array_equal(got, [fitted(image, canvas) for image in images])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_frames_of_any_size_give_the_boxes_that_resizing_on_the_cpu_gives(built, backend, monkeypatch):
+    scales = [1, 3, 20, 2, 30, 1, 36, 7, 30]  # 36 is past the GPU's limit
+    frames = [scene(seed).pixels.repeat(n, 0).repeat(n, 1)[: 90 * n] for seed, n in enumerate(scales)]
+    frames += layouts(frames[1]) + layouts(scene(0).pixels)
+    on_the_cpu, resize = [], Image.Image.resize
+    with toolkit.load(built, backend, precision="fp32", max_batch=4) as detector:
+        expected = detector([Image.fromarray(frame) for frame in frames])
+        monkeypatch.setattr(Image.Image, "resize", lambda *a: on_the_cpu.append(a[0].width) or resize(*a))
+        for results in detector(frames), detector.stream(frames):
+            for found, want in zip(results, expected, strict=True):
+                assert len(want) and found.labels.tolist() == want.labels.tolist()
+                np.testing.assert_array_equal(found.boxes, want.boxes)
+    assert on_the_cpu == [36 * SIZE] * 2
+
+
+def test_a_driver_that_refuses_the_kernel_is_named_and_the_cpu_resizes(built, tmp_path, monkeypatch):
+    monkeypatch.setattr(resizing, "PTX", tmp_path / "resize.ptx")
+    resizing.PTX.write_text(".version 99.0\n.target sm_75\n")
+    with toolkit.load(built, "trt") as detector:
+        assert "resized on the CPU" in detector.notes[0]
+        assert_finds(detector([scene(3).pixels.repeat(2, 0).repeat(2, 1)])[0], scene(3), 2)
 
 
 def test_a_built_engine_is_checked_and_cached_and_not_built_again(built):

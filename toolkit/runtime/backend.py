@@ -41,3 +41,8 @@ class Overlapping(Protocol):
     """A backend that can take in a batch while the one before it runs."""
 
     def submit(self, batch: Batch) -> Pending: ...
+
+
+@runtime_checkable
+class Resizing(Protocol):
+    resizes: bool  # once prepared: whether a batch may hold any image that `resizing.can_resize`

@@ -8,7 +8,8 @@ import numpy as np
 
 from toolkit.manifest import Manifest, Tensor
 from toolkit.runtime.backend import Batch, Pending
-from toolkit.runtime.cuda import Stream, call
+from toolkit.runtime.cuda import CudaError, Stream, call
+from toolkit.runtime.resizing import Resizer, room_bytes
 from toolkit.runtime.uploading import Uploader
 
 _ALIGNMENT = 256  # what TensorRT asks of a tensor's address
@@ -79,8 +80,18 @@ class Buffers:
         self._stream, self._manifest, self._sizes = stream, manifest, sizes
         self._in = _Block(stream, [manifest.input], sizes)
         self._out = _Block(stream, manifest.outputs, sizes)
-        self._uploads, self._uploader = stream.sibling(), Uploader(stream, self.input(max(sizes)).host)
-        stream.on_close(self._uploader.close)
+        canvas = None if manifest.head == "raw" else manifest.canvas
+        self._uploads = stream.sibling()
+        self._uploader = Uploader(stream, self.input(max(sizes)).host, room_bytes(canvas) if canvas else 0)
+        self.notes: list[str] = []
+        self._resizer = None
+        try:
+            self._resizer = Resizer(stream, canvas, self._uploader) if canvas else None
+        except CudaError as error:
+            self.notes.append(f"Images are resized on the CPU, which is slower: {error}. Run wtk doctor.")
+        finally:
+            stream.on_close(self._uploader.close)
+        self.resizes = self._resizer is not None
         self._spare: list[_Flight] = []
         stream.wait()
 
@@ -90,12 +101,24 @@ class Buffers:
     def outputs(self, size: int) -> list[Slot]:
         return self._out.slots[size]
 
+    def _send(self, batch: Batch, address: int, handle: int) -> None:
+        if self._resizer and not self._is_laid_out(batch):
+            self._resizer.send(batch, address, handle)
+        else:
+            self._uploader.send(batch, address, handle)
+
+    def _is_laid_out(self, batch: Batch) -> bool:
+        shape = self._manifest.input.shape
+        if isinstance(batch, np.ndarray) and batch.flags.c_contiguous:
+            return batch.shape[1:] == shape
+        return all(image.shape == shape and image.flags.c_contiguous for image in batch)
+
     def round_trip(self, batch: Batch, size: int, enqueue: Callable[[], None]) -> list[np.ndarray]:
         """Upload `batch`, run the work for `size` (which may be larger), and download the outputs."""
         stream = self._stream
         with stream:
             try:
-                self._uploader.send(batch, self._in.device, stream.handle)
+                self._send(batch, self._in.device, stream.handle)
                 enqueue()
                 call(
                     "cuMemcpyDtoHAsync",
@@ -118,7 +141,7 @@ class Buffers:
                 else _Flight(stream, self._manifest, self._sizes, self._spare)
             )
             try:
-                self._uploader.send(batch, flight.landing, self._uploads)
+                self._send(batch, flight.landing, self._uploads)
             finally:
                 call("cuStreamSynchronize", self._uploads)
             # A graph's addresses are fixed, and this copy takes microseconds.

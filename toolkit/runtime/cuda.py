@@ -2,9 +2,10 @@
 
 import ctypes
 import functools
+import threading
 import uuid
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -74,6 +75,22 @@ def primary_context() -> Any:
     return call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", 0))
 
 
+@contextmanager
+def starting() -> Iterator[None]:
+    """Start CUDA while the block runs: it is mostly a wait. The next call to it reports any failure."""
+
+    def start() -> None:
+        with suppress(WtkError):
+            primary_context()
+
+    thread = threading.Thread(target=start, name="wtk-cuda")
+    thread.start()
+    try:
+        yield
+    finally:
+        thread.join()
+
+
 def preload(*libraries: str) -> list[str]:
     """Load NVIDIA libraries from wherever pip or the system put them. Returns the paths found."""
     from cuda.pathfinder import load_nvidia_dynamic_lib
@@ -125,6 +142,10 @@ class Stream:
     def pinned_memory(self, size: int) -> np.ndarray:
         address = int(self._own(call("cuMemHostAlloc", size, 0), "cuMemFreeHost"))
         return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
+
+    def kernel(self, ptx: bytes, name: str) -> Any:
+        module = self._own(call("cuModuleLoadData", ptx + b"\0"), "cuModuleUnload")
+        return call("cuModuleGetFunction", module, name.encode())
 
     def wait(self) -> None:
         call("cuStreamSynchronize", self.handle)

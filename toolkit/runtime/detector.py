@@ -9,10 +9,11 @@ from typing import Any, Self, cast
 import numpy as np
 
 from toolkit.errors import BadInput
-from toolkit.images import ImageLike, Placement, normalise, read_fitted
+from toolkit.images import ImageLike, Placement, normalise, place, read_fitted
 from toolkit.manifest import Manifest, Precision
-from toolkit.runtime.backend import Backend, BackendName, Batch, Device, Overlapping
+from toolkit.runtime.backend import Backend, BackendName, Batch, Device, Overlapping, Resizing
 from toolkit.runtime.detections import unpack_batch
+from toolkit.runtime.resizing import can_resize
 from toolkit.runtime.streaming import Prepared, Results, Started
 from toolkit.threads import MAX_WORKERS, default_workers
 
@@ -43,6 +44,7 @@ class Detector:
         # An array of this type and shape is the graph's input already, and fills the canvas.
         self._slot = np.dtype(manifest.input.dtype), manifest.input.shape
         canvas = manifest.canvas
+        self._gpu_canvas = canvas if isinstance(runner, Resizing) and runner.resizes else None
         self._whole = Placement(canvas.width, canvas.height) if canvas else None
 
     def __call__(self, images: Iterable[ImageLike] | ImageLike, threshold: float = 0.5) -> list[Any]:
@@ -88,11 +90,19 @@ class Detector:
             self._is_ready,
         )
 
-    def _is_ready(self, image: object) -> bool:
+    def _fills_slot(self, image: object) -> bool:
         return type(image) is np.ndarray and (image.dtype, image.shape) == self._slot
 
+    def _is_ready(self, image: object) -> bool:
+        """Whether the CPU has nothing to do to it."""
+        return self._fills_slot(image) or (self._gpu_canvas is not None and can_resize(image))
+
     def _prepare(self, image: Any) -> Prepared:
-        return (image, self._whole) if self._is_ready(image) else prepare_input(image, self._manifest)
+        if self._fills_slot(image):
+            return image, self._whole
+        if self._gpu_canvas and can_resize(image):
+            return image, place(image.shape[1], image.shape[0], self._gpu_canvas)
+        return prepare_input(image, self._manifest)
 
     def _open_runner(self) -> Backend:
         if self._runner is None:

@@ -17,22 +17,23 @@ def rebuild_command(package: Package, engine: Engine) -> str:
 def exact_sizes(engine: Engine) -> tuple[int, ...]:
     """The sizes that get a context and kernels of their own. The others run padded to the next of these.
 
-    Each costs seconds at the first start and tenths at every one, so a long range gets four a doubling.
+    Each costs seconds at the first start and tenths at every one, so a long range gets three a doubling.
     """
     built, traffic = engine.batches, engine.demand.traffic
     if len(built) <= ALL_EXACT:
         return built
     busy = {size for size, calls in traffic.items() if calls >= sum(traffic.values()) / 100}
     ends = {profile.max for profile in engine.profiles}
-    # The largest built size of each step, so that padding adds under a quarter.
+    # The largest built size of each step, so that padding adds under a third.
     steps = {_rounded_up(size): size for size in built}
     return tuple(sorted({*busy, *ends, *steps.values()} & set(built)))
 
 
 def _rounded_up(size: int) -> int:
-    """To three significant bits."""
+    """To 1, 1.25 or 1.5 times a power of two, which are the sizes that people choose."""
     step = 1 << max(0, (size - 1).bit_length() - 3)
-    return -(-size // step) * step
+    steps = -(-size // step)
+    return step * (8 if steps == 7 else steps)
 
 
 def staleness(package: Package, engine: Engine) -> str | None:

@@ -76,10 +76,11 @@ def _open_trt(package: Package, choice: Choice, mark: Mark, use_cache: bool) -> 
     from toolkit.runtime.trt_backend import TrtBackend
 
     mark("imports")
-    record = whole_engine(package, choice.precision)
-    mark("load")
-    library = trt_library.import_library(trt_library.choose(record.library))
-    mark("imports")
+    with cuda.starting():
+        record = whole_engine(package, choice.precision)
+        mark("load")
+        library = trt_library.import_library(trt_library.choose(record.library))
+        mark("imports")
     if problem := foreignness(record, library, cuda.probe()[0]):
         raise unusable(package, record, problem)
     mark("cuda")
@@ -149,4 +150,6 @@ def warm_detector(
                 break  # beside a call this slow, what is left to warm is nothing
     if choice.device == "cuda":
         detector(np.stack([blank] * sizes[0]))  # a stacked batch takes a path of its own
+        if package.manifest.head != "raw":  # and so does a camera's frame
+            detector([np.zeros((1080, 1920, 3), np.uint8), *[blank] * (sizes[0] - 1)])
     return detector

@@ -109,7 +109,7 @@ class OrtCudaBackend:
         self._attempts.pop(0)
         self._launch.clear()
         self._open()
-        if not self._graphs and not self.notes:
+        if not self._graphs and not any("CUDA graphs" in note for note in self.notes):
             counts = cpu_operators(self._session).most_common()
             on_cpu = ", ".join(f"{count} {name}" for name, count in counts)
             refused = on_cpu and "partitioned" in str(error)
@@ -119,6 +119,8 @@ class OrtCudaBackend:
     def prepare(self, sizes: Sequence[int], progress: Progress) -> None:
         with self._stream:
             self._buffers = Buffers(self._stream, self._manifest, sizes)
+            self.resizes = self._buffers.resizes
+            self.notes += self._buffers.notes
         while True:
             try:
                 return self._thread.call(self._prepare, sizes, progress)

@@ -92,6 +92,8 @@ class TorchCudaBackend:
     def prepare(self, sizes: Sequence[int], progress: Progress) -> None:
         with self._stream:
             self._buffers = Buffers(self._stream, self._manifest, sizes)
+            self.resizes = self._buffers.resizes
+            self.notes += self._buffers.notes
         pool = torch.cuda.graph_pool_handle()
         cudnn = torch.backends.cudnn
         before, cudnn.benchmark = cudnn.benchmark, True

@@ -63,6 +63,8 @@ class TrtBackend:
         needed = sorted(set(self._padded.values()))
         with self._stream:
             self._buffers = Buffers(self._stream, self._package.manifest, needed)
+            self.resizes = self._buffers.resizes
+            self.notes += self._buffers.notes
             self._scratch = self._stream.device_memory(self._engine.device_memory_size_v2)
             for done, size in enumerate(needed):
                 progress(f"preparing batch {size}", done / len(needed))

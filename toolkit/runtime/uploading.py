@@ -4,7 +4,7 @@ import queue
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -18,12 +18,12 @@ from toolkit.threads import cores
 SHARED_BYTES = 4 << 20
 THREADS = 8
 
-_Piece = tuple[int, np.ndarray]  # bytes, and their offset in the batch
+Piece = tuple[int, np.ndarray]  # bytes, and their offset in the batch
 
 
 @dataclass(frozen=True)
 class _Job:
-    pieces: deque[_Piece]
+    pieces: deque[Piece]
     address: int
     handle: int
     done: queue.SimpleQueue[Exception | None]  # an entry for each piece
@@ -40,22 +40,32 @@ def _is_pinned(array: np.ndarray) -> bool:
 class Uploader:
     """A small or pinned batch goes straight to the driver. Threads copy any other to pinned memory."""
 
-    def __init__(self, stream: Stream, staged: np.ndarray) -> None:
-        """`staged` is pinned, and has the shape and the type of the largest batch."""
-        self._stream, self._like, self._staged = stream, staged, staged.reshape(-1).view(np.uint8)
-        self._stride, self._pinned = staged[0].nbytes, staged.ctypes.data
+    def __init__(self, stream: Stream, staged: np.ndarray, room: int = 0) -> None:
+        """`staged` is pinned, and has the shape and the type of the largest batch.
+
+        `room` is the most bytes that one `copy` spans, where that is more.
+        """
+        self._stream, self._like = stream, staged
+        self._staged = (
+            stream.pinned_memory(room) if room > staged.nbytes else staged.reshape(-1).view(np.uint8)
+        )
+        self._stride, self._pinned = staged[0].nbytes, self._staged.ctypes.data
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._helpers: list[threading.Thread] = []
         self._start()
 
     def _start(self) -> None:
-        for _ in range(min(THREADS, cores()) - 1 if self._like.nbytes >= SHARED_BYTES else 0):
+        for _ in range(min(THREADS, cores()) - 1 if self._staged.nbytes >= SHARED_BYTES else 0):
             self._helpers.append(threading.Thread(target=self._help, name="wtk-copy", daemon=True))
             self._helpers[-1].start()
 
     def send(self, batch: Batch, address: int, handle: int) -> None:
         """Enqueue the copy on the stream `handle`, which must be waited for before the next `send`."""
-        total, parts = len(batch) * self._stride, list(self._parts(batch))
+        self.copy(list(self._parts(batch)), address, handle)
+
+    def copy(self, parts: Sequence[Piece], address: int, handle: int) -> None:
+        """As `send`, for contiguous arrays in order of their offsets from `address`."""
+        total = parts[-1][0] + parts[-1][1].nbytes
         if total < SHARED_BYTES or not self._helpers or _is_pinned(parts[0][1]):
             # The driver's own staging beats a copy to pinned memory followed by an upload.
             for offset, part in parts:
@@ -82,7 +92,7 @@ class Uploader:
         if errors:
             raise errors[0]
 
-    def _parts(self, batch: Batch) -> Iterator[_Piece]:
+    def _parts(self, batch: Batch) -> Iterator[Piece]:
         """Runs of memory, checked: the driver would read past the end of one that is too short."""
         is_whole = isinstance(batch, np.ndarray) and batch.flags.c_contiguous
         for index, item in enumerate([batch] if is_whole else batch):
