@@ -22,6 +22,7 @@ SCRIPTS = Path(__file__).parent.parent
 MODELS = {"yolo320": ("YOLOv5s 320", 320), "yolo640": ("YOLOv5s 640", 640), "detr": ("DETR 800", 800)}
 # It times convolution algorithms as it warms up, so it must have the GPU to itself by then.
 _WARMS_ALONE = "ONNX Runtime CUDA"
+_NEEDS_NO_ENGINE = "torch.compile"  # and compiles for minutes
 
 
 def say(text):
@@ -62,61 +63,83 @@ def start_s(folder):
     return median(_work("start", {"folder": str(folder)}) for _ in range(3))
 
 
-def measure(key, work, names, images, annotations, calls):
-    """Each contestant's figures, by its name."""
-    package, scratch = open_package(work / key), work / f"{key}-run"
-    shutil.rmtree(scratch, ignore_errors=True)
-    scratch.mkdir()
-    inputs.write_pool(scratch / "pool.npy", package.manifest, list(map(str, find_images(None))), 8)
-    names = [name for name in names if key != "detr" or not name.startswith("Ultralytics")]
-    found = {name: {} for name in ("wtk", *names)}
-    warm = {name: threading.Event() for name in found}
+class Contest:
+    """One model's contestants. A peer warms up as soon as it enters, and then waits for its turn."""
 
-    def contest(name):
+    def __init__(self, key, work, names, images, annotations, calls):
+        self.key, self._package, self._scratch = key, open_package(work / key), work / f"{key}-run"
+        self._images, self._annotations, self._calls = images, annotations, calls
+        self._peers = [name for name in names if key != "detr" or not name.startswith("Ultralytics")]
+        self._found = {name: {} for name in ("wtk", *self._peers)}
+        self._warm = {name: threading.Event() for name in self._found}
+        self._entered = {}
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        self._scratch.mkdir()
+        samples = list(map(str, find_images(None)))
+        inputs.write_pool(self._scratch / "pool.npy", self._package.manifest, samples, 8)
+
+    def _contest(self, name):
+        found, scratch = self._found[name], self._scratch
+
         def receive(item):
-            found[name].update(item)
-            warm[name].set()
+            found.update(item)
+            self._warm[name].set()
 
         # Untrained YOLO has no mAP. Both of these run one engine, so they show what the runtime does to it.
-        is_scored = annotations and key == "detr" and name in ("wtk", "Polygraphy, wtk's engine")
-        job = {"folder": package.folder, "pool": scratch / "pool.npy", "images": images, "name": name}
-        job |= {"results": scratch / f"{name}.boxes", "turn": scratch / f"{name}.turn"}
+        is_scored = self._annotations and self.key == "detr" and name in ("wtk", "Polygraphy, wtk's engine")
+        job = {"folder": self._package.folder, "pool": scratch / "pool.npy", "images": self._images}
+        job |= {"name": name, "results": scratch / f"{name}.boxes", "turn": scratch / f"{name}.turn"}
         job = {key: str(value) for key, value in job.items()}
-        job |= {"annotations": str(annotations) if is_scored else None, "calls": calls}
+        job |= {"annotations": str(self._annotations) if is_scored else None, "calls": self._calls}
         try:
             _work("own" if name == "wtk" else "peer", job, receive=receive)
         except WtkError as error:
-            found[name]["failed"] = str(error)
+            found["failed"] = str(error)
         finally:
-            warm[name].set()
-        say(f"{key}: {name}: {found[name].get('failed', 'done')}")
+            self._warm[name].set()
+        say(f"{self.key}: {name}: {found.get('failed', 'done')}")
 
-    # Warming up is mostly compiling on the CPU, so it overlaps. Nothing is timed until all of it is over.
-    together = [name for name in names if name != _WARMS_ALONE]
-    with ThreadPoolExecutor(len(PEERS)) as pool:
-        running = {name: pool.submit(contest, name) for name in together}
-        try:
-            for name in together:
-                warm[name].wait()
-                say(f"{key}: {name}: warm")
-            for name in together:
-                (scratch / f"{name}.turn").touch()
-                running[name].result()
-        finally:
-            for name in names:
-                (scratch / f"{name}.turn").touch()
-    for name in (name for name in found if name not in together):
-        contest(name)
-    if key == "yolo320":
-        found["wtk"]["start_s"] = start_s(package.folder)
+    def enter(self, names):
+        for name in names:
+            if name in self._found and name not in self._entered:
+                # A daemon, so that Ctrl-C ends the run and its workers.
+                self._entered[name] = threading.Thread(target=self._contest, args=[name], daemon=True)
+                self._entered[name].start()
 
-    def boxes(name):
-        return inputs.read_results(scratch / f"{name}.boxes", package.manifest)
+    def wait_until_warm(self):
+        for name in self._entered:
+            self._warm[name].wait()
+            say(f"{self.key}: {name}: warm")
 
-    for name in names:
-        if "failed" not in found[name] | found["wtk"]:
-            found[name]["matched"] = match_results(boxes("wtk"), boxes(name)).matched
-    return found
+    def measure(self):
+        """Each contestant's figures, by its name."""
+        found = self._found
+        for name in (*self._peers, "wtk"):
+            (self._scratch / f"{name}.turn").touch()
+            self.enter([name])
+            self._entered[name].join()
+        if self.key == "yolo320" and "failed" not in found["wtk"]:
+            found["wtk"]["start_s"] = start_s(self._package.folder)
+
+        def boxes(name):
+            return inputs.read_results(self._scratch / f"{name}.boxes", self._package.manifest)
+
+        for name in self._peers:
+            if "failed" not in found[name] | found["wtk"]:
+                found[name]["matched"] = match_results(boxes("wtk"), boxes(name)).matched
+        return found
+
+
+def warm_up(contests, work):
+    """This is mostly compiling on the CPU, so it overlaps. Nothing is timed until all of it is over."""
+    for contest in contests:
+        contest.enter([_NEEDS_NO_ENGINE])
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda contest: prepare(contest.key, work), contests))
+    for contest in contests:
+        contest.enter(name for name in PEERS if name != _WARMS_ALONE)
+    for contest in contests:
+        contest.wait_until_warm()
 
 
 def ranges(work):

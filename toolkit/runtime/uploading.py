@@ -1,5 +1,6 @@
 """Getting a batch from the caller's memory to the GPU: most of what a call adds to the GPU's own work."""
 
+import math
 import queue
 import sys
 import threading
@@ -17,6 +18,8 @@ from toolkit.threads import cores
 # One core copies 4 to 8 GB/s and the bus carries ten times that, but waking a thread takes 0.1 ms or more.
 SHARED_BYTES = 4 << 20
 THREADS = 8
+# What a core copies in the time that one more thread costs, as they queue for the GIL.
+WAKE_BYTES = 700_000
 
 Piece = tuple[int, np.ndarray]  # bytes, and their offset in the batch
 
@@ -71,7 +74,8 @@ class Uploader:
             for offset, part in parts:
                 call("cuMemcpyHtoDAsync", address + offset, part.ctypes.data, part.nbytes, handle)
             return
-        step = max(-(-total // (len(self._helpers) + 1)), SHARED_BYTES // 4)
+        helpers = self._helpers[: max(2, round(math.sqrt(total / WAKE_BYTES))) - 1]
+        step = -(-total // (len(helpers) + 1))
         pieces = deque(
             (offset + start, flat[start : start + step])
             for offset, part in parts
@@ -79,7 +83,7 @@ class Uploader:
             for start in range(0, part.nbytes, step)
         )
         job, count = _Job(pieces, address, handle, queue.SimpleQueue()), len(pieces)
-        for _ in self._helpers[: count - 1]:
+        for _ in helpers:
             self._jobs.put(job)
         try:
             # This thread works too, so a helper that is slow to wake costs nothing.
