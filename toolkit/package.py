@@ -1,6 +1,5 @@
 """A package folder: reading it with checks, and changing it without harming anything else."""
 
-import hashlib
 import json
 import re
 import shlex
@@ -43,12 +42,6 @@ class Package:
         if size < artifact.bytes:
             return f"is truncated ({size:,} of {artifact.bytes:,} bytes)"
         return None if sha256(path) == artifact.sha256 else "has changed since wtk wrote it"
-
-    def whole(self, artifact: Artifact) -> bytes | None:
-        """A file's content, unless it has `damage`."""
-        path = self.folder / artifact.file
-        content = path.read_bytes() if path.is_file() else b""
-        return content if hashlib.sha256(content).hexdigest() == artifact.sha256 else None
 
     def exported(self, artifact: Artifact) -> Path:
         """The path of a file that `wtk export` wrote, once it is known to be whole."""

@@ -13,7 +13,6 @@ from toolkit.runtime import trt_library
 from toolkit.runtime.choice import Choice
 from toolkit.runtime.cuda import Stream
 from toolkit.runtime.loading import as_detector
-from toolkit.runtime.trt_contexts import Contexts
 
 MAX_BATCH = 8
 
@@ -34,12 +33,12 @@ class _RunnerForEachProfile(PolygraphyBackend):
         expose_cudart()
         self._stream.__enter__()
         self._engine = backend.engine_from_bytes((package.folder / record.plan.file).read_bytes())
-        self._contexts = Contexts(library, self._engine)
+        self._contexts = trt_library.Contexts(library, self._engine)
         if library.compiles_at_load:
             self._contexts.load_kernels((package.folder / record.cache.file).read_bytes())
         scratch, self._runners = self._stream.device_memory(self._engine.device_memory_size_v2), {}
         for index, profile in enumerate(record.profiles):
-            context = self._contexts.create(index)
+            context = self._contexts.create()
             self._runners[profile.opt] = backend.TrtRunner(context, optimization_profile=index)
             self._runners[profile.opt].activate()
             context.set_device_memory(scratch, self._engine.device_memory_size_v2)

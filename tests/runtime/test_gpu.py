@@ -3,7 +3,6 @@
 import json
 import shutil
 import threading
-import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -30,7 +29,7 @@ from tests.support import (
 from toolkit.accuracy.matching import match_results
 from toolkit.engine.building import build_engine
 from toolkit.manifest import Canvas, Demand
-from toolkit.package import describe, open_package
+from toolkit.package import open_package
 from toolkit.runtime import resizing, uploading
 from toolkit.runtime.cuda import Stream, call, primary_context
 
@@ -153,31 +152,6 @@ def test_a_lost_kernel_cache_is_named_and_filled_again(built, tmp_path):
         assert "wtk build-engine" in detector.notes[0]
     after, _ = build_engine(folder, "fp16", [1, 2, 4])
     assert after.plan == before.plan and (folder / after.cache.file).exists()
-
-
-@pytest.mark.parametrize("kind", ["bare", "rejected"])
-def test_a_cache_in_rtxs_own_format_loads_and_a_rejected_one_is_named(built, tmp_path, kind):
-    folder = shutil.copytree(built, tmp_path / "copy")
-    engine = open_package(folder).manifest.engine("fp16")
-    if engine.library != "tensorrt-rtx":
-        pytest.skip("only TensorRT-RTX has a kernel cache")
-    path = folder / engine.cache.file
-    with zipfile.ZipFile(path) as archive:
-        assert archive.namelist() == ["0", "1", "2"]
-        kernels = archive.read("1")
-    if kind == "bare":
-        path.write_bytes(kernels)
-    else:
-        with zipfile.ZipFile(path, "w") as archive:
-            for name in "012":
-                archive.writestr(name, kernels[::-1])
-    manifest = json.loads((folder / "manifest.json").read_text())
-    next(e for e in manifest["engines"] if e["precision"] == "fp16")["cache"] = describe(path).model_dump()
-    (folder / "manifest.json").write_text(json.dumps(manifest))
-    with toolkit.load(folder, "trt", max_batch=2) as detector:
-        assert ["No kernel cache fits" in note for note in detector.notes] == [True] * (kind == "rejected")
-        for seed, found in enumerate(detector([scene(seed).pixels for seed in range(3)])):
-            assert_finds(found, scene(seed))
 
 
 def test_tensorrt_and_onnx_runtime_never_import_torch(built):

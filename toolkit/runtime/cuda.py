@@ -76,15 +76,6 @@ def primary_context() -> Any:
 
 
 @contextmanager
-def current() -> Iterator[None]:
-    call("cuCtxPushCurrent", primary_context())
-    try:
-        yield
-    finally:
-        call("cuCtxPopCurrent")
-
-
-@contextmanager
 def starting() -> Iterator[None]:
     """Start CUDA while the block runs: it is mostly a wait. The next call to it reports any failure."""
 

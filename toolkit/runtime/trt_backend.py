@@ -15,8 +15,7 @@ from toolkit.runtime.backend import Batch, Pending
 from toolkit.runtime.buffers import Buffers
 from toolkit.runtime.cuda import CudaError, Stream
 from toolkit.runtime.engines import exact_sizes, rebuild_command, unusable
-from toolkit.runtime.trt_contexts import Contexts
-from toolkit.runtime.trt_library import TensorRT
+from toolkit.runtime.trt_library import Contexts, TensorRT
 
 
 class TrtBackend:
@@ -34,21 +33,17 @@ class TrtBackend:
             if self._engine is None:
                 raise unusable(package, record, f"is foreign: TensorRT cannot load it ({library.explain()})")
             self._factory = Contexts(library, self._engine)
-        self._uses_cache = use_cache and library.compiles_at_load
-        # Read now, with the engine: another command may be about to replace them both.
-        cache = record.cache if self._uses_cache else None
-        self._cached = package.whole(cache) if cache else None
+            if use_cache and library.compiles_at_load and not self._load_kernels():
+                self.notes.append(
+                    "No kernel cache fits this GPU and driver, so every start compiles kernels. "
+                    f"Fill it: {rebuild_command(package, record)}"
+                )
 
-    def _load_kernels(self, sizes: Sequence[int]) -> None:
-        content, self._cached = self._cached, None
-        if not (content and self._factory.load_kernels(content, map(self._profile, sizes))):
-            self.notes.append(
-                "No kernel cache fits this GPU and driver, so every start compiles kernels. "
-                f"Fill it: {rebuild_command(self._package, self._record)}"
-            )
-
-    def _profile(self, size: int) -> int:
-        return next(i for i, p in enumerate(self._record.profiles) if p.min <= size <= p.max)
+    def _load_kernels(self) -> bool:
+        cache = self._record.cache
+        if cache is None or self._package.damage(cache):
+            return False
+        return self._factory.load_kernels((self._package.folder / cache.file).read_bytes())
 
     def kernels(self) -> bytes | None:
         """The kernels compiled so far, where the library compiles at load."""
@@ -67,8 +62,6 @@ class TrtBackend:
         self._padded = {size: built[bisect_left(built, size)] for size in sizes}
         needed = sorted(set(self._padded.values()))
         with self._stream:
-            if self._uses_cache:
-                self._load_kernels(needed)
             self._buffers = Buffers(self._stream, self._package.manifest, needed)
             self.resizes = self._buffers.resizes
             self.notes += self._buffers.notes
@@ -78,10 +71,10 @@ class TrtBackend:
                 self._launch[size] = self._prepare(size)
 
     def _prepare(self, size: int) -> Callable[[], None]:
-        stream, index = self._stream, self._profile(size)
-        context = self._factory.create(index)
+        stream, context = self._stream, self._factory.create()
         self._check(context is not None, "make a context")
         self._contexts.append(context)
+        index = next(i for i, p in enumerate(self._record.profiles) if p.min <= size <= p.max)
         self._check(context.set_optimization_profile_async(index, stream.handle), f"select profile {index}")
         source = self._buffers.input(size)
         self._check(context.set_input_shape(source.name, source.host.shape), f"take batch {size}")
@@ -123,7 +116,6 @@ class TrtBackend:
 
     def close(self) -> None:
         self._stream.drain()
-        self._factory.wait()
         # In this order: contexts need their config and engine, and the engine needs its runtime.
         with self._stream:
             self._launch.clear()

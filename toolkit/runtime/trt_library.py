@@ -11,7 +11,6 @@ from typing import Any
 
 from toolkit.errors import Unavailable, summarise
 from toolkit.manifest import Library
-from toolkit.runtime.trt_contexts import Contexts as Contexts
 
 _MODULES: dict[Library, str] = {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt_rtx"}
 _OLDEST = {"tensorrt": (10, 12), "tensorrt-rtx": (1, 4)}
@@ -56,6 +55,34 @@ class TensorRT:
             return rtx.CreateConfigRTX(use_gpu=on_gpu, **common)
         # TF32 is TensorRT's own default, which Polygraphy turns off.
         return polygraphy.CreateConfig(tf32=True, load_timing_cache=str(cache) if cache else None, **common)
+
+
+class Contexts:
+    """Makes execution contexts that bring no memory of their own, and holds RTX's kernel cache."""
+
+    def __init__(self, library: TensorRT, engine: Any) -> None:
+        trt = library.module
+        self._engine, self._cache = engine, None
+        self._argument = trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        if library.compiles_at_load:
+            config = engine.create_runtime_config()
+            config.set_execution_context_allocation_strategy(self._argument)
+            # LAZY would run slow kernels first, and a CUDA graph would keep them for good.
+            eager = trt.DynamicShapesKernelSpecializationStrategy.EAGER
+            config.dynamic_shapes_kernel_specialization_strategy = eager
+            self._cache = config.create_runtime_cache()
+            config.set_runtime_cache(self._cache)
+            self._argument = config
+
+    def create(self) -> Any:
+        return self._engine.create_execution_context(self._argument)
+
+    def load_kernels(self, content: bytes) -> bool:
+        return self._cache is not None and bool(self._cache.deserialize(content))
+
+    def save_kernels(self) -> bytes | None:
+        content = None if self._cache is None else self._cache.serialize()
+        return None if content is None else bytes(content)
 
 
 def installed() -> list[Library]:

@@ -19,7 +19,7 @@ from toolkit.threads import cores
 SHARED_BYTES = 4 << 20
 THREADS = 8
 # What a core copies in the time that one more thread costs, as they queue for the GIL.
-WAKE_BYTES = 700_000
+WAKE_BYTES = 350_000
 
 Piece = tuple[int, np.ndarray]  # bytes, and their offset in the batch
 
