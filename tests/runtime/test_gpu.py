@@ -124,7 +124,7 @@ def test_frames_of_any_size_give_the_boxes_that_resizing_on_the_cpu_gives(built,
             for found, want in zip(results, expected, strict=True):
                 assert len(want) and found.labels.tolist() == want.labels.tolist()
                 np.testing.assert_array_equal(found.boxes, want.boxes)
-    assert on_the_cpu == [36 * SIZE] * 2
+    assert sorted(on_the_cpu) == [3 * SIZE] * 2 + [36 * SIZE] * 2  # one has gaps where its alpha was
 
 
 def test_a_driver_that_refuses_the_kernel_is_named_and_the_cpu_resizes(built, tmp_path, monkeypatch):

@@ -9,11 +9,13 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
-from tests.support import fitted, layouts, noise
+from tests.support import SIZE, fitted, layouts, noise
 from toolkit.files import sha256
 from toolkit.manifest import Canvas
-from toolkit.runtime import resizing, uploading
+from toolkit.package import open_package
+from toolkit.runtime import Detector, resizing, uploading
 
 SOURCE = resizing.PTX.with_suffix(".cu")
 AS_A_LOOP = f"""
@@ -119,3 +121,52 @@ def test_frames_that_overflow_the_room_go_in_turns(resize):
 def test_other_arrays_are_left_to_the_cpu(shape):
     assert not resizing.can_resize(np.empty(shape, np.uint8))
     assert not resizing.can_resize(np.empty((9, 9, 3), np.float32))
+
+
+class Recorder:
+    """Notes the width and the first byte of what a backend that resizes is handed."""
+
+    notes, resizes = (), True
+
+    def __init__(self):
+        self.seen = []
+
+    def run(self, batch):
+        self.seen += [(image.shape[1], image[0, 0, 0]) for image in batch]
+        count = len(batch)
+        return (
+            np.zeros((count, 1, 4), np.float32),
+            np.zeros((count, 1), np.float32),
+            np.zeros((count, 1), np.int32),
+        )
+
+    def close(self):
+        pass
+
+
+def handed_over(tiny, images, streaming=False):
+    runner, manifest = Recorder(), open_package(tiny).manifest
+    detector = Detector(runner, manifest, backend="trt", precision="fp16", device="cuda", max_batch=4)
+    list(detector.stream(images) if streaming else detector(images))
+    return runner.seen
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_only_whole_rows_of_arrays_that_the_caller_holds_go_to_the_gpu(tiny, streaming):
+    def widths(images):
+        return [width for width, _ in handed_over(tiny, images, streaming)]
+
+    frame = noise(150, 200)
+    assert widths(frame) == [200] and widths(np.stack([frame] * 2)) == [200] * 2
+    assert widths(layouts(frame)) == [200] * 6 + [SIZE]
+    assert widths(iter([frame])) == widths([Image.fromarray(frame)]) == [SIZE]
+
+
+def test_a_generator_may_reuse_its_buffer(tiny):
+    def camera():
+        frame = noise(200, 200)
+        for value in range(6):
+            frame[:] = value
+            yield frame
+
+    assert [value for _, value in handed_over(tiny, camera())] == list(range(6))

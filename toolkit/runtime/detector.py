@@ -62,8 +62,8 @@ class Detector:
                 results += self._run(batch, [self._whole] * len(batch), threshold)
             return results
         # A batch at a time, so that a long list of paths is never all in memory.
-        remaining = iter(many)
-        while prepared := list(map(self._prepare, islice(remaining, step))):
+        remaining, prepare = iter(many), self._prepare_held if self._gpu_resizes(many) else self._prepare
+        while prepared := list(map(prepare, islice(remaining, step))):
             inputs, placements = zip(*prepared, strict=True)
             results += self._run(inputs, placements, threshold)
         return results
@@ -81,26 +81,35 @@ class Detector:
         An image that cannot be read is logged, and gives `Detections` with no boxes and an `error`.
         """
         _check_threshold(threshold)
+        many = self._as_many(images)
+        on_gpu = self._gpu_resizes(many)
         return Results(
-            self._as_many(images),
-            self._prepare,
+            many,
+            self._prepare_held if on_gpu else self._prepare,
             functools.partial(self._start, threshold=threshold),
             default_workers() if workers is None else whole_number("workers", workers, MAX_WORKERS),
             self.max_batch if batch is None else whole_number("batch", batch, self.max_batch),
-            self._is_ready,
+            (lambda image: self._is_ready(image) or can_resize(image)) if on_gpu else self._is_ready,
         )
 
-    def _fills_slot(self, image: object) -> bool:
-        return type(image) is np.ndarray and (image.dtype, image.shape) == self._slot
+    def _gpu_resizes(self, many: Iterable[ImageLike]) -> bool:
+        """Only arrays that the caller holds: a generator may reuse its buffer, or pile up whole frames."""
+        if self._gpu_canvas is None:
+            return False
+        if isinstance(many, list | tuple):
+            return all(isinstance(image, np.ndarray) for image in many)
+        return isinstance(many, np.ndarray)
 
     def _is_ready(self, image: object) -> bool:
-        """Whether the CPU has nothing to do to it."""
-        return self._fills_slot(image) or (self._gpu_canvas is not None and can_resize(image))
+        return type(image) is np.ndarray and (image.dtype, image.shape) == self._slot
 
     def _prepare(self, image: Any) -> Prepared:
-        if self._fills_slot(image):
+        return (image, self._whole) if self._is_ready(image) else prepare_input(image, self._manifest)
+
+    def _prepare_held(self, image: Any) -> Prepared:
+        if self._is_ready(image):
             return image, self._whole
-        if self._gpu_canvas and can_resize(image):
+        if can_resize(image):
             return image, place(image.shape[1], image.shape[0], self._gpu_canvas)
         return prepare_input(image, self._manifest)
 

@@ -22,7 +22,14 @@ def can_resize(image: object) -> bool:
     if type(image) is not np.ndarray or image.ndim != 3 or image.dtype != np.uint8:
         return False
     height, width, channels = image.shape
-    return channels == 3 and max(height, width) <= MAX_SIDE and 0 < image.size <= MAX_BYTES
+    fits = channels == 3 and max(height, width) <= MAX_SIDE and 0 < image.size <= MAX_BYTES
+    return fits and (image.flags.c_contiguous or _has_whole_rows(image))
+
+
+def _has_whole_rows(image: np.ndarray) -> bool:
+    """Closing gaps between pixels, as in `rgba[..., :3]`, takes about as long as resizing."""
+    (step, count), (next_step, _), _ = sorted(zip(map(abs, image.strides), image.shape, strict=True))
+    return step == 1 and next_step == count
 
 
 def room_bytes(canvas: Canvas) -> int:
