@@ -49,9 +49,8 @@ def export(key, work):
 
 
 def prepare(key, work):
-    folder = export(key, work)
     for mode in ("plain", "tuned"):
-        if build_engine(folder, "fp16", range(1, 9), mode)[1]:
+        if build_engine(work / key, "fp16", range(1, 9), mode)[1]:
             say(f"{key}: built the {mode} engine")
 
 

@@ -13,7 +13,8 @@ from toolkit.errors import BadInput, CheckFailed
 
 if TYPE_CHECKING:
     from toolkit.report.overview import Overview
-    from toolkit.report.schema import Report, Study
+    from toolkit.report.schema import Report
+    from toolkit.report.sheet import Sheet
 
 _KINDS = {"html": "html", "htm": "html", "md": "md", "markdown": "md", "csv": "csv"}
 
@@ -43,11 +44,11 @@ def command(
 ) -> None:
     """Redraw saved reports, set them side by side, judge them by other budgets, or gate on a baseline."""
     with console.explaining(verbose):
-        from toolkit.report import fleet, gate, tables, terminal, writing
+        from toolkit.report import fleet, gate, tables, writing
         from toolkit.report.budgets import has_budgets
         from toolkit.report.overview import Overview
         from toolkit.report.reading import open_report
-        from toolkit.report.studies import open_study
+        from toolkit.report.studies import as_sheet, open_study
 
         kind = form and _KINDS[options.choice("--format", form, tuple(_KINDS))]
         if kind and json and not output:
@@ -67,7 +68,7 @@ def command(
                     f"A file of wtk {study.kind} is redrawn alone, as HTML or Markdown. Side by side, CSV, "
                     "budgets and --baseline are for the report.json of wtk compare."
                 )
-            return _redraw(study, targets, kind, json)
+            return _publish(as_sheet(study), targets, kind, json)
         opened = {file: open_report(file) for file in files}
         parts = [(file, part) for file, report in opened.items() for part in fleet.split(report)]
         reports = [_judged(file, part, wanted) for file, part in parts]
@@ -99,15 +100,7 @@ def command(
         ):
             console.log.warning("%s", warning)
 
-        for path, each in targets.items():
-            writing.write_view(path, each, overview)
-            console.log.info("Wrote %s", path)
-        if json:
-            print(_as_json(overview))
-        elif kind and not targets:
-            print(writing.FORMATS[kind].render(overview), end="")
-        else:
-            console.show(terminal.render_overview(overview, brief=bool(targets or gates)))
+        _publish(overview, targets, kind, json)
 
         # In a fleet, one type inside the budgets is an answer.
         answered = {file for (file, _), report in zip(parts, reports, strict=True) if report.recommended}
@@ -119,19 +112,21 @@ def command(
             raise typer.Exit(CheckFailed.exit_status)
 
 
-def _redraw(study: "Study", targets: dict[Path, str], kind: str | None, json: bool) -> None:
-    from toolkit.report import studies, terminal, writing
+def _publish(view: "Overview | Sheet", targets: dict[Path, str], kind: str | None, json: bool) -> None:
+    from toolkit.report import terminal, writing
+    from toolkit.report.sheet import Sheet
 
-    sheet = studies.as_sheet(study)
     for path, each in targets.items():
-        writing.write_view(path, each, sheet)
+        writing.write_view(path, each, view)
         console.log.info("Wrote %s", path)
     if json:
-        print(sheet.study.model_dump_json())
+        print(view.study.model_dump_json() if isinstance(view, Sheet) else _as_json(view))
     elif kind and not targets:
-        print(writing.FORMATS[kind].render(sheet), end="")
+        print(writing.FORMATS[kind].render(view), end="")
+    elif isinstance(view, Sheet):
+        console.show(terminal.render_sheet(view))
     else:
-        console.show(terminal.render_sheet(sheet))
+        console.show(terminal.render_overview(view, brief=bool(targets or view.gates)))
 
 
 def _judged(file: Path, report: "Report", wanted: deployment.Deployment) -> "Report":

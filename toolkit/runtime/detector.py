@@ -107,11 +107,9 @@ class Detector:
         return (image, self._whole) if self._is_ready(image) else prepare_input(image, self._manifest)
 
     def _prepare_held(self, image: Any) -> Prepared:
-        if self._is_ready(image):
-            return image, self._whole
-        if can_resize(image):
+        if not self._is_ready(image) and can_resize(image):
             return image, place(image.shape[1], image.shape[0], self._gpu_canvas)
-        return prepare_input(image, self._manifest)
+        return self._prepare(image)
 
     def _open_runner(self) -> Backend:
         if self._runner is None:
