@@ -1,6 +1,8 @@
-"""Work on threads, handed back in order."""
+"""Helper threads, and work on threads that is handed back in order."""
 
 import os
+import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,6 +21,20 @@ def cores() -> int:
 
 def default_workers() -> int:
     return min(8, cores())
+
+
+def daemons(count: int, name: str, target: Callable[..., object], *args: object) -> list[threading.Thread]:
+    threads = [threading.Thread(target=target, args=args, name=name, daemon=True) for _ in range(count)]
+    for thread in threads:
+        thread.start()
+    return threads
+
+
+def join_briefly(threads: Iterable[threading.Thread]) -> None:
+    """Safe in a finalizer, which may run on one of them, or after daemons have been frozen."""
+    for thread in threads:
+        if thread is not threading.current_thread() and not sys.is_finalizing():
+            thread.join(5)
 
 
 class _Ready(Generic[Done]):

@@ -59,7 +59,11 @@ def _work(target, job, **options):
 
 
 def start_s(folder):
-    return median(_work("start", {"folder": str(folder)}) for _ in range(3))
+    """The first of the three fills the driver's cache, and Python's, which some images turn off."""
+    bytecode = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder.parent / "bytecode")}
+    starts = [_work("start", {"folder": str(folder)}, env=bytecode) for _ in range(3)]
+    say(f"{folder.name}: started in {', '.join(f'{each:.2f}' for each in starts)} s")
+    return median(starts)
 
 
 class Contest:

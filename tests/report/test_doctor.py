@@ -73,3 +73,8 @@ def test_an_old_gpu_has_no_tensorrt_and_slow_fp16():
 def test_what_is_unsupported_but_ran_is_said_and_does_not_fail():
     result = check(trt={"library": "tensorrt-rtx"})
     assert result.passed and "ran all the same" in result.findings[0].evidence[-1]
+
+
+def test_a_missing_copier_is_said_and_does_not_fail():
+    result = assess(check().model_copy(update={"has_copier": False}))
+    assert result.passed and "C compiler" in result.findings[0].remedy

@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 import toolkit
+from tests.runtime.host import use_copier
 from tests.support import (
     SIZE,
     TINY,
@@ -62,10 +63,13 @@ def test_each_slot_of_each_size_is_right_from_several_threads_with_graphs(built,
     assert_finds(kept, scene(1))
 
 
-@pytest.mark.parametrize("shared_bytes", [1, 1 << 40])
+@pytest.mark.parametrize("path", ["native", "python", "driver"])
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_streams_and_calls_overlap_without_mixing_their_images(built, backend, shared_bytes, monkeypatch):
-    monkeypatch.setattr(uploading, "SHARED_BYTES", shared_bytes)
+def test_streams_and_calls_overlap_without_mixing_their_images(built, backend, path, monkeypatch):
+    if path != "driver":  # which batches this small take
+        use_copier(monkeypatch, path)
+        for kind in uploading.NativeCopier, uploading.PythonCopier:
+            monkeypatch.setattr(kind, "least_bytes", 1)
     truths = [scene(seed) for seed in range(37)]
     stack = np.stack([truth.pixels for truth in truths])
     mirrored = np.ascontiguousarray(stack[..., ::-1])[..., ::-1]  # the same pixels, not contiguous
@@ -93,8 +97,10 @@ def test_streams_and_calls_overlap_without_mixing_their_images(built, backend, s
     assert not [thread for thread in threading.enumerate() if thread.name == "wtk-copy"]
 
 
+@pytest.mark.parametrize("path", ["native", "python"])
 @pytest.mark.parametrize("resize", ["letterbox", "stretch"])
-def test_the_gpu_resizes_to_pillows_bytes(resize):
+def test_the_gpu_resizes_to_pillows_bytes(resize, path, monkeypatch):
+    use_copier(monkeypatch, path)
     canvas, stream = Canvas(height=300, width=333, resize=resize), Stream()
     shapes = [(1080, 1920), (2160, 3840), (2160, 3840), (1, 1), (640, 427), (31, 50), (682, 16384), (900, 3)]
     images = [noise(*shape, seed) for seed, shape in enumerate(shapes)]
@@ -109,6 +115,23 @@ def test_the_gpu_resizes_to_pillows_bytes(resize):
         call("cuMemcpyDtoH", got.ctypes.data, device, got.nbytes)
     stream.close()
     np.testing.assert_array_equal(got, [fitted(image, canvas) for image in images])
+
+
+def test_large_batches_in_quick_succession_arrive_whole(monkeypatch):
+    use_copier(monkeypatch, "native")
+    source, stream = np.stack([noise(501, 499, seed) for seed in range(24)]), Stream()
+    got = np.zeros_like(source[:16])
+    with stream:
+        uploader = uploading.Uploader(stream, stream.pinned_memory(got.nbytes).reshape(got.shape))
+        stream.on_close(uploader.close)
+        device = stream.device_memory(got.nbytes)
+        for turn in range(500):
+            batch = source[turn % 7 :][: turn % 16 + 1]
+            uploader.send(list(batch) if turn % 3 else batch, device, stream.handle)
+            stream.wait()
+            call("cuMemcpyDtoH", got.ctypes.data, device, batch.nbytes)
+            assert np.array_equal(got[: len(batch)], batch)
+    stream.close()
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from tests.runtime.host import upload_to_host
 from tests.support import SIZE, fitted, layouts, noise
 from toolkit.files import sha256
 from toolkit.manifest import Canvas
@@ -47,13 +48,11 @@ class HostStream(nullcontext):
 
 
 def call(name, *arguments):
-    if name == "cuMemcpyHtoDAsync":
-        ctypes.memmove(*arguments[:3])
-    elif name == "cuLaunchKernel":
+    if name == "cuLaunchKernel":
         launch, columns, rows, _, width, height, _, _, _, job, _ = arguments
         launch(columns * width, rows * height, ctypes.c_void_p(job))
-    elif name != "cuStreamSynchronize":
-        raise uploading.CudaError(name)
+    else:
+        assert name == "cuStreamSynchronize"
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +75,7 @@ def resize(tmp_path_factory):
         return device[:-1]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(uploading, "call", call)
+        upload_to_host(patch)
         patch.setattr(resizing, "call", call)
         yield run
 

@@ -18,7 +18,7 @@ from toolkit.measure.environment import describe_machine, now
 from toolkit.measure.rows import lacks
 from toolkit.progress import Progress, prefixed
 from toolkit.report.doctor.schema import Cache, Checkup, Trial
-from toolkit.runtime import cuda
+from toolkit.runtime import copier, cuda
 from toolkit.runtime.backend import BackendName, Device
 from toolkit.runtime.choice import PACKAGES
 from toolkit.workers import run_worker
@@ -55,6 +55,7 @@ def examine(
         cache=Cache(
             path=_shareable(str(_cache_folder())), writable=_cache_is_writable(), used_mb=_cache_mb()
         ),
+        has_copier=copier.library() is not None,
     )
     trials = []
     with suppress(KeyboardInterrupt), tempfile.TemporaryDirectory(prefix="wtk-") as folder:

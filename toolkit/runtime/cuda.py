@@ -28,8 +28,18 @@ def _driver() -> Any:
 def call(name: str, *arguments: Any) -> Any:
     status, *values = getattr(_driver(), name)(*arguments)
     if status:
-        raise CudaError(f"{name} failed with {status.name}")
+        check(name, status)
     return values[0] if values else None
+
+
+def check(name: str, status: int) -> None:
+    if status:
+        raise CudaError(f"{name} failed with {_driver().CUresult(status).name}")
+
+
+def entry_point(symbol: str) -> Any:
+    """A function of the driver, for C to call."""
+    return getattr(ctypes.CDLL("libcuda.so.1"), symbol)
 
 
 @functools.cache

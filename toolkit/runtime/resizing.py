@@ -9,8 +9,9 @@ import numpy as np
 from toolkit.images import PADDING, place
 from toolkit.manifest import Canvas
 from toolkit.runtime.backend import Batch
+from toolkit.runtime.copier import Piece
 from toolkit.runtime.cuda import Stream, call
-from toolkit.runtime.uploading import Piece, Uploader
+from toolkit.runtime.uploading import Uploader
 
 PTX = Path(__file__).with_name("resize.ptx")
 MAX_BYTES = 32 << 20  # a 4K frame has 25 MB

@@ -1,66 +1,46 @@
 """Getting a batch from the caller's memory to the GPU: most of what a call adds to the GPU's own work."""
 
-import math
-import queue
-import sys
-import threading
-from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
 
 import numpy as np
 
+from toolkit.runtime import copier, cuda
 from toolkit.runtime.backend import Batch
-from toolkit.runtime.cuda import CudaError, Stream, call
+from toolkit.runtime.copier import NativeCopier, Piece
+from toolkit.runtime.python_copier import PythonCopier
 from toolkit.threads import cores
 
-# One core copies 4 to 8 GB/s and the bus carries ten times that, but waking a thread takes 0.1 ms or more.
-SHARED_BYTES = 4 << 20
-THREADS = 8
-# What a core copies in the time that one more thread costs, as they queue for the GIL.
-WAKE_BYTES = 350_000
-
-Piece = tuple[int, np.ndarray]  # bytes, and their offset in the batch
-
-
-@dataclass(frozen=True)
-class _Job:
-    pieces: deque[Piece]
-    address: int
-    handle: int
-    done: queue.SimpleQueue[Exception | None]  # an entry for each piece
+THREADS = 8  # one core copies 4 to 8 GB/s, and the bus carries several times that
 
 
 def _is_pinned(array: np.ndarray) -> bool:
     try:
-        call("cuMemHostGetFlags", array.ctypes.data)
-    except CudaError:
+        cuda.call("cuMemHostGetFlags", array.ctypes.data)
+    except cuda.CudaError:
         return False
     return True
+
+
+def _start_copier(stream: cuda.Stream, staged: np.ndarray) -> NativeCopier | PythonCopier | None:
+    helpers, library = min(THREADS, cores()) - 1, copier.library()
+    if not helpers or staged.nbytes < (NativeCopier if library else PythonCopier).least_bytes:
+        return None
+    return NativeCopier(library, staged, helpers) if library else PythonCopier(stream, staged, helpers)
 
 
 class Uploader:
     """A small or pinned batch goes straight to the driver. Threads copy any other to pinned memory."""
 
-    def __init__(self, stream: Stream, staged: np.ndarray, room: int = 0) -> None:
+    def __init__(self, stream: cuda.Stream, staged: np.ndarray, room: int = 0) -> None:
         """`staged` is pinned, and has the shape and the type of the largest batch.
 
         `room` is the most bytes that one `copy` spans, where that is more.
         """
-        self._stream, self._like = stream, staged
+        self._like, self._stride = staged, staged[0].nbytes
         self._staged = (
             stream.pinned_memory(room) if room > staged.nbytes else staged.reshape(-1).view(np.uint8)
         )
-        self._stride, self._pinned = staged[0].nbytes, self._staged.ctypes.data
-        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
-        self._helpers: list[threading.Thread] = []
-        self._start()
-
-    def _start(self) -> None:
-        for _ in range(min(THREADS, cores()) - 1 if self._staged.nbytes >= SHARED_BYTES else 0):
-            self._helpers.append(threading.Thread(target=self._help, name="wtk-copy", daemon=True))
-            self._helpers[-1].start()
+        self._copier = _start_copier(stream, self._staged)
 
     def send(self, batch: Batch, address: int, handle: int) -> None:
         """Enqueue the copy on the stream `handle`, which must be waited for before the next `send`."""
@@ -69,32 +49,13 @@ class Uploader:
     def copy(self, parts: Sequence[Piece], address: int, handle: int) -> None:
         """As `send`, for contiguous arrays in order of their offsets from `address`."""
         total = parts[-1][0] + parts[-1][1].nbytes
-        if total < SHARED_BYTES or not self._helpers or _is_pinned(parts[0][1]):
-            # The driver's own staging beats a copy to pinned memory followed by an upload.
-            for offset, part in parts:
-                call("cuMemcpyHtoDAsync", address + offset, part.ctypes.data, part.nbytes, handle)
+        if total > self._staged.nbytes:
+            raise ValueError(f"{total} bytes do not fit {self._staged.nbytes}")
+        if self._copier and total >= self._copier.least_bytes and not _is_pinned(parts[0][1]):
+            self._copier.copy(parts, address, handle)
             return
-        helpers = self._helpers[: max(2, round(math.sqrt(total / WAKE_BYTES))) - 1]
-        step = -(-total // (len(helpers) + 1))
-        pieces = deque(
-            (offset + start, flat[start : start + step])
-            for offset, part in parts
-            for flat in [part.reshape(-1).view(np.uint8)]
-            for start in range(0, part.nbytes, step)
-        )
-        job, count = _Job(pieces, address, handle, queue.SimpleQueue()), len(pieces)
-        for _ in helpers:
-            self._jobs.put(job)
-        try:
-            # This thread works too, so a helper that is slow to wake costs nothing.
-            self._work(job)
-            errors = [error for _ in range(count) if (error := job.done.get())]
-        except BaseException:
-            self.close()  # after Ctrl-C, a straggler must not write into the next batch
-            self._start()
-            raise
-        if errors:
-            raise errors[0]
+        for offset, part in parts:
+            cuda.call("cuMemcpyHtoDAsync", address + offset, part.ctypes.data, part.nbytes, handle)
 
     def _parts(self, batch: Batch) -> Iterator[Piece]:
         """Runs of memory, checked: the driver would read past the end of one that is too short."""
@@ -107,32 +68,6 @@ class Uploader:
                 )
             yield index * self._stride, part
 
-    def _work(self, job: _Job) -> None:
-        with suppress(IndexError):
-            while True:
-                offset, piece = job.pieces.popleft()
-                try:
-                    self._staged[offset : offset + len(piece)] = piece
-                    call(
-                        "cuMemcpyHtoDAsync",
-                        job.address + offset,
-                        self._pinned + offset,
-                        len(piece),
-                        job.handle,
-                    )
-                    job.done.put(None)
-                except Exception as error:
-                    job.done.put(error)
-
-    def _help(self) -> None:
-        with self._stream:
-            while job := self._jobs.get():
-                self._work(job)
-
     def close(self) -> None:
-        for _ in self._helpers:
-            self._jobs.put(None)
-        for helper in self._helpers:
-            if helper is not threading.current_thread() and not sys.is_finalizing():
-                helper.join(5)
-        self._helpers = []
+        if self._copier:
+            self._copier.close()

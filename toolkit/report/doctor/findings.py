@@ -22,7 +22,7 @@ def assess(checkup: Checkup) -> Checkup:
         for check in (_driver, _wheels, _cuda_versions, _kernels, _cache, _failures)
         for finding in check(checkup)
     ]
-    advice = [*_tensorrt(checkup), *_fp16(checkup), *_slow_starts(checkup)]
+    advice = [*_tensorrt(checkup), *_fp16(checkup), *_slow_starts(checkup), *_copier(checkup)]
     ran = [trial for trial in checkup.trials if trial.status == "ok"]
     where = "the GPU" if any(trial.device == "cuda" for trial in ran) else "the CPU"
     summary = "Stopped early. " * (not checkup.complete)
@@ -240,3 +240,13 @@ def _slow_starts(checkup: Checkup) -> Findings:
             yield _finding(
                 "cold-start", f"{trial.library} starts slowly", evidence, remedy, f"Likely {cause}."
             )
+
+
+def _copier(checkup: Checkup) -> Findings:
+    if checkup.environment.gpu and checkup.environment.system.startswith("Linux") and not checkup.has_copier:
+        yield _finding(
+            "wheels",
+            "Batches of over 1 MB upload slower than they could",
+            ["wtk's compiled copier is missing or does not load, so Python's threads do its work."],
+            "Install wtk again where cc, a C compiler, is on the PATH, or from a wheel that was built there.",
+        )

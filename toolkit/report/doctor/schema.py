@@ -40,4 +40,5 @@ class Checkup(Study):
     gpus: tuple[str, ...] = ()  # all that the driver knows
     variables: dict[str, str] = Field(default_factory=dict)
     cache: Cache
+    has_copier: bool = True  # whether installing wtk compiled copier.c
     trials: tuple[Trial, ...] = ()

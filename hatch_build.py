@@ -1,0 +1,41 @@
+"""Compiles toolkit/runtime/copier.c at install. Without a compiler, wtk installs all the same."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import zlib
+from pathlib import Path
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+
+class CopierHook(BuildHookInterface):
+    def initialize(self, version: str, build_data: dict) -> None:
+        self._scratch = tempfile.TemporaryDirectory()
+        if sys.platform != "linux":
+            return
+        source = Path(self.root, "toolkit/runtime/copier.c")
+        name = f"copier-{zlib.crc32(source.read_bytes()):08x}.so"
+        built = Path(self._scratch.name, name)
+        compiler = shlex.split(os.environ.get("CC") or "cc")
+        try:
+            subprocess.run([*compiler, "-O2", "-shared", "-fPIC", source, "-o", built], check=True)
+            if version == "editable":
+                # By a rename, since a running program may have the old file mapped.
+                shutil.copy(built, fresh := source.with_name(f"copier-{os.getpid()}.so"))
+                fresh.replace(source.with_name(name))
+                return
+        except (OSError, subprocess.CalledProcessError) as error:
+            self.app.display_warning(f"copier.c was not compiled, so large batches upload slower: {error}")
+            return
+        build_data["force_include"][str(built)] = f"toolkit/runtime/{name}"
+        build_data["pure_python"] = False
+        # ctypes loads it, so it suits every Python.
+        build_data["tag"] = "py3-none-" + sysconfig.get_platform().replace("-", "_").replace(".", "_")
+
+    def finalize(self, version: str, build_data: dict, artifact_path: str) -> None:
+        self._scratch.cleanup()
