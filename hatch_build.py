@@ -21,16 +21,17 @@ class CopierHook(BuildHookInterface):
         source = Path(self.root, "toolkit/runtime/copier.c")
         name = f"copier-{zlib.crc32(source.read_bytes()):08x}.so"
         built = Path(self._scratch.name, name)
-        compiler = shlex.split(os.environ.get("CC") or "cc")
         try:
+            compiler = shlex.split(os.environ.get("CC") or "cc")
             subprocess.run([*compiler, "-O2", "-shared", "-fPIC", source, "-o", built], check=True)
+            built.stat()
             if version == "editable":
                 # By a rename, since a running program may have the old file mapped.
                 shutil.copy(built, fresh := source.with_name(f"copier-{os.getpid()}.so"))
                 fresh.replace(source.with_name(name))
                 return
-        except (OSError, subprocess.CalledProcessError) as error:
-            self.app.display_warning(f"copier.c was not compiled, so large batches upload slower: {error}")
+        except (OSError, ValueError, subprocess.CalledProcessError) as error:
+            self.app.display_warning(f"wtk has no compiled copier, so uploads are slower: {error}")
             return
         build_data["force_include"][str(built)] = f"toolkit/runtime/{name}"
         build_data["pure_python"] = False

@@ -1,6 +1,7 @@
 """How a batch is cut up for the GPU. Host memory stands in for the device; test_gpu.py has the real one."""
 
 import ctypes
+import queue
 import threading
 import time
 from contextlib import closing, nullcontext
@@ -69,6 +70,23 @@ def test_a_failed_upload_is_raised_and_the_next_one_is_whole(uploader, uploads):
     uploads.status = 0
     uploader.send(BATCH, device.ctypes.data, 0)
     assert np.array_equal(device, BATCH)
+
+
+def test_ctrl_c_while_helpers_are_woken_leaves_none_on_the_old_batch(monkeypatch, uploads):
+    class Interrupted(queue.SimpleQueue):
+        def put(self, job):
+            super().put(job)
+            if hasattr(job, "pieces"):
+                raise KeyboardInterrupt
+
+    use_copier(monkeypatch, "python")
+    monkeypatch.setattr(queue, "SimpleQueue", Interrupted)
+    device = np.zeros_like(BATCH)
+    with closing(uploading.Uploader(nullcontext(), np.zeros_like(BATCH))) as uploader:
+        before = helpers()
+        with pytest.raises(KeyboardInterrupt):
+            uploader.send(BATCH, device.ctypes.data, 0)
+        assert len(helpers()) == len(before) and not set(helpers()) & set(before)
 
 
 def test_helpers_sleep_between_batches(uploader):

@@ -43,9 +43,9 @@ class PythonCopier:
             for start in range(0, part.nbytes, step)
         )
         job, count = _Job(pieces, address, handle, queue.SimpleQueue()), len(pieces)
-        for _ in range(helpers):
-            self._jobs.put(job)
         try:
+            for _ in range(helpers):
+                self._jobs.put(job)
             # This thread works too, so a helper that is slow to wake costs nothing.
             self._work(job)
             errors = [error for _ in range(count) if (error := job.done.get())]
