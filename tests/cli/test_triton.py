@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
-import tritonclient
 from google.protobuf import text_format
 
 from tests.support import ROOT, scene, wtk
@@ -14,6 +13,7 @@ from toolkit.engine.plan import plan_profiles
 from toolkit.manifest import Engine, Gpu
 from toolkit.package import describe, open_package
 
+tritonclient = pytest.importorskip("tritonclient")
 # By its path, since tritonclient.grpc itself needs an older protobuf than ONNX has.
 _spec = importlib.util.spec_from_file_location(
     "schema", Path(tritonclient.__path__[0], "grpc/model_config_pb2.py")
