@@ -1,5 +1,6 @@
 import logging
 import shutil
+import signal
 
 import pytest
 from PIL import Image
@@ -7,6 +8,12 @@ from PIL import Image
 from tests.support import ECHO_IOU, TINY, export_model, scene, zoo
 from toolkit.runtime import trt_library
 from toolkit.runtime.cuda import probe
+
+
+def pytest_configure():
+    # A runner in the background inherits an ignored SIGINT, and would pass that on to every command.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):

@@ -1,7 +1,6 @@
 """Scenes with known contents, and the `wtk` command."""
 
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -95,11 +94,6 @@ def python(*arguments, **options):
     env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen([sys.executable, *map(str, arguments)], env=env, **pipes, **options)
-
-
-def heed_ctrl_c():
-    """For `preexec_fn`: a test runner in the background inherits an ignored SIGINT, and passes it on."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def assert_gone(processes):

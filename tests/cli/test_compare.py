@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import toolkit
-from tests.support import ROOT, SIZE, TINY, assert_gone, export_model, heed_ctrl_c, python, scene, wtk, zoo
+from tests.support import ROOT, SIZE, TINY, assert_gone, export_model, python, scene, wtk, zoo
 from toolkit.measure import comparing
 
 SMALL = ("--device", "cpu", "--batch", "1", "--quick")
@@ -129,9 +129,7 @@ def test_a_crashed_worker_costs_only_its_row(package, scenes, monkeypatch):
 
 @pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_an_interrupt_keeps_finished_rows_and_leaves_no_worker(package, sent, status):
-    process = python(
-        "-m", "toolkit", "compare", package, *SMALL, "--backends", "torch", preexec_fn=heed_ctrl_c
-    )
+    process = python("-m", "toolkit", "compare", package, *SMALL, "--backends", "torch")
     workers = []
     while not workers and process.poll() is None:
         time.sleep(0.05)

@@ -7,7 +7,7 @@ import signal
 import psutil
 import pytest
 
-from tests.support import assert_gone, heed_ctrl_c, python, wtk
+from tests.support import assert_gone, python, wtk
 from toolkit.engine.building import build_engine
 
 CPU = ("--device", "cpu", "--backend", "ort")
@@ -21,18 +21,7 @@ def start_soak(package, monkeypatch, *options):
     """The command and its worker, once that has been under load for a while."""
     monkeypatch.setenv("TTY_COMPATIBLE", "1")  # the live display, which does not wait ten seconds
     monkeypatch.setenv("TERM", "xterm")
-    process = python(
-        "-m",
-        "toolkit",
-        "soak",
-        package,
-        "--idle",
-        "none",
-        "--duration",
-        "5m",
-        *options,
-        preexec_fn=heed_ctrl_c,
-    )
+    process = python("-m", "toolkit", "soak", package, "--idle", "none", "--duration", "5m", *options)
     assert any("images/s" in line for line in process.stderr)
     return process, psutil.Process(process.pid).children()[0]
 
