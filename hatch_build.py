@@ -24,7 +24,7 @@ class CopierHook(BuildHookInterface):
         try:
             compiler = shlex.split(os.environ.get("CC") or "cc")
             subprocess.run([*compiler, "-O2", "-shared", "-fPIC", source, "-o", built], check=True)
-            built.stat()
+            built.stat()  # a $CC may exit 0 and write nothing
             if version == "editable":
                 # By a rename, since a running program may have the old file mapped.
                 shutil.copy(built, fresh := source.with_name(f"copier-{os.getpid()}.so"))
