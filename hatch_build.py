@@ -1,4 +1,4 @@
-"""Compiles toolkit/runtime/copier.c at install. Without a compiler, wtk installs all the same."""
+"""Compiles toolkit/runtime/gpu/copier.c at install. Without a compiler, wtk installs all the same."""
 
 import os
 import shlex
@@ -18,7 +18,7 @@ class CopierHook(BuildHookInterface):
         self._scratch = tempfile.TemporaryDirectory()
         if sys.platform != "linux":
             return
-        source = Path(self.root, "toolkit/runtime/copier.c")
+        source = Path(self.root, "toolkit/runtime/gpu/copier.c")
         name = f"copier-{zlib.crc32(source.read_bytes()):08x}.so"
         built = Path(self._scratch.name, name)
         try:
@@ -33,7 +33,7 @@ class CopierHook(BuildHookInterface):
         except (OSError, ValueError, subprocess.CalledProcessError) as error:
             self.app.display_warning(f"wtk has no compiled copier, so uploads are slower: {error}")
             return
-        build_data["force_include"][str(built)] = f"toolkit/runtime/{name}"
+        build_data["force_include"][str(built)] = f"toolkit/runtime/gpu/{name}"
         build_data["pure_python"] = False
         # ctypes loads it, so it suits every Python.
         build_data["tag"] = "py3-none-" + sysconfig.get_platform().replace("-", "_").replace(".", "_")

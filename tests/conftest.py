@@ -6,8 +6,8 @@ import pytest
 from PIL import Image
 
 from tests.support import ECHO_IOU, TINY, export_model, scene, zoo
-from toolkit.runtime import trt_library
-from toolkit.runtime.cuda import probe
+from toolkit.runtime.backends import trt_library
+from toolkit.runtime.gpu.cuda import probe
 
 
 def pytest_configure():

@@ -15,8 +15,8 @@ from torch import nn
 
 from toolkit import Detections
 from toolkit.accuracy.matching import match_results
-from toolkit.images import find_images, fit, read_image
-from toolkit.manifest import Canvas
+from toolkit.images.decoding import find_images, fit, read_image
+from toolkit.package.manifest import Canvas
 
 os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="false", YOLO_VERBOSE="false")
 

@@ -13,9 +13,9 @@ from PIL import Image
 from typer.testing import CliRunner
 
 from toolkit.cli import app
-from toolkit.export.exporting import export
-from toolkit.images import PADDING, fit
-from toolkit.manifest import Recipe
+from toolkit.export.run import export
+from toolkit.images.decoding import PADDING, fit
+from toolkit.package.manifest import Recipe
 from toolkit.runtime.detections import box_iou
 
 ROOT = Path(__file__).parent.parent

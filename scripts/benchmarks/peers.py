@@ -6,13 +6,13 @@ All are FP16. Those that give only tensors get wtk's decoding, NMS and unpacking
 import numpy as np
 
 from toolkit.accuracy.matching import THRESHOLD
-from toolkit.measure.plain import PolygraphyBackend, expose_cudart, open_plain
-from toolkit.package import Package
-from toolkit.progress import silent
-from toolkit.runtime import trt_library
+from toolkit.compare.baselines import PolygraphyBackend, expose_cudart, open_plain
+from toolkit.package.folder import Package
+from toolkit.runtime.backends import trt_library
 from toolkit.runtime.choice import Choice
-from toolkit.runtime.cuda import Stream
+from toolkit.runtime.gpu.cuda import Stream
 from toolkit.runtime.loading import as_detector
+from toolkit.system.progress import silent
 
 MAX_BATCH = 8
 
@@ -62,8 +62,8 @@ def onnx_runtime(package: Package):
 def _pytorch(package: Package, optimise):
     import torch
 
-    from toolkit.export.pipeline import reassemble
-    from toolkit.runtime.torch_backend import TorchModuleBackend
+    from toolkit.export.module import reassemble
+    from toolkit.runtime.backends.torch import TorchModuleBackend
     from toolkit.sources.loading import load_source
 
     pipeline = reassemble(load_source(package.manifest.recipe, "cuda"), package.manifest).cuda()

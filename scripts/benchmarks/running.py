@@ -11,12 +11,12 @@ from statistics import median
 
 from benchmarks.peers import PEERS
 from toolkit.accuracy.matching import match_results
-from toolkit.engine.building import build_engine
+from toolkit.engine.run import build_engine
 from toolkit.errors import WtkError
-from toolkit.images import find_images
+from toolkit.images.decoding import find_images
 from toolkit.measure import inputs
-from toolkit.package import open_package
-from toolkit.workers import run_worker
+from toolkit.package.folder import open_package
+from toolkit.system.subprocesses import run_worker
 
 SCRIPTS = Path(__file__).parent.parent
 MODELS = {"yolo320": ("YOLOv5s 320", 320), "yolo640": ("YOLOv5s 640", 640), "detr": ("DETR 800", 800)}

@@ -1,7 +1,7 @@
 """The results as Markdown: the timings, then each target and whether it was met."""
 
 from benchmarks.running import MODELS
-from toolkit.report.words import number
+from toolkit.records.formatting import number
 
 _CALLS = ("1", "8", "rotation")
 _ONE_PROFILE = "Polygraphy, one profile"

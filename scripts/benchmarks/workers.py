@@ -29,7 +29,7 @@ def _frame():
     import numpy as np
     from PIL import Image
 
-    from toolkit.images import find_images, read_image
+    from toolkit.images.decoding import find_images, read_image
 
     return np.array(Image.fromarray(read_image(find_images(None)[0])).resize((1920, 1080)))
 
@@ -42,9 +42,9 @@ def _check(detect, pool, job):
     """Save the boxes of the timed images, and score the annotated ones if there are any."""
     from toolkit.accuracy.annotations import read_annotations
     from toolkit.accuracy.mean_ap import GroundTruth
-    from toolkit.images import find_images
+    from toolkit.images.decoding import find_images
     from toolkit.measure.inputs import write_results
-    from toolkit.package import open_package
+    from toolkit.package.folder import open_package
 
     write_results(Path(job["results"]), detect(pool))
     if not job["annotations"]:
@@ -58,7 +58,7 @@ def _check(detect, pool, job):
 def peer(job, progress):
     """Warms up, says so, and waits for its turn."""
     from benchmarks.peers import PEERS
-    from toolkit.package import open_package
+    from toolkit.package.folder import open_package
 
     detect, pool = PEERS[job["name"]](open_package(Path(job["folder"]))), _pool(job)
     is_ultralytics = job["name"].startswith("Ultralytics")
@@ -85,7 +85,7 @@ def start(job, progress):
 
 
 def own(job, progress):
-    from toolkit.images import fit
+    from toolkit.images.decoding import fit
 
     pool = _pool(job)
     detector = toolkit.load(job["folder"], "trt", precision="fp16")
@@ -140,8 +140,8 @@ def own(job, progress):
 def _growth(call, call_on_frame, calls, progress):
     import os
 
-    from toolkit.measure.sensors import Sensors
-    from toolkit.runtime.cuda import probe
+    from toolkit.runtime.gpu.cuda import probe
+    from toolkit.soak.sensors import Sensors
 
     sensors = Sensors(probe()[0].uuid)
     sensors.follow(os.getpid())

@@ -10,7 +10,7 @@ import pytest
 
 import toolkit
 from tests.support import ROOT, SIZE, TINY, assert_gone, export_model, python, scene, wtk, zoo
-from toolkit.measure import comparing
+from toolkit.compare import run
 
 SMALL = ("--device", "cpu", "--batch", "1", "--quick")
 
@@ -111,14 +111,14 @@ def test_annotations_give_each_row_its_map(package, scenes, tmp_path):
 
 
 def test_a_crashed_worker_costs_only_its_row(package, scenes, monkeypatch):
-    real = comparing.run_worker
+    real = run.run_worker
 
     def crash_plain_rows(target, job, **options):
         if target.endswith("measure_row") and job["row"]["mode"] == "plain":
-            return real("tests.jobs:crash", job, env={"PYTHONPATH": str(ROOT)})
+            return real("tests.system.jobs:crash", job, env={"PYTHONPATH": str(ROOT)})
         return real(target, job, **options)
 
-    monkeypatch.setattr(comparing, "run_worker", crash_plain_rows)
+    monkeypatch.setattr(run, "run_worker", crash_plain_rows)
     result = wtk("compare", package, *SMALL, "--backends", "ort", "--images", scenes)
     assert result.exit_code == 1
     assert (

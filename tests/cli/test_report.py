@@ -5,7 +5,7 @@ from html.parser import HTMLParser
 
 import pytest
 
-from tests.report.reports import DETR, INTERRUPTED, YOLO, edited, flat
+from tests.records.reports import DETR, INTERRUPTED, YOLO, edited, flat
 from tests.support import python, wtk
 
 HOSTILE = "=cmd|<script>alert(1)</script> $x$ *y* {{ 7 * 7 }}"

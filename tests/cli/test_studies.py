@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tests.support import assert_gone, python, wtk
-from toolkit.engine.building import build_engine
+from toolkit.engine.run import build_engine
 
 CPU = ("--device", "cpu", "--backend", "ort")
 

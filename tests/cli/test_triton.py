@@ -9,9 +9,9 @@ import pytest
 from google.protobuf import text_format
 
 from tests.support import ROOT, scene, wtk
-from toolkit.engine.plan import plan_profiles
-from toolkit.manifest import Engine, Gpu
-from toolkit.package import describe, open_package
+from toolkit.engine.profiles import plan_profiles
+from toolkit.package.folder import describe, open_package
+from toolkit.package.manifest import Engine, Gpu
 
 tritonclient = pytest.importorskip("tritonclient")
 # By its path, since tritonclient.grpc itself needs an older protobuf than ONNX has.
@@ -49,7 +49,7 @@ def record_engine(package, batches=range(1, 9), library="tensorrt"):
 
 def lend_report(package):
     """YOLOv5s on an H100, with a p99 budget of 5 ms."""
-    report = json.loads((ROOT / "tests/report/yolov5s-h100.json").read_text())
+    report = json.loads((ROOT / "tests/records/yolov5s-h100.json").read_text())
     report["model"]["onnx_sha256"] = {
         k: graph.sha256 for k, graph in open_package(package).manifest.graphs.items()
     }

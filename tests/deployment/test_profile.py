@@ -1,9 +1,9 @@
 import pytest
 
 from toolkit import BadInput
-from toolkit.cli.deployment import resolve
+from toolkit.cli.common.deployment import resolve
 from toolkit.deployment.profile import shipped
-from toolkit.report.schema import Budgets
+from toolkit.records.schema import Budgets
 
 
 def profile(folder, text, **flags):

@@ -1,5 +1,5 @@
 from toolkit.measure.sampling import Budget, replay, sample
-from toolkit.stopwatch import Stopwatch
+from toolkit.measure.stopwatch import Stopwatch
 
 
 class Machine:

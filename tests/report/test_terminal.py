@@ -2,8 +2,8 @@
 
 from rich.console import Console
 
-from tests.report.reports import INTERRUPTED
-from toolkit.report.reading import open_report
+from tests.records.reports import INTERRUPTED
+from toolkit.records.reader import open_report
 from toolkit.report.terminal import render
 
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import toolkit
 from tests.support import assert_greedy, chain, echo_image
-from toolkit.runtime.ort_session import cpu_session
+from toolkit.runtime.backends.ort_session import cpu_session
 
 
 @pytest.fixture(scope="module", params=["ort", "torch"])

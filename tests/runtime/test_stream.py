@@ -8,7 +8,7 @@ from PIL import Image
 import toolkit
 from tests.support import assert_finds, python, scene
 from toolkit.runtime.streaming import Results, Started
-from toolkit.threads import THREAD_NAME
+from toolkit.system.threads import THREAD_NAME
 
 
 @pytest.fixture(scope="module")

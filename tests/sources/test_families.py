@@ -6,8 +6,8 @@ import torch
 import toolkit
 from tests.families import FAMILIES
 from tests.support import export_model
-from toolkit.engine.building import build_engine
-from toolkit.runtime import trt_library
+from toolkit.engine.run import build_engine
+from toolkit.runtime.backends import trt_library
 
 
 def export_family(name, folder):

@@ -11,7 +11,7 @@ import torch
 import toolkit
 from tests.support import ROOT, SIZE, TINY, assert_finds, export_model, scene, wtk
 from tests.zoo import BatchOfOne, FreezesWhenTraced, Looping, Yolov8
-from toolkit.export import graphs
+from toolkit.export.passes import graphs
 
 NAMES = {0: "rot", 1: "grün", 2: "blau"}
 EXAMPLE = torch.rand(2, 3, SIZE, SIZE)

@@ -15,8 +15,8 @@ from typing import Any
 import yaml
 
 from toolkit.errors import BadInput, summarise
-from toolkit.files import decode
-from toolkit.images import upright_size
+from toolkit.images.decoding import upright_size
+from toolkit.system.files import decode
 
 log = logging.getLogger(__name__)
 

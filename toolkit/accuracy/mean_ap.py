@@ -8,7 +8,7 @@ from toolkit.accuracy.annotations import Annotations
 from toolkit.accuracy.classes import map_classes
 from toolkit.accuracy.matching import Result
 from toolkit.errors import BadInput
-from toolkit.manifest import Manifest
+from toolkit.package.manifest import Manifest
 from toolkit.runtime.detections import Detections
 
 MAX_DETECTIONS = 300  # an image

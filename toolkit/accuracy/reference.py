@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from toolkit.accuracy.matching import Result
-from toolkit.images import Placement
-from toolkit.manifest import Head, Manifest, Tensor
+from toolkit.images.decoding import Placement
+from toolkit.package.manifest import Head, Manifest, Tensor
 from toolkit.runtime.detections import Detections, unpack
 
 

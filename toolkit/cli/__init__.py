@@ -6,19 +6,8 @@ from typing import Annotated
 import typer
 
 from toolkit import __version__
-from toolkit.cli import (
-    build_engine,
-    compare,
-    console,
-    detect,
-    doctor,
-    export,
-    options,
-    pipeline,
-    report,
-    soak,
-    triton,
-)
+from toolkit.cli import build_engine, compare, detect, doctor, export, pipeline, report, soak, triton
+from toolkit.cli.common import console, options
 
 app = typer.Typer(
     help="Take a PyTorch object detector to production on an NVIDIA GPU.",

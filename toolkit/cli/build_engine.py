@@ -4,13 +4,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from toolkit.batches import DEFAULT_BATCHES, format_batches
-from toolkit.cli import console, deployment, options
+from toolkit.cli.common import console, deployment, options
 from toolkit.errors import BadInput
+from toolkit.package.batches import DEFAULT_BATCHES, format_batches
 
 if TYPE_CHECKING:
-    from toolkit.manifest import Engine
-    from toolkit.package import Package
+    from toolkit.package.folder import Package
+    from toolkit.package.manifest import Engine
 
 
 def command(
@@ -27,7 +27,7 @@ def command(
 ) -> None:
     """Build TensorRT engines whose profiles cover a range of batch sizes."""
     with console.explaining(verbose):
-        from toolkit.engine.building import build_engine
+        from toolkit.engine.run import build_engine
 
         flags = {"batch": batch, "precision": precision, "traffic": traffic, "max_profiles": max_profiles}
         wanted = deployment.resolve(profile, **flags)
@@ -52,7 +52,7 @@ def command(
 
 
 def _resolve(target: Path, asked: tuple[Any, ...]) -> tuple["Package", tuple[Any, ...]]:
-    from toolkit.package import MANIFEST, open_package, read_own_json
+    from toolkit.package.folder import MANIFEST, open_package, read_own_json
 
     if not target.is_file():
         if target.suffix == ".onnx":
@@ -66,14 +66,14 @@ def _resolve(target: Path, asked: tuple[Any, ...]) -> tuple["Package", tuple[Any
         for precision, graph in package.manifest.graphs.items():
             if graph.onnx.file == target.name:
                 return package, asked or (precision,)
-    from toolkit.export.adopt import adopt
+    from toolkit.export.from_onnx import adopt
 
     package = adopt(target, target.with_suffix(".wtk"), asked)
     return package, asked or (max(package.manifest.graphs),)
 
 
 def _summary(package: "Package", engine: "Engine", built: bool) -> str:
-    from toolkit.engine.plan import describe_plan, explain_plan
+    from toolkit.engine.profiles import describe_plan, explain_plan
 
     path = package.folder / engine.plan.file
     if engine.checked:

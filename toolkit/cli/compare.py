@@ -4,12 +4,12 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from toolkit.batches import DEFAULT_BATCHES
-from toolkit.cli import console, deployment, options
-from toolkit.cli.compared import finish
+from toolkit.cli.common import console, deployment, options
+from toolkit.cli.common.compare_ending import finish
+from toolkit.cli.common.reproduce import reproduce
 from toolkit.cli.export import summary
-from toolkit.cli.reproduce import reproduce
 from toolkit.errors import BadInput, Unavailable
+from toolkit.package.batches import DEFAULT_BATCHES
 
 BACKENDS = options.BACKENDS
 
@@ -74,10 +74,10 @@ def command(
     with console.explaining(verbose):
         from toolkit.accuracy.annotations import read_annotations
         from toolkit.accuracy.matching import MAX_MAP_DROP
-        from toolkit.images import find_images
-        from toolkit.measure.comparing import compare, refuse_foreign_report
-        from toolkit.measure.rows import Request
-        from toolkit.package import REPORT, existing_package
+        from toolkit.compare.rows import Request
+        from toolkit.compare.run import compare, refuse_foreign_report
+        from toolkit.images.decoding import find_images
+        from toolkit.package.folder import REPORT, existing_package
         from toolkit.sources.spec import short_name
 
         wanted = deployment.resolve(
@@ -127,7 +127,7 @@ def command(
                 path = (output or Path("build", short_name(target))) / REPORT
                 refuse_foreign_report(path)
                 progress("importing PyTorch")
-                from toolkit.export.exporting import export
+                from toolkit.export.run import export
 
                 package = export(
                     recipe, path.parent, wanted.precisions or ("fp32", "fp16"), images, progress, reuse=True
@@ -156,7 +156,7 @@ def command(
             if ray is None:
                 saving = compare(package, request, path, progress)
             else:
-                from toolkit.fleet.surveying import survey
+                from toolkit.compare.ray.run import survey
 
                 saving = survey(package, request, ray, device, prices, path, progress)
             try:
@@ -170,7 +170,7 @@ def command(
 
 
 def _local_device(device: str, asked: tuple[Any, ...]) -> Any:
-    from toolkit.measure.rows import lacks
+    from toolkit.compare.rows import lacks
     from toolkit.runtime.choice import resolve_device
 
     where = resolve_device(device)

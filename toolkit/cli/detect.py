@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from toolkit.batches import MAX_BATCH
-from toolkit.cli import console, options, running
+from toolkit.cli.common import console, options, running
 from toolkit.errors import BadInput, CheckFailed
+from toolkit.package.batches import MAX_BATCH
 
 DEFAULT_OUTPUT = Path("detections.json")
 
@@ -37,14 +37,14 @@ def command(
 ) -> None:
     """Run a package over images, and write COCO-style results."""
     with console.explaining(verbose):
-        from toolkit.detect import detecting
+        from toolkit.detect import run
         from toolkit.detect.results import refuse_foreign_results
-        from toolkit.files import replacing
-        from toolkit.package import open_package
-        from toolkit.report.words import counted
+        from toolkit.package.folder import open_package
+        from toolkit.records.formatting import counted
         from toolkit.runtime.detector import whole_number
         from toolkit.runtime.loading import open_backend, warm_detector
-        from toolkit.threads import MAX_WORKERS, default_workers
+        from toolkit.system.files import replacing
+        from toolkit.system.threads import MAX_WORKERS, default_workers
 
         options.fraction("--threshold", threshold)
         threads = default_workers() if workers is None else whole_number("--workers", workers, MAX_WORKERS)
@@ -57,7 +57,7 @@ def command(
         if not json:
             refuse_foreign_results(path)
         package = open_package(folder)
-        work = detecting.plan(package, images, annotations, pictures)
+        work = run.plan(package, images, annotations, pictures)
         choice = running.choose_row(package, backend, precision, device, sizes)
         # A few images never fill the larger sizes.
         needed = range(1, min(choice.max_batch, len(work.images)) + 1)
@@ -69,7 +69,7 @@ def command(
         ):
             for note in detector.notes:
                 console.log.warning("%s", note)
-            outcome = detecting.detect(detector, work, file, threshold, threads, progress)
+            outcome = run.detect(detector, work, file, threshold, threads, progress)
 
         read = len(work.images) - outcome.unread
         lines = [

@@ -4,8 +4,8 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from toolkit.cli import console, options, studies
-from toolkit.cli.reproduce import restate
+from toolkit.cli.common import console, options, studies
+from toolkit.cli.common.reproduce import restate
 from toolkit.errors import BadInput
 
 
@@ -25,7 +25,7 @@ def command(
 ) -> None:
     """Check the driver, the GPU and each library, and name each problem with its fix."""
     with console.explaining(verbose):
-        from toolkit.doctor.examining import examine
+        from toolkit.doctor.run import examine
         from toolkit.runtime.choice import resolve_device
 
         asked = options.choices("--backends", backends, options.BACKENDS) or options.BACKENDS

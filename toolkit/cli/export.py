@@ -3,10 +3,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from toolkit.cli import console, options
+from toolkit.cli.common import console, options
 
 if TYPE_CHECKING:
-    from toolkit.package import Package
+    from toolkit.package.folder import Package
 
 
 def command(
@@ -27,14 +27,14 @@ def command(
 ) -> None:
     """Write a model as ONNX, with a dynamic batch axis that is proven against PyTorch."""
     with console.explaining(verbose):
-        from toolkit.images import find_images
+        from toolkit.images.decoding import find_images
 
         precisions = options.choices("--precision", precision, options.PRECISIONS)
         recipe = options.make_recipe(model, size, weights, head, resize, iou, mean, std, trust_pickle)
         find_images(images)
         with console.progress_bar() as progress:
             progress("importing PyTorch")
-            from toolkit.export.exporting import export
+            from toolkit.export.run import export
 
             package = export(recipe, output, precisions, images, progress)
         if json:

@@ -3,8 +3,8 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from toolkit.batches import parse_batches
-from toolkit.cli import console, options, running, studies
+from toolkit.cli.common import console, options, running, studies
+from toolkit.package.batches import parse_batches
 
 
 def command(
@@ -27,10 +27,10 @@ def command(
 ) -> None:
     """Sweep decoding workers and batch sizes from image files to results, and say which to use."""
     with console.explaining(verbose):
-        from toolkit.measure.sweeping import sweep
-        from toolkit.package import open_package
+        from toolkit.package.folder import open_package
+        from toolkit.pipeline.run import sweep
         from toolkit.runtime.detector import whole_number
-        from toolkit.threads import MAX_WORKERS
+        from toolkit.system.threads import MAX_WORKERS
 
         threads = parse_batches(workers, "--workers")
         whole_number("--workers", threads[-1], MAX_WORKERS)

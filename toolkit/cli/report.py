@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from toolkit import units
-from toolkit.batches import format_batches
-from toolkit.cli import console, deployment, options
+from toolkit.cli.common import console, deployment, options
+from toolkit.deployment import units
 from toolkit.errors import BadInput, CheckFailed
+from toolkit.package.batches import format_batches
 
 if TYPE_CHECKING:
-    from toolkit.report.overview import Overview
-    from toolkit.report.schema import Report
-    from toolkit.report.sheet import Sheet
+    from toolkit.records.schema import Report
+    from toolkit.report.comparison import Overview
+    from toolkit.report.document import Sheet
 
 _KINDS = {"html": "html", "htm": "html", "md": "md", "markdown": "md", "csv": "csv"}
 
@@ -44,11 +44,12 @@ def command(
 ) -> None:
     """Redraw saved reports, set them side by side, judge them by other budgets, or gate on a baseline."""
     with console.explaining(verbose):
-        from toolkit.report import fleet, gate, tables, writing
-        from toolkit.report.budgets import has_budgets
-        from toolkit.report.overview import Overview
-        from toolkit.report.reading import open_report
-        from toolkit.report.studies import as_sheet, open_study
+        from toolkit.analysis import fleet, gate
+        from toolkit.analysis.budgets import has_budgets
+        from toolkit.cli.common.study_kinds import as_sheet, open_study
+        from toolkit.records.reader import open_report
+        from toolkit.report import tables, writing
+        from toolkit.report.comparison import Overview
 
         kind = form and _KINDS[options.choice("--format", form, tuple(_KINDS))]
         if kind and json and not output:
@@ -114,7 +115,7 @@ def command(
 
 def _publish(view: "Overview | Sheet", targets: dict[Path, str], kind: str | None, json: bool) -> None:
     from toolkit.report import terminal, writing
-    from toolkit.report.sheet import Sheet
+    from toolkit.report.document import Sheet
 
     for path, each in targets.items():
         writing.write_view(path, each, view)
@@ -130,7 +131,7 @@ def _publish(view: "Overview | Sheet", targets: dict[Path, str], kind: str | Non
 
 
 def _judged(file: Path, report: "Report", wanted: deployment.Deployment) -> "Report":
-    from toolkit.report.assessing import rejudge
+    from toolkit.analysis.assessment import rejudge
 
     wanted.refuse_other_size(report.model.canvas, file)
     replayed, lacking = report.settings.traffic, set(wanted.batches or ()) - set(report.settings.batches)

@@ -3,10 +3,10 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from toolkit import units
-from toolkit.batches import parse_batches
-from toolkit.cli import console, options, running, studies
+from toolkit.cli.common import console, options, running, studies
+from toolkit.deployment import units
 from toolkit.errors import BadInput
+from toolkit.package.batches import parse_batches
 
 MAX_DAYS = 30
 MAX_GAP_S = 3600
@@ -37,8 +37,8 @@ def command(
 ) -> None:
     """Keep a package under load, find where its throughput falls, and say what changed then."""
     with console.explaining(verbose):
-        from toolkit.measure.soaking import Load, soak
-        from toolkit.package import open_package
+        from toolkit.package.folder import open_package
+        from toolkit.soak.run import Load, soak
 
         duration_s = units.parse_seconds("--duration", duration)
         if duration_s > MAX_DAYS * 86400:

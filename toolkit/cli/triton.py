@@ -6,9 +6,9 @@ from typing import Annotated
 
 from typer import Option
 
-from toolkit import units
-from toolkit.batches import parse_batches
-from toolkit.cli import console, options, running
+from toolkit.cli.common import console, options, running
+from toolkit.deployment import units
+from toolkit.package.batches import parse_batches
 
 
 def command(
@@ -32,7 +32,7 @@ def command(
 ) -> None:
     """Write a Triton Inference Server model repository for the recommended row."""
     with console.explaining(verbose):
-        from toolkit.package import open_package
+        from toolkit.package.folder import open_package
         from toolkit.triton.repository import model_name, write_model
         from toolkit.triton.serving import Wishes, plan_serving
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from decimal import Decimal
 from pathlib import Path
 
-from toolkit.batches import MAX_BATCH
 from toolkit.deployment.traffic import Traffic
 from toolkit.errors import BadInput
+from toolkit.package.batches import MAX_BATCH
 
 SHARED_CALLS = 1000  # what a table of shares stands for
 FORMS = "Give a table with the columns size,count, one size a line, or a log with batch_size=N in its lines."

@@ -10,7 +10,7 @@ from toolkit.deployment.cells import traffic_of_counts
 from toolkit.deployment.traffic import Traffic
 from toolkit.deployment.traffic_file import read_traffic
 from toolkit.errors import BadInput
-from toolkit.files import read_text
+from toolkit.system.files import read_text
 
 KEYS = (
     *("batch", "traffic", "max-profiles", "size", "precision"),

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from toolkit.batches import format_batches
+from toolkit.package.batches import format_batches
 
 _STRETCHES = 20  # of a log that is too long to replay whole
 

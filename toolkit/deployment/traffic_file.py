@@ -9,7 +9,7 @@ from toolkit.deployment.traffic import Traffic, describe_mix
 from toolkit.deployment.traffic_log import read_json, read_log
 from toolkit.deployment.traffic_table import read_table
 from toolkit.errors import BadInput
-from toolkit.files import read_text
+from toolkit.system.files import read_text
 
 log = logging.getLogger(__name__)
 

@@ -13,9 +13,9 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from toolkit.errors import BadInput
-from toolkit.files import write_atomic
-from toolkit.images import read_image
+from toolkit.images.decoding import read_image
 from toolkit.runtime.detections import Detections, label_name
+from toolkit.system.files import write_atomic
 
 _MARK = b"Drawn by wtk detect"
 

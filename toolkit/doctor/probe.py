@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from toolkit.images import SAMPLES
-from toolkit.manifest import Graph, Manifest, Recipe, Tensor
-from toolkit.package import MANIFEST, describe
+from toolkit.images.decoding import SAMPLES
+from toolkit.package.folder import MANIFEST, describe
+from toolkit.package.manifest import Graph, Manifest, Recipe, Tensor
 
 # Kept as a file, since a serving host has no library to write one. scripts/make-probe makes it.
 ONNX = SAMPLES / "probe.onnx"

@@ -14,9 +14,9 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from toolkit.export import graphs
-from toolkit.export.pipeline import Pipeline
-from toolkit.export.splice import splice
+from toolkit.export.module import Pipeline
+from toolkit.export.passes import graphs
+from toolkit.export.passes.splice import splice
 from toolkit.sources.onnx_file import OnnxNetwork
 from toolkit.sources.onnx_reading import read_onnx
 

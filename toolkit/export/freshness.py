@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from toolkit.accuracy.reference import read_arrays
-from toolkit.export.pipeline import reassemble
-from toolkit.package import Package
+from toolkit.export.module import reassemble
+from toolkit.package.folder import Package
 from toolkit.sources.source import Source
 from toolkit.sources.spec import classify
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from toolkit.errors import BadInput
-from toolkit.manifest import Canvas, Head
+from toolkit.package.manifest import Canvas, Head
 from toolkit.sources.boxes import CANDIDATES, Nms, best_first, corners, take_boxes
 from toolkit.sources.source import Source
 

@@ -1,1 +1,1 @@
-"""Fresh worker processes that produce raw samples, and the run that collects them."""
+"""What all measurements share: sampling, telemetry and inputs."""

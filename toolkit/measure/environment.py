@@ -5,12 +5,12 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from toolkit import versions
 from toolkit.measure.telemetry import driver_version
-from toolkit.package import Package
-from toolkit.report.schema import Environment, Model
-from toolkit.runtime.cuda import probe
-from toolkit.threads import cores
+from toolkit.package.folder import Package
+from toolkit.records.schema import Environment, Model
+from toolkit.runtime.gpu.cuda import probe
+from toolkit.system import versions
+from toolkit.system.threads import cores
 
 _LIBRARIES = (
     "torch",

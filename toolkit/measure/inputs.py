@@ -11,13 +11,13 @@ import numpy as np
 from toolkit.accuracy.matching import Result
 from toolkit.accuracy.reference import random_inputs
 from toolkit.errors import BadInput
-from toolkit.files import sha256
-from toolkit.images import read_image
-from toolkit.manifest import Manifest
-from toolkit.progress import Progress
+from toolkit.images.decoding import read_image
+from toolkit.package.manifest import Manifest
 from toolkit.runtime.detections import Detections
 from toolkit.runtime.detector import prepare_input
-from toolkit.threads import ahead, default_workers
+from toolkit.system.files import sha256
+from toolkit.system.progress import Progress
+from toolkit.system.threads import ahead, default_workers
 
 
 def items(manifest: Manifest, paths: Sequence[str]) -> Sequence[Any]:

@@ -1,1 +1,1 @@
-"""Everything that is derived from report.json. Nothing here imports a backend."""
+"""Drawing reports: terminal, HTML, Markdown, CSV and charts. Nothing here imports a backend."""

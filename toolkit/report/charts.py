@@ -9,12 +9,12 @@ from matplotlib.colors import LinearSegmentedColormap, LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from toolkit.report import words
-from toolkit.report.budgets import tail_ms
+from toolkit.analysis.budgets import tail_ms
+from toolkit.records import formatting
+from toolkit.records.schema import Report, Row
+from toolkit.report.document import NARROW
+from toolkit.report.document import WIDE as WIDE
 from toolkit.report.plotting import INK, MUTED, RED, as_svg, framed
-from toolkit.report.schema import Report, Row
-from toolkit.report.sheet import NARROW
-from toolkit.report.sheet import WIDE as WIDE
 
 _BACKENDS = {"torch": "#d55e00", "ort": "#0072b2", "trt": "#00875f"}
 _PHASES = ("#9aa5b4", "#e69f00", "#0072b2", "#00875f", "#b3261e")
@@ -100,7 +100,7 @@ def _first_calls(report: Report, width: int) -> Figure:
 def _cold_start(report: Report, width: int) -> Figure:
     rows, limit = report.measured, report.settings.budgets.cold_start_s
     figure, axes = framed(width, 19 * len(rows), _LABELS, 44 if width == NARROW else 32, 34)
-    split = [words.phases(row.cold) for row in rows if row.cold]
+    split = [formatting.phases(row.cold) for row in rows if row.cold]
     ends = np.zeros(len(split))
     for phase, colour in zip(split[0], _PHASES, strict=True):
         seconds = [each[phase] for each in split]
@@ -108,7 +108,7 @@ def _cold_start(report: Report, width: int) -> Figure:
         ends += seconds
     for index, total in enumerate(ends):
         axes.annotate(
-            words.number(total), (total, index), (3, 0), textcoords="offset points", va="center", size=8
+            formatting.number(total), (total, index), (3, 0), textcoords="offset points", va="center", size=8
         )
     axes.set_xlim(0, max(ends.max(), min(limit or 0, 3 * ends.max())) * 1.16)
     if limit:

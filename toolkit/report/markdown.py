@@ -3,10 +3,11 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from toolkit.report import tables, words
-from toolkit.report.overview import Overview
-from toolkit.report.schema import Finding, Report
-from toolkit.report.sheet import Sheet
+from toolkit.records import formatting
+from toolkit.records.schema import Finding, Report
+from toolkit.report import tables
+from toolkit.report.comparison import Overview
+from toolkit.report.document import Sheet
 
 MARK = "<!-- Written by wtk -->"
 
@@ -49,7 +50,7 @@ def _report(report: Report) -> Iterator[str]:
         if table and table.rows:
             yield from _table(table)
     yield _list(
-        f"{kind}: {words.names(rows)}. {text}" for (kind, text), rows in tables.remarks(report).items()
+        f"{kind}: {formatting.names(rows)}. {text}" for (kind, text), rows in tables.remarks(report).items()
     )
     yield from _ending(report.findings, tables.environment(report), report.command)
 

@@ -5,10 +5,10 @@ import io
 from collections.abc import Iterator
 from typing import Any
 
-from toolkit.report import words
-from toolkit.report.fleet import per_million
-from toolkit.report.overview import Overview
-from toolkit.report.schema import Report, Row
+from toolkit.analysis.fleet import per_million
+from toolkit.records import formatting
+from toolkit.records.schema import Report, Row
+from toolkit.report.comparison import Overview
 
 COLUMNS = (
     *("report", "model", "backend", "precision", "mode", "device", "status", "batch", "recommended"),
@@ -47,7 +47,7 @@ def _inert(value: Any) -> Any:
 def _lines(report: Report, row: Row) -> Iterator[dict[str, Any]]:
     verdict, replay = report.verdict, row.replay
     common = {
-        "model": words.subject(report),
+        "model": formatting.subject(report),
         **dict(row.key),
         "status": row.status,
         "rotation_mean_ms": row.rotation and row.rotation.mean_ms,

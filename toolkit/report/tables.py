@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from toolkit.batches import format_batches
+from toolkit.analysis.budgets import best_option
+from toolkit.analysis.fleet import cost
+from toolkit.analysis.verdict import inaccuracy, pace
 from toolkit.deployment.traffic import describe_mix
-from toolkit.report import words
-from toolkit.report.budgets import best_option
-from toolkit.report.fleet import cost
-from toolkit.report.schema import BatchTimes, Environment, Replay, Report, Row
-from toolkit.report.verdict import inaccuracy, pace
-from toolkit.report.words import NONE, number
+from toolkit.package.batches import format_batches
+from toolkit.records import formatting
+from toolkit.records.formatting import NONE, number
+from toolkit.records.schema import BatchTimes, Environment, Replay, Report, Row
 
 
 @dataclass(frozen=True)
@@ -154,7 +154,7 @@ def environment(report: Report) -> dict[str, str]:
 
 def label(reports: Sequence[Report], files: Sequence[str]) -> dict[str, Report]:
     """Reports by their device, with the file where that does not tell them apart."""
-    devices = [each.environment.gpu_type or words.device(each).removeprefix("the ") for each in reports]
+    devices = [each.environment.gpu_type or formatting.device(each).removeprefix("the ") for each in reports]
     counts = Counter(devices)
     return {
         device if counts[device] == 1 else f"{file}: {device}": report
@@ -169,8 +169,8 @@ def side_by_side(reports: Mapping[str, Report]) -> list[Table]:
         verdict = report.verdict
         row = next((row for row in report.measured if row.key == report.recommended), None)
         price = [
-            words.dollars(report.environment.dollars_per_hour),
-            words.dollars(cost(report, row) if row else None),
+            formatting.dollars(report.environment.dollars_per_hour),
+            formatting.dollars(cost(report, row) if row else None),
         ]
         if row is None:
             return ["none", NONE, NONE, NONE, NONE, *price * has_prices]

@@ -9,16 +9,17 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from toolkit.batches import format_batches
-from toolkit.report import tables, words
-from toolkit.report.gate import Gate
-from toolkit.report.overview import Overview
-from toolkit.report.schema import BatchTimes, Finding, Interval, Report, Row
-from toolkit.report.sheet import Sheet
-from toolkit.report.stalls import slowest_first_calls
-from toolkit.report.statistics import P99_SAMPLES
-from toolkit.report.verdict import inaccuracy, pace
-from toolkit.report.words import NONE, heading, names, number, phases
+from toolkit.analysis.gate import Gate
+from toolkit.analysis.stalls import slowest_first_calls
+from toolkit.analysis.verdict import inaccuracy, pace
+from toolkit.package.batches import format_batches
+from toolkit.records import formatting
+from toolkit.records.formatting import NONE, heading, names, number, phases
+from toolkit.records.schema import BatchTimes, Finding, Interval, Report, Row
+from toolkit.records.statistics import P99_SAMPLES
+from toolkit.report import tables
+from toolkit.report.comparison import Overview
+from toolkit.report.document import Sheet
 
 
 def render(report: Report) -> RenderableType:
@@ -157,7 +158,7 @@ def _stalls(report: Report, rows: Sequence[Row]) -> Iterator[RenderableType]:
             for call in (calls[index] for index in shown)
         ]
         worst = max(calls, key=lambda call: call.ratio)
-        summary = f"{words.times(worst.ratio)}x, call {worst.call}"
+        summary = f"{formatting.times(worst.ratio)}x, call {worst.call}"
         table.add_row(row.name, *cells, Text(summary, "red" if worst.stalls else ""))
     yield table
 

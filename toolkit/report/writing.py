@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from toolkit.errors import BadInput
-from toolkit.files import write_atomic
-from toolkit.report import markdown, page, spreadsheet
-from toolkit.report.overview import Overview
-from toolkit.report.sheet import Sheet
+from toolkit.report import html, markdown, spreadsheet
+from toolkit.report.comparison import Overview
+from toolkit.report.document import Sheet
+from toolkit.system.files import write_atomic
 
 PAGE = "report.html"
-FORMATS = {"html": page, "md": markdown, "csv": spreadsheet}
+FORMATS = {"html": html, "md": markdown, "csv": spreadsheet}
 
 
 def is_foreign_view(path: Path) -> bool:

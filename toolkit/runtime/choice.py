@@ -5,14 +5,14 @@ import logging
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from toolkit.batches import DEFAULT_BATCHES, MAX_BATCH
 from toolkit.errors import BadInput
-from toolkit.manifest import Precision
-from toolkit.package import REPORT, REPORT_FORMAT, Package, read_own_json
-from toolkit.runtime import trt_library
-from toolkit.runtime.backend import BackendName, Device
-from toolkit.runtime.cuda import probe, require_gpu
+from toolkit.package.batches import DEFAULT_BATCHES, MAX_BATCH
+from toolkit.package.folder import REPORT, REPORT_FORMAT, Package, read_own_json
+from toolkit.package.manifest import Precision
+from toolkit.runtime.backends import trt_library
+from toolkit.runtime.backends.interface import BackendName, Device
 from toolkit.runtime.detector import whole_number
+from toolkit.runtime.gpu.cuda import probe, require_gpu
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from toolkit.images import Placement, to_images
-from toolkit.manifest import Manifest
+from toolkit.images.decoding import Placement, to_images
+from toolkit.package.manifest import Manifest
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,13 +9,13 @@ from typing import Any, Self, cast
 import numpy as np
 
 from toolkit.errors import BadInput
-from toolkit.images import ImageLike, Placement, normalise, place, read_fitted
-from toolkit.manifest import Manifest, Precision
-from toolkit.runtime.backend import Backend, BackendName, Batch, Device, Overlapping, Resizing
+from toolkit.images.decoding import ImageLike, Placement, normalise, place, read_fitted
+from toolkit.package.manifest import Manifest, Precision
+from toolkit.runtime.backends.interface import Backend, BackendName, Batch, Device, Overlapping, Resizing
 from toolkit.runtime.detections import unpack_batch
-from toolkit.runtime.resizing import can_resize
+from toolkit.runtime.gpu.resizing import can_resize
 from toolkit.runtime.streaming import Prepared, Results, Started
-from toolkit.threads import MAX_WORKERS, default_workers
+from toolkit.system.threads import MAX_WORKERS, default_workers
 
 
 class Detector:

@@ -1,10 +1,10 @@
 """Whether a package's engine can be trusted on this machine."""
 
-from toolkit.batches import format_batches
 from toolkit.errors import BadInput
-from toolkit.manifest import Engine, Gpu, Mode, Precision
-from toolkit.package import Package
-from toolkit.runtime.trt_library import TensorRT
+from toolkit.package.batches import format_batches
+from toolkit.package.folder import Package
+from toolkit.package.manifest import Engine, Gpu, Mode, Precision
+from toolkit.runtime.backends.trt_library import TensorRT
 
 ALL_EXACT = 32
 

@@ -9,13 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from toolkit.errors import BadInput, Unavailable
-from toolkit.package import Package, open_package
-from toolkit.progress import Progress, silent
-from toolkit.runtime import cuda, trt_library
-from toolkit.runtime.backend import Backend
+from toolkit.package.folder import Package, open_package
+from toolkit.runtime.backends import trt_library
+from toolkit.runtime.backends.interface import Backend
 from toolkit.runtime.choice import Choice, choose, is_installed
 from toolkit.runtime.detector import Detector
 from toolkit.runtime.engines import ALL_EXACT, foreignness, unusable, whole_engine
+from toolkit.runtime.gpu import cuda
+from toolkit.system.progress import Progress, silent
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +74,7 @@ def start_device(choice: Choice, mark: Mark, start_library: Callable[[], None] |
 
 
 def _open_trt(package: Package, choice: Choice, mark: Mark, use_cache: bool) -> Backend:
-    from toolkit.runtime.trt_backend import TrtBackend
+    from toolkit.runtime.backends.trt import TrtBackend
 
     mark("imports")
     with cuda.starting():
@@ -89,8 +90,8 @@ def _open_trt(package: Package, choice: Choice, mark: Mark, use_cache: bool) -> 
 
 
 def _open_ort(package: Package, choice: Choice, mark: Mark) -> Backend:
-    from toolkit.runtime.ort_backend import OrtCudaBackend, OrtSessionBackend
-    from toolkit.runtime.ort_session import cpu_session, load_cuda_libraries
+    from toolkit.runtime.backends.ort import OrtCudaBackend, OrtSessionBackend
+    from toolkit.runtime.backends.ort_session import cpu_session, load_cuda_libraries
 
     start_device(choice, mark, load_cuda_libraries)
     model = package.onnx(choice.precision)
@@ -104,7 +105,7 @@ def _open_torch(package: Package, choice: Choice, mark: Mark) -> Backend:
         raise BadInput(
             f"{package.folder} was made from an ONNX file, so PyTorch cannot run it. Use ort or trt."
         )
-    from toolkit.runtime.torch_backend import (
+    from toolkit.runtime.backends.torch import (
         TorchCudaBackend,
         TorchModuleBackend,
         packaged_forward,

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from toolkit.errors import BadInput
-from toolkit.images import ImageLike, Placement, detached
+from toolkit.images.decoding import ImageLike, Placement, detached
 from toolkit.runtime.detections import unread
-from toolkit.threads import Outcome, ahead
+from toolkit.system.threads import Outcome, ahead
 
 log = logging.getLogger(__name__)
 

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from toolkit.errors import BadInput, summarise
-from toolkit.files import sha256
+from toolkit.sources.bad_downloads import refuse_impostor, truncated
 from toolkit.sources.factory import make_importable
-from toolkit.sources.sniff import refuse_impostor, truncated
 from toolkit.sources.source import Source, label_names
+from toolkit.system.files import sha256
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from toolkit.errors import BadInput
-from toolkit.sources.anchored import Anchored
 from toolkit.sources.boxes import overlapping, suppress, take_boxes
+from toolkit.sources.torchvision_common import Anchored
 
 # No host can finish this NMS, so it gets more steps. A chain that outlasts them leaves extra proposals.
 _STEPS = 32

@@ -4,12 +4,12 @@ import zipfile
 from pathlib import Path
 
 from toolkit.errors import BadInput
-from toolkit.manifest import Recipe
+from toolkit.package.manifest import Recipe
 from toolkit.sources import huggingface, torchvision, ultralytics
+from toolkit.sources.bad_downloads import refuse_impostor
 from toolkit.sources.checkpoint import load_pickled_model
-from toolkit.sources.exported import load_exported
 from toolkit.sources.factory import load_factory
-from toolkit.sources.sniff import refuse_impostor
+from toolkit.sources.pt2 import load_exported
 from toolkit.sources.source import Source
 from toolkit.sources.spec import classify
 from toolkit.sources.torchscript import load_torchscript

@@ -11,11 +11,11 @@ import onnx_ir as ir
 import torch
 
 from toolkit.errors import BadInput, summarise
-from toolkit.files import sha256
-from toolkit.runtime.ort_session import cpu_session
+from toolkit.runtime.backends.ort_session import cpu_session
 from toolkit.sources.onnx_reading import image_input, read_onnx
 from toolkit.sources.source import Source
 from toolkit.sources.ultralytics import with_metadata
+from toolkit.system.files import sha256
 
 
 class OnnxNetwork(torch.nn.Module):

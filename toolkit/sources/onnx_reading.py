@@ -5,7 +5,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from toolkit.errors import BadInput, summarise
-from toolkit.sources.sniff import refuse_impostor
+from toolkit.sources.bad_downloads import refuse_impostor
 
 
 def read_onnx(path: Path) -> ir.Model:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from toolkit.errors import BadInput
-from toolkit.manifest import Head, Resize, Rgb
+from toolkit.package.manifest import Head, Resize, Rgb
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from toolkit.errors import BadInput, summarise
-from toolkit.files import sha256
-from toolkit.runtime.torch_program import load_script, retarget, script_constants
+from toolkit.runtime.backends.torch_program import load_script, retarget, script_constants
 from toolkit.sources.source import Source
 from toolkit.sources.ultralytics import with_metadata
+from toolkit.system.files import sha256
 
 log = logging.getLogger(__name__)
 

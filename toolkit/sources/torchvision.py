@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from toolkit.sources.anchored import Anchored
 from toolkit.sources.faster_rcnn import FasterRcnn
 from toolkit.sources.source import Source, unsupported
+from toolkit.sources.torchvision_common import Anchored
 
 
 class OneStage(Anchored):

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from toolkit.errors import BadInput
-from toolkit.images import PADDING
-from toolkit.manifest import Manifest, Tensor
+from toolkit.images.decoding import PADDING
+from toolkit.package.manifest import Manifest, Tensor
 from toolkit.triton.serving import Serving
 
 LABELS = "labels.txt"

@@ -5,10 +5,10 @@ import re
 import shutil
 from pathlib import Path
 
-from toolkit import journal
 from toolkit.errors import BadInput
-from toolkit.files import sha256
-from toolkit.package import Package, read_own_json
+from toolkit.package.folder import Package, read_own_json
+from toolkit.system import journal
+from toolkit.system.files import sha256
 from toolkit.triton import config
 from toolkit.triton.serving import Serving
 

@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Literal
 
-from toolkit.batches import DEFAULT_BATCHES, format_batches
+from toolkit.analysis import fleet
+from toolkit.analysis.budgets import tail_ms
+from toolkit.analysis.verdict import inaccuracy
 from toolkit.errors import BadInput, CheckFailed
-from toolkit.manifest import Engine, Precision
-from toolkit.package import REPORT, Package, read_own_json
-from toolkit.report import fleet
-from toolkit.report.budgets import tail_ms
-from toolkit.report.reading import open_report
-from toolkit.report.schema import BatchTimes, Report
-from toolkit.report.verdict import inaccuracy
-from toolkit.report.words import device as device_name
-from toolkit.report.words import number
-from toolkit.runtime.backend import Device
+from toolkit.package.batches import DEFAULT_BATCHES, format_batches
+from toolkit.package.folder import REPORT, Package, read_own_json
+from toolkit.package.manifest import Engine, Precision
+from toolkit.records.formatting import device as device_name
+from toolkit.records.formatting import number
+from toolkit.records.reader import open_report
+from toolkit.records.schema import BatchTimes, Report
+from toolkit.runtime.backends.interface import Device
 from toolkit.runtime.choice import refuse_unbatched
 from toolkit.runtime.engines import whole_engine
 

@@ -1,0 +1,50 @@
+from tests.records.reports import INTERRUPTED, detr, edited
+from toolkit.records.reader import open_report
+
+
+def found(report, kind):
+    return [finding for finding in report.findings if finding.kind == kind]
+
+
+def rows(finding):
+    return [key.name for key in finding.rows]
+
+
+def test_in_a_real_report_every_plain_row_stalls_and_no_tuned_one():
+    (stall,) = found(detr(), "stall")
+    assert rows(stall) == [row.name for row in detr().rows if row.mode == "plain"]
+    assert "at batch 1-8; call 1 at batch 1 took 6,998 ms" in stall.evidence[-1]
+
+
+def test_torchscripts_stall_is_on_the_second_call():
+    assert "call 2" in found(open_report(INTERRUPTED), "stall")[0].evidence[0]
+
+
+def test_only_one_tensorrt_profile_pays_for_switching_sizes():
+    (switching,) = found(detr(), "switching")
+    assert rows(switching) == ["trt fp32 plain", "trt fp16 plain"] and "+56%" in switching.evidence[1]
+
+
+def test_fp16_that_gains_nothing_is_found_and_fp16_that_gains_is_not():
+    assert rows(found(open_report(INTERRUPTED), "fp16")[0]) == ["torch fp16 plain", "trt fp16 plain"]
+    assert found(detr(), "fp16") == []
+
+
+def test_the_dominant_cold_phase_and_the_copies_are_named():
+    imports, prepare, empty = found(detr(), "cold-start")
+    assert "imports" in imports.title and rows(imports) == ["torch fp32 tuned"]
+    assert "prepare" in prepare.title and "10.6 of 12.5 s" in prepare.evidence[1]
+    assert rows(empty) == ["trt fp32 tuned", "trt fp16 tuned"]
+    assert found(detr(), "copies")[0].evidence == ("trt fp16 tuned: 4.22 of 10.3 ms at batch 8 (41%)",)
+
+
+def test_cpu_nodes_and_other_processes_are_found_and_no_cause_is_stated_as_fact(tmp_path):
+    def plant(_, by_name):
+        by_name["ort fp32 plain"]["cpu_operators"] = {"Gather": 3, "Det": 1}
+        by_name["trt fp16 tuned"]["neighbours"] = {"count": 2, "memory_mb": 1500}
+
+    report = open_report(edited(tmp_path, plant))
+    assert found(report, "cpu-nodes")[0].evidence == ("ort fp32 plain: 3 Gather, 1 Det",)
+    assert report.findings[0].evidence == ("trt fp16 tuned: 2 other processes held 1,500 MB",)
+    assert found(detr(), "cpu-nodes") == found(detr(), "neighbours") == []
+    assert all(each.remedy and ("likely" in each.cause.lower() or not each.cause) for each in report.findings)

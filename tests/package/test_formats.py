@@ -1,0 +1,87 @@
+"""Files as each released format wrote them. They are never made again: every later release must open them."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import toolkit
+from tests.support import ROOT, wtk
+from toolkit.cli.common.deployment import resolve
+from toolkit.package.folder import open_package
+from toolkit.records.reader import open_report
+
+
+@pytest.fixture
+def first(tmp_path):
+    return shutil.copytree(ROOT / "tests/formats/1", tmp_path / "1")
+
+
+def assert_kept(stored, read):
+    """Later releases may add keys."""
+    if isinstance(stored, dict):
+        for key, value in stored.items():
+            assert_kept(value, read[key])
+    elif isinstance(stored, list):
+        for old, new in zip(stored, read, strict=True):
+            assert_kept(old, new)
+    else:
+        assert stored == read
+
+
+@pytest.mark.parametrize("backend", [None, "ort", "torch"])
+def test_the_package_opens_whole_and_runs(first, backend):
+    package = open_package(first / "package")
+    stored = json.loads((package.folder / "manifest.json").read_text())
+    assert_kept(stored, package.manifest.model_dump(mode="json"))
+    # The engine's record is kept without its file, which is large and fits one TensorRT release.
+    assert [each.file for each in package.manifest.artifacts() if package.damage(each)] == [
+        "model.fp16.engine"
+    ]
+    image = np.full((64, 64, 3), 114, np.uint8)
+    image[16:40, 24:48] = (0, 255, 0)
+    with toolkit.load(package.folder, backend, device="cpu") as detector:
+        [found] = detector([image])
+        assert [detector.labels[label] for label in found.labels] == ["green"]
+        assert backend or detector.max_batch == 2  # the report's
+    np.testing.assert_allclose(found.boxes, [[24, 16, 48, 40]], atol=3)
+
+
+def test_the_report_opens_whole_and_is_drawn(first):
+    stored = json.loads((first / "package/report.json").read_text())
+    read = open_report(first / "package").model_dump(mode="json")
+    assert read["verdict"]["recommended"] == stored.pop("verdict")["recommended"]
+    del stored["findings"]  # derived afresh, as the verdict is
+    assert_kept(stored, read)
+    assert wtk("report", first / "package", "-o", first / "page.html").exit_code == 0
+
+
+def test_the_profile_opens_whole(first):
+    wanted = resolve(str(first / "profile.yaml"))
+    assert (wanted.batches, wanted.size, wanted.precisions) == ((1, 2), (32, 32), ("fp32",))
+    assert (wanted.traffic.counts, wanted.max_profiles) == ({1: 90, 2: 10}, 2)
+    assert tuple(dict(wanted.budgets).values()) == (500, 60, 2048)
+    assert (wanted.min_matched, wanted.max_map_drop) == (0.99, 0.3)
+
+
+@pytest.mark.parametrize(
+    ("file", "command"),
+    [
+        ("package/manifest.json", "compare package"),
+        ("package/report.json", "report package"),
+        ("profile.yaml", "report package --profile profile.yaml"),
+    ],
+)
+def test_a_newer_format_is_refused(first, monkeypatch, file, command):
+    monkeypatch.chdir(first)
+    newer = "new-key: 1\nformat: 99" if file == "profile.yaml" else '{"format": 99, "tool": "wtk"}'
+    (first / file).write_text(newer)
+    result = wtk(*command.split())
+    assert result.exit_code == 2 and "has format 99; this wtk reads 1. Upgrade wtk." in result.stderr
+
+
+def test_load_runs_a_package_whose_report_alone_is_newer(first, caplog):
+    (first / "package/report.json").write_text('{"format": 99, "tool": "wtk", "verdict": []}')
+    assert toolkit.load(first / "package", device="cpu", max_batch=1).backend == "ort"
+    assert "format 99" in caplog.text

@@ -1,0 +1,172 @@
+"""The resizing kernel against Pillow. It is compiled here for the CPU; test_gpu.py runs the PTX."""
+
+import ctypes
+import shutil
+import subprocess
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+from tests.runtime.gpu.host import upload_to_host
+from tests.support import SIZE, fitted, layouts, noise
+from toolkit.package.folder import open_package
+from toolkit.package.manifest import Canvas
+from toolkit.runtime import Detector
+from toolkit.runtime.gpu import resizing, uploading
+from toolkit.system.files import sha256
+
+SOURCE = resizing.PTX.with_suffix(".cu")
+AS_A_LOOP = f"""
+#define __global__
+#define __device__
+struct {{ int x, y; }} blockIdx, blockDim = {{1, 1}}, threadIdx;
+#include "{SOURCE}"
+extern "C" void launch(int width, int height, Job** job) {{
+    for (blockIdx.y = 0; blockIdx.y < height; blockIdx.y++)
+        for (blockIdx.x = 0; blockIdx.x < width; blockIdx.x++) fit(**job);
+}}
+"""
+
+
+class HostStream(nullcontext):
+    def __init__(self, launch):
+        super().__init__()
+        self.launch, self.blocks = launch, []
+
+    def kernel(self, ptx, name):
+        return self.launch
+
+    def pinned_memory(self, size):
+        self.blocks.append(np.empty(size, np.uint8))
+        return self.blocks[-1]
+
+    def device_memory(self, size):
+        return self.pinned_memory(size).ctypes.data
+
+
+def call(name, *arguments):
+    if name == "cuLaunchKernel":
+        launch, columns, rows, _, width, height, _, _, _, job, _ = arguments
+        launch(columns * width, rows * height, ctypes.c_void_p(job))
+    else:
+        assert name == "cuStreamSynchronize"
+
+
+@pytest.fixture(scope="module")
+def resize(tmp_path_factory):
+    if not shutil.which("c++"):
+        pytest.skip("needs a C++ compiler")
+    library = tmp_path_factory.mktemp("kernel") / "resize.so"
+    command = ["c++", "-O2", "-shared", "-fPIC", "-x", "c++", "-", "-o", library]
+    subprocess.run(command, input=AS_A_LOOP, text=True, check=True)
+
+    def run(images, canvas):
+        stream = HostStream(ctypes.CDLL(str(library)).launch)
+        device = np.zeros((len(images) + 1, canvas.height, canvas.width, 3), np.uint8)
+        uploader = uploading.Uploader(stream, device.copy(), resizing.room_bytes(canvas))
+        try:
+            resizing.Resizer(stream, canvas, uploader).send(images, device.ctypes.data, 0)
+        finally:
+            uploader.close()
+        assert not device[-1].any()
+        return device[:-1]
+
+    with pytest.MonkeyPatch.context() as patch:
+        upload_to_host(patch)
+        patch.setattr(resizing, "call", call)
+        yield run
+
+
+def assert_as_pillow(resize, images, canvas):
+    np.testing.assert_array_equal(resize(images, canvas), [fitted(image, canvas) for image in images])
+
+
+def test_the_ptx_is_that_of_the_source():
+    assert sha256(SOURCE) in resizing.PTX.read_text().splitlines()[0], "run scripts/make-resize"
+
+
+sides = st.one_of(st.integers(1, 9), st.integers(1, 700))
+canvases = st.builds(
+    Canvas,
+    height=st.integers(1, 150),
+    width=st.integers(1, 150),
+    resize=st.sampled_from(["letterbox", "stretch"]),
+)
+
+
+@settings(deadline=None, max_examples=300)
+@given(st.lists(st.tuples(sides, sides), min_size=1, max_size=3), canvases)
+def test_any_size_gives_pillows_bytes(resize, shapes, canvas):
+    images = [noise(*shape, seed) for seed, shape in enumerate(shapes)]
+    assert_as_pillow(resize, [*images, noise(5, 7) | 255], canvas)
+
+
+@pytest.mark.parametrize("shape", [(40, 56), (33, 91)])
+def test_any_layout_in_memory_gives_the_same(resize, shape):
+    assert_as_pillow(resize, layouts(noise(*shape)), Canvas(height=40, width=56, resize="letterbox"))
+
+
+def test_frames_that_overflow_the_room_go_in_turns(resize):
+    shapes = [(2160, 3840), (1080, 1920), (1080, 1920), (2160, 3840), (682, 16384), (1080, 1920)]
+    images = [noise(*shape, seed) for seed, shape in enumerate(shapes)]
+    assert all(map(resizing.can_resize, images))
+    assert_as_pillow(resize, images, Canvas(height=320, width=320, resize="letterbox"))
+
+
+@pytest.mark.parametrize("shape", [(0, 9, 3), (9, 9), (9, 9, 4), (9, 16385, 3), (4000, 4000, 3)])
+def test_other_arrays_are_left_to_the_cpu(shape):
+    assert not resizing.can_resize(np.empty(shape, np.uint8))
+    assert not resizing.can_resize(np.empty((9, 9, 3), np.float32))
+
+
+class Recorder:
+    """Notes the width and the first byte of what a backend that resizes is handed."""
+
+    notes, resizes = (), True
+
+    def __init__(self):
+        self.seen = []
+
+    def run(self, batch):
+        self.seen += [(image.shape[1], image[0, 0, 0]) for image in batch]
+        count = len(batch)
+        return (
+            np.zeros((count, 1, 4), np.float32),
+            np.zeros((count, 1), np.float32),
+            np.zeros((count, 1), np.int32),
+        )
+
+    def close(self):
+        pass
+
+
+def handed_over(tiny, images, streaming=False):
+    runner, manifest = Recorder(), open_package(tiny).manifest
+    detector = Detector(runner, manifest, backend="trt", precision="fp16", device="cuda", max_batch=4)
+    list(detector.stream(images) if streaming else detector(images))
+    return runner.seen
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_only_whole_rows_of_arrays_that_the_caller_holds_go_to_the_gpu(tiny, streaming):
+    def widths(images):
+        return [width for width, _ in handed_over(tiny, images, streaming)]
+
+    frame = noise(150, 200)
+    assert widths(frame) == [200] and widths(np.stack([frame] * 2)) == [200] * 2
+    assert widths(layouts(frame)) == [200] * 6 + [SIZE]
+    assert widths(iter([frame])) == widths([Image.fromarray(frame)]) == [SIZE]
+
+
+def test_a_generator_may_reuse_its_buffer(tiny):
+    def camera():
+        frame = noise(200, 200)
+        for value in range(6):
+            frame[:] = value
+            yield frame
+
+    assert [value for _, value in handed_over(tiny, camera())] == list(range(6))

@@ -1,0 +1,1 @@
+"""What a report means: the verdict, findings, regressions and cost."""

@@ -1,0 +1,47 @@
+"""Deriving a report's verdict and findings from its samples."""
+
+from collections.abc import Sequence
+
+from toolkit.accuracy.matching import floors
+from toolkit.analysis.findings import find
+from toolkit.analysis.verdict import decide
+from toolkit.package.manifest import Precision
+from toolkit.records.schema import Budgets, Report, Verdict
+
+
+def assess(report: Report) -> Report:
+    verdict, earlier = decide(report.rows, report.settings), report.verdict
+    if not report.complete:
+        # Half a comparison must not change what `toolkit.load` runs.
+        verdict = Verdict(
+            fastest=verdict.fastest,
+            ties=verdict.ties,
+            ranking=earlier.ranking,
+            recommended=earlier.recommended,
+            max_batch=earlier.max_batch,
+            reason="The run was interrupted, so it makes no new recommendation.",
+        )
+    return report.model_copy(update={"verdict": verdict, "findings": tuple(find(report))})
+
+
+def rejudge(
+    report: Report,
+    budgets: Budgets,
+    min_matched: float | None,
+    max_map_drop: float | None,
+    batches: Sequence[int] = (),
+    precisions: Sequence[Precision] = (),
+    on_traffic: bool = True,
+) -> Report:
+    """By these limits, sizes and precisions where they are given, and by the report's own where not."""
+    settings = report.settings
+    changes = {
+        "budgets": settings.budgets.model_copy(update=budgets.model_dump(exclude_none=True)),
+        "floors": settings.floors if min_matched is None else floors(min_matched),
+        "max_map_drop": settings.max_map_drop if max_map_drop is None else max_map_drop,
+        "eligible": tuple(batches),
+        "traffic": settings.traffic if on_traffic else None,
+    }
+    rows = tuple(row for row in report.rows if not precisions or row.precision in precisions)
+    changed = report.model_copy(update={"rows": rows, "settings": settings.model_copy(update=changes)})
+    return report if changed == report else assess(changed)

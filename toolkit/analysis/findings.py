@@ -1,0 +1,188 @@
+"""What the samples show to be wrong, with a remedy. A cause that was not measured is only "likely"."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from toolkit.analysis.stalls import slowest_first_calls
+from toolkit.analysis.verdict import pace
+from toolkit.package.batches import format_batches
+from toolkit.records import statistics
+from toolkit.records.formatting import number, phases, times
+from toolkit.records.schema import Finding, Report, Row, RowKey
+
+SWITCHING = 1.15  # the rotation's time over that of the same sizes repeated
+SWITCHING_CALLS = 20  # with fewer, the intervals say too little
+FP16_GAIN = 1.05
+SLOW_START_S = 2
+OUTSIDE_GPU = 0.4  # of a call
+
+Evidence = dict[RowKey, str]
+
+_STALL_CAUSES = {
+    "torch": "cuDNN sets up kernels for each new shape, and TorchScript optimizes on its second call",
+    "ort": "ONNX Runtime searches for convolution algorithms at each new shape",
+    "trt": "TensorRT prepares or compiles kernels for each new shape",
+}
+_PHASE_REMEDIES = {
+    "imports": "Deploy ort or trt, which do not import torch, and keep compiled .pyc files on a local disk.",
+    "CUDA": "Turn on the driver's persistence mode, and check that the libraries have kernels for this GPU.",
+    "load": "Keep the package on a local disk. An engine with fewer profiles is smaller: see --max-profiles.",
+    "prepare": "Prepare fewer sizes: lower max_batch in toolkit.load, or build the engine for fewer.",
+    "first result": "Use toolkit.load, which does this work before it returns.",
+}
+
+
+def find(report: Report) -> Iterator[Finding]:
+    for check in (_neighbours, _stalls, _switching, _fp16, _cpu_nodes, _cold_start, _empty_caches, _copies):
+        yield from (finding for finding in check(report.measured) if finding.rows)
+
+
+def _finding(evidence: Evidence, **words: str) -> Finding:
+    lines = [f"{key.name}: {text}" for key, text in evidence.items()]
+    return Finding.model_validate({"rows": list(evidence), "evidence": lines, **words})
+
+
+def _neighbours(rows: list[Row]) -> Iterator[Finding]:
+    yield _finding(
+        {
+            row.key: f"{others.count} other process{'es' * (others.count > 1)} held {others.memory_mb:,} MB"
+            for row in rows
+            if (others := row.neighbours)
+        },
+        kind="neighbours",
+        title="Another process was on the GPU",
+        cause="If it was computing, it likely slowed these rows and widened their tails.",
+        remedy="Find it with nvidia-smi and compare again without it, unless production shares the GPU too.",
+    )
+
+
+def _stalls(rows: list[Row]) -> Iterator[Finding]:
+    found: dict[str, Evidence] = {"plain": {}, "tuned": {}}
+    for row in rows:
+        if stalls := [call for call in slowest_first_calls(row) if call.stalls]:
+            worst = max(stalls, key=lambda call: call.ms)
+            found[row.mode][row.key] = (
+                f"at batch {format_batches(call.batch for call in stalls)}; call {worst.call} at batch "
+                f"{worst.batch} took {number(worst.ms)} ms, {times(worst.ratio)} times the warm median"
+            )
+    causes = dict.fromkeys(_STALL_CAUSES[key.backend] for key in found["plain"] if key.device == "cuda")
+    yield _finding(
+        found["plain"],
+        kind="stall",
+        title="Plain rows stall at new batch sizes",
+        cause=f"Likely causes: {'; '.join(causes) or 'memory and threads are set up on first use'}.",
+        remedy="Use toolkit.load, which runs every size before it returns.",
+    )
+    yield _finding(
+        found["tuned"],
+        kind="stall",
+        title="Tuned rows had a slow first call",
+        cause="These sizes had already run, so other work on the machine likely delayed the call.",
+        remedy="Compare again on an idle machine. A stall that stays at the same size is a fault in wtk.",
+    )
+
+
+def _switching(rows: list[Row]) -> Iterator[Finding]:
+    evidence = {}
+    for row in rows:
+        if len(row.batches) < 2 or len(pace(row).samples_ms) < SWITCHING_CALLS:
+            continue
+        means = np.mean([np.mean(times.samples_ms) for times in row.batches])
+        highs = (statistics.interval(times.samples_ms, np.mean)[1] for times in row.batches)  # slow, so lazy
+        mixed = pace(row)
+        if mixed.mean_ms > SWITCHING * means and mixed.mean_interval_ms[0] > np.mean(list(highs)):
+            evidence[row.key] = (
+                f"{number(mixed.mean_ms)} ms a call with the sizes in turn, {number(float(means))} ms with "
+                f"each repeated ({mixed.mean_ms / means - 1:+.0%})"
+            )
+    yield _finding(
+        evidence,
+        kind="switching",
+        title="Switching between batch sizes has a cost",
+        cause="The backend likely plans its memory and kernels again whenever the shape changes.",
+        remedy="Keep a context or a CUDA graph for each size, as toolkit.load does, or pad to one size.",
+    )
+
+
+def _fp16(rows: list[Row]) -> Iterator[Finding]:
+    full = {(row.backend, row.mode): pace(row) for row in rows if row.precision == "fp32"}
+    evidence = {}
+    for row in rows:
+        if row.precision == "fp16" and (other := full.get((row.backend, row.mode))):
+            half = pace(row)
+            tie = statistics.overlap(half.mean_interval_ms, other.mean_interval_ms)
+            if tie or half.mean_ms * FP16_GAIN > other.mean_ms:
+                evidence[row.key] = (
+                    f"{number(half.mean_ms)} ms a call, against {number(other.mean_ms)} in FP32"
+                )
+    on_cpu = any(key.device == "cpu" for key in evidence)
+    yield _finding(
+        evidence,
+        kind="fp16",
+        title=f"FP16 is not faster than FP32, or by under {FP16_GAIN - 1:.0%}",
+        cause="The CPU likely emulates FP16."
+        if on_cpu
+        else "The time likely goes to launching kernels, casts and copies, which FP16 does not shorten.",
+        remedy="Keep FP32 for these rows" + ("." if on_cpu else ", or try CUDA graphs and larger batches."),
+    )
+
+
+def _cpu_nodes(rows: list[Row]) -> Iterator[Finding]:
+    yield _finding(
+        {
+            row.key: ", ".join(f"{count} {operator}" for operator, count in row.cpu_operators.items())
+            for row in rows
+            if row.cpu_operators
+        },
+        kind="cpu-nodes",
+        title="ONNX Runtime leaves nodes on the CPU",
+        cause="Shape arithmetic there likely costs little; any other node likely adds copies and a wait.",
+        remedy="Replace these operators in the model, or deploy trt, which runs the whole graph on the GPU.",
+    )
+
+
+def _cold_start(rows: list[Row]) -> Iterator[Finding]:
+    by_phase: dict[str, Evidence] = defaultdict(dict)
+    for row in [row for row in rows if row.mode == "tuned"] or rows:
+        if row.cold and (total := row.cold.ready_s) >= SLOW_START_S:
+            phase, seconds = max(phases(row.cold).items(), key=lambda item: item[1])
+            if seconds > total / 2:
+                by_phase[phase][row.key] = f"{number(seconds)} of {number(total)} s"
+    for phase, evidence in by_phase.items():
+        title = f"The {phase} phase dominates the cold start"
+        yield _finding(evidence, kind="cold-start", title=title, remedy=_PHASE_REMEDIES[phase])
+
+
+def _empty_caches(rows: list[Row]) -> Iterator[Finding]:
+    yield _finding(
+        {
+            row.key: f"{number(first.ready_s)} s, against {number(row.cold.ready_s)} s for a restart"
+            for row in rows
+            if row.cold and (first := row.first_start) and first.ready_s > 2 * row.cold.ready_s + SLOW_START_S
+        },
+        kind="cold-start",
+        title="A start with empty caches is far slower than a restart",
+        cause="The difference is likely the compiling of kernels.",
+        remedy="Ship the package with its .kernels file, filled on the same GPU model and driver, and keep "
+        "~/.nv/ComputeCache between containers.",
+    )
+
+
+def _copies(rows: list[Row]) -> Iterator[Finding]:
+    evidence = {}
+    for row in rows:
+        shares = [(1 - t.device_p50_ms / t.p50_ms, t.batch, t.p50_ms) for t in row.batches if t.device_p50_ms]
+        if shares and max(shares)[0] >= OUTSIDE_GPU:
+            share, batch, whole = max(shares)
+            evidence[row.key] = (
+                f"{number(share * whole)} of {number(whole)} ms at batch {batch} ({share:.0%})"
+            )
+    yield _finding(
+        evidence,
+        kind="copies",
+        title="Much of a call is spent outside the GPU's own work",
+        cause="Most of that is likely copying the images to pinned memory and on to the GPU.",
+        remedy="Use a smaller --size, or run two processes so that one copies while the other computes.",
+    )

@@ -1,0 +1,134 @@
+"""What to deploy: the best throughput inside the budgets, among rows that give the right answers."""
+
+from collections.abc import Iterator, Sequence
+
+from toolkit.accuracy.matching import MAX_MAP_DROP
+from toolkit.analysis.budgets import Option, has_budgets, inaccuracies, merit, options
+from toolkit.records.formatting import names, number
+from toolkit.records.schema import Loser, Rotation, Row, Settings, Verdict
+from toolkit.records.statistics import P99_SAMPLES, overlap
+
+
+def is_verified(row: Row) -> bool:
+    return row.accuracy is not None and row.accuracy.matched is not None
+
+
+def inaccuracy(row: Row, settings: Settings) -> str | None:
+    """Why a row's answers rule it out, if they are known to."""
+    return next((breach.sentence for breach in inaccuracies(row, settings)), None)
+
+
+def pace(row: Row) -> Rotation:
+    assert row.rotation
+    return row.rotation
+
+
+def decide(rows: Sequence[Row], settings: Settings) -> Verdict:
+    ways = [options(row, settings) for row in rows if row.status == "ok"]
+    best = sorted((min(way, key=merit) for way in ways), key=merit)
+    deployable = [option for option in best if option.row.mode == "tuned" and is_verified(option.row)]
+    winner = deployable[0] if deployable and not deployable[0].breaches else None
+    equals = [o for o in deployable[1:] if winner and not o.breaches and overlap(o.interval, winner.interval)]
+    by_row = {way[0].row.key: way for way in ways}
+    correct = [
+        option.row for option in best if is_verified(option.row) and not inaccuracy(option.row, settings)
+    ]
+    by_pace = sorted(correct, key=lambda row: pace(row).mean_ms)
+    caveats = list(_ties(winner, equals, by_row[winner.row.key])) if winner else []
+    caveats += _doubts(deployable[0], settings) if deployable else []
+    return Verdict(
+        fastest=by_pace[0].key if by_pace else None,
+        ties=tuple(row.key for row in by_pace[1:] if _keep_pace(row, by_pace[0])),
+        ranking=tuple(row.key for row in correct if row.mode == "tuned"),
+        recommended=winner.row.key if winner else None,
+        batch=winner.batch if winner else None,
+        max_batch=settings.batches[-1] if has_budgets(settings.budgets) or settings.traffic else None,
+        equals=tuple(option.row.key for option in equals),
+        nearest_miss=deployable[0].row.key if deployable and not winner else None,
+        reason=_why(winner, settings) if winner else _why_not(deployable, best, settings),
+        caveats=tuple(caveats),
+        losers=tuple(
+            _loser(o, by_row[o.row.key], winner) for o in best if o is not winner and o not in equals
+        ),
+    )
+
+
+def _keep_pace(first: Row, second: Row) -> bool:
+    return overlap(pace(first).mean_interval_ms, pace(second).mean_interval_ms)
+
+
+def _why(winner: Option, settings: Settings) -> str:
+    row, budgets, kept = winner.row, settings.budgets, []
+    if budgets.p99_ms:
+        tail = "p99" if winner.timing.p99_interval_ms else "slowest call"
+        kept.append(f"{tail} {number(winner.tail_ms)} ms (budget {budgets.p99_ms:g})")
+    if budgets.cold_start_s and row.cold:
+        kept.append(f"cold start {number(row.cold.ready_s)} s (budget {budgets.cold_start_s:g})")
+    if budgets.memory_mb and row.gpu_memory:
+        kept.append(f"GPU memory {row.gpu_memory.peak_mb:,} MB (budget {budgets.memory_mb:,.0f})")
+    what = (
+        f"{row.name}, in batches of up to {winner.batch}"
+        if settings.traffic
+        else f"{row.name} {winner.where}"
+    )
+    rate = f"{number(winner.images_per_s)} images/s" + (" on this traffic" if settings.traffic else "")
+    among = f"inside the budgets, with {', '.join(kept)}" if kept else "of any correct tuned row"
+    return f"Deploy {what}: {rate} is the best throughput {among}."
+
+
+def _why_not(deployable: Sequence[Option], measured: Sequence[Option], settings: Settings) -> str:
+    if deployable:
+        nearest = deployable[0]
+        misses = " ".join(breach.sentence for breach in nearest.breaches)
+        return f"No tuned row is inside the budgets. The nearest miss is {nearest.row.name}. {misses}"
+    if any(option.row.mode == "tuned" for option in measured):
+        return (
+            f"Not verified, so no row is recommended. No box scored {settings.threshold:g} or more, or there "
+            "was no reference. Give --images with things that the model can find, or lower --threshold."
+        )
+    return "No tuned row was measured, so none is recommended."
+
+
+def _ties(winner: Option, equals: Sequence[Option], own: Sequence[Option]) -> Iterator[str]:
+    if equals:
+        yield f"It is a tie with {names(option.row for option in equals)}: their intervals overlap."
+    smallest = next(
+        o for o in own if o is winner or (not o.breaches and overlap(o.interval, winner.interval))
+    )
+    if smallest is not winner:
+        yield f"Batch {smallest.batch} ties with batch {winner.batch}, and its calls are shorter."
+
+
+def _doubts(best: Option, settings: Settings) -> Iterator[str]:
+    count, interval = len(best.timing.samples_ms), best.timing.p99_interval_ms
+    if (limit := settings.budgets.p99_ms) and interval is None:
+        yield (
+            f"{count} samples are too few for a p99, which needs {P99_SAMPLES}, so the slowest stands in. "
+            + (
+                "Give longer traffic."
+                if settings.traffic
+                else "Run without --quick to take more." * settings.quick
+            )
+        ).strip()
+    elif limit and interval and interval[0] <= limit < interval[1]:
+        yield f"The p99 is a close call: its interval is {number(interval[0])} to {number(interval[1])} ms."
+    if settings.budgets.memory_mb and best.row.device == "cpu":
+        yield "The budget for GPU memory was not checked, since this ran on the CPU."
+    if settings.max_map_drop != MAX_MAP_DROP and best.row.accuracy and best.row.accuracy.map_drop is None:
+        yield "The budget for mAP was not checked, since the run had no --annotations."
+    if settings.traffic and count < len(settings.traffic.sizes):
+        yield f"Its replay ran out of time after {count:,} of {len(settings.traffic.sizes):,} calls."
+
+
+def _loser(option: Option, own: Sequence[Option], winner: Option | None) -> Loser:
+    rate = f"{number(option.images_per_s)} images/s {option.where}"
+    if option.breaches:
+        reason = " ".join(breach.sentence for breach in option.breaches)
+    elif not is_verified(option.row):
+        reason = "Its results are not verified."
+    elif winner and option.interval[1] < winner.interval[0]:
+        capped = any(other.images_per_s > option.images_per_s for other in own)
+        reason = f"It is slower: {rate}" + ("; its faster sizes break the p99 budget." if capped else ".")
+    else:
+        reason = f"It gives {rate}, but toolkit.load runs only tuned rows."
+    return Loser(row=option.row.key, broke=tuple(breach.budget for breach in option.breaches), reason=reason)

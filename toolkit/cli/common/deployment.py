@@ -1,0 +1,142 @@
+"""The flags that state a deployment, laid over `--profile`."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+from typer import Option
+
+from toolkit.cli.common import options
+from toolkit.deployment import units
+from toolkit.errors import BadInput
+from toolkit.package.batches import format_batches, parse_batches
+
+if TYPE_CHECKING:
+    from toolkit.deployment.traffic import Traffic
+    from toolkit.package.manifest import Canvas, Demand, Precision
+    from toolkit.records.schema import Budgets
+
+MAX_PROFILES = 64
+
+ProfileName = Annotated[
+    str | None,
+    Option(
+        "--profile", metavar="FILE|NAME", help="A YAML profile, or single-camera, batching-server, offline."
+    ),
+]
+TrafficFile = Annotated[
+    Path | None, Option("--traffic", metavar="FILE", help="Batch sizes: a log, or a size,count table.")
+]
+MaxProfiles = Annotated[
+    str | None,
+    Option(metavar="N", help="The most optimization profiles for an engine. Default: as built, else 8."),
+]
+P99 = Annotated[str | None, Option("--p99", metavar="10ms", help="Budget for a call's 99th percentile.")]
+ColdStart = Annotated[str | None, Option(metavar="5s", help="Budget from process start to the first result.")]
+MaxMemory = Annotated[str | None, Option(metavar="2GB", help="Budget for GPU memory.")]
+MinMatched = Annotated[
+    str | None, Option(metavar="99%", help="Share of the reference's boxes that a row must match.")
+]
+MaxMapDrop = Annotated[
+    float | None, Option(metavar="POINTS", help="A row that loses more is not recommended. Default: 0.5.")
+]
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """None, or nothing, where neither a flag nor the profile says."""
+
+    batches: tuple[int, ...] | None
+    batches_are_traffics: bool  # no sizes were stated, so these are the traffic's own
+    traffic: "Traffic | None"
+    max_profiles: int | None
+    size: tuple[int, int] | None
+    precisions: tuple["Precision", ...]
+    budgets: "Budgets"
+    min_matched: float | None
+    max_map_drop: float | None
+
+    @property
+    def limits_accuracy(self) -> bool:
+        return self.min_matched is not None or self.max_map_drop is not None
+
+    @property
+    def demand(self) -> "Demand":
+        from toolkit.package.manifest import Demand
+
+        return Demand(
+            traffic=dict(self.traffic.counts) if self.traffic else {}, max_profiles=self.max_profiles
+        )
+
+    def refuse_other_size(self, canvas: "Canvas | None", holder: object) -> None:
+        if self.size and canvas and self.size != (canvas.height, canvas.width):
+            asked = f"{self.size[0]}x{self.size[1]}"
+            raise BadInput(
+                f"The profile asks for size {asked}, and {holder} is for {canvas.height}x{canvas.width}. "
+                f"Export with --size {asked}, or change the profile."
+            )
+
+
+def resolve(profile: str | None, **flags: Any) -> Deployment:
+    """`flags` are named as the profile's keys, with underscores."""
+    from toolkit.deployment.profile import as_traffic, read_profile
+    from toolkit.records.schema import Budgets
+
+    entries: dict[str, tuple[str, Any]] = dict(read_profile(profile)) if profile is not None else {}
+    if flags.get("batch") is not None or flags.get("traffic") is not None:
+        # Both say which sizes to expect, so either flag replaces both keys.
+        entries = {key: entry for key, entry in entries.items() if key not in ("batch", "traffic")}
+    for name, value in flags.items():
+        if value is not None:
+            entries[name.replace("_", "-")] = f"--{name.replace('_', '-')}", str(value)
+
+    def parsed(key: str, parse: Callable[[str, Any], T]) -> T | None:
+        return parse(*entries[key]) if key in entries else None
+
+    traffic = parsed("traffic", as_traffic)
+    batches = parsed("batch", lambda name, text: parse_batches(text, name))
+    p99_s = parsed("p99", units.parse_seconds)
+    return Deployment(
+        batches=_cover(batches, traffic.counts) if traffic else batches,
+        batches_are_traffics=bool(traffic and not batches),
+        traffic=traffic,
+        max_profiles=parsed("max-profiles", _max_profiles),
+        size=parsed("size", lambda name, text: options.parse_size(text, name)),
+        precisions=parsed("precision", lambda name, text: options.choices(name, text, options.PRECISIONS))
+        or (),
+        budgets=Budgets(
+            p99_ms=p99_s and round(p99_s * 1000, 9),
+            cold_start_s=parsed("cold-start", units.parse_seconds),
+            memory_mb=parsed("max-memory", units.parse_megabytes),
+        ),
+        min_matched=parsed("min-matched", units.parse_share),
+        max_map_drop=parsed("max-map-drop", _points),
+    )
+
+
+def _cover(batches: tuple[int, ...] | None, traffic: Mapping[int, int]) -> tuple[int, ...]:
+    if batches and (outside := set(traffic) - set(batches)):
+        raise BadInput(
+            f"The traffic has batch {format_batches(outside)}, outside the sizes {format_batches(batches)}. "
+            "Widen the batch sizes, or leave them out to take the traffic's own."
+        )
+    return batches or tuple(traffic)
+
+
+def _max_profiles(name: str, text: str) -> int:
+    if not (re.fullmatch(r"[0-9]{1,3}", text.strip()) and 1 <= int(text) <= MAX_PROFILES):
+        raise BadInput(f"{name} {text!r} is out of range. Use a whole number from 1 to {MAX_PROFILES}.")
+    return int(text)
+
+
+def _points(name: str, text: str) -> float:
+    try:
+        if 0 <= float(text) <= 100:
+            return float(text)
+    except ValueError:
+        pass
+    raise BadInput(f"{name} {text} is out of range. Use mAP points from 0 to 100.")

@@ -1,0 +1,136 @@
+"""Options that several commands share, and their parsing."""
+
+import math
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from toolkit.errors import BadInput
+
+if TYPE_CHECKING:
+    from toolkit.package.manifest import Recipe
+
+MIN_SIDE, MAX_SIDE = 8, 8192
+PRECISIONS = ("fp32", "fp16")
+BACKENDS = ("torch", "ort", "trt")
+DEVICES = ("auto", "cuda", "cpu")
+HEADS = ("auto", "yolov5", "yolov8", "detr", "detr-sigmoid", "boxes", "raw")
+
+Size = Annotated[str | None, Option(metavar="N|HxW", help="Input size. Default: the model's own, else 640.")]
+Weights = Annotated[Path | None, Option(metavar="FILE", help="A checkpoint to load into the model.")]
+HeadName = Annotated[str | None, Option(metavar="NAME", help=f"How to read the outputs: {', '.join(HEADS)}.")]
+Resize = Annotated[str | None, Option(metavar="letterbox|stretch", help="How images are fitted to the size.")]
+Iou = Annotated[
+    float | None, Option(metavar="0.45", help="NMS drops a box that overlaps a better one by more.")
+]
+Mean = Annotated[str | None, Option(metavar="R,G,B", help="Subtracted from pixels in 0..1.")]
+Std = Annotated[str | None, Option(metavar="R,G,B", help="Pixels are then divided by this.")]
+TrustPickle = Annotated[bool, Option("--trust-pickle", help="Let a checkpoint run code as it is unpickled.")]
+Images = Annotated[
+    Path | None, Option(metavar="DIR", help="Images to check on. Default: five bundled photographs.")
+]
+Batch = Annotated[
+    str | None, Option(metavar="SIZES", help="8, 1-8, 1,2,4,8 or a mix. Default: as built, else 1-8.")
+]
+Device = Annotated[str, Option(metavar="auto|cuda|cpu", help="Where to run.")]
+Timeout = Annotated[float, Option(metavar="SECONDS", help="A worker fails after this long with no progress.")]
+Prices = Annotated[
+    list[str] | None,
+    Option("--price", metavar="TYPE=DOLLARS", help="What one such GPU costs an hour. May be repeated."),
+]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Verbose = Annotated[bool, Option("--verbose", "-v", help="Show tracebacks and the libraries' own output.")]
+
+
+def choice(flag: str, text: str | None, allowed: tuple[str, ...]) -> Any:
+    word = text and text.strip().lower()
+    if text is not None and word not in allowed:
+        raise BadInput(f"{flag} {text!r} is not known. Use {', '.join(allowed[:-1])} or {allowed[-1]}.")
+    return word
+
+
+def choices(flag: str, text: str | None, allowed: tuple[str, ...]) -> tuple[Any, ...]:
+    """A comma-separated list, in the order of `allowed`."""
+    given = [] if text is None else [choice(flag, part, allowed) for part in text.split(",")]
+    return tuple(word for word in allowed if word in given)
+
+
+def fraction(flag: str, value: float) -> float:
+    if not 0 <= value <= 1:
+        raise BadInput(f"{flag} {value:g} is out of range. Use a number from 0 to 1.")
+    return value
+
+
+def prices(given: list[str] | None) -> dict[str, float]:
+    found = {}
+    for text in (part for each in given or () for part in re.split(r",(?=[^,]*=)", each)):
+        match = re.fullmatch(r"\s*(\S.*?)\s*=\s*\$?([0-9]{1,6}(?:\.[0-9]*)?|\.[0-9]+)\s*", text)
+        if not match or not float(match[2]) or match[1] in found:
+            raise BadInput(
+                f"--price {text!r} is not one type's dollars an hour, above 0. Write it as L4=0.80."
+            )
+        found[match[1]] = float(match[2])
+    return found
+
+
+def patience(seconds: float) -> float:
+    if not 0 < seconds <= 1e6:
+        raise BadInput(f"--timeout {seconds:g} is out of range. Use up to a million seconds.")
+    return seconds
+
+
+def parse_size(text: str, name: str = "--size") -> tuple[int, int]:
+    match = re.fullmatch(r"([0-9]{1,9})(?:[x\u00d7]([0-9]{1,9}))?", text.strip().lower())
+    if not match:
+        raise BadInput(f"{name} {text!r} is not a size. Write 640, or height x width as in 384x640.")
+    height, width = int(match[1]), int(match[2] or match[1])
+    if not (MIN_SIDE <= height <= MAX_SIDE and MIN_SIDE <= width <= MAX_SIDE):
+        raise BadInput(f"{name} {text} is out of range. Use sides from {MIN_SIDE} to {MAX_SIDE}.")
+    return height, width
+
+
+def _rgb(flag: str, text: str | None) -> Any:
+    if text is None:
+        return None
+    try:
+        values = [float(part) for part in text.split(",")]
+    except ValueError:
+        values = []
+    if (
+        len(values) not in (1, 3)
+        or not all(map(math.isfinite, values))
+        or (flag == "--std" and min(values) <= 0)
+    ):
+        example = "0.229,0.224,0.225, all above 0" if flag == "--std" else "0.485,0.456,0.406"
+        raise BadInput(f"{flag} {text!r} is not one or three numbers. Write it as {example}.")
+    return tuple(values * 3)[:3]
+
+
+def make_recipe(
+    model: str,
+    size: str | None,
+    weights: Path | None,
+    head: str | None,
+    resize: str | None,
+    iou: float | None,
+    mean: str | None,
+    std: str | None,
+    trust_pickle: bool,
+) -> "Recipe":
+    from toolkit.package.manifest import Recipe
+    from toolkit.sources.spec import absolute
+
+    chosen = choice("--head", head, HEADS)
+    return Recipe(
+        size=None if size is None else parse_size(size),
+        weights=str(weights.resolve()) if weights else None,
+        head=None if chosen == "auto" else chosen,
+        resize=choice("--resize", resize, ("letterbox", "stretch")),
+        iou=None if iou is None else fraction("--iou", iou),
+        mean=_rgb("--mean", mean),
+        std=_rgb("--std", std),
+        trust_pickle=trust_pickle,
+        model=absolute(model),
+    )

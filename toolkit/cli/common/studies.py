@@ -1,0 +1,69 @@
+"""How `wtk soak`, `wtk pipeline` and `wtk doctor` begin and end."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+import typer
+
+from toolkit.cli.common import console, options
+from toolkit.cli.common.reproduce import restate
+from toolkit.errors import BadInput, CheckFailed
+from toolkit.package.batches import format_batches
+
+if TYPE_CHECKING:
+    from toolkit.measure.study import Plan
+    from toolkit.package.folder import Package
+    from toolkit.records.schema import Study
+    from toolkit.runtime.choice import Choice
+
+
+def destination(folder: Path, kind: str) -> Path:
+    """The JSON's path, refused now rather than after an hour of measuring."""
+    from toolkit.cli.common.study_kinds import refuse_foreign_study
+    from toolkit.report.writing import refuse_foreign_view
+
+    path = folder / f"{kind}.json"
+    nearest = next(each for each in path.absolute().parents if each.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise BadInput(f"{nearest} is not a folder that can be written to. Give -o another.")
+    refuse_foreign_study(path, kind)
+    refuse_foreign_view(path.with_suffix(".html"))
+    return path
+
+
+def make_plan(context: typer.Context, package: "Package", choice: "Choice", batches: Sequence[int]) -> "Plan":
+    from toolkit.measure.study import Plan
+    from toolkit.records.schema import RowKey
+
+    given = context.params
+    return Plan(
+        package,
+        RowKey(backend=choice.backend, precision=choice.precision, mode="tuned", device=choice.device),
+        tuple(batches),
+        given["images"] and Path(given["images"]),
+        destination(Path(given["output"] or package.folder), str(context.info_name)),
+        options.patience(given["timeout"]),
+        restate(context, backend=choice.backend, precision=choice.precision, batch=format_batches(batches)),
+    )
+
+
+def publish(study: "Study", path: Path | None, json: bool) -> NoReturn:
+    from toolkit.cli.common.study_kinds import as_sheet, save_study
+    from toolkit.report.terminal import render_sheet
+    from toolkit.report.writing import write_view
+
+    sheet = as_sheet(study)
+    # Printed first, so that a full disk does not cost the result.
+    if json:
+        print(sheet.study.model_dump_json())
+    else:
+        console.show(render_sheet(sheet))
+    if path:
+        save_study(path, sheet.study)
+        write_view(path.with_suffix(".html"), "html", sheet)
+        (console.log.info if json else console.show)(f"Page: {path.with_suffix('.html')}\nJSON: {path}")
+    if not study.complete and not getattr(study, "failure", None):
+        raise typer.Exit(console.INTERRUPTED)
+    raise typer.Exit(0 if sheet.study.passed else CheckFailed.exit_status)

@@ -1,0 +1,1 @@
+"""`wtk compare`: measure each backend, precision and mode on the same inputs."""

@@ -1,0 +1,86 @@
+"""Each backend called as its own tutorial calls it, stalls and all."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from toolkit.package.folder import Package
+from toolkit.runtime.backends import trt_library
+from toolkit.runtime.backends.interface import Backend, Batch
+from toolkit.runtime.choice import Choice
+from toolkit.runtime.engines import whole_engine
+from toolkit.runtime.gpu import cuda
+from toolkit.runtime.loading import Mark, start_device
+from toolkit.system.progress import Progress
+
+
+def open_plain(package: Package, choice: Choice, mark: Mark, from_source: bool) -> Backend:
+    if choice.backend == "torch":
+        return _open_torch(package, choice, mark, from_source)
+    return (_open_ort if choice.backend == "ort" else PolygraphyBackend)(package, choice, mark)
+
+
+def _open_torch(package: Package, choice: Choice, mark: Mark, from_source: bool) -> Backend:
+    import torch
+
+    from toolkit.export.module import reassemble
+    from toolkit.runtime.backends.torch import TorchModuleBackend, packaged_forward, start_cuda
+    from toolkit.sources.loading import load_source
+
+    start_device(choice, mark, start_cuda)
+    manifest = package.manifest
+    if not from_source:
+        assert manifest.torch
+        forward = packaged_forward(package.exported(manifest.torch), choice.device, choice.precision)
+        return TorchModuleBackend(forward, choice.device)
+    pipeline = reassemble(load_source(manifest.recipe, choice.device), manifest).to(choice.device)
+    if choice.precision == "fp16":
+        pipeline.network.half()
+        pipeline.input_dtype = torch.float16
+    return TorchModuleBackend(pipeline, choice.device)
+
+
+def _open_ort(package: Package, choice: Choice, mark: Mark) -> Backend:
+    from toolkit.runtime.backends.ort import OrtSessionBackend
+    from toolkit.runtime.backends.ort_session import cpu_session, cuda_session, load_cuda_libraries
+
+    start_device(choice, mark, load_cuda_libraries)
+    session = (cuda_session if choice.device == "cuda" else cpu_session)(package.onnx(choice.precision))
+    return OrtSessionBackend(session, package.manifest)
+
+
+class PolygraphyBackend:
+    """Polygraphy's TrtRunner on an engine with one profile."""
+
+    def __init__(self, package: Package, choice: Choice, mark: Mark) -> None:
+        self.notes: list[str] = []
+        self._manifest = package.manifest
+        mark("imports")
+        record = whole_engine(package, choice.precision, "plain")
+        mark("load")
+        polygraphy = trt_library.import_library(record.library).polygraphy()
+        start_device(choice, mark, expose_cudart)
+        engine = polygraphy.engine_from_bytes((package.folder / record.plan.file).read_bytes())
+        self._runner = polygraphy.TrtRunner(engine)
+        self._runner.activate()
+
+    def prepare(self, sizes: Sequence[int], progress: Progress) -> None:
+        pass
+
+    def run(self, batch: Batch) -> Sequence[np.ndarray]:
+        outputs = self._runner.infer({self._manifest.input.name: np.asarray(batch)})
+        return [outputs[spec.name] for spec in self._manifest.outputs]
+
+    def device_ms(self, size: int) -> float | None:
+        return None
+
+    def close(self) -> None:
+        self._runner.deactivate()
+
+
+def expose_cudart() -> None:
+    """Polygraphy searches LD_LIBRARY_PATH, and not the folder where pip puts CUDA 13."""
+    folders = [str(Path(path).parent) for path in cuda.preload("cudart")]
+    os.environ["LD_LIBRARY_PATH"] = os.pathsep.join([*folders, os.environ.get("LD_LIBRARY_PATH", "")])

@@ -1,0 +1,97 @@
+"""Which rows a comparison has, and why some cannot run here."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import product
+from pathlib import Path
+from typing import get_args
+
+from toolkit.accuracy.annotations import Annotations
+from toolkit.accuracy.matching import MAX_MAP_DROP, THRESHOLD
+from toolkit.deployment.traffic import Traffic
+from toolkit.package.folder import Package
+from toolkit.package.manifest import Demand, Mode, Precision
+from toolkit.records.schema import Budgets, Row, RowKey
+from toolkit.runtime.backends import trt_library
+from toolkit.runtime.backends.interface import BackendName, Device
+from toolkit.runtime.choice import PACKAGES, is_installed
+from toolkit.runtime.gpu.cuda import probe
+
+PICTURES = 4
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to compare. Empty `backends`, `precisions` or `modes` mean all that make sense here."""
+
+    batches: tuple[int, ...]
+    device: Device
+    backends: Sequence[BackendName] = ()
+    precisions: Sequence[Precision] = ()
+    images: Path | None = None
+    annotations: Annotations | None = None
+    threshold: float = THRESHOLD
+    max_map_drop: float = MAX_MAP_DROP
+    quick: bool = False
+    patience_s: float = 600
+    budgets: Budgets = field(default_factory=Budgets)
+    min_matched: float = 0
+    traffic: Traffic | None = None
+    demand: Demand | None = None
+    pictures: int = PICTURES
+    command: str | None = None
+    modes: Sequence[Mode] = ()
+    settled: Sequence[Row] = ()  # rows that stand as they are, from a machine that was lost
+
+
+def lacks(backend: BackendName, device: Device) -> str | None:
+    """What this machine lacks for a backend."""
+    if backend == "trt" and device == "cpu":
+        return f"TensorRT runs only on an NVIDIA GPU, and {probe()[1] or '--device cpu was given'}."
+    if is_installed(backend):
+        return None
+    return trt_library.NOT_INSTALLED if backend == "trt" else f"{PACKAGES[backend]} is not installed."
+
+
+def plan_rows(package: Package, request: Request) -> dict[RowKey, str | None]:
+    """Each row, with the reason to skip it if there is one."""
+    backends = request.backends or get_args(BackendName)
+    precisions = request.precisions or sorted(package.manifest.graphs, reverse=True)
+    rows = {}
+    for backend, precision, mode in product(backends, precisions, request.modes or get_args(Mode)):
+        reason = lacks(backend, request.device)
+        if not reason and backend == "torch" and not package.manifest.torch:
+            reason = "The package was made from an ONNX file, so there is no PyTorch model."
+        if not reason and request.device == "cpu" and precision == "fp16" and not request.precisions:
+            emulated = "CPUs mostly emulate FP16, so its speed there says nothing; --precision fp16 runs it."
+            reason = emulated if len(precisions) > 1 else None
+        rows[RowKey(backend=backend, precision=precision, mode=mode, device=request.device)] = reason
+    return rows
+
+
+def to_measure(planned: Mapping[RowKey, str | None], request: Request) -> list[RowKey]:
+    """The rows that are neither skipped nor settled, in order."""
+    settled = {row.key for row in request.settled}
+    return [key for key, reason in planned.items() if reason is None and key not in settled]
+
+
+def what_runs(package: Package, row: RowKey, from_source: bool) -> str:
+    """A row's way of calling its backend, in words."""
+    manifest, graphs = package.manifest, " with CUDA graphs" if row.device == "cuda" else ", warmed"
+    if row.backend == "trt":
+        engine = manifest.engine(row.precision, row.mode)
+        assert engine
+        if row.mode == "plain":
+            return "Polygraphy on one profile"
+        return f"{engine.library} {engine.version}{graphs}"
+    if row.backend == "ort":
+        return (
+            "session.run"
+            if row.mode == "plain"
+            else f"{'IOBinding' if row.device == 'cuda' else 'the same'}{graphs}"
+        )
+    if row.mode == "tuned":
+        return f"the package's frozen program{graphs}"
+    if not from_source:
+        return "the package's frozen program (the source model is gone or changed)"
+    return "the TorchScript file" if Path(manifest.recipe.model).is_file() else "the eager model"

@@ -1,0 +1,113 @@
+"""The facts of this machine, and a trial of each backend under the user's own settings."""
+
+import os
+import re
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from toolkit import __version__
+from toolkit.compare.rows import lacks
+from toolkit.doctor import probe
+from toolkit.doctor.schema import Cache, Checkup, Trial
+from toolkit.doctor.worker import trt_facts
+from toolkit.engine.run import build_engine
+from toolkit.errors import WtkError
+from toolkit.measure import telemetry
+from toolkit.measure.environment import describe_machine, now
+from toolkit.runtime.backends.interface import BackendName, Device
+from toolkit.runtime.choice import PACKAGES
+from toolkit.runtime.gpu import copier, cuda
+from toolkit.system import versions
+from toolkit.system.progress import Progress, prefixed
+from toolkit.system.subprocesses import run_worker
+
+_LIBRARIES = (
+    r"torch|torchvision|transformers|ultralytics|onnx|onnxruntime.*|tensorrt(-rtx)?(-cu[0-9]+)?|polygraphy|"
+    r"cuda-bindings|nvidia-(cudnn|cublas|cuda-runtime)(-cu[0-9]+)?|nvidia-ml-py|numpy|pillow"
+)
+_VARIABLES = (
+    "CUDA_VISIBLE_DEVICES",
+    "CUDA_CACHE_DISABLE",
+    "CUDA_CACHE_PATH",
+    "CUDA_CACHE_MAXSIZE",
+    "CUDA_FORCE_PTX_JIT",
+    "CUDA_FORCE_JIT",
+    "CUDA_MODULE_LOADING",
+    "CUDA_LAUNCH_BLOCKING",
+    "LD_LIBRARY_PATH",
+)
+
+
+def examine(
+    backends: Sequence[BackendName], device: Device, patience_s: float, progress: Progress
+) -> Checkup:
+    """Ctrl-C ends it with the trials that are done."""
+    libraries = {"wtk": __version__, **versions.matching(_LIBRARIES)}
+    facts = {"versions": libraries, "driver": telemetry.driver_version()}
+    checkup = Checkup(
+        created=now(),
+        environment=describe_machine().model_copy(update=facts),
+        no_gpu=cuda.probe()[1] or None,
+        gpus=telemetry.gpu_names(),
+        variables={name: _shareable(os.environ[name]) for name in _VARIABLES if name in os.environ},
+        cache=Cache(
+            path=_shareable(str(_cache_folder())), writable=_cache_is_writable(), used_mb=_cache_mb()
+        ),
+        has_copier=copier.library() is not None,
+    )
+    trials = []
+    with suppress(KeyboardInterrupt), tempfile.TemporaryDirectory(prefix="wtk-") as folder:
+        probe.make_package(Path(folder))
+        for backend in backends:
+            trials.append(_try(backend, device, Path(folder), patience_s, prefixed(progress, backend)))
+    return checkup.model_copy(update={"trials": tuple(trials), "complete": len(trials) == len(backends)})
+
+
+def _try(backend: BackendName, device: Device, folder: Path, patience_s: float, progress: Progress) -> Trial:
+    if reason := lacks(backend, device):
+        return Trial(backend=backend, device=device, status="skipped", reason=reason)
+    found: dict[str, Any] = {"status": "ok", "library": PACKAGES.get(backend)}
+    before = _cache_mb()
+    try:
+        if backend == "trt":
+            found |= trt_facts()
+            found["build_s"] = build_engine(folder, "fp32", [1], "tuned", progress, patience_s)[0].build_s
+        job = {"backend": backend, "device": device, "folder": str(folder)}
+        target = "toolkit.doctor.worker:try_backend"
+        run_worker(target, job, patience_s=patience_s, progress=progress, receive=found.update)
+    except WtkError as error:
+        found |= {"status": "failed", "reason": _shareable(str(error))}
+    return Trial(backend=backend, device=device, compiled_mb=round(max(0, _cache_mb() - before), 1), **found)
+
+
+def _shareable(text: str) -> str:
+    """Without the user's name, for a bug report."""
+    home = os.path.expanduser("~")  # noqa: PTH111 (Path.home raises where there is none)
+    short = re.sub(rf"(?<![\w/]){re.escape(home)}(?![\w-])", "~", text) if len(home) > 1 else text
+    return short.encode(errors="replace").decode()
+
+
+def _cache_folder() -> Path:
+    return Path(os.environ.get("CUDA_CACHE_PATH") or os.path.expanduser("~/.nv/ComputeCache"))  # noqa: PTH111
+
+
+def _cache_is_writable() -> bool:
+    folder = _cache_folder().absolute()
+    try:
+        # The driver makes the folder itself. Trying beats asking: root may write anywhere, by the modes.
+        with tempfile.TemporaryFile(dir=next(each for each in (folder, *folder.parents) if each.exists())):
+            return True
+    except OSError:
+        return False
+
+
+def _cache_mb() -> float:
+    total = 0
+    # The driver's own folders are named by one hex digit; CUDA_CACHE_PATH may hold much else.
+    with suppress(OSError):
+        for path in _cache_folder().glob("[0-9a-f]/[0-9a-f]/*"):
+            total += path.stat().st_size
+    return round(total / 2**20, 1)

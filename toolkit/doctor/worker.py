@@ -1,0 +1,97 @@
+"""What runs inside a backend's own process. Facts go first, so that a crash or a hang still leaves them."""
+
+import importlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from toolkit.doctor import probe
+from toolkit.errors import CheckFailed
+from toolkit.measure import sampling
+from toolkit.measure.stopwatch import Stopwatch
+from toolkit.package.folder import open_package
+from toolkit.runtime.backends import trt_library
+from toolkit.runtime.backends.interface import Backend
+from toolkit.runtime.choice import Choice
+from toolkit.runtime.loading import Mark, open_backend, start_device
+from toolkit.system import versions
+from toolkit.system.progress import Progress
+
+
+def try_backend(job: dict[str, Any], progress: Progress) -> Iterator[dict[str, Any]]:
+    watch = Stopwatch(job["spawned_at"], job["booted_at"])
+    choice = Choice(job["backend"], "fp32", job["device"], 1)
+    progress("importing")
+    yield {"torch": _torch_facts, "ort": _ort_facts, "trt": trt_facts}[choice.backend]()
+    progress("loading a tiny network")
+    if choice.backend == "torch":
+        runner = _open_torch(choice, watch.mark)
+    else:
+        runner = open_backend(open_package(Path(job["folder"])), choice, watch.mark, use_cache=False)
+    watch.mark("load")
+    runner.prepare([1], progress)
+    watch.mark("prepare")
+    progress("running it")
+    found = np.array(runner.run([probe.INPUT])[0][0])
+    watch.mark("first_result")
+    # TF32 keeps three digits.
+    if not (error := np.abs(found - probe.expected()).max() / np.abs(probe.expected()).max()) < 0.01:
+        raise CheckFailed(f"Its result is wrong by {error:.0%} of the largest value.")
+    warm = sampling.sample(lambda _: runner.run([probe.INPUT]), [1], sampling.QUICK, lambda: None)
+    yield {"cold": watch.cold().model_dump(), "warm_ms": median(warm)}
+    if (choice.backend, choice.device) == ("torch", "cuda"):
+        progress("timing FP16")
+        yield {"fp16_speedup": _fp16_speedup()}
+
+
+def _torch_facts() -> dict[str, Any]:
+    import torch
+
+    # get_arch_list would start CUDA, and gives nothing where that fails.
+    flags = getattr(torch._C, "_cuda_getArchFlags", str)() or ""
+    return {"version": str(torch.__version__), "cuda": torch.version.cuda, "architectures": flags.split()}
+
+
+def _ort_facts() -> dict[str, Any]:
+    import onnxruntime as ort
+
+    build = importlib.import_module("onnxruntime.capi.build_and_package_info")
+    return {"version": ort.__version__, "cuda": getattr(build, "cuda_version", None) or None}
+
+
+def trt_facts() -> dict[str, Any]:
+    """From the wheels' names, since a library that does not load still has those."""
+    name = trt_library.choose()
+    wheels = versions.matching(rf"{name}(-cu[0-9]+(-bindings)?)?")
+    majors = (re.search(r"-cu([0-9]+)", wheel) for wheel in wheels)
+    version = next(iter(wheels.values()), None) or trt_library.import_library(name).version
+    return {"library": name, "version": version, "cuda": next((found[1] for found in majors if found), None)}
+
+
+def _open_torch(choice: Choice, mark: Mark) -> Backend:
+    import torch
+
+    from toolkit.runtime.backends.torch import TorchModuleBackend, start_cuda
+
+    start_device(choice, mark, start_cuda)
+    kernel, matrix = (torch.from_numpy(each).to(choice.device) for each in (probe.KERNEL, probe.MATRIX))
+    return TorchModuleBackend(lambda batch: [torch.conv2d(batch, kernel).relu() @ matrix], choice.device)
+
+
+def _fp16_speedup() -> float:
+    import torch
+
+    def product_ms(dtype: torch.dtype) -> float:
+        matrix = torch.randn(2048, 2048, device="cuda", dtype=dtype)
+
+        def multiply(_: int) -> None:
+            torch.mm(matrix, matrix)
+            torch.cuda.synchronize()
+
+        return median(sampling.sample(multiply, [1], sampling.QUICK, lambda: None))
+
+    return round(product_ms(torch.float32) / product_ms(torch.float16), 2)

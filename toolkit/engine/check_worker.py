@@ -1,0 +1,62 @@
+"""The worker that gives a new engine its first start: fill the kernel cache, and check the results."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from toolkit.accuracy.matching import SCORE_TOLERANCE, THRESHOLD, Agreement, match_results
+from toolkit.accuracy.reference import load_reference
+from toolkit.errors import CheckFailed
+from toolkit.measure.stopwatch import Stopwatch
+from toolkit.package.folder import Package
+from toolkit.package.manifest import Manifest
+from toolkit.runtime.backends.trt import TrtBackend
+from toolkit.runtime.choice import Choice
+from toolkit.runtime.loading import open_backend, warm_detector
+from toolkit.system.progress import Progress
+
+
+def check_engine(job: Mapping[str, Any], progress: Progress) -> dict[str, Any]:
+    watch = Stopwatch(job["spawned_at"], job["booted_at"])
+    watch.mark("imports")
+    package = Package(Path(job["folder"]), Manifest.model_validate(job["manifest"]))
+    (engine,) = package.manifest.engines
+    inputs, expected = load_reference(Path(job["reference"]), package.manifest)
+    watch.mark("reading inputs")
+
+    choice = Choice("trt", engine.precision, "cuda", engine.batches[-1])
+    runner = open_backend(package, choice, watch.mark, use_cache=False)
+    watch.mark("load")
+    with warm_detector(runner, package, choice, progress) as detector:
+        watch.mark("prepare")
+        detector([inputs[0]] * engine.batches[0])
+        watch.mark("first_result")
+        total, count = Agreement(), len(inputs)
+        for size in engine.batches:
+            progress(f"checking batch {size}")
+            # Whole batches, and every image at least once.
+            picks = np.arange(-(-count // size) * size) % count
+            results = [
+                found
+                for batch in picks.reshape(-1, size)
+                for found in detector(inputs[batch], THRESHOLD - SCORE_TOLERANCE)
+            ]
+            for start in range(0, len(results) - count + 1, count):
+                agreement = match_results(expected, results[start : start + count])
+                total += agreement
+                if agreement.contradicts(engine.precision):
+                    remedy = (
+                        "Build with --precision fp32"
+                        if engine.precision == "fp16"
+                        else "Try another TensorRT"
+                    )
+                    raise CheckFailed(
+                        f"The {engine.precision} engine disagrees with the reference at batch {size} "
+                        f"({agreement}), so it was not kept. {remedy}, or deploy with ONNX Runtime."
+                    )
+        assert isinstance(runner, TrtBackend)
+        if kernels := runner.kernels():
+            Path(job["cache"]).write_bytes(kernels)
+    return {"matched": total.matched, "first_start": watch.cold().model_dump()}

@@ -1,0 +1,191 @@
+"""Prove the batch axis: each slot of a batch must give what PyTorch gives for that image alone."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import cycle, islice
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from toolkit.accuracy.matching import Agreement, Result, match_boxes, match_results
+from toolkit.accuracy.reference import as_results
+from toolkit.errors import BadInput, CheckFailed, summarise
+from toolkit.export.heads import Boxes
+from toolkit.export.module import Assembly
+from toolkit.images.decoding import find_images, fit, normalise, read_image
+from toolkit.package.manifest import Tensor
+from toolkit.runtime.detections import Detections
+from toolkit.sources.boxes import are_labels
+from toolkit.sources.source import Source
+
+TRACED = 2  # a batch of 1 lets exporters take the batch for a constant
+# Which images go into each trial. No size is the traced one, and the images change slots.
+TRIALS = ((4,), (2, 0, 3), (3, 4, 1, 2, 0))
+SIZES = tuple(len(trial) for trial in TRIALS)
+
+Run = Callable[[np.ndarray], Sequence[np.ndarray]]
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """Different images, and what PyTorch makes of each on its own."""
+
+    assembly: Assembly
+    inputs: np.ndarray
+    outputs: list[np.ndarray]
+    dense: list[np.ndarray]
+
+    @property
+    def specs(self) -> tuple[Tensor, ...]:
+        return _specs(self.assembly.output_names, self.outputs)
+
+    @property
+    def dense_specs(self) -> tuple[Tensor, ...]:
+        decoder = self.assembly.pipeline.decoder
+        return _specs(decoder.reads, self.dense) if decoder else ()
+
+    def results(self, outputs: Sequence[np.ndarray]) -> list[Result]:
+        return as_results(outputs[: len(self.outputs)], self.specs, self.assembly.head, self.assembly.nms_iou)
+
+    def agreement(self, outputs: Sequence[np.ndarray]) -> Agreement:
+        """For the outputs of one batch of all the inputs."""
+        return match_results(self.results(self.outputs), self.results(outputs))
+
+
+def _specs(names: Sequence[str], arrays: Sequence[np.ndarray]) -> tuple[Tensor, ...]:
+    named = zip(names, arrays, strict=True)
+    return tuple(Tensor(name=name, dtype=array.dtype.name, shape=array.shape[1:]) for name, array in named)
+
+
+def check_inputs(assembly: Assembly, images: Path | None, least: int, most: int) -> Iterator[np.ndarray]:
+    """Inputs of the graph, from images spread over the folder."""
+    paths = find_images(images)
+    spread = paths[:: max(1, len(paths) // most)][:most]
+    for index, path in enumerate(islice(cycle(spread), max(least, len(spread)))):
+        fitted, _ = fit(read_image(path), assembly.canvas)
+        # With few images, shifted copies keep every slot different.
+        fitted = np.roll(fitted, index // len(spread) * (assembly.canvas.width // 8 + 1), axis=1)
+        yield normalise(fitted, assembly.canvas) if assembly.head == "raw" else fitted
+
+
+def gather_evidence(assembly: Assembly, images: Path | None) -> Evidence:
+    inputs = list(check_inputs(assembly, images, max(SIZES), max(SIZES)))
+    runs = [_run_alone(assembly, single) for single in inputs]
+    if len({tuple(array.shape for array in run) for run in runs}) > 1:
+        raise BadInput(
+            "The shapes of the model's outputs change from image to image, and wtk needs fixed ones. "
+            "Return the outputs from before the model's own filtering or NMS."
+        )
+    arrays = [np.concatenate(column) for column in zip(*runs, strict=True)]
+    final = len(assembly.output_names)
+    if assembly.head != "raw" and (best := arrays[1].max()) > 1.001:
+        raise BadInput(
+            f"Read with the {assembly.head} head, the model gives a score of {best:.3g}, which is over 1. "
+            "Choose another --head, or make the model apply its sigmoid."
+        )
+    return Evidence(assembly, np.stack(inputs), arrays[:final], arrays[final:])
+
+
+def _run_alone(assembly: Assembly, single: np.ndarray) -> list[np.ndarray]:
+    with torch.no_grad(), torch.jit.optimized_execution(False):
+        dense = assembly.pipeline.dense(torch.from_numpy(single[None]))
+        if any(tensor.shape[:1] != (1,) for tensor in dense):
+            raise BadInput(
+                f"For one image the model gives shapes {[list(tensor.shape) for tensor in dense]}. "
+                "Make the batch the first axis of every output, with no bare squeeze()."
+            )
+        if any(tensor.isnan().any() for tensor in dense):
+            raise CheckFailed("The model gives NaN in PyTorch itself. Check its weights, --mean and --std.")
+        decoder = assembly.pipeline.decoder
+        if isinstance(decoder, Boxes) and not are_labels(decoder.decode(*dense)[2].float()):
+            raise BadInput(
+                "Read with the boxes head, the model's labels are not whole numbers. "
+                "Return boxes, scores and labels in that order, or choose another --head."
+            )
+        return [tensor.numpy() for tensor in (*assembly.pipeline.finish(dense), *dense)]
+
+
+def check_source(evidence: Evidence) -> None:
+    """Blame the model itself where it is at fault, before any exporter gets to it."""
+    pipeline = evidence.assembly.pipeline
+
+    def run(batch: np.ndarray) -> list[np.ndarray]:
+        with torch.no_grad(), torch.jit.optimized_execution(False):
+            dense = pipeline.dense(torch.from_numpy(batch))
+            return [tensor.numpy() for tensor in (*pipeline.finish(dense), *dense)]
+
+    if fault := find_fault(run, evidence, [(1, 0)]):
+        if pipeline.contains(torch.jit.ScriptModule):
+            cause = (
+                "It was traced in training mode, with a frozen batch size or with a loop unrolled. Export "
+            )
+            cause += "from the Python code (file.py:factory), or call .eval() and trace it again."
+        else:
+            cause = "Its batch size is frozen, or it mixes the images of a batch. Write x.shape[0] or -1 for "
+            cause += "the batch size, and reduce over no batch axis."
+        raise CheckFailed(f"In PyTorch itself, the model {fault}. {cause}")
+
+
+def check_original(evidence: Evidence, source: Source) -> None:
+    """Where wtk redoes a family's post-processing, hold it to the family's own."""
+    assert source.original
+    total = Agreement()
+    for image, ours in zip(evidence.inputs, evidence.results(evidence.outputs), strict=True):
+        with torch.no_grad():
+            result = source.original(torch.from_numpy(image).permute(2, 0, 1) / 255)
+        theirs = Detections(*(result[name].numpy() for name in ("boxes", "scores", "labels")))
+        assert isinstance(ours, Detections)
+        # The best boxes, so that a model with no confident ones is checked too.
+        if len(theirs):
+            total += match_boxes(theirs, ours, float(theirs.scores[:10][-1]), 0.95, 0.01)
+    if total.matched is not None and total.matched < 0.9:
+        raise CheckFailed(
+            f"wtk's batched form of this detector disagrees with the model's own forward ({total}). "
+            "If the model overrides torchvision's post-processing, wrap it to return boxes and scores."
+        )
+
+
+def find_fault(run: Run, evidence: Evidence, trials: Sequence[Sequence[int]] = TRIALS) -> str | None:
+    """The first thing that goes wrong, as the end of a sentence."""
+    for trial in trials:
+        picks, size = list(trial), len(trial)
+        try:
+            outputs = run(evidence.inputs[picks])
+        except Exception as error:
+            return f"fails at batch {size} ({summarise(error)})"
+        expected = [array[picks] for array in (*evidence.outputs, *evidence.dense)]
+        for got, want in zip(outputs, expected, strict=False):
+            if got.shape != want.shape:
+                return f"gives shape {list(got.shape)} at batch {size}, where {list(want.shape)} is due"
+        pairs = zip(evidence.results(expected), evidence.results(outputs), strict=True)
+        count = len(evidence.outputs)
+        for slot, (want_result, got_result) in enumerate(pairs):
+            dense = zip(expected[count:], outputs[count:], strict=False)
+            if not _same(want_result, got_result, [_close(want[slot], got[slot]) for want, got in dense]):
+                return (
+                    f"gives another result for slot {slot} of batch {size} than PyTorch for that image alone"
+                )
+    return None
+
+
+def _close(want: np.ndarray, got: np.ndarray) -> bool:
+    # Rounding errors scale with a tensor's typical value, but scores beside pixel coordinates need a cap.
+    scale = min(float(np.abs(want.astype(np.float32)).mean()), 1.0) if want.size else 0.0
+    return bool(np.allclose(got, want, rtol=2e-3, atol=5e-3 * scale + 1e-6))
+
+
+def _same(want: Result, got: Result, dense_close: list[bool]) -> bool:
+    if not isinstance(want, Detections):
+        assert not isinstance(got, Detections)
+        return all(_close(want[name], got[name]) for name in want)
+    assert isinstance(got, Detections)
+    if dense_close and all(dense_close):
+        # What remains is decoding, where equal scores may fall either way. The best score may not.
+        return _close(want.scores[:1], got.scores[:1]) if len(want) and len(got) else len(want) == len(got)
+    # A network that sorts its own outputs may order near-ties differently, so compare its best boxes.
+    if not len(want):
+        return not dense_close and not len(got)
+    cutoff = float(want.scores[:10][-1])
+    agreement = match_boxes(want, got, cutoff, min_iou=0.98, score_tolerance=0.01 * float(want.scores[0]))
+    return agreement.paired >= 0.8 * agreement.total if not dense_close else agreement.matched == 1

@@ -1,0 +1,104 @@
+"""Make a package around an ONNX file that wtk did not export, keeping its inputs and outputs."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from toolkit.accuracy.reference import REFERENCE, random_inputs, save_reference
+from toolkit.errors import BadInput, summarise
+from toolkit.export.passes import graphs
+from toolkit.export.passes.fp16 import HALF, to_half
+from toolkit.package.folder import Package, commit, describe, editing, existing_package
+from toolkit.package.manifest import Canvas, Graph, Manifest, Precision, Recipe, Tensor
+from toolkit.runtime.backends.ort_session import cpu_session
+from toolkit.sources.onnx_reading import image_input, read_onnx
+from toolkit.system import versions
+from toolkit.system.files import sha256
+
+log = logging.getLogger(__name__)
+
+
+def adopt(path: Path, folder: Path, precisions: Sequence[Precision] = ()) -> Package:
+    """The package has the file's own precision, and FP16 too if that is asked for."""
+    model = read_onnx(path)
+    source = _input(model, path)
+    weights = {value.dtype for value in model.graph.initializers.values()}
+    own: Precision = "fp16" if HALF in weights or source.dtype == "float16" else "fp32"
+    if own == "fp16" and "fp32" in precisions:
+        raise BadInput(f"{path} is FP16 already, and precision comes from the graph. Use --precision fp16.")
+    with editing(folder) as staging:
+        before, written = existing_package(folder), {}
+        earlier = before.manifest.graphs if before else {}
+        wanted: list[Precision] = (
+            ["fp32", "fp16"] if own == "fp32" and "fp16" in (*precisions, *earlier) else [own]
+        )
+        for precision in wanted:
+            if precision != own:
+                to_half(model)
+            target = staging / f"model.{precision}.onnx"
+            data = graphs.save(model, target)
+            written[precision] = Graph(onnx=describe(target), data=data and describe(data))
+        outputs = _run(staging / f"model.{own}.onnx", source, staging / REFERENCE)
+        canvas = None
+        if source.dtype == "float32" and len(source.shape) == 3 and source.shape[0] == 3:
+            canvas = Canvas(height=source.shape[1] or 0, width=source.shape[2] or 0, resize="stretch")
+        manifest = Manifest(
+            versions=versions.installed("onnx"),
+            recipe=Recipe(model=str(path.resolve()), head="raw"),
+            fingerprint=sha256(path),
+            head="raw",
+            canvas=canvas,
+            input=source,
+            outputs=outputs or tuple(_declared(value, model) for value in model.graph.outputs),
+            graphs=written,
+            reference=describe(staging / REFERENCE) if outputs else None,
+            engines=before.manifest.engines if before else (),
+        )
+        return commit(folder, manifest, staging)
+
+
+def _tensor(value: ir.Value) -> Tensor:
+    shape = tuple(side if isinstance(side, int) else None for side in value.shape or (None, None))
+    return Tensor(
+        name=str(value.name), dtype=np.dtype((value.dtype or ir.DataType.FLOAT).numpy()).name, shape=shape[1:]
+    )
+
+
+def _declared(output: ir.Value, model: ir.Model) -> Tensor:
+    """An output that could not be seen. Unless it is declared with the batch axis, its shape is unknown."""
+    source = model.graph.inputs[0].shape
+    has_batch = output.shape and source and output.shape[0] == source[0]
+    return _tensor(output) if has_batch else _tensor(output).model_copy(update={"shape": (None,)})
+
+
+def _input(model: ir.Model, path: Path) -> Tensor:
+    value = image_input(model, path)
+    tensor, shape = _tensor(value), value.shape
+    if not shape or isinstance(shape[0], int) or None in tensor.shape:
+        raise BadInput(
+            f"The input {tensor.name!r} of {path} has shape {shape}, and wtk needs a dynamic batch axis "
+            "with all others fixed. wtk export can often mend that, from this file or the model."
+        )
+    return tensor
+
+
+def _run(model: Path, source: Tensor, reference: Path) -> tuple[Tensor, ...]:
+    """The outputs as ONNX Runtime finds them, saved as the reference for checking engines."""
+    inputs = random_inputs(source, 3)
+    try:
+        session = cpu_session(model)
+        arrays = session.run(None, {source.name: inputs})
+    except Exception as error:
+        log.warning(
+            "ONNX Runtime cannot run the graph at batch 3 (%s), so nothing can check it.", summarise(error)
+        )
+        return ()
+    if any(np.shape(array)[:1] != (3,) for array in arrays):
+        log.warning("An output has no batch axis, so wtk can build this graph but cannot run or check it.")
+        return ()
+    save_reference(reference, inputs, arrays)
+    named = zip(session.get_outputs(), arrays, strict=True)
+    return tuple(Tensor(name=out.name, dtype=array.dtype.name, shape=array.shape[1:]) for out, array in named)

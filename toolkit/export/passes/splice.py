@@ -1,0 +1,60 @@
+"""Put an existing ONNX network between wtk's input scaling and its decoder."""
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from toolkit.export.passes.graphs import append, constant, tidy
+
+
+def splice(frame: ir.Model, network: ir.Model, stand_ins: Sequence[str], batch: int) -> ir.Model:
+    """In `frame`, the network's outputs are the inputs `stand_ins`, and its input is the last output."""
+    from onnxscript.version_converter import convert_version
+
+    passes.InlinePass()(network)
+    passes.RemoveInitializersFromInputsPass()(network)
+    opset = max(frame.opset_imports[""], network.opset_imports[""])
+    for model in (frame, network):
+        if model.opset_imports[""] < opset:
+            convert_version(model, opset, fallback=True)
+    passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(network)
+    (source,) = network.graph.inputs
+    if source.shape and isinstance(source.shape[0], int):
+        _thaw(network.graph, batch)
+
+    graph, inner = frame.graph, network.graph
+    results, nodes, weights = list(inner.outputs), list(inner), list(inner.initializers.values())
+    inner.outputs.clear()
+    inner.initializers.clear()
+    inner.remove(nodes)
+    for value in (*weights, *(value for node in nodes for value in node.outputs)):
+        value.name = f"network/{value.name}"
+        if value.const_value is None:
+            value.shape = None  # it may spell out the batch size
+        else:
+            value.const_value.name = value.name
+            graph.register_initializer(value)
+    graph.extend(nodes)
+    source.replace_all_uses_with(graph.outputs.pop())
+    for value in [value for value in graph.inputs if value.name in stand_ins]:
+        value.replace_all_uses_with(results[stand_ins.index(str(value.name))])
+        graph.inputs.remove(value)
+    frame.opset_imports.update(network.opset_imports)
+    frame.ir_version = max(frame.ir_version, network.ir_version)
+    tidy(frame)
+    return frame
+
+
+def _thaw(graph: ir.Graph, batch: int) -> None:
+    """Free the batch size where a static export spelt it out. The proof decides whether that was enough."""
+    for node in list(graph):
+        target = node.inputs[-1] if node.op_type in ("Reshape", "Resize") else None
+        if target is None or target.const_value is None or target.const_value.dtype != ir.DataType.INT64:
+            continue
+        sides, stem = target.const_value.numpy(), str(node.name)
+        if not sides.size or sides[0] != batch:
+            continue
+        size = append(graph, "Shape", graph.inputs[0], end=1)
+        rest = constant(graph, sides[1:], stem)
+        node.replace_input_with(len(node.inputs) - 1, append(graph, "Concat", size, rest, axis=0))

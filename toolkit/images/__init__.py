@@ -1,0 +1,1 @@
+"""Finding images, decoding them, and fitting them to a canvas."""

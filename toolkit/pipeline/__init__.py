@@ -1,0 +1,1 @@
+"""`wtk pipeline`: find the best number of decoding threads and batch size."""

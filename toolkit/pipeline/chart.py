@@ -1,0 +1,52 @@
+"""A sweep's heat map."""
+
+from typing import Any
+
+import numpy as np
+from markupsafe import Markup
+from matplotlib.colors import LinearSegmentedColormap
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
+
+from toolkit.pipeline.findings import bound_by
+from toolkit.pipeline.schema import Sweep
+from toolkit.records.formatting import number
+from toolkit.report.plotting import INK, as_svg, framed
+
+_SHADES = LinearSegmentedColormap.from_list("rate", ["#f4f6f9", "#9fd6c0", "#00623f"])
+
+
+def heat_map(sweep: Sweep, width: int) -> Markup:
+    return as_svg(_heat_map, sweep, width)
+
+
+def _heat_map(sweep: Sweep, width: int) -> Figure:
+    figure, axes = framed(width, 42 * len(sweep.workers), 34, 34, 6)
+    cells = [[sweep.cell(workers, batch) for batch in sweep.batches] for workers in sweep.workers]
+    rates = np.array([[cell.rate if cell else np.nan for cell in row] for row in cells])
+    best, room = np.nanmax(rates), (width - 42) / len(sweep.batches)
+    axes.pcolormesh(rates, cmap=_SHADES, vmin=0, vmax=best, edgecolors="white", linewidth=1.5)
+    chosen = sweep.recommended and sweep.cell(sweep.recommended.workers, sweep.recommended.batch)
+    for row, column in np.argwhere(~np.isnan(rates)).tolist():
+        cell = cells[row][column]
+        assert cell
+        bound = bound_by(cell).removeprefix("the ")
+        style: dict[str, Any] = {
+            "ha": "center",
+            "va": "center",
+            "color": "white" if cell.rate > 0.72 * best else INK,
+        }
+        if room >= 24:
+            axes.text(column + 0.5, row + 0.38, number(cell.rate), size=min(11, room / 4), **style)
+        label = bound if room >= 38 else bound[0].upper()
+        axes.text(column + 0.5, row + 0.72, label, size=min(8, room / 5.4) if room >= 38 else 7, **style)
+        if cell is chosen:
+            outline = Rectangle((column, row), 1, 1, fill=False, color="#e69f00", linewidth=3, clip_on=False)
+            axes.add_patch(outline)
+    axes.set_xticks(np.arange(len(sweep.batches)) + 0.5, map(str, sweep.batches))
+    axes.set_yticks(np.arange(len(sweep.workers)) + 0.5, map(str, sweep.workers))
+    axes.set(xlabel="batch size", ylabel="workers", ylim=(len(sweep.workers), 0))
+    axes.xaxis.set_label_position("top")
+    axes.tick_params(length=0, labeltop=True, labelbottom=False)
+    axes.spines[:].set_visible(False)
+    return figure

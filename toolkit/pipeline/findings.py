@@ -1,0 +1,121 @@
+"""A sweep's recommendation and findings, from its passes alone."""
+
+import math
+from collections.abc import Iterator
+
+from toolkit.pipeline.schema import Cell, Setting, Sweep
+from toolkit.records.formatting import counted, number, times
+from toolkit.records.schema import Finding
+
+WITHIN = 0.05
+STARVED = 0.15  # waiting for this share of the time is being bound by decoding
+CONTENDED = 0.7  # of what the slower half does alone
+
+
+def assess(sweep: Sweep) -> Sweep:
+    cells = tuple(_rated(cell, sweep) for cell in sweep.cells)
+    sweep = sweep.model_copy(update={"cells": cells, "passed": not sweep.failure})
+    opening = (
+        f"The worker failed: {sweep.failure} " if sweep.failure else "Stopped early. " * (not sweep.complete)
+    )
+    if not cells:
+        return sweep.model_copy(update={"summary": f"{opening}No setting was measured."})
+    best = max(cells, key=lambda cell: cell.rate)
+    # Fewest workers first: cores are dearer than a larger batch.
+    chosen = min(
+        (cell for cell in cells if cell.rate >= (1 - WITHIN) * best.rate),
+        key=lambda cell: (cell.workers, cell.batch),
+    )
+    rank = f"within {WITHIN:.0%} of the best ({number(best.rate)} with {_named(best)})"
+    summary = (
+        f"{opening}Use {_named(chosen)}: {number(chosen.rate)} images/s, bound by {bound_by(chosen)}. "
+        f"It is the {'best setting' if chosen is best else f'smallest setting {rank}'}."
+    )
+    return sweep.model_copy(
+        update={
+            "best": Setting(workers=best.workers, batch=best.batch),
+            "recommended": Setting(workers=chosen.workers, batch=chosen.batch),
+            "summary": summary,
+            "findings": (*_starved(sweep, best), *_contention(sweep, best), *_unreadable(sweep)),
+        }
+    )
+
+
+def _rated(cell: Cell, sweep: Sweep) -> Cell:
+    waiting = sum(each.waited_s for each in cell.passes) / sum(each.seconds for each in cell.passes)
+    # Waiting for the GIL behind busy decoders is not counted as waiting, so the halves alone decide too.
+    slower = sweep.decoding_alone.get(cell.workers, math.inf) < sweep.inference_alone.get(cell.batch, 0)
+    bound = "decoding" if waiting >= STARVED or slower else "gpu" if sweep.row.device == "cuda" else "model"
+    return cell.model_copy(
+        update={"images_per_s": round(cell.rate, 3), "waiting": round(waiting, 3), "bound": bound}
+    )
+
+
+def bound_by(cell: Cell) -> str:
+    return {"gpu": "the GPU", "model": "the model"}.get(cell.bound or "", "decoding")
+
+
+def _named(cell: Cell) -> str:
+    return f"{counted(cell.workers, 'worker')} at batch {cell.batch}"
+
+
+def _starved(sweep: Sweep, best: Cell) -> Iterator[Finding]:
+    runner = "GPU" if sweep.row.device == "cuda" else "model"
+    fewest = min((cell for cell in sweep.cells if cell.batch == best.batch), key=lambda cell: cell.workers)
+    if fewest.bound == "decoding" and best.rate > 1.2 * fewest.rate:
+        yield Finding(
+            kind="starved",
+            title=f"With {counted(fewest.workers, 'worker')} the {runner} starves",
+            rows=(sweep.row,),
+            evidence=[
+                f"At batch {best.batch} it waits {fewest.waiting:.0%} of the time, and gives "
+                f"{number(fewest.rate)} images/s; {best.workers} workers give {number(best.rate)}, "
+                f"{times(best.rate / fewest.rate)} times as many."
+            ],
+            remedy="Decode on several threads, as Detector.stream and wtk detect do.",
+        )
+    if best.bound == "decoding":
+        alone, cores = sweep.inference_alone.get(best.batch), sweep.environment.cores
+        evidence = [f"With {_named(best)} it waits {best.waiting:.0%} of the time or more."]
+        evidence += [
+            f"On decoded images it does {number(alone)} a second, against {number(best.rate)}."
+        ] * bool(alone)
+        if best.workers == max(sweep.workers) < cores:
+            remedy = f"Try more workers: this machine has {cores} cores."
+        else:
+            remedy = "Run several processes on more cores, or pass frames that are decoded already."
+        yield Finding(
+            kind="starved",
+            title=f"Even the best setting leaves the {runner} waiting for images",
+            rows=(sweep.row,),
+            evidence=evidence,
+            remedy=f"{remedy} Smaller files decode faster: these have {sweep.megapixels:.2g} megapixels.",
+        )
+
+
+def _contention(sweep: Sweep, best: Cell) -> Iterator[Finding]:
+    decoding, inference = sweep.decoding_alone.get(best.workers), sweep.inference_alone.get(best.batch)
+    if decoding and inference and best.rate < CONTENDED * min(decoding, inference):
+        crowded = sweep.row.device == "cpu" or best.workers >= sweep.environment.cores
+        yield Finding(
+            kind="contention",
+            title="Decoding and inference slow each other down",
+            rows=(sweep.row,),
+            evidence=[
+                f"With {_named(best)}, decoding alone does {number(decoding)} images/s and inference alone "
+                f"{number(inference)}; together they do {number(best.rate)}."
+            ],
+            cause=f"Likely they compete for {'the cores' if crowded else 'the GIL'}.",
+            remedy="Use a machine with more cores." if crowded else "Split the images between processes.",
+        )
+
+
+def _unreadable(sweep: Sweep) -> Iterator[Finding]:
+    if sweep.unreadable:
+        yield Finding(
+            kind="unreadable",
+            title=f"{counted(len(sweep.unreadable), 'image')} could not be read, and took no part",
+            rows=(),
+            evidence=sweep.unreadable[:5],
+            remedy="Mend those files. Detector.stream reports each, and goes on.",
+        )

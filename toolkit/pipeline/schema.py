@@ -1,0 +1,52 @@
+"""The records in pipeline.json."""
+
+from statistics import median
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from toolkit.package.manifest import Record
+from toolkit.records.schema import RowStudy
+
+
+class Pass(Record):
+    images: PositiveInt
+    seconds: PositiveFloat
+    waited_s: NonNegativeFloat  # of those, inference stood still for want of decoded images
+
+    @property
+    def images_per_s(self) -> float:
+        return self.images / self.seconds
+
+
+class Setting(Record):
+    workers: PositiveInt
+    batch: PositiveInt
+
+
+class Cell(Setting):
+    passes: Annotated[tuple[Pass, ...], Field(min_length=1)]
+    images_per_s: float = 0  # the median pass's
+    waiting: float = 0  # the share of the time
+    bound: Literal["decoding", "gpu", "model"] | None = None  # model: inference, where that is on the CPU
+
+    @property
+    def rate(self) -> float:
+        return median(each.images_per_s for each in self.passes)
+
+
+class Sweep(RowStudy):
+    kind: Literal["pipeline"] = "pipeline"
+    workers: tuple[PositiveInt, ...]
+    batches: tuple[PositiveInt, ...]
+    images: int  # how many files went round
+    megapixels: float  # their median
+    unreadable: tuple[str, ...] = ()
+    decoding_alone: dict[int, PositiveFloat] = Field(default_factory=dict)  # images/s by workers
+    inference_alone: dict[int, PositiveFloat] = Field(default_factory=dict)  # images/s by batch
+    cells: tuple[Cell, ...] = ()
+    best: Setting | None = None
+    recommended: Setting | None = None  # the smallest within 5% of the best
+
+    def cell(self, workers: int, batch: int) -> Cell | None:
+        return next((each for each in self.cells if (each.workers, each.batch) == (workers, batch)), None)

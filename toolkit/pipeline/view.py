@@ -1,0 +1,61 @@
+"""A sweep's grid, as a table."""
+
+from toolkit.pipeline.findings import STARVED
+from toolkit.pipeline.schema import Sweep
+from toolkit.records import formatting
+from toolkit.records.formatting import NONE, counted, number
+from toolkit.report.document import Chart, Sheet
+from toolkit.report.tables import Table
+
+_COLUMNS = 7  # batch sizes in a table that fits a terminal
+
+
+def sheet(sweep: Sweep) -> Sheet:
+    def charts() -> list[Chart]:
+        from toolkit.pipeline.chart import heat_map
+
+        note = (
+            "Images/s from files to results, and what bounds each setting. The outlined one is recommended."
+        )
+        return [Chart("Workers against batch size", note, heat_map)] if sweep.cells else []
+
+    title = f"Pipeline of {formatting.heading(sweep)}, {sweep.row.backend} {sweep.row.precision}"
+    grids = [_grid(sweep, start) for start in range(0, len(sweep.batches), _COLUMNS)] if sweep.cells else []
+    remarks = list(sweep.notes)
+    if chosen := sweep.recommended:
+        remarks.append(f"In Python: detector.stream(paths, workers={chosen.workers}, batch={chosen.batch})")
+        cell = sweep.cell(chosen.workers, chosen.batch)
+        passes = [each.images_per_s for each in cell.passes] if cell else []
+        if len(passes) > 1:
+            remarks.append(
+                f"Its {len(passes)} passes gave {number(min(passes))} to {number(max(passes))} images/s."
+            )
+    return Sheet(sweep, title, grids, charts, remarks)
+
+
+def _grid(sweep: Sweep, start: int) -> Table:
+    batches = sweep.batches[start : start + _COLUMNS]
+
+    def text(workers: int, batch: int) -> str:
+        cell, chosen = sweep.cell(workers, batch), sweep.recommended
+        mark = "*" if chosen and (chosen.workers, chosen.batch) == (workers, batch) else ""
+        return f"{mark}{number(cell.rate)} {(cell.bound or ' ')[0].upper()}" if cell else NONE
+
+    rows = [
+        [
+            str(workers),
+            *(text(workers, batch) for batch in batches),
+            number(sweep.decoding_alone.get(workers)),
+        ]
+        for workers in sweep.workers
+    ]
+    rows.append(["Inference alone", *(number(sweep.inference_alone.get(batch)) for batch in batches), ""])
+    other = (
+        "G: by the GPU, with the copies and calls around it"
+        if sweep.row.device == "cuda"
+        else "M: by the model"
+    )
+    note = f"D: bound by decoding, the slower half alone or waited for {STARVED:.0%} of the time. {other}. "
+    note += f"* is recommended. On {counted(sweep.images, 'file')}, from the page cache."
+    headers = ["Workers", *(f"Batch {batch}" for batch in batches), "Decoding alone"]
+    return Table("Images/s from files to results", headers, rows, note * (batches[-1] == sweep.batches[-1]))

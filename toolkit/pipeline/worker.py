@@ -1,0 +1,81 @@
+"""What runs inside a sweep's process: `Detector.stream` at each setting, and each half of it alone."""
+
+import functools
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from itertools import cycle, islice, product
+from typing import Any
+
+from toolkit.accuracy.matching import THRESHOLD
+from toolkit.compare.worker import RowJob, open_tuned
+from toolkit.measure import sampling
+from toolkit.package.folder import open_package
+from toolkit.runtime.detector import prepare_input
+from toolkit.runtime.streaming import Prepared, Results, Started
+from toolkit.system.progress import Progress
+from toolkit.system.threads import THREAD_NAME
+
+_PASSES, _PASS_S = {False: 3, True: 1}, {False: 1.0, True: 0.3}  # by --quick
+
+
+class SweepJob(RowJob):
+    images: tuple[str, ...]
+    workers: tuple[int, ...]
+    quick: bool
+
+
+def sweep_row(request: dict[str, Any], progress: Progress) -> Iterator[dict[str, Any]]:
+    job = SweepJob.model_validate(request)
+    detector, _ = open_tuned(job, progress)
+    prepare = functools.partial(prepare_input, manifest=open_package(job.folder).manifest)
+    pass_s, largest = _PASS_S[job.quick], job.batches[-1]
+    yield {"notes": detector.notes}
+
+    pool = [prepare(image)[0] for image in islice(cycle(job.images), largest)]
+    budget = sampling.Budget(least=3, enough=3, most=10_000, settle_s=pass_s / 2, limit_s=pass_s)
+    for batch in job.batches:
+        alive = functools.partial(progress, f"timing inference alone at batch {batch}")
+        alive()
+        samples = sampling.sample(lambda size: detector(pool[:size], THRESHOLD), [batch], budget, alive)
+        yield {"inference_alone": (batch, 1000 * batch * len(samples) / sum(samples))}
+    for workers in job.workers:
+        alive = functools.partial(progress, f"timing decoding alone on {workers}")
+        timed = _time(
+            Results(cycle(job.images), prepare, _no_inference, workers, largest), largest, pass_s, alive
+        )
+        yield {"decoding_alone": (workers, timed["images"] / timed["seconds"])}
+
+    # The whole grid, then again: a slow spell of the machine then costs a cell one pass, not all.
+    turns = list(product(range(_PASSES[job.quick]), job.workers, job.batches))
+    for done, (_turn, workers, batch) in enumerate(turns):
+        alive = functools.partial(progress, f"timing workers {workers}, batch {batch}", done / len(turns))
+        results = detector.stream(cycle(job.images), THRESHOLD, workers=workers, batch=batch)
+        yield {"workers": workers, "batch": batch, "pass": _time(results, batch, pass_s, alive)}
+
+
+def _no_inference(prepared: Sequence[Prepared]) -> Started:
+    return Started(lambda: list(prepared))
+
+
+def _time(results: Results, batch: int, pass_s: float, alive: Callable[[], None]) -> dict[str, float]:
+    """Whole batches, from the end of the first: filling the pipeline is not its pace."""
+    with closing(results):
+        alive()
+        list(islice(results, batch))
+        started, waited, images = time.perf_counter(), results.waited_s, 0
+        while (seconds := time.perf_counter() - started) < pass_s or images < 3 * batch:
+            images += len(list(islice(results, batch)))
+            if seconds > 2 * pass_s:
+                alive()
+        timed = {
+            "images": images,
+            "seconds": round(seconds, 6),
+            "waited_s": round(results.waited_s - waited, 6),
+        }
+    # Decoders finish the image that they hold, which must not slow the next pass.
+    for thread in threading.enumerate():
+        if thread.name.startswith(THREAD_NAME):
+            thread.join()
+    return timed

@@ -1,0 +1,1 @@
+"""report.json: its schema, its reader, and the statistics in it."""

@@ -1,0 +1,66 @@
+"""Figures and names as every view of a report writes them."""
+
+from collections.abc import Iterable
+
+from toolkit.package.manifest import Cold
+from toolkit.records.schema import Report, Row, RowKey, RowStudy
+
+NONE = "-"
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return NONE
+    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:,.0f}" if ratio >= 10 else f"{ratio:.1f}"
+
+
+def dollars(amount: float | None) -> str:
+    return NONE if amount is None else f"${amount:,.2f}" if amount >= 1 else f"${amount:#.3g}"
+
+
+def clock(seconds: float) -> str:
+    """A time into a run, as 1:30 or 2:01:30."""
+    minutes, second = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{second:02}" if minutes >= 60 else f"{minutes}:{second:02}"
+
+
+def counted(count: int, noun: str, ending: str = "s") -> str:
+    return f"{count:,} {noun}{ending * (count != 1)}"
+
+
+def names(rows: Iterable[RowKey]) -> str:
+    return ", ".join(row.name for row in rows)
+
+
+def outcome(row: Row) -> str:
+    return f"{row.rotation.mean_ms:,.2f} ms a call" if row.rotation else row.status
+
+
+def subject(report: Report | RowStudy) -> str:
+    canvas = report.model.canvas
+    return report.model.name + (f" at {canvas.height}x{canvas.width}" if canvas else "")
+
+
+def device(report: Report | RowStudy) -> str:
+    machine = report.environment
+    if machine.gpu and (report.settings if isinstance(report, Report) else report.row).device == "cuda":
+        return machine.gpu.name
+    return f"the CPU ({machine.cpu}, {machine.cores} cores)"
+
+
+def heading(report: Report | RowStudy) -> str:
+    return f"{subject(report)} on {device(report)}"
+
+
+def phases(cold: Cold) -> dict[str, float]:
+    return {
+        "imports": cold.python_s + cold.imports_s,
+        "CUDA": cold.cuda_s,
+        "load": cold.load_s,
+        "prepare": cold.prepare_s,
+        "first result": cold.first_result_s,
+    }

@@ -1,0 +1,270 @@
+"""The records in report.json."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, StringConstraints
+
+from toolkit.package.folder import REPORT_FORMAT
+from toolkit.package.manifest import Canvas, Cold, Gpu, Head, Mode, Precision, Record
+
+FORMAT = REPORT_FORMAT
+
+Interval = tuple[float, float]  # 95% confidence
+Budget = Literal["p99", "cold-start", "max-memory", "min-matched", "max-map-drop"]
+CompareFinding = Literal["stall", "switching", "fp16", "cpu-nodes", "cold-start", "copies", "neighbours"]
+SoakFinding = Literal["drop", "drift", "leak", "freeze", "idle"]
+PipelineFinding = Literal["starved", "contention", "unreadable"]
+DoctorFinding = Literal[
+    "failed", "kernels", "cuda-cache", "wheels", "cuda-versions", "tensorrt-support", "driver"
+]
+
+
+class RowKey(Record):
+    backend: Literal["torch", "ort", "trt"]
+    precision: Precision
+    mode: Mode
+    device: Literal["cuda", "cpu"]
+
+    @property
+    def name(self) -> str:
+        return f"{self.backend} {self.precision} {self.mode}"
+
+    @property
+    def key(self) -> "RowKey":
+        return RowKey(backend=self.backend, precision=self.precision, mode=self.mode, device=self.device)
+
+
+class BatchTimes(Record):
+    batch: int
+    first_calls_ms: tuple[float, ...]
+    samples_ms: tuple[float, ...]
+    p50_ms: float
+    p50_interval_ms: Interval
+    p99_ms: float
+    p99_interval_ms: Interval | None  # None: too few samples for p99_ms to mean much
+    images_per_s: float
+    device_samples_ms: tuple[float, ...] = ()
+    device_p50_ms: float | None = None
+
+
+class Rotation(Record):
+    """The sizes called in turn, over and over."""
+
+    samples_ms: tuple[float, ...]
+    mean_ms: float
+    mean_interval_ms: Interval
+    images_per_s: float
+
+
+class Replay(Record):
+    """The traffic's calls, from a fresh process. Fewer than were planned if they took too long."""
+
+    samples_ms: tuple[float, ...]
+    mean_ms: float
+    p99_ms: float
+    p99_interval_ms: Interval | None
+    images_per_s: float
+
+
+class Accuracy(Record):
+    matched: float | None  # None: not verified
+    paired: int = 0
+    missed: int = 0
+    extra: int = 0
+    map: float | None = None  # 0..100
+    map_drop: float | None = None  # below the reference's
+
+
+class Memory(Record):
+    peak_mb: int
+    scope: Literal["process", "device"]  # device: the rise in the whole GPU's use
+
+
+class Neighbours(Record):
+    """Other processes that held the GPU just before or after a row."""
+
+    count: int
+    memory_mb: int
+
+
+class Row(RowKey):
+    status: Literal["ok", "skipped", "failed"]
+    reason: str | None = None
+    runs: str | None = None  # what was called, in words
+    notes: tuple[str, ...] = ()
+    cold: Cold | None = None  # a restart
+    first_start: Cold | None = None  # with empty caches
+    accuracy: Accuracy | None = None
+    gpu_memory: Memory | None = None
+    batches: tuple[BatchTimes, ...] = ()
+    rotation: Rotation | None = None
+    replay: Replay | None = None
+    cpu_operators: dict[str, int] = Field(default_factory=dict)  # nodes that a GPU row left on the CPU
+    neighbours: Neighbours | None = None
+    machine: str | None = None  # in a fleet's report, the GPU type that it ran on
+    dollars_per_million: float | None = None  # images, at its best size for the budgets
+
+
+class Environment(Record):
+    python: str
+    system: str
+    cpu: str
+    cores: int
+    gpu: Gpu | None
+    driver: str | None
+    versions: dict[str, str]
+    gpu_type: str | None = None  # as Ray names it
+    dollars_per_hour: float | None = None
+
+
+class Model(Record):
+    name: str
+    head: Head
+    canvas: Canvas | None
+    onnx_sha256: dict[Precision, str]
+
+
+class Budgets(Record):
+    """Those for accuracy are `Settings.floors` and `Settings.max_map_drop`."""
+
+    p99_ms: float | None = None
+    cold_start_s: float | None = None
+    memory_mb: float | None = None
+
+
+class Replayed(Record):
+    name: str
+    calls: int  # in the whole traffic
+    sizes: tuple[int, ...]  # of the calls that every row replays, in order
+
+
+class Settings(Record):
+    batches: tuple[int, ...]
+    device: Literal["cuda", "cpu"]
+    threshold: float
+    quick: bool
+    floors: dict[Precision, float]
+    max_map_drop: float
+    budgets: Budgets = Budgets()
+    traffic: Replayed | None = None
+    eligible: tuple[int, ...] = Field(default=(), exclude=True)  # sizes for the verdict, if not all
+
+
+class Inputs(Record):
+    count: int
+    sha256: str
+    reference: str  # what the rows' results were matched against, in words
+    annotated: int = 0  # how many of the images the annotations cover
+    reference_map: float | None = None
+
+
+class Loser(Record):
+    row: RowKey
+    broke: tuple[Budget, ...]
+    reason: str
+
+
+class Verdict(Record):
+    fastest: RowKey | None = None  # of the correct rows, with the sizes in rotation, whatever the budgets
+    ties: tuple[RowKey, ...] = ()  # with the fastest
+    ranking: tuple[RowKey, ...] = ()  # the correct rows that `toolkit.load` can give, best first
+    recommended: RowKey | None = None  # the first of those, if it is inside the budgets
+    batch: int | None = None  # its size with the best throughput inside them
+    max_batch: int | None = None  # the largest size that was prepared, where the budgets depend on it
+    equals: tuple[RowKey, ...] = ()  # rows that tie with the recommended one
+    nearest_miss: RowKey | None = None
+    reason: str = ""
+    caveats: tuple[str, ...] = ()
+    losers: tuple[Loser, ...] = ()
+
+
+class Finding(Record):
+    kind: CompareFinding | SoakFinding | PipelineFinding | DoctorFinding
+    title: str
+    rows: tuple[RowKey, ...]
+    evidence: tuple[str, ...]  # measured
+    cause: str = ""  # not measured, and worded so
+    remedy: str
+
+
+class Box(Record):
+    corners: tuple[float, float, float, float]  # in the picture's pixels
+    score: float
+    label: str
+    paired: bool
+
+
+class Picture(Record):
+    """An image on which a row is furthest from the reference."""
+
+    name: str
+    row: RowKey
+    width: int
+    height: int
+    jpeg: Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9+/=]*$")]  # base64
+    reference: tuple[Box, ...]
+    found: tuple[Box, ...]
+
+
+class Machine(Record):
+    """One GPU type's part of a fleet's report, apart from its rows."""
+
+    name: str
+    complete: bool = True
+    failure: str | None = None  # why it has no rows
+    environment: Environment | None = None
+    inputs: Inputs | None = None
+    verdict: Verdict = Verdict()
+    findings: tuple[Finding, ...] = ()
+    pictures: tuple[Picture, ...] = ()
+
+
+class Study(Record):
+    """What the files of `wtk soak`, `wtk pipeline` and `wtk doctor` share."""
+
+    format: int = FORMAT
+    tool: Literal["wtk"] = "wtk"
+    kind: str  # the command's name
+    created: str
+    complete: bool = False
+    environment: Environment
+    command: str | None = None
+    summary: str = ""
+    passed: bool = True
+    findings: tuple[Finding, ...] = ()
+
+
+class RowStudy(Study):
+    """A study of one row of a package."""
+
+    model: Model
+    row: RowKey
+    notes: tuple[str, ...] = ()
+    failure: str | None = None  # what ended it early, other than Ctrl-C
+
+
+class Report(Record):
+    format: int = FORMAT
+    tool: Literal["wtk"] = "wtk"
+    created: str
+    complete: bool
+    environment: Environment
+    model: Model
+    settings: Settings
+    inputs: Inputs
+    verdict: Verdict
+    rows: tuple[Row, ...]
+    findings: tuple[Finding, ...] = ()
+    pictures: tuple[Picture, ...] = ()
+    command: str | None = None
+    machines: tuple[Machine, ...] = ()  # a fleet's; the environment and the verdict are then the best one's
+    purchase: str | None = None  # which of them to buy, in a sentence
+
+    @property
+    def measured(self) -> list[Row]:
+        return [row for row in self.rows if row.status == "ok"]
+
+    @property
+    def recommended(self) -> RowKey | None:
+        """This run's own choice. An interrupted run's verdict only carries an earlier one."""
+        return self.verdict.recommended if self.complete else None

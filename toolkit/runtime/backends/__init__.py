@@ -1,0 +1,1 @@
+"""TensorRT, ONNX Runtime and PyTorch behind one interface."""

@@ -1,0 +1,60 @@
+"""ONNX Runtime sessions that never fall back to the CPU behind the user's back."""
+
+import contextlib
+import io
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import onnxruntime as ort
+
+from toolkit.errors import Unavailable
+from toolkit.runtime.gpu.cuda import preload
+
+CUDA = "CUDAExecutionProvider"
+
+
+def _options() -> Any:
+    options = ort.SessionOptions()
+    options.log_severity_level = 4  # errors arrive as exceptions
+    return options
+
+
+def cpu_session(model: Path, optimise: bool = True) -> Any:
+    options = _options()
+    if not optimise:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return ort.InferenceSession(
+        str(model), options, providers=["CPUExecutionProvider"], enable_fallback=False
+    )
+
+
+def load_cuda_libraries() -> None:
+    if CUDA not in ort.get_available_providers():
+        raise Unavailable(
+            "This ONNX Runtime has no CUDA provider. The two wheels overwrite each other, so run: "
+            "pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu"
+        )
+    # preload_dlls alone looks only beside its own package.
+    preload("cudart", "cublasLt", "cublas", "nvrtc", "curand", "cudnn")
+    with contextlib.redirect_stdout(io.StringIO()):
+        ort.preload_dlls()
+
+
+def cuda_session(model: Path, **provider_options: str) -> Any:
+    options = _options()
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    providers = [(CUDA, provider_options)]
+    session = ort.InferenceSession(str(model), options, providers=providers, enable_fallback=False)
+    if CUDA not in session.get_providers():
+        raise Unavailable(
+            "ONNX Runtime could not start its CUDA provider and would run on the CPU. "
+            "Install the libraries that it needs: pip install 'onnxruntime-gpu[cuda,cudnn]'"
+        )
+    return session
+
+
+def cpu_operators(session: Any) -> Counter[str]:
+    """How many nodes of each operator a CUDA session left on the CPU."""
+    parts = session.get_provider_graph_assignment_info()
+    return Counter(node.op_type for part in parts if part.ep_name != CUDA for node in part.get_nodes())

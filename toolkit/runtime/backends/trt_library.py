@@ -1,0 +1,123 @@
+"""Everything that differs between TensorRT 10.12+, TensorRT 11 and TensorRT-RTX."""
+
+import functools
+import importlib
+import importlib.util
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from toolkit.errors import Unavailable, summarise
+from toolkit.package.manifest import Library
+
+_MODULES: dict[Library, str] = {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt_rtx"}
+_OLDEST = {"tensorrt": (10, 12), "tensorrt-rtx": (1, 4)}
+NOT_INSTALLED = (
+    "TensorRT is not installed. Install one: pip install tensorrt, or pip install 'tensorrt-rtx<1.7'"
+)
+
+
+@dataclass(frozen=True)
+class TensorRT:
+    name: Library
+    version: str
+    module: Any
+    logger: Any
+    errors: list[str]  # TensorRT explains a failure only to its logger
+
+    @property
+    def compiles_at_load(self) -> bool:
+        """RTX builds without a GPU and compiles kernels at load; the others time kernels at build."""
+        return self.name == "tensorrt-rtx"
+
+    @property
+    def cache_kind(self) -> str:
+        return "kernels" if self.compiles_at_load else "timing"
+
+    def explain(self) -> str:
+        """What TensorRT has logged since the last call."""
+        lines, self.errors[:] = list(dict.fromkeys(self.errors)), []
+        return "; ".join(line.strip() for line in lines[:3])[:600] or "it gave no reason"
+
+    def polygraphy(self) -> Any:
+        """`polygraphy.backend.trt`, driving this library."""
+        os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = "1" if self.compiles_at_load else "0"
+        return importlib.import_module("polygraphy.backend.trt")
+
+    def builder_config(self, profiles: Sequence[Any], on_gpu: bool, cache: Path | None, monitor: Any) -> Any:
+        """Polygraphy's loader of a builder config. Precision comes from the graph, never from a flag."""
+        polygraphy = self.polygraphy()
+        common = {"profiles": profiles, "progress_monitor": monitor}
+        if self.compiles_at_load:
+            rtx = importlib.import_module("polygraphy.backend.tensorrt_rtx")
+            return rtx.CreateConfigRTX(use_gpu=on_gpu, **common)
+        # TF32 is TensorRT's own default, which Polygraphy turns off.
+        return polygraphy.CreateConfig(tf32=True, load_timing_cache=str(cache) if cache else None, **common)
+
+
+class Contexts:
+    """Makes execution contexts that bring no memory of their own, and holds RTX's kernel cache."""
+
+    def __init__(self, library: TensorRT, engine: Any) -> None:
+        trt = library.module
+        self._engine, self._cache = engine, None
+        self._argument = trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        if library.compiles_at_load:
+            config = engine.create_runtime_config()
+            config.set_execution_context_allocation_strategy(self._argument)
+            # LAZY would run slow kernels first, and a CUDA graph would keep them for good.
+            eager = trt.DynamicShapesKernelSpecializationStrategy.EAGER
+            config.dynamic_shapes_kernel_specialization_strategy = eager
+            self._cache = config.create_runtime_cache()
+            config.set_runtime_cache(self._cache)
+            self._argument = config
+
+    def create(self) -> Any:
+        return self._engine.create_execution_context(self._argument)
+
+    def load_kernels(self, content: bytes) -> bool:
+        return self._cache is not None and bool(self._cache.deserialize(content))
+
+    def save_kernels(self) -> bytes | None:
+        content = None if self._cache is None else self._cache.serialize()
+        return None if content is None else bytes(content)
+
+
+def installed() -> list[Library]:
+    return [name for name, module in _MODULES.items() if importlib.util.find_spec(module)]
+
+
+def choose(prefer: Library | None = None, has_gpu: bool = True) -> Library:
+    """The library to use: `prefer` if it is installed, else `tensorrt` where it can work."""
+    present = installed()
+    if not present:
+        raise Unavailable(NOT_INSTALLED)
+    if not has_gpu:
+        if "tensorrt-rtx" not in present:
+            raise Unavailable(
+                "tensorrt builds engines only on a GPU, and there is none. "
+                "Build on the GPU host, or pip install 'tensorrt-rtx<1.7', which needs none."
+            )
+        return "tensorrt-rtx"
+    return prefer if prefer in present else present[0]
+
+
+@functools.cache
+def import_library(name: Library) -> TensorRT:
+    try:
+        trt = importlib.import_module(_MODULES[name])
+    except (ImportError, OSError) as error:
+        raise Unavailable(f"{name} does not import ({summarise(error)}). Install it again.") from error
+    if tuple(map(int, trt.__version__.split(".")[:2])) < _OLDEST[name]:
+        oldest = ".".join(map(str, _OLDEST[name]))
+        raise Unavailable(f"{name} {trt.__version__} is too old. Install {oldest} or later.")
+    errors: list[str] = []
+
+    class Logger(trt.ILogger):  # type: ignore[name-defined]
+        def log(self, severity: Any, message: str) -> None:
+            if int(severity) <= int(trt.ILogger.ERROR) and len(errors) < 100:
+                errors.append(message)
+
+    return TensorRT(name, trt.__version__, trt, Logger(), errors)

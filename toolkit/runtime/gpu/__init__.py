@@ -1,0 +1,1 @@
+"""CUDA driver calls, buffers, uploads and kernels."""

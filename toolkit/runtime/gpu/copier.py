@@ -1,0 +1,58 @@
+"""Copying a batch to pinned memory on threads that run C. Installing wtk compiles copier.c, if it can."""
+
+import ctypes
+import functools
+import struct
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from toolkit.runtime.gpu import cuda
+from toolkit.system.threads import daemons, join_briefly
+
+SOURCE = Path(__file__).with_name("copier.c")
+THREAD_NAME = "wtk-copy"
+
+Piece = tuple[int, np.ndarray]  # bytes, and their offset in the batch
+
+
+def library_path() -> Path:
+    """Named for its source, as in hatch_build.py, so that a checkout never runs a stale build."""
+    return SOURCE.with_name(f"copier-{zlib.crc32(SOURCE.read_bytes()):08x}.so")
+
+
+@functools.cache
+def library() -> ctypes.CDLL | None:
+    try:
+        loaded = ctypes.CDLL(str(library_path()))
+    except OSError:
+        return None
+    pointer = ctypes.c_void_p
+    loaded.crew_bytes.restype = ctypes.c_size_t
+    loaded.crew_send.argtypes = pointer, pointer, ctypes.c_size_t, pointer, pointer, ctypes.c_uint64, pointer
+    return loaded
+
+
+class NativeCopier:
+    least_bytes = 1 << 20  # under this, the caller has finished before a helper wakes
+
+    def __init__(self, loaded: ctypes.CDLL, staged: np.ndarray, helpers: int) -> None:
+        self._library, self._pinned = loaded, staged.ctypes.data
+        self._upload = cuda.entry_point("cuMemcpyHtoDAsync_v2")
+        # The helpers' arguments keep it alive for as long as they run.
+        self._crew = (ctypes.c_uint64 * (loaded.crew_bytes() // 8))()
+        self._helpers = daemons(helpers, THREAD_NAME, loaded.crew_help, self._crew)
+
+    def copy(self, parts: Sequence[Piece], address: int, handle: int) -> None:
+        table = b"".join(
+            [struct.pack("qPq", offset, part.ctypes.data, part.nbytes) for offset, part in parts]
+        )
+        send = self._library.crew_send
+        status = send(self._crew, table, len(parts), self._pinned, self._upload, address, handle)
+        cuda.check("cuMemcpyHtoDAsync", status)
+
+    def close(self) -> None:
+        self._library.crew_stop(self._crew)
+        join_briefly(self._helpers)

@@ -1,0 +1,191 @@
+"""The few CUDA driver calls that the runtime needs, with errors raised."""
+
+import ctypes
+import functools
+import threading
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import numpy as np
+
+from toolkit.errors import Unavailable, WtkError, summarise
+from toolkit.package.manifest import Gpu
+
+
+class CudaError(WtkError):
+    pass
+
+
+@functools.cache
+def _driver() -> Any:
+    from cuda.bindings import driver
+
+    return driver
+
+
+def call(name: str, *arguments: Any) -> Any:
+    status, *values = getattr(_driver(), name)(*arguments)
+    if status:
+        check(name, status)
+    return values[0] if values else None
+
+
+def check(name: str, status: int) -> None:
+    if status:
+        raise CudaError(f"{name} failed with {_driver().CUresult(status).name}")
+
+
+def entry_point(symbol: str) -> Any:
+    """A function of the driver, for C to call."""
+    return getattr(ctypes.CDLL("libcuda.so.1"), symbol)
+
+
+@functools.cache
+def probe() -> tuple[Gpu | None, str]:
+    """The GPU that wtk would use (the first visible one), or why there is none."""
+    try:
+        call("cuInit", 0)
+    except ImportError:
+        return None, "cuda-bindings is not installed"
+    except CudaError as error:
+        absent = "NO_DEVICE" in str(error)
+        return None, "no NVIDIA GPU is visible" if absent else f"the NVIDIA driver does not start: {error}"
+    except (RuntimeError, OSError):
+        return None, "this machine has no NVIDIA driver"
+    device, attribute = call("cuDeviceGet", 0), _driver().CUdevice_attribute
+    major = call("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
+    minor = call("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
+    version = call("cuDriverGetVersion")
+    gpu = Gpu(
+        name=call("cuDeviceGetName", 256, device).split(b"\0")[0].decode(),
+        compute_capability=f"{major}.{minor}",
+        memory_mb=call("cuDeviceTotalMem", device) >> 20,
+        cuda=f"{version // 1000}.{version % 1000 // 10}",
+        uuid=f"GPU-{uuid.UUID(bytes=bytes(call('cuDeviceGetUuid', device).bytes))}",
+    )
+    return gpu, ""
+
+
+def require_gpu(what: str) -> Gpu:
+    gpu, why = probe()
+    if gpu is None:
+        raise Unavailable(
+            f"{what} needs a GPU, and {why}. Run where nvidia-smi lists one, "
+            "or use the torch or ort backend on the CPU."
+        )
+    return gpu
+
+
+@functools.cache
+def primary_context() -> Any:
+    """The context that PyTorch, ONNX Runtime and TensorRT share. It lives as long as the process."""
+    require_gpu("CUDA")
+    return call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", 0))
+
+
+@contextmanager
+def starting() -> Iterator[None]:
+    """Start CUDA while the block runs: it is mostly a wait. The next call to it reports any failure."""
+
+    def start() -> None:
+        with suppress(WtkError):
+            primary_context()
+
+    thread = threading.Thread(target=start, name="wtk-cuda")
+    thread.start()
+    try:
+        yield
+    finally:
+        thread.join()
+
+
+def preload(*libraries: str) -> list[str]:
+    """Load NVIDIA libraries from wherever pip or the system put them. Returns the paths found."""
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    paths = []
+    for name in libraries:
+        # Whoever needs a library that is missing gives the better message.
+        with suppress(RuntimeError, OSError, ValueError):
+            paths.append(load_nvidia_dynamic_lib(name).abs_path)
+    return [path for path in paths if path]
+
+
+class Stream:
+    """A CUDA stream, and the memory and graphs made for it. Use it inside `with`, on any thread."""
+
+    def __init__(self) -> None:
+        self._context = primary_context()
+        self._owned = ExitStack()
+        with self:
+            self.handle = self.sibling()
+            self._events = [self.event(), self.event()]
+
+    def __enter__(self) -> None:
+        # Pushed, not set: the caller's thread may be working on another GPU.
+        call("cuCtxPushCurrent", self._context)
+
+    def __exit__(self, *exception: object) -> None:
+        call("cuCtxPopCurrent")
+
+    def _own(self, resource: Any, release: str) -> Any:
+        self._owned.callback(getattr(_driver(), release), resource)
+        return resource
+
+    def on_close(self, release: Callable[[], None]) -> None:
+        """Call `release` before anything that was made until now is freed."""
+        self._owned.callback(release)
+
+    def sibling(self) -> int:
+        """The handle of another stream, whose work overlaps this one's."""
+        flags = _driver().CUstream_flags.CU_STREAM_NON_BLOCKING
+        return int(self._own(call("cuStreamCreate", int(flags)), "cuStreamDestroy"))
+
+    def event(self) -> Any:
+        return self._own(call("cuEventCreate", 0), "cuEventDestroy")
+
+    def device_memory(self, size: int) -> int:
+        return int(self._own(call("cuMemAlloc", max(size, 1)), "cuMemFree"))
+
+    def pinned_memory(self, size: int) -> np.ndarray:
+        address = int(self._own(call("cuMemHostAlloc", size, 0), "cuMemFreeHost"))
+        return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
+
+    def kernel(self, ptx: bytes, name: str) -> Any:
+        module = self._own(call("cuModuleLoadData", ptx + b"\0"), "cuModuleUnload")
+        return call("cuModuleGetFunction", module, name.encode())
+
+    def wait(self) -> None:
+        call("cuStreamSynchronize", self.handle)
+
+    def drain(self) -> None:
+        """Let a batch that nobody waits for end, before what it uses is freed."""
+        with self, suppress(CudaError):
+            self.wait()
+
+    def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
+        """Record what `enqueue` does as a CUDA graph, and return the function that replays it."""
+        mode = _driver().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        call("cuStreamBeginCapture", self.handle, mode)
+        try:
+            enqueue()
+        except WtkError as error:
+            raise CudaError(summarise(error)) from error
+        finally:
+            graph = self._own(call("cuStreamEndCapture", self.handle), "cuGraphDestroy")
+        executable = self._own(call("cuGraphInstantiate", graph, 0), "cuGraphExecDestroy")
+        return functools.partial(call, "cuGraphLaunch", executable, self.handle)
+
+    def time_ms(self, enqueue: Callable[[], None]) -> float:
+        start, end = self._events
+        call("cuEventRecord", start, self.handle)
+        enqueue()
+        call("cuEventRecord", end, self.handle)
+        self.wait()
+        return call("cuEventElapsedTime", start, end)
+
+    def close(self) -> None:
+        with self:
+            self._owned.close()

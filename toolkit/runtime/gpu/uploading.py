@@ -1,0 +1,73 @@
+"""Getting a batch from the caller's memory to the GPU: most of what a call adds to the GPU's own work."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from toolkit.runtime.backends.interface import Batch
+from toolkit.runtime.gpu import copier, cuda
+from toolkit.runtime.gpu.copier import NativeCopier, Piece
+from toolkit.runtime.gpu.python_copier import PythonCopier
+from toolkit.system.threads import cores
+
+THREADS = 8  # one core copies 4 to 8 GB/s, and the bus carries several times that
+
+
+def _is_pinned(array: np.ndarray) -> bool:
+    try:
+        cuda.call("cuMemHostGetFlags", array.ctypes.data)
+    except cuda.CudaError:
+        return False
+    return True
+
+
+def _start_copier(stream: cuda.Stream, staged: np.ndarray) -> NativeCopier | PythonCopier | None:
+    helpers, library = min(THREADS, cores()) - 1, copier.library()
+    if not helpers or staged.nbytes < (NativeCopier if library else PythonCopier).least_bytes:
+        return None
+    return NativeCopier(library, staged, helpers) if library else PythonCopier(stream, staged, helpers)
+
+
+class Uploader:
+    """A small or pinned batch goes straight to the driver. Threads copy any other to pinned memory."""
+
+    def __init__(self, stream: cuda.Stream, staged: np.ndarray, room: int = 0) -> None:
+        """`staged` is pinned, and has the shape and the type of the largest batch.
+
+        `room` is the most bytes that one `copy` spans, where that is more.
+        """
+        self._like, self._stride = staged, staged[0].nbytes
+        self._staged = (
+            stream.pinned_memory(room) if room > staged.nbytes else staged.reshape(-1).view(np.uint8)
+        )
+        self._copier = _start_copier(stream, self._staged)
+
+    def send(self, batch: Batch, address: int, handle: int) -> None:
+        """Enqueue the copy on the stream `handle`, which must be waited for before the next `send`."""
+        self.copy(list(self._parts(batch)), address, handle)
+
+    def copy(self, parts: Sequence[Piece], address: int, handle: int) -> None:
+        """As `send`, for contiguous arrays in order of their offsets from `address`."""
+        total = parts[-1][0] + parts[-1][1].nbytes
+        if total > self._staged.nbytes:
+            raise ValueError(f"{total} bytes do not fit {self._staged.nbytes}")
+        if self._copier and total >= self._copier.least_bytes and not _is_pinned(parts[0][1]):
+            self._copier.copy(parts, address, handle)
+            return
+        for offset, part in parts:
+            cuda.call("cuMemcpyHtoDAsync", address + offset, part.ctypes.data, part.nbytes, handle)
+
+    def _parts(self, batch: Batch) -> Iterator[Piece]:
+        """Runs of memory, checked: the driver would read past the end of one that is too short."""
+        is_whole = isinstance(batch, np.ndarray) and batch.flags.c_contiguous
+        for index, item in enumerate([batch] if is_whole else batch):
+            part = np.asarray(item, self._like.dtype, order="C")
+            if part.shape[is_whole:] != self._like.shape[1:] or len(batch) > len(self._like):
+                raise ValueError(
+                    f"{len(batch)} inputs of {part.shape[is_whole:]} do not fit {self._like.shape}"
+                )
+            yield index * self._stride, part
+
+    def close(self) -> None:
+        if self._copier:
+            self._copier.close()

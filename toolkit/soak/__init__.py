@@ -1,0 +1,1 @@
+"""`wtk soak`: find when throughput falls under load, and what changed then."""

@@ -1,0 +1,1 @@
+"""Files, threads and processes. Nothing here is about detection."""
