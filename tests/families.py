@@ -15,7 +15,9 @@ from torch import nn
 
 from toolkit import Detections
 from toolkit.accuracy.matching import match_results
-from toolkit.images.decoding import find_images, fit, read_image
+from toolkit.images.decoding import read_image
+from toolkit.images.finding import find_images
+from toolkit.images.fitting import fit
 from toolkit.package.manifest import Canvas
 
 os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="false", YOLO_VERBOSE="false")

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 from toolkit.cli import app
 from toolkit.export.run import export
-from toolkit.images.decoding import PADDING, fit
+from toolkit.images.fitting import PADDING, fit
 from toolkit.package.manifest import Recipe
 from toolkit.runtime.detections import box_iou
 

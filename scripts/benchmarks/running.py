@@ -13,7 +13,7 @@ from benchmarks.peers import PEERS
 from toolkit.accuracy.matching import match_results
 from toolkit.engine.run import build_engine
 from toolkit.errors import WtkError
-from toolkit.images.decoding import find_images
+from toolkit.images.finding import find_images
 from toolkit.measure import inputs
 from toolkit.package.folder import open_package
 from toolkit.system.subprocesses import run_worker

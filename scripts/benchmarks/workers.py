@@ -29,7 +29,8 @@ def _frame():
     import numpy as np
     from PIL import Image
 
-    from toolkit.images.decoding import find_images, read_image
+    from toolkit.images.decoding import read_image
+    from toolkit.images.finding import find_images
 
     return np.array(Image.fromarray(read_image(find_images(None)[0])).resize((1920, 1080)))
 
@@ -42,7 +43,7 @@ def _check(detect, pool, job):
     """Save the boxes of the timed images, and score the annotated ones if there are any."""
     from toolkit.accuracy.annotations import read_annotations
     from toolkit.accuracy.mean_ap import GroundTruth
-    from toolkit.images.decoding import find_images
+    from toolkit.images.finding import find_images
     from toolkit.measure.inputs import write_results
     from toolkit.package.folder import open_package
 
@@ -85,7 +86,7 @@ def start(job, progress):
 
 
 def own(job, progress):
-    from toolkit.images.decoding import fit
+    from toolkit.images.fitting import fit
 
     pool = _pool(job)
     detector = toolkit.load(job["folder"], "trt", precision="fp16")

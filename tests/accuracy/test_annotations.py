@@ -10,7 +10,7 @@ from PIL import Image
 from toolkit import BadInput, Detections
 from toolkit.accuracy.annotations import read_annotations
 from toolkit.accuracy.mean_ap import GroundTruth
-from toolkit.images.decoding import find_images
+from toolkit.images.finding import find_images
 
 CAT, DOG = [10, 10, 50, 30], [100, 40, 180, 90]
 COCO = {

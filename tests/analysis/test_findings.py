@@ -1,5 +1,5 @@
 from tests.records.reports import INTERRUPTED, detr, edited
-from toolkit.records.reader import open_report
+from toolkit.analysis.assessment import open_report
 
 
 def found(report, kind):

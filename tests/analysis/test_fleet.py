@@ -1,16 +1,16 @@
 import pytest
 
 from tests.support import ROOT, wtk
-from toolkit.analysis import fleet
+from toolkit.analysis import cost, fleet
+from toolkit.analysis.assessment import open_report
 from toolkit.errors import BadInput
-from toolkit.records.reader import open_report
 
 
 def merged(**prices):
     """The same rows on an H100, and with every call slowed by 20%."""
     files = {"fast": "yolov5s-h100-again.json", "slow": "yolov5s-h100-slowed.json"}
     parts = [
-        fleet.priced(open_report(ROOT / "tests/records" / file), prices.get(name), name)
+        cost.priced(open_report(ROOT / "tests/records" / file), prices.get(name), name)
         for name, file in files.items()
     ]
     return fleet.merge(parts, {}, True)
@@ -49,7 +49,7 @@ def test_a_lost_type_fails_the_gate_and_a_new_one_is_not_gated(tmp_path):
 
 def test_a_price_names_one_machine():
     names = ["L4", "L40S", "NVIDIA A100 40GB", "NVIDIA A100 80GB"]
-    assert fleet.match_prices({"l4": 1, "a100-80gb": 2}, names) == {"L4": 1, "NVIDIA A100 80GB": 2}
+    assert cost.match_prices({"l4": 1, "a100-80gb": 2}, names) == {"L4": 1, "NVIDIA A100 80GB": 2}
     for wrong in ("A100", "T4"):
         with pytest.raises(BadInput, match="Use one of"):
-            fleet.match_prices({wrong: 1}, names)
+            cost.match_prices({wrong: 1}, names)

@@ -3,9 +3,9 @@
 import pytest
 
 from tests.support import ROOT
+from toolkit.analysis.assessment import open_report
 from toolkit.doctor.findings import assess
 from toolkit.doctor.schema import Cache, Checkup, Trial
-from toolkit.records.reader import open_report
 
 MACHINE = open_report(ROOT / "tests/records/yolov5s-h100.json").environment
 RAN = {"device": "cuda", "status": "ok", "cuda": "13.0"}

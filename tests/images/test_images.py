@@ -8,7 +8,8 @@ from PIL import Image
 
 import toolkit
 from tests.support import scene
-from toolkit.images.decoding import find_images, read_image, upright_size
+from toolkit.images.decoding import read_image, upright_size
+from toolkit.images.finding import find_images
 
 PIXELS = scene(0).pixels[:64]
 

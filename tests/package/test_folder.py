@@ -6,7 +6,7 @@ import pytest
 
 import toolkit
 from tests.support import assert_finds, python, scene
-from toolkit.compare.worker import RowJob
+from toolkit.measure.jobs import RowJob
 from toolkit.package.folder import editing, open_package
 
 # Adds a line to each graph's file, which ONNX reads as a note, and drops the PyTorch copy.

@@ -8,9 +8,9 @@ import pytest
 
 import toolkit
 from tests.support import ROOT, wtk
+from toolkit.analysis.assessment import open_report
 from toolkit.cli.common.deployment import resolve
 from toolkit.package.folder import open_package
-from toolkit.records.reader import open_report
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from toolkit.accuracy.matching import FLOOR
-from toolkit.records.reader import open_report
+from toolkit.analysis.assessment import open_report
 from toolkit.records.schema import Accuracy, Row, Settings
 from toolkit.records.statistics import batch_times, rotation
 

@@ -3,7 +3,7 @@
 from rich.console import Console
 
 from tests.records.reports import INTERRUPTED
-from toolkit.records.reader import open_report
+from toolkit.analysis.assessment import open_report
 from toolkit.report.terminal import render
 
 

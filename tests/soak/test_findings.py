@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support import ROOT
-from toolkit.records.reader import open_report
+from toolkit.analysis.assessment import open_report
 from toolkit.report import html
 from toolkit.soak.findings import assess
 from toolkit.soak.schema import Idle, Sample, Soak

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from toolkit.package.manifest import Precision
+from toolkit.package.literals import Precision
 from toolkit.runtime.detections import Detections, box_iou
 
 THRESHOLD = 0.5

@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from toolkit.accuracy.matching import Result
-from toolkit.images.decoding import Placement
-from toolkit.package.manifest import Head, Manifest, Tensor
+from toolkit.images.fitting import Placement
+from toolkit.package.literals import Head
+from toolkit.package.manifest import Manifest, Tensor
 from toolkit.runtime.detections import Detections, unpack
 
 

@@ -52,7 +52,8 @@ def command(
 
 
 def _resolve(target: Path, asked: tuple[Any, ...]) -> tuple["Package", tuple[Any, ...]]:
-    from toolkit.package.folder import MANIFEST, open_package, read_own_json
+    from toolkit.package.folder import MANIFEST, open_package
+    from toolkit.package.formats import read_own_json
 
     if not target.is_file():
         if target.suffix == ".onnx":

@@ -76,7 +76,7 @@ def command(
         from toolkit.accuracy.matching import MAX_MAP_DROP
         from toolkit.compare.rows import Request
         from toolkit.compare.run import compare, refuse_foreign_report
-        from toolkit.images.decoding import find_images
+        from toolkit.images.finding import find_images
         from toolkit.package.folder import REPORT, existing_package
         from toolkit.sources.spec import short_name
 
@@ -170,8 +170,7 @@ def command(
 
 
 def _local_device(device: str, asked: tuple[Any, ...]) -> Any:
-    from toolkit.compare.rows import lacks
-    from toolkit.runtime.choice import resolve_device
+    from toolkit.runtime.choice import lacks, resolve_device
 
     where = resolve_device(device)
     if asked and all(missing := [lacks(name, where) for name in asked]):

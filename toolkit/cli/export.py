@@ -27,7 +27,7 @@ def command(
 ) -> None:
     """Write a model as ONNX, with a dynamic batch axis that is proven against PyTorch."""
     with console.explaining(verbose):
-        from toolkit.images.decoding import find_images
+        from toolkit.images.finding import find_images
 
         precisions = options.choices("--precision", precision, options.PRECISIONS)
         recipe = options.make_recipe(model, size, weights, head, resize, iou, mean, std, trust_pickle)

@@ -44,10 +44,10 @@ def command(
 ) -> None:
     """Redraw saved reports, set them side by side, judge them by other budgets, or gate on a baseline."""
     with console.explaining(verbose):
-        from toolkit.analysis import fleet, gate
+        from toolkit.analysis import cost, fleet, gate
+        from toolkit.analysis.assessment import open_report
         from toolkit.analysis.budgets import has_budgets
         from toolkit.cli.common.study_kinds import as_sheet, open_study
-        from toolkit.records.reader import open_report
         from toolkit.report import tables, writing
         from toolkit.report.comparison import Overview
 
@@ -74,8 +74,8 @@ def command(
         parts = [(file, part) for file, report in opened.items() for part in fleet.split(report)]
         reports = [_judged(file, part, wanted) for file, part in parts]
         labelled, gates = tables.label(reports, [str(file) for file, _ in parts]), None
-        prices = fleet.match_prices(options.prices(price), list(labelled))
-        labelled = {label: fleet.priced(report, prices.get(label)) for label, report in labelled.items()}
+        prices = cost.match_prices(options.prices(price), list(labelled))
+        labelled = {label: cost.priced(report, prices.get(label)) for label, report in labelled.items()}
         remarks = [text for report in opened.values() for text in fleet.losses(report)]
         vanished = []
         if baseline:

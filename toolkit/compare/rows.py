@@ -10,12 +10,10 @@ from toolkit.accuracy.annotations import Annotations
 from toolkit.accuracy.matching import MAX_MAP_DROP, THRESHOLD
 from toolkit.deployment.traffic import Traffic
 from toolkit.package.folder import Package
-from toolkit.package.manifest import Demand, Mode, Precision
+from toolkit.package.literals import BackendName, Device, Mode, Precision
+from toolkit.package.manifest import Demand
 from toolkit.records.schema import Budgets, Row, RowKey
-from toolkit.runtime.backends import trt_library
-from toolkit.runtime.backends.interface import BackendName, Device
-from toolkit.runtime.choice import PACKAGES, is_installed
-from toolkit.runtime.gpu.cuda import probe
+from toolkit.runtime.choice import lacks
 
 PICTURES = 4
 
@@ -42,15 +40,6 @@ class Request:
     command: str | None = None
     modes: Sequence[Mode] = ()
     settled: Sequence[Row] = ()  # rows that stand as they are, from a machine that was lost
-
-
-def lacks(backend: BackendName, device: Device) -> str | None:
-    """What this machine lacks for a backend."""
-    if backend == "trt" and device == "cpu":
-        return f"TensorRT runs only on an NVIDIA GPU, and {probe()[1] or '--device cpu was given'}."
-    if is_installed(backend):
-        return None
-    return trt_library.NOT_INSTALLED if backend == "trt" else f"{PACKAGES[backend]} is not installed."
 
 
 def plan_rows(package: Package, request: Request) -> dict[RowKey, str | None]:

@@ -17,11 +17,12 @@ from toolkit.compare.worker import Job
 from toolkit.compare.worst_images import Gallery
 from toolkit.engine.run import build_engine
 from toolkit.errors import BadInput, Unavailable, WtkError
-from toolkit.images.decoding import find_images
+from toolkit.images.finding import find_images
 from toolkit.measure import inputs, telemetry
 from toolkit.measure.environment import describe_run
 from toolkit.measure.sampling import REPLAY_CALLS
-from toolkit.package.folder import Package, open_package, read_own_json
+from toolkit.package.folder import Package, open_package
+from toolkit.package.formats import read_own_json
 from toolkit.package.manifest import Cold
 from toolkit.records import statistics
 from toolkit.records.formatting import outcome

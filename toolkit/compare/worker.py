@@ -11,38 +11,17 @@ import numpy as np
 
 from toolkit.accuracy.matching import Result
 from toolkit.compare.baselines import open_plain
-from toolkit.errors import BadInput
 from toolkit.measure import inputs, sampling
+from toolkit.measure.jobs import RowJob
 from toolkit.measure.stopwatch import Stopwatch
 from toolkit.measure.telemetry import MemoryWatch
-from toolkit.package.folder import Package, open_package
-from toolkit.package.manifest import Precision, Record
-from toolkit.records.schema import RowKey
 from toolkit.runtime.backends.interface import Backend
-from toolkit.runtime.choice import Choice
 from toolkit.runtime.detector import Detector
 from toolkit.runtime.loading import as_detector, open_backend, warm_detector
 from toolkit.system.progress import Progress
 
 WEAKEST = 0.001  # results keep boxes down to this score
 _DEVICE_SAMPLES = 20
-
-
-class RowJob(Record):
-    folder: Path
-    row: RowKey
-    batches: tuple[int, ...]
-    onnx_sha256: dict[Precision, str] | None = None  # the export that the report will name
-
-    def open(self) -> Package:
-        package = open_package(self.folder)
-        if self.onnx_sha256 not in (None, package.manifest.onnx_sha256):
-            raise BadInput(f"{self.folder} was exported again during this run. Run it again.")
-        return package
-
-    @property
-    def choice(self) -> Choice:
-        return Choice(self.row.backend, self.row.precision, self.row.device, self.batches[-1])
 
 
 class Job(RowJob):
@@ -57,14 +36,6 @@ class Job(RowJob):
     use_cache: bool = True
     gpu_uuid: str | None = None
     gpu_used_mb: int | None = None
-
-
-def open_tuned(job: RowJob, progress: Progress) -> tuple[Detector, Backend]:
-    """What `toolkit.load` gives, warm at the job's sizes alone."""
-    progress("loading")
-    package = job.open()
-    runner = open_backend(package, job.choice)
-    return warm_detector(runner, package, job.choice, progress, job.batches), runner
 
 
 def measure_row(request: dict[str, Any], progress: Progress) -> dict[str, Any]:

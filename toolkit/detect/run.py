@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 from toolkit.detect import pictures, results
 from toolkit.errors import BadInput
-from toolkit.images.decoding import find_images
+from toolkit.images.finding import find_images
 from toolkit.package.folder import Package
 from toolkit.runtime.detections import Detections
 from toolkit.runtime.detector import Detector

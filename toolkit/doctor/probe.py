@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from toolkit.images.decoding import SAMPLES
+from toolkit.images.finding import SAMPLES
 from toolkit.package.folder import MANIFEST, describe
 from toolkit.package.manifest import Graph, Manifest, Recipe, Tensor
 

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from toolkit import __version__
-from toolkit.compare.rows import lacks
 from toolkit.doctor import probe
 from toolkit.doctor.schema import Cache, Checkup, Trial
 from toolkit.doctor.worker import trt_facts
@@ -17,8 +16,8 @@ from toolkit.engine.run import build_engine
 from toolkit.errors import WtkError
 from toolkit.measure import telemetry
 from toolkit.measure.environment import describe_machine, now
-from toolkit.runtime.backends.interface import BackendName, Device
-from toolkit.runtime.choice import PACKAGES
+from toolkit.package.literals import BackendName, Device
+from toolkit.runtime.choice import PACKAGES, lacks
 from toolkit.runtime.gpu import copier, cuda
 from toolkit.system import versions
 from toolkit.system.progress import Progress, prefixed

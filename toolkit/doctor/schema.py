@@ -4,8 +4,9 @@ from typing import Literal
 
 from pydantic import Field
 
-from toolkit.package.manifest import Cold, Record
+from toolkit.package.manifest import Cold
 from toolkit.records.schema import Study
+from toolkit.system.record import Record
 
 
 class Trial(Record):

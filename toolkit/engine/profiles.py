@@ -5,7 +5,8 @@ from itertools import groupby
 
 import numpy as np
 
-from toolkit.package.manifest import Demand, Mode, Profile
+from toolkit.package.literals import Mode
+from toolkit.package.manifest import Demand, Profile
 
 MAX_SINGLES = 8  # each profile costs build time, engine size and start-up time
 

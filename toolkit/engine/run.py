@@ -11,7 +11,8 @@ from typing import Any
 from toolkit.engine.profiles import describe_plan, plan_profiles
 from toolkit.errors import Unavailable
 from toolkit.package.folder import Package, commit, describe, editing, open_package, refuse_foreign
-from toolkit.package.manifest import Cold, Demand, Engine, Gpu, Mode, Precision
+from toolkit.package.literals import Mode, Precision
+from toolkit.package.manifest import Cold, Demand, Engine, Gpu
 from toolkit.runtime.backends import trt_library
 from toolkit.runtime.backends.trt_library import TensorRT
 from toolkit.runtime.engines import foreignness, staleness

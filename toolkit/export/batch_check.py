@@ -13,7 +13,9 @@ from toolkit.accuracy.reference import as_results
 from toolkit.errors import BadInput, CheckFailed, summarise
 from toolkit.export.heads import Boxes
 from toolkit.export.module import Assembly
-from toolkit.images.decoding import find_images, fit, normalise, read_image
+from toolkit.images.decoding import read_image
+from toolkit.images.finding import find_images
+from toolkit.images.fitting import fit, normalise
 from toolkit.package.manifest import Tensor
 from toolkit.runtime.detections import Detections
 from toolkit.sources.boxes import are_labels

@@ -12,7 +12,8 @@ from toolkit.errors import BadInput, summarise
 from toolkit.export.passes import graphs
 from toolkit.export.passes.fp16 import HALF, to_half
 from toolkit.package.folder import Package, commit, describe, editing, existing_package
-from toolkit.package.manifest import Canvas, Graph, Manifest, Precision, Recipe, Tensor
+from toolkit.package.literals import Precision
+from toolkit.package.manifest import Canvas, Graph, Manifest, Recipe, Tensor
 from toolkit.runtime.backends.ort_session import cpu_session
 from toolkit.sources.onnx_reading import image_input, read_onnx
 from toolkit.system import versions

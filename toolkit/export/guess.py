@@ -4,7 +4,7 @@ import re
 
 from toolkit.errors import BadInput
 from toolkit.export.heads import Outputs, describe_outputs, named
-from toolkit.package.manifest import Head
+from toolkit.package.literals import Head
 from toolkit.sources.boxes import are_labels
 from toolkit.sources.source import Source, unsupported
 

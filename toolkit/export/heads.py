@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from toolkit.errors import BadInput
-from toolkit.package.manifest import Canvas, Head
+from toolkit.package.literals import Head
+from toolkit.package.manifest import Canvas
 from toolkit.sources.boxes import CANDIDATES, Nms, best_first, corners, take_boxes
 from toolkit.sources.source import Source
 

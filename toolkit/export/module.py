@@ -10,7 +10,8 @@ from torch import Tensor
 from toolkit.errors import BadInput, summarise
 from toolkit.export.guess import guess_head, is_background
 from toolkit.export.heads import Decoder, make_decoder
-from toolkit.package.manifest import Canvas, Head, Manifest, Recipe
+from toolkit.package.literals import Head
+from toolkit.package.manifest import Canvas, Manifest, Recipe
 from toolkit.sources.source import Source
 
 DEFAULT_SIZE = (640, 640)

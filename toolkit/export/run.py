@@ -19,7 +19,8 @@ from toolkit.export.passes import graphs
 from toolkit.export.passes.fp16 import to_half
 from toolkit.export.passes.fp16_ranges import out_of_range
 from toolkit.package.folder import Package, commit, describe, editing, existing_package, refuse_foreign
-from toolkit.package.manifest import Graph, Manifest, Precision, Recipe, Tensor
+from toolkit.package.literals import Precision
+from toolkit.package.manifest import Graph, Manifest, Recipe, Tensor
 from toolkit.runtime.backends.ort_session import cpu_session
 from toolkit.sources.loading import load_source
 from toolkit.sources.source import Source

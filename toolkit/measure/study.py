@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from toolkit.compare.worker import RowJob
 from toolkit.errors import WtkError
+from toolkit.measure.jobs import RowJob
 from toolkit.package.folder import Package
 from toolkit.records.schema import RowKey, RowStudy
 from toolkit.system.progress import Progress

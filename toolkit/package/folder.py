@@ -1,26 +1,22 @@
 """A package folder: reading it with checks, and changing it without harming anything else."""
 
-import json
 import re
 import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
-
-from pydantic import ValidationError
 
 from toolkit.errors import BadInput
-from toolkit.package.manifest import FORMAT, Artifact, Manifest, Precision, Record
+from toolkit.package.formats import parse_own_json, read_own_json
+from toolkit.package.literals import Precision
+from toolkit.package.manifest import FORMAT, Artifact, Manifest
 from toolkit.system import journal
 from toolkit.system.files import sha256
 
 MANIFEST = "manifest.json"
 REPORT = "report.json"
 REPORT_FORMAT = 1
-
-R = TypeVar("R", bound=Record)
 
 
 @dataclass(frozen=True)
@@ -68,27 +64,6 @@ class Package:
         if graph.data:
             self.exported(graph.data)
         return self.exported(graph.onnx)
-
-
-def read_own_json(path: Path) -> dict | None:
-    """The content of a JSON file, if wtk wrote it."""
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        return None
-    return content if isinstance(content, dict) and content.get("tool") == "wtk" else None
-
-
-def parse_own_json(path: Path, content: dict, record: type[R], newest: int, remedy: str) -> R:
-    """The record that a file holds, unless it is damaged or its format is past `newest`."""
-    if isinstance(content.get("format"), int) and content["format"] > newest:
-        raise BadInput(f"{path} has format {content['format']}; this wtk reads {newest}. Upgrade wtk.")
-    try:
-        return record.model_validate(content)
-    except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"]))
-        raise BadInput(f"{path} is damaged: {where}: {first['msg']}. {remedy}") from error
 
 
 def open_package(folder: Path) -> Package:

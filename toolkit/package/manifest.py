@@ -2,22 +2,16 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, StringConstraints
+from pydantic import StringConstraints
+
+from toolkit.package.literals import Head, Library, Mode, Precision, Resize
+from toolkit.system.record import Record
 
 FORMAT = 1
 
-Precision = Literal["fp32", "fp16"]
-Head = Literal["yolov5", "yolov8", "detr", "detr-sigmoid", "boxes", "raw"]
-Resize = Literal["letterbox", "stretch"]
-Library = Literal["tensorrt", "tensorrt-rtx"]
-Mode = Literal["plain", "tuned"]
 Rgb = tuple[float, float, float]
 # A bare name, so that a manifest cannot point wtk at files outside its folder.
 FileName = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")]
-
-
-class Record(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
 
 
 class Artifact(Record):

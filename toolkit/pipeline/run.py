@@ -4,7 +4,7 @@ from statistics import median
 from typing import Any
 
 from toolkit.errors import BadInput
-from toolkit.images.decoding import find_images
+from toolkit.images.finding import find_images
 from toolkit.measure.environment import describe_run
 from toolkit.measure.inputs import readable
 from toolkit.measure.study import Plan, run_study

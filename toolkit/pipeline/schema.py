@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from toolkit.package.manifest import Record
 from toolkit.records.schema import RowStudy
+from toolkit.system.record import Record
 
 
 class Pass(Record):

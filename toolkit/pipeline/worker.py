@@ -9,8 +9,8 @@ from itertools import cycle, islice, product
 from typing import Any
 
 from toolkit.accuracy.matching import THRESHOLD
-from toolkit.compare.worker import RowJob, open_tuned
 from toolkit.measure import sampling
+from toolkit.measure.jobs import RowJob, open_tuned
 from toolkit.package.folder import open_package
 from toolkit.runtime.detector import prepare_input
 from toolkit.runtime.streaming import Prepared, Results, Started

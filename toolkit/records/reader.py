@@ -1,33 +1,9 @@
 """Opening a saved report."""
 
-from pathlib import Path
-
-from toolkit.analysis import fleet
-from toolkit.analysis.assessment import assess
-from toolkit.errors import BadInput
-from toolkit.package.folder import REPORT, parse_own_json, read_own_json
-from toolkit.records.schema import FORMAT, Report, Row
+from toolkit.records.schema import Report, Row
 
 MAX_MEGABYTES = 512
 _KNOWN = "a report.json that wtk compare wrote, or a soak.json, pipeline.json or doctor.json"
-
-
-def open_report(path: Path) -> Report:
-    """From a file or the folder that holds it. The verdict and findings are derived afresh."""
-    path = path / REPORT if path.is_dir() else path
-    if not path.exists():
-        raise BadInput(f"{path} does not exist. Name {_KNOWN}.")
-    if path.stat().st_size > MAX_MEGABYTES << 20:
-        raise BadInput(f"{path} is over the limit of {MAX_MEGABYTES} MB. Name a report.json of wtk compare.")
-    content = read_own_json(path)
-    if content is None or (content.get("format") == FORMAT and "rows" not in content):
-        raise BadInput(f"{path} is not a report, or is cut short. Name {_KNOWN}.")
-    remedy = "Copy it again, or run wtk compare again."
-    report = parse_own_json(path, content, Report, FORMAT, remedy)
-    if broken := next((row for row in report.measured if not _is_whole(row, report)), None):
-        raise BadInput(f"{path} is damaged: the samples of {broken.name} are incomplete. {remedy}")
-    parts = [assess(part) for part in fleet.split(report)]
-    return fleet.merge(parts, fleet.failures(report), report.complete) if report.machines else parts[0]
 
 
 def _is_whole(row: Row, report: Report) -> bool:

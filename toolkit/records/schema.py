@@ -5,7 +5,9 @@ from typing import Annotated, Literal
 from pydantic import Field, StringConstraints
 
 from toolkit.package.folder import REPORT_FORMAT
-from toolkit.package.manifest import Canvas, Cold, Gpu, Head, Mode, Precision, Record
+from toolkit.package.literals import Head, Mode, Precision
+from toolkit.package.manifest import Canvas, Cold, Gpu
+from toolkit.system.record import Record
 
 FORMAT = REPORT_FORMAT
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from toolkit.analysis import fleet
+from toolkit.analysis import cost
 from toolkit.analysis.gate import Gate
 from toolkit.records.formatting import heading, subject
 from toolkit.records.schema import Report
@@ -22,7 +22,7 @@ class Overview:
         machines = [report.environment for report in self.reports.values()]
         asked = any(machine.gpu_type or machine.dollars_per_hour for machine in machines)
         done = all(report.complete for report in self.reports.values())
-        return fleet.purchase(self.reports) if asked and done else None
+        return cost.purchase(self.reports) if asked and done else None
 
     def title(self, label: str) -> str:
         report = self.reports[label]

@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterator
 from typing import Any
 
-from toolkit.analysis.fleet import per_million
+from toolkit.analysis.cost import per_million
 from toolkit.records import formatting
 from toolkit.records.schema import Report, Row
 from toolkit.report.comparison import Overview

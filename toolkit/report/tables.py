@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from toolkit.analysis.budgets import best_option
-from toolkit.analysis.fleet import cost
+from toolkit.analysis.cost import row_cost
 from toolkit.analysis.verdict import inaccuracy, pace
 from toolkit.deployment.traffic import describe_mix
 from toolkit.package.batches import format_batches
@@ -170,7 +170,7 @@ def side_by_side(reports: Mapping[str, Report]) -> list[Table]:
         row = next((row for row in report.measured if row.key == report.recommended), None)
         price = [
             formatting.dollars(report.environment.dollars_per_hour),
-            formatting.dollars(cost(report, row) if row else None),
+            formatting.dollars(row_cost(report, row) if row else None),
         ]
         if row is None:
             return ["none", NONE, NONE, NONE, NONE, *price * has_prices]

@@ -7,10 +7,10 @@ from typing import Any, get_args
 
 from toolkit.errors import BadInput
 from toolkit.package.batches import DEFAULT_BATCHES, MAX_BATCH
-from toolkit.package.folder import REPORT, REPORT_FORMAT, Package, read_own_json
-from toolkit.package.manifest import Precision
+from toolkit.package.folder import REPORT, REPORT_FORMAT, Package
+from toolkit.package.formats import read_own_json
+from toolkit.package.literals import BackendName, Device, Precision
 from toolkit.runtime.backends import trt_library
-from toolkit.runtime.backends.interface import BackendName, Device
 from toolkit.runtime.detector import whole_number
 from toolkit.runtime.gpu.cuda import probe, require_gpu
 
@@ -125,3 +125,12 @@ def report_mismatch(report: dict, package: Package, device: Device) -> str | Non
     if report["model"]["onnx_sha256"] != package.manifest.onnx_sha256:
         return "an earlier export"
     return "another device" if (measured_on and measured_on["name"]) != (gpu and gpu.name) else None
+
+
+def lacks(backend: BackendName, device: Device) -> str | None:
+    """What this machine lacks for a backend."""
+    if backend == "trt" and device == "cpu":
+        return f"TensorRT runs only on an NVIDIA GPU, and {probe()[1] or '--device cpu was given'}."
+    if is_installed(backend):
+        return None
+    return trt_library.NOT_INSTALLED if backend == "trt" else f"{PACKAGES[backend]} is not installed."

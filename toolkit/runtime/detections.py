@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from toolkit.images.decoding import Placement, to_images
+from toolkit.images.fitting import Placement, to_images
 from toolkit.package.manifest import Manifest
 
 

@@ -9,9 +9,11 @@ from typing import Any, Self, cast
 import numpy as np
 
 from toolkit.errors import BadInput
-from toolkit.images.decoding import ImageLike, Placement, normalise, place, read_fitted
-from toolkit.package.manifest import Manifest, Precision
-from toolkit.runtime.backends.interface import Backend, BackendName, Batch, Device, Overlapping, Resizing
+from toolkit.images.decoding import ImageLike
+from toolkit.images.fitting import Placement, normalise, place, read_fitted
+from toolkit.package.literals import BackendName, Device, Precision
+from toolkit.package.manifest import Manifest
+from toolkit.runtime.backends.interface import Backend, Batch, Overlapping, Resizing
 from toolkit.runtime.detections import unpack_batch
 from toolkit.runtime.gpu.resizing import can_resize
 from toolkit.runtime.streaming import Prepared, Results, Started

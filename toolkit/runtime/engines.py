@@ -3,7 +3,8 @@
 from toolkit.errors import BadInput
 from toolkit.package.batches import format_batches
 from toolkit.package.folder import Package
-from toolkit.package.manifest import Engine, Gpu, Mode, Precision
+from toolkit.package.literals import Mode, Precision
+from toolkit.package.manifest import Engine, Gpu
 from toolkit.runtime.backends.trt_library import TensorRT
 
 ALL_EXACT = 32

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from toolkit.errors import BadInput
-from toolkit.images.decoding import ImageLike, Placement, detached
+from toolkit.images.decoding import ImageLike, detached
+from toolkit.images.fitting import Placement
 from toolkit.runtime.detections import unread
 from toolkit.system.threads import Outcome, ahead
 

@@ -10,7 +10,7 @@ from statistics import median
 from typing import Any
 
 from toolkit.cli.common.study_kinds import save_study
-from toolkit.images.decoding import find_images
+from toolkit.images.finding import find_images
 from toolkit.measure import inputs
 from toolkit.measure.environment import describe_run
 from toolkit.measure.study import Plan, run_study

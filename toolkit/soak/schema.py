@@ -6,8 +6,8 @@ from typing import Literal
 import numpy as np
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
-from toolkit.package.manifest import Record
 from toolkit.records.schema import RowStudy
+from toolkit.system.record import Record
 
 
 class Sample(Record):

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from toolkit.accuracy.matching import THRESHOLD
-from toolkit.compare.worker import RowJob, open_tuned
 from toolkit.measure import sampling, telemetry
+from toolkit.measure.jobs import RowJob, open_tuned
 from toolkit.system.progress import Progress
 
 IDLE_CALLS = 3

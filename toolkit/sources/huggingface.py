@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from toolkit.errors import BadInput, Unavailable, summarise
-from toolkit.package.manifest import Head
+from toolkit.package.literals import Head
 from toolkit.sources.source import Source, label_names, unsupported
 
 log = logging.getLogger(__name__)

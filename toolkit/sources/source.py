@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from toolkit.errors import BadInput
-from toolkit.package.manifest import Head, Resize, Rgb
+from toolkit.package.literals import Head, Resize
+from toolkit.package.manifest import Rgb
 
 
 @dataclass(frozen=True)

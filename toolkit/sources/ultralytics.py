@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from toolkit.errors import BadInput
-from toolkit.package.manifest import Head
+from toolkit.package.literals import Head
 from toolkit.sources.boxes import are_labels, corners
 from toolkit.sources.source import Source, label_names, unsupported
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from toolkit.errors import BadInput
-from toolkit.images.decoding import PADDING
+from toolkit.images.fitting import PADDING
 from toolkit.package.manifest import Manifest, Tensor
 from toolkit.triton.serving import Serving
 

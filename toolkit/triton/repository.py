@@ -6,7 +6,8 @@ import shutil
 from pathlib import Path
 
 from toolkit.errors import BadInput
-from toolkit.package.folder import Package, read_own_json
+from toolkit.package.folder import Package
+from toolkit.package.formats import read_own_json
 from toolkit.system import journal
 from toolkit.system.files import sha256
 from toolkit.triton import config

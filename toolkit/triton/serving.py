@@ -6,17 +6,18 @@ from itertools import takewhile
 from typing import Literal
 
 from toolkit.analysis import fleet
+from toolkit.analysis.assessment import open_report
 from toolkit.analysis.budgets import tail_ms
 from toolkit.analysis.verdict import inaccuracy
 from toolkit.errors import BadInput, CheckFailed
 from toolkit.package.batches import DEFAULT_BATCHES, format_batches
-from toolkit.package.folder import REPORT, Package, read_own_json
-from toolkit.package.manifest import Engine, Precision
+from toolkit.package.folder import REPORT, Package
+from toolkit.package.formats import read_own_json
+from toolkit.package.literals import Device, Precision
+from toolkit.package.manifest import Engine
 from toolkit.records.formatting import device as device_name
 from toolkit.records.formatting import number
-from toolkit.records.reader import open_report
 from toolkit.records.schema import BatchTimes, Report
-from toolkit.runtime.backends.interface import Device
 from toolkit.runtime.choice import refuse_unbatched
 from toolkit.runtime.engines import whole_engine
 

@@ -15,7 +15,8 @@ from toolkit.package.batches import format_batches, parse_batches
 
 if TYPE_CHECKING:
     from toolkit.deployment.traffic import Traffic
-    from toolkit.package.manifest import Canvas, Demand, Precision
+    from toolkit.package.literals import Precision
+    from toolkit.package.manifest import Canvas, Demand
     from toolkit.records.schema import Budgets
 
 MAX_PROFILES = 64

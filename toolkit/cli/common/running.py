@@ -30,8 +30,7 @@ def choose_row(
     package: "Package", backend: str | None, precision: str | None, device: str, batches: Sequence[int]
 ) -> "Choice":
     """What `toolkit.load` would run, with whatever stands in its way refused in the command's own words."""
-    from toolkit.compare.rows import lacks
-    from toolkit.runtime.choice import choose, resolve_device
+    from toolkit.runtime.choice import choose, lacks, resolve_device
     from toolkit.runtime.engines import whole_engine
 
     name = options.choice("--backend", backend, options.BACKENDS)

@@ -9,7 +9,7 @@ from toolkit.doctor import findings as doctor_findings
 from toolkit.doctor import view as doctor_view
 from toolkit.doctor.schema import Checkup
 from toolkit.errors import BadInput
-from toolkit.package.folder import parse_own_json, read_own_json
+from toolkit.package.formats import parse_own_json, read_own_json
 from toolkit.pipeline import findings as pipeline_findings
 from toolkit.pipeline import view as pipeline_view
 from toolkit.pipeline.schema import Sweep

@@ -9,14 +9,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from toolkit.analysis import fleet
+from toolkit.analysis import cost, fleet
 from toolkit.compare.ray import cluster
 from toolkit.compare.ray.actor import IMAGES, PACKAGE
 from toolkit.compare.rows import Request
 from toolkit.compare.run import refuse_foreign_report
 from toolkit.errors import Unavailable, WtkError
-from toolkit.images.decoding import SAMPLES, find_images
-from toolkit.package.folder import MANIFEST, Package, read_own_json
+from toolkit.images.finding import SAMPLES, find_images
+from toolkit.package.folder import MANIFEST, Package
+from toolkit.package.formats import read_own_json
 from toolkit.records.schema import FORMAT, Machine, Report
 from toolkit.runtime.choice import refuse_unbatched
 from toolkit.system.files import write_atomic
@@ -55,7 +56,7 @@ def survey(
             )
         if device == "auto" and not on_gpu:
             log.warning("The cluster has no GPU, so this compares on its CPUs.")
-        prices = fleet.match_prices(prices, kinds)
+        prices = cost.match_prices(prices, kinds)
         log.info("Measuring on %s.", ", ".join(kinds))
         cargo = Cargo(replace(request, device="cuda" if on_gpu else "cpu"), files, variables)
         lanes = [Lane(kind, cargo) for kind in kinds]
@@ -138,7 +139,7 @@ def _collect(
         if is_done:
             running.remove(lane)
         if reports := [
-            fleet.priced(each.report, prices.get(each.kind), each.kind) for each in lanes if each.report
+            cost.priced(each.report, prices.get(each.kind), each.kind) for each in lanes if each.report
         ]:
             report = fleet.merge(reports, {kind: str(why) for kind, why in errors.items()}, not running)
             if running:

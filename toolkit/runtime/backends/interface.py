@@ -1,14 +1,12 @@
 """What the runtime asks of a backend."""
 
 from collections.abc import Sequence
-from typing import Literal, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
 from toolkit.system.progress import Progress
 
-BackendName = Literal["torch", "ort", "trt"]
-Device = Literal["cuda", "cpu"]
 Batch = Sequence[np.ndarray] | np.ndarray
 
 

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 
 from toolkit.errors import Unavailable, summarise
-from toolkit.package.manifest import Manifest, Precision
-from toolkit.runtime.backends.interface import Batch, Device, Pending
+from toolkit.package.literals import Device, Precision
+from toolkit.package.manifest import Manifest
+from toolkit.runtime.backends.interface import Batch, Pending
 from toolkit.runtime.backends.torch_program import load_program
 from toolkit.runtime.gpu.buffers import Buffers, Slot
 from toolkit.runtime.gpu.cuda import Stream

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.errors import Unavailable, summarise
-from toolkit.package.manifest import Library
+from toolkit.package.literals import Library
 
 _MODULES: dict[Library, str] = {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt_rtx"}
 _OLDEST = {"tensorrt": (10, 12), "tensorrt-rtx": (1, 4)}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from toolkit.images.decoding import PADDING, place
+from toolkit.images.fitting import PADDING, place
 from toolkit.package.manifest import Canvas
 from toolkit.runtime.backends.interface import Batch
 from toolkit.runtime.gpu.copier import Piece

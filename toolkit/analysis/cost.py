@@ -1,0 +1,93 @@
+"""The cost of a million images on each GPU type, and which type to buy."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from toolkit.analysis.budgets import Option, best_option
+from toolkit.errors import BadInput
+from toolkit.records.formatting import dollars, number
+from toolkit.records.schema import Report, Row
+from toolkit.records.statistics import overlap
+
+
+def row_cost(report: Report, row: Row) -> float | None:
+    return per_million(report, best_option(row, report.settings).images_per_s) if row.status == "ok" else None
+
+
+def per_million(report: Report, images_per_s: float) -> float | None:
+    """Dollars for a million images, if the GPU is kept busy."""
+    price = report.environment.dollars_per_hour
+    return price and round(price / 3600 / images_per_s * 1e6, 6)
+
+
+@dataclass(frozen=True)
+class Offer:
+    name: str
+    report: Report
+    option: Option
+
+    @property
+    def cost(self) -> float | None:
+        return per_million(self.report, self.option.images_per_s)
+
+    def __str__(self) -> str:
+        price = "" if self.cost is None else f"{dollars(self.cost)} a million images, at "
+        option = self.option
+        return f"{price}{number(option.images_per_s)} images/s with {option.row.name} {option.where}"
+
+
+def offers(reports: Mapping[str, Report]) -> list[Offer]:
+    """The recommended rows, best first: by cost, and those without a price by speed after them."""
+    found = [
+        Offer(name, report, best_option(row, report.settings))
+        for name, report in reports.items()
+        for row in report.measured
+        if row.key == report.recommended
+    ]
+    return sorted(found, key=lambda offer: (offer.cost is None, offer.cost, -offer.option.images_per_s))
+
+
+def purchase(reports: Mapping[str, Report]) -> str:
+    ranked = offers(reports)
+    if not ranked:
+        return "No machine has a correct tuned row inside the budgets, so none is recommended."
+    best, *others = ranked
+    rivals = [offer for offer in others if (offer.cost is None) == (best.cost is None)]
+    rank = "the only candidate" if not others else "the fastest" if best.cost is None else "the cheapest"
+    text = f"{best.name} is {rank}: {best}."
+    if ties := [offer.name for offer in rivals if overlap(_worth(best), _worth(offer))]:
+        text += f" It is a tie with {', '.join(ties)}."
+    if (others or best.cost is None) and (unpriced := [offer.name for offer in ranked if offer.cost is None]):
+        text += f" To rank {', '.join(unpriced)} by cost, give --price TYPE=DOLLARS_PER_HOUR."
+    if unfit := [name for name, report in reports.items() if not report.recommended]:
+        text += f" No row is recommended on {', '.join(unfit)}."
+    return text
+
+
+def _worth(offer: Offer) -> tuple[float, float]:
+    """The interval of its throughput, for a dollar if it has a price."""
+    price, (low, high) = offer.report.environment.dollars_per_hour or 1, offer.option.interval
+    return low / price, high / price
+
+
+def match_prices(prices: Mapping[str, float], names: Sequence[str]) -> dict[str, float]:
+    """By machine. A price names one in any letter case, by its whole name or by words of it."""
+    matched = {}
+    for given, price in prices.items():
+        found = [name for name in names if _words(name) == _words(given)]
+        found = found or [name for name in names if _words(given) in _words(name)]
+        if len(found) != 1:
+            how = "fits several machines" if found else "names no machine here"
+            raise BadInput(f"--price {given} {how}. Use one of: {', '.join(found or names)}.")
+        matched[found[0]] = price
+    return matched
+
+
+def _words(name: str) -> str:
+    return f" {' '.join(name.casefold().replace('-', ' ').replace('_', ' ').split())} "
+
+
+def priced(report: Report, price: float | None, gpu_type: str | None = None) -> Report:
+    machine = report.environment
+    update = {"dollars_per_hour": price or machine.dollars_per_hour, "gpu_type": gpu_type or machine.gpu_type}
+    return report.model_copy(update={"environment": machine.model_copy(update=update)})

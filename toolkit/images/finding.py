@@ -1,0 +1,39 @@
+"""Finding the image files in a folder."""
+
+from pathlib import Path
+
+from toolkit.errors import BadInput
+
+SAMPLES = Path(__file__).parents[1] / "samples"
+SUFFIXES = {
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".bmp",
+    ".webp",
+    ".avif",
+    ".tif",
+    ".tiff",
+    ".gif",
+    ".ppm",
+    ".pgm",
+}
+
+
+def find_images(folder: Path | None) -> list[Path]:
+    """Every image under `folder`, in a fixed order. None gives the bundled photographs."""
+    folder = folder or SAMPLES
+    if not folder.is_dir():
+        raise BadInput(f"--images {folder} is not a folder. Give a folder of images.")
+    found = [
+        path
+        for path in sorted(folder.rglob("*"))
+        if path.suffix.lower() in SUFFIXES
+        and path.is_file()
+        # Hidden entries are thumbnails, checkpoints and macOS's "._" companions.
+        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+    ]
+    if not found:
+        raise BadInput(f"{folder} holds no images. Give a folder with JPEG, PNG, WebP, BMP or TIFF files.")
+    return found
