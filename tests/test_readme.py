@@ -6,6 +6,7 @@ import pytest
 from tests.support import ROOT, python
 
 
+@pytest.mark.slow
 @pytest.mark.tensorrt
 def test_the_readmes_steps_run_as_written(tmp_path):
     for folder in ("models", "toolkit"):

@@ -1,7 +1,7 @@
 """Run a package that `wtk export` made: `toolkit.load(folder)`."""
 
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from toolkit.errors import BadInput, CheckFailed, Unavailable, WtkError
 
@@ -15,10 +15,12 @@ __all__ = ["BadInput", "CheckFailed", "Detections", "Detector", "Unavailable", "
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
-def __getattr__(name: str) -> Any:
-    # Lazy, so that `wtk --help` does not wait for NumPy.
-    if name in __all__:
-        from toolkit import runtime
+if not TYPE_CHECKING:  # or a type checker would accept any name
 
-        return getattr(runtime, name)
-    raise AttributeError(f"module 'toolkit' has no attribute {name!r}")
+    def __getattr__(name: str) -> object:
+        # Lazy, so that `wtk --help` does not wait for NumPy.
+        if name in __all__:
+            from toolkit import runtime
+
+            return getattr(runtime, name)
+        raise AttributeError(f"module 'toolkit' has no attribute {name!r}")

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
+from benchmarks import workers
 from benchmarks.peers import PEERS
 from toolkit.accuracy.matching import match_results
 from toolkit.engine.run import build_engine
@@ -16,7 +17,7 @@ from toolkit.errors import WtkError
 from toolkit.images.finding import find_images
 from toolkit.measure import inputs
 from toolkit.package.folder import open_package
-from toolkit.system.subprocesses import run_worker
+from toolkit.system.subprocesses import follow_worker, run_worker
 
 SCRIPTS = Path(__file__).parent.parent
 MODELS = {"yolo320": ("YOLOv5s 320", 320), "yolo640": ("YOLOv5s 640", 640), "detr": ("DETR 800", 800)}
@@ -54,14 +55,10 @@ def prepare(key, work):
             say(f"{key}: built the {mode} engine")
 
 
-def _work(target, job, **options):
-    return run_worker(f"benchmarks.workers:{target}", job, patience_s=900, **options)
-
-
 def start_s(folder):
     """The first of the three fills the driver's cache, and Python's, which some images turn off."""
     bytecode = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder.parent / "bytecode")}
-    starts = [_work("start", {"folder": str(folder)}, env=bytecode) for _ in range(3)]
+    starts = [run_worker(workers.start, folder, patience_s=900, env=bytecode) for _ in range(3)]
     say(f"{folder.name}: started in {', '.join(f'{each:.2f}' for each in starts)} s")
     return median(starts)
 
@@ -95,7 +92,7 @@ class Contest:
         job = {key: str(value) for key, value in job.items()}
         job |= {"annotations": str(self._annotations) if is_scored else None, "calls": self._calls}
         try:
-            _work("own" if name == "wtk" else "peer", job, receive=receive)
+            follow_worker(workers.own if name == "wtk" else workers.peer, job, receive, patience_s=900)
         except WtkError as error:
             found["failed"] = str(error)
         finally:

@@ -7,6 +7,7 @@ from statistics import mean, median
 
 import toolkit
 from toolkit.measure import sampling
+from toolkit.system.subprocesses import birth
 
 SIZES = range(1, 9)
 _BUDGET = sampling.Budget(least=30, enough=100, most=1000, settle_s=0.5, limit_s=2)
@@ -79,10 +80,10 @@ def peer(job, progress):
     yield _check(detect, pool, job)
 
 
-def start(job, progress):
+def start(folder, progress):
     """Seconds from process start until every size is ready."""
-    toolkit.load(job["folder"], "trt", precision="fp16")
-    return time.monotonic() - job["spawned_at"]
+    toolkit.load(folder, "trt", precision="fp16")
+    return time.monotonic() - birth.spawned_at
 
 
 def own(job, progress):
@@ -109,7 +110,7 @@ def own(job, progress):
     apart = [image.copy() for image in pool]
     yield {"list": _timings(lambda size: detector(apart[:size]), alive)}
 
-    stream, launch = detector._runner._stream, detector._runner._launch
+    stream, launch = detector._runner.stream, detector._runner.launches
 
     with stream:
         pinned = stream.pinned_memory(pool.nbytes).reshape(pool.shape)

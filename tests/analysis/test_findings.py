@@ -33,7 +33,7 @@ def test_fp16_that_gains_nothing_is_found_and_fp16_that_gains_is_not():
 def test_the_dominant_cold_phase_and_the_copies_are_named():
     imports, prepare, empty = found(detr(), "cold-start")
     assert "imports" in imports.title and rows(imports) == ["torch fp32 tuned"]
-    assert "prepare" in prepare.title and "10.6 of 12.5 s" in prepare.evidence[1]
+    assert "warm-up" in prepare.title and "10.6 of 12.5 s" in prepare.evidence[1]
     assert rows(empty) == ["trt fp32 tuned", "trt fp16 tuned"]
     assert found(detr(), "copies")[0].evidence == ("trt fp16 tuned: 4.22 of 10.3 ms at batch 8 (41%)",)
 

@@ -86,7 +86,9 @@ def test_other_hardware_and_inputs_warn_without_failing(tmp_path):
 def test_reports_with_nothing_in_common_do_not_pass(tmp_path):
     only_ort = edited(tmp_path, lambda report, _: report.update(rows=report["rows"][4:8]))
     result = wtk("report", only_ort, "--baseline", INTERRUPTED)
-    assert result.exit_code == 2 and "no measured row and batch size in common" in flat(result.stderr)
+    assert result.exit_code == 2 and "no measured configuration and batch size in common" in flat(
+        result.stderr
+    )
 
 
 def test_many_slow_calls_fail_though_the_median_stays(tmp_path):

@@ -10,6 +10,7 @@ import pytest
 
 import toolkit
 from tests.support import ROOT, SIZE, TINY, assert_gone, export_model, python, scene, wtk, zoo
+from tests.system import jobs
 from toolkit.compare import run
 
 SMALL = ("--device", "cpu", "--batch", "1", "--quick")
@@ -52,6 +53,7 @@ def test_the_table_fits_and_says_what_was_skipped_and_what_won(compared):
     assert toolkit.load(folder, device="cpu", max_batch=1).backend == best["backend"]
 
 
+@pytest.mark.slow
 def test_only_a_stale_export_is_made_again(compared, tmp_path):
     folder = shutil.copytree(compared[0], tmp_path / "copy")
     again = ("compare", TINY, "-o", folder, *compared[2], "--backends", "ort")
@@ -75,6 +77,7 @@ def test_a_model_that_finds_nothing_is_not_verified_and_not_recommended(tmp_path
     assert rows(tmp_path)["ort fp32 tuned"]["accuracy"]["matched"] is None
 
 
+@pytest.mark.slow
 def test_a_changed_source_is_not_taken_for_the_exported_model(tmp_path, scenes):
     code = shutil.copy(ROOT / "models" / "tiny.py", tmp_path / "mine.py")
     export_model(f"{code}:yolov8", tmp_path / "out", scenes)
@@ -84,6 +87,7 @@ def test_a_changed_source_is_not_taken_for_the_exported_model(tmp_path, scenes):
     assert "gone or changed" in plain["runs"] and plain["accuracy"]["paired"] == 12
 
 
+@pytest.mark.slow
 def test_an_edit_to_an_imported_module_makes_the_export_stale(tmp_path, scenes):
     code = shutil.copy(ROOT / "models" / "tiny.py", tmp_path / "my_net.py")
     (tmp_path / "entry.py").write_text("from my_net import yolov8 as build")
@@ -113,10 +117,10 @@ def test_annotations_give_each_row_its_map(package, scenes, tmp_path):
 def test_a_crashed_worker_costs_only_its_row(package, scenes, monkeypatch):
     real = run.run_worker
 
-    def crash_plain_rows(target, job, **options):
-        if target.endswith("measure_row") and job["row"]["mode"] == "plain":
-            return real("tests.system.jobs:crash", job, env={"PYTHONPATH": str(ROOT)})
-        return real(target, job, **options)
+    def crash_plain_rows(work, job, *options):
+        if work is run.measure_row and job.row.mode == "plain":
+            return real(jobs.crash, job, env={"PYTHONPATH": str(ROOT)})
+        return real(work, job, *options)
 
     monkeypatch.setattr(run, "run_worker", crash_plain_rows)
     result = wtk("compare", package, *SMALL, "--backends", "ort", "--images", scenes)
@@ -183,7 +187,7 @@ def test_traffic_is_replayed_and_a_budget_that_nothing_meets_exits_1(package, sc
     (tmp_path / "site.yaml").write_text("traffic: calls.log\np99: 1us\n")
     options = ("--device", "cpu", "--quick", "--backends", "ort", "--images", scenes, "--pictures", 0)
     result = wtk("compare", package, *options, "--profile", tmp_path / "site.yaml")
-    assert result.exit_code == 1 and "The nearest miss is ort fp32 tuned" in result.stdout
+    assert result.exit_code == 1 and "The closest is ort fp32 tuned" in result.stdout
     report = json.loads((package / "report.json").read_text())
     assert report["settings"]["traffic"]["sizes"] == [1, 3, 1] * 40 and report["pictures"] == []
     assert report["command"].startswith(

@@ -60,6 +60,7 @@ def cluster(monkeypatch):
         shutil.rmtree(home, ignore_errors=True)
 
 
+@pytest.mark.slow
 def test_a_killed_node_costs_only_its_own_rows_and_the_rest_are_priced(cluster, package, scenes):
     address, doomed = cluster
     options = ("--ray", address, "--device", "cpu", "--backends", "ort", "--price", "a=2", "--price", "B=1")
@@ -91,6 +92,7 @@ def test_an_address_where_nothing_answers_is_refused_at_once(package):
 @pytest.mark.parametrize(
     ("backend", "device"), [("ort", "cpu"), pytest.param("trt", "cuda", marks=pytest.mark.gpu)]
 )
+@pytest.mark.slow
 def test_a_local_cluster_builds_and_measures_on_its_own_copy(package, scenes, backend, device):
     options = ("--ray", "local", "--backends", backend, "--device", device, "--modes", "tuned", "--json")
     process = python("-m", "toolkit", "compare", package, "--images", scenes, *SMALL, *options)

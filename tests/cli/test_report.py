@@ -65,7 +65,7 @@ def test_machines_stand_side_by_side_and_their_names_stay_text(tmp_path):
     assert "| trt fp16 tuned | 6.18 | 6.18 (+0%) |" in text and "trt fp16 tuned 6.18 6.18" in flat(
         result.stdout
     )
-    assert r"| Row | NVIDIA H100 80GB HBM3 | =cmd\|\<script\>" in text
+    assert r"| Configuration | NVIDIA H100 80GB HBM3 | =cmd\|\<script\>" in text
     assert "The models differ" in result.stderr
 
 
@@ -80,7 +80,7 @@ def test_budgets_that_nothing_meets_exit_1_and_flags_override_the_profile():
     result = wtk("report", DETR, "--profile", "single-camera")
     assert result.exit_code == 0 and "Deploy trt fp16 tuned at batch 1:" in result.stdout
     result = wtk("report", DETR, "--profile", "single-camera", "--p99", "2ms")
-    assert result.exit_code == 1 and "The nearest miss is trt fp16 tuned" in flat(result.stdout)
+    assert result.exit_code == 1 and "The closest is trt fp16 tuned" in flat(result.stdout)
 
 
 @pytest.mark.parametrize("name", ["notes.md", "table.csv", "page.html"])

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import ROOT, wtk
-from toolkit.cli.common.study_kinds import as_sheet, open_study
+from toolkit.cli.common.study_kinds import assess_study, open_study
 from toolkit.pipeline.schema import Pass
 from toolkit.report import html
 
@@ -13,7 +13,7 @@ def saved(name):
 
 
 def assessed(name, **changes):
-    return as_sheet(open_study(saved(name)).model_copy(update=changes)).study
+    return assess_study(open_study(saved(name)).model_copy(update=changes))[0]
 
 
 def test_a_steady_soak_passes():
@@ -45,7 +45,7 @@ def test_the_gpu_is_the_bound_where_it_is_the_slower_half_and_the_smallest_such_
 def test_a_page_keeps_users_text_as_text(name):
     study = assessed(name)
     named = study.model_copy(update={"model": study.model.model_copy(update={"name": "<script>"})})
-    text = html.render(as_sheet(named))
+    text = html.render(assess_study(named)[1])
     assert "&lt;script&gt;" in text and "<script" not in text and text.count("<svg") == 2
 
 

@@ -87,7 +87,7 @@ def test_a_log_keeps_its_order(tmp_path, content):
         ('{"batch_size":1,"count":900}\n{"batch_size":4,"count":100}\n', "a count for each size"),
         ('infer_total{batch_size="1"} 900\n', "a count for each size"),
         ("".join(f"batch={step} size=4\n" for step in range(9)), "numbers its batches"),
-        (b"PK\x03\x04\x14\x00\x06\x00\x08\x00\x00", "save a spreadsheet as CSV"),
+        (b"PK\x03\x04\x14\x00\x06\x00\x08\x00\x00", "UTF-8 text or CSV"),
     ],
 )
 def test_what_is_wrong_or_ambiguous_is_named(tmp_path, content, message):

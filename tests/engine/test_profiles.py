@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from toolkit.engine.profiles import explain_plan, plan_profiles
-from toolkit.package.manifest import Demand, Engine
+from toolkit.package.manifest import Engine, ProfileGoal
 from toolkit.runtime.engines import exact_sizes
 
 
@@ -27,7 +27,7 @@ def test_every_size_has_exactly_one_profile_tuned_for_under_twice_it(sizes):
 
 def test_busy_sizes_get_profiles_of_their_own_and_the_plan_says_why():
     traffic = dict.fromkeys(range(1, 33), 1) | {1: 490, 8: 300, 16: 150, 4: 32}
-    profiles = plan_profiles(range(1, 33), demand=Demand(traffic=traffic, max_profiles=4))
+    profiles = plan_profiles(range(1, 33), demand=ProfileGoal(traffic=traffic, max_profiles=4))
     assert [(p.min, p.opt, p.max) for p in profiles] == [(1, 1, 1), (8, 8, 8), (16, 16, 16), (2, 4, 32)]
     assert [line.partition(" of")[0] for line in explain_plan(profiles, traffic)] == [
         "1: 49.0%",
@@ -39,20 +39,20 @@ def test_busy_sizes_get_profiles_of_their_own_and_the_plan_says_why():
 
 @given(st.dictionaries(st.integers(1, 64), st.integers(1, 10**6), min_size=1), st.integers(1, 8))
 def test_any_traffic_is_covered_within_the_limit_and_every_profile_is_used(traffic, most):
-    profiles = plan_profiles(sorted(traffic), demand=Demand(traffic=traffic, max_profiles=most))
+    profiles = plan_profiles(sorted(traffic), demand=ProfileGoal(traffic=traffic, max_profiles=most))
     used = {next(p for p in profiles if p.min <= size <= p.max) for size in traffic}
     assert len(used) == len(profiles) == min(most, len(traffic))
     assert all(p.min <= p.opt <= p.max for p in profiles)
 
 
 def test_no_profile_is_spent_on_sizes_that_the_traffic_lacks():
-    profiles = plan_profiles(range(1, 33), demand=Demand(traffic={1: 9, 32: 1}))
+    profiles = plan_profiles(range(1, 33), demand=ProfileGoal(traffic={1: 9, 32: 1}))
     assert [(profile.min, profile.max) for profile in profiles] == [(1, 1), (32, 32), (2, 31)]
 
 
 def test_a_long_range_has_few_exact_sizes_little_padding_and_keeps_busy_ones():
     def exact(batches, **demand):
-        wanted = Demand(**demand)
+        wanted = ProfileGoal(**demand)
         profiles = plan_profiles(batches, demand=wanted)
         return exact_sizes(Engine.model_construct(batches=batches, profiles=profiles, demand=wanted))
 

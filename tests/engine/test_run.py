@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 import toolkit
+from tests.engine.interfaces import build_and_check
 from tests.support import TINY, export_model, wtk
 from toolkit.engine.run import build_engine
 from toolkit.package.folder import open_package
@@ -46,7 +47,7 @@ def test_an_up_to_date_engine_is_not_built_again_even_after_the_same_export(buil
 
 def test_other_sizes_are_planned_printed_and_built(built):
     result = wtk("build-engine", built, "--batch", "1-9", "--json")
-    assert "5 profiles, each tuned for its largest size: 1, 2, 3-4, 5-8, 9" in result.stderr
+    assert "5 profiles, each optimized for its largest size: 1, 2, 3-4, 5-8, 9" in result.stderr
     (engine,) = json.loads(result.stdout)["engines"]
     assert engine["built"] and engine["batches"] == list(range(1, 10))
 
@@ -66,19 +67,19 @@ def change_release(folder):
 @pytest.mark.parametrize(
     ("spoil", "name"),
     [
-        (truncate, "truncated"),
-        (lambda folder: export_model(TINY, folder, iou=0.6), "stale"),
-        (change_release, "foreign"),
+        (truncate, "is truncated"),
+        (lambda folder: export_model(TINY, folder, iou=0.6), "is stale"),
+        (change_release, "was built by another TensorRT version"),
     ],
 )
 def test_a_bad_engine_is_named_with_the_command_that_mends_it(built, spoil, name):
     spoil(built)
     command = f"wtk build-engine '{built}' --batch 1-2 --precision fp16"
-    with pytest.raises(toolkit.BadInput, match=f"is {name}") as caught:
+    with pytest.raises(toolkit.BadInput, match=f"{name}") as caught:
         toolkit.load(built, "trt")
     assert str(caught.value).endswith(command)
     result = wtk("build-engine", built)
-    assert f"is {name}" in result.stderr and "Built" in result.stdout
+    assert f"{name}" in result.stderr and "Built" in result.stdout
 
 
 def graph(path, operator, batch="n"):
@@ -122,4 +123,8 @@ def test_profiles_planned_for_traffic_are_explained_and_kept(built, tmp_path):
     for options in ((), ("--traffic", tmp_path / "calls.csv")):
         assert "is up to date" in wtk("build-engine", built, *options).stdout
     (built / "model.fp16.engine").unlink()
-    assert "2 profiles, each tuned for its largest size: 2, 1-3" in wtk("build-engine", built).stdout
+    assert "2 profiles, each optimized for its largest size: 2, 1-3" in wtk("build-engine", built).stdout
+
+
+def test_tensorrt_sees_the_manifests_tensors_and_a_profile_for_each_size(package, monkeypatch):
+    build_and_check(open_package(package), [1, 3], monkeypatch)

@@ -110,7 +110,7 @@ def test_masks_and_positions_are_folded_away(tmp_path, scenes):
         ("FreezesWhenTraced", r"int\(\) freezes a size at zoo.py:\d+"),
         ("Chunked", "would give 8 results for a batch of 1024"),
         ("BatchOfOne", r"gives shape \[1, .* at batch 2.*frozen"),
-        ("Mixing", "another result for slot 0.*mixes the images"),
+        ("Mixing", "image 1 of a batch of 2 another result.*mixes the images"),
     ],
 )
 def test_a_broken_batch_axis_is_refused_with_its_cause_and_nothing_is_written(tmp_path, scenes, model, cause):

@@ -1,5 +1,6 @@
 from toolkit.measure.sampling import Budget, replay, sample
 from toolkit.measure.stopwatch import Stopwatch
+from toolkit.system.subprocesses import Birth
 
 
 class Machine:
@@ -32,8 +33,8 @@ def test_fast_calls_get_more_samples_and_slow_ones_fewer_but_never_too_few():
 
 def test_phases_add_up_and_leave_out_what_is_not_start_up():
     ticks = iter([12, 20, 21, 23, 24])
-    watch = Stopwatch(10, 11, lambda: next(ticks))
-    for phase in ("imports", "reading inputs", "load", "imports", "first_result"):
+    watch = Stopwatch(Birth(10, 11), lambda: next(ticks))
+    for phase in ("reading inputs", "load", "imports", "first_result"):
         watch.mark(phase)
     cold = watch.cold()
     assert (cold.python_s, cold.imports_s, cold.load_s, cold.ready_s) == (1, 3, 1, 6)

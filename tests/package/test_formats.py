@@ -10,7 +10,9 @@ import toolkit
 from tests.support import ROOT, wtk
 from toolkit.analysis.assessment import open_report
 from toolkit.cli.common.deployment import resolve
+from toolkit.package import formats
 from toolkit.package.folder import open_package
+from toolkit.records.reader import earlier_report
 
 
 @pytest.fixture
@@ -85,3 +87,12 @@ def test_load_runs_a_package_whose_report_alone_is_newer(first, caplog):
     (first / "package/report.json").write_text('{"format": 99, "tool": "wtk", "verdict": []}')
     assert toolkit.load(first / "package", device="cpu", max_batch=1).backend == "ort"
     assert "format 99" in caplog.text
+
+
+def test_format_1_still_opens_once_the_newest_format_is_higher(first, monkeypatch, caplog):
+    for kind in formats.NEWEST:
+        monkeypatch.setitem(formats.NEWEST, kind, 2)
+    (first / "profile.yaml").write_text("format: 1\nbatch: 1-2")
+    assert toolkit.load(first / "package", device="cpu").max_batch == 2 and not caplog.text
+    assert earlier_report(first / "package/report.json", open_package(first / "package")).verdict.ranking
+    assert resolve(str(first / "profile.yaml")).batches == (1, 2)

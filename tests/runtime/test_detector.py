@@ -65,7 +65,7 @@ def test_threads_get_their_own_answers(detector):
         (np.zeros((8, 8, 3), np.float32), "uint8 RGB"),
         (np.zeros((3, 8, 8), np.uint8), r"\[height, width, 3\]"),
         ("absent.jpg", "absent.jpg does not exist"),
-        (7, "is a int"),
+        (7, "Unsupported image type: int"),
     ],
 )
 def test_a_bad_image_is_explained(detector, image, complaint):

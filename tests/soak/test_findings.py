@@ -9,7 +9,7 @@ from toolkit.report import html
 from toolkit.soak.findings import assess
 from toolkit.soak.schema import Idle, Sample, Soak
 from toolkit.soak.timeline import Timeline
-from toolkit.soak.view import sheet
+from toolkit.soak.view import document
 
 REAL = open_report(ROOT / "tests/records/yolov5s-h100.json")
 
@@ -83,7 +83,7 @@ def test_a_sag_that_recovers_and_a_later_sinking_each_get_their_own_cause():
     assert (sinking.kind, sinking.ended_s, sinking.causes) == ("drift", None, ("heat",))
     assert (sinking.began_s, sinking.lowest) == (pytest.approx(330, abs=8), pytest.approx(32, abs=1.5))
     assert "from 0 to 1 at 2:30" in result.findings[0].evidence[1]
-    assert html.render(sheet(result)).count("<svg") == 2
+    assert html.render(document(result)).count("<svg") == 2
 
 
 def test_two_steps_without_a_recovery_are_two_drops():

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import toolkit
+from tests.engine.interfaces import build_and_check
 from tests.families import FAMILIES
 from tests.support import export_model
-from toolkit.engine.run import build_engine
 from toolkit.runtime.backends import trt_library
 
 
@@ -15,9 +15,10 @@ def export_family(name, folder):
     return family, export_model(family.model, folder / "package", size=None, **family.options)
 
 
+@pytest.mark.slow
 @pytest.mark.no_gpu
 @pytest.mark.parametrize("name", FAMILIES)
-def test_a_family_exports_agrees_with_its_own_library_and_builds(name, tmp_path):
+def test_a_family_exports_agrees_with_its_own_library_and_builds(name, tmp_path, monkeypatch):
     family, package = export_family(name, tmp_path)
     assert package.manifest.canvas.width == family.side
     assert (package.manifest.nms_iou is None) == any(word in name for word in ("v10", "26", "detr", "hf-"))
@@ -26,14 +27,14 @@ def test_a_family_exports_agrees_with_its_own_library_and_builds(name, tmp_path)
         agreement = family.agreement(detector)
     assert agreement.paired >= 4 and agreement.matched == 1
     if "tensorrt-rtx" in trt_library.installed():
-        assert build_engine(package.folder, "fp16", [3])[0].plan.bytes > 0
+        build_and_check(package, [3], monkeypatch)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", FAMILIES)
-def test_a_family_agrees_with_its_own_library_on_the_gpu(name, tmp_path, record_property):
+def test_a_family_agrees_with_its_own_library_on_the_gpu(name, tmp_path, record_property, monkeypatch):
     family, package = export_family(name, tmp_path)
-    build_engine(package.folder, "fp16", [3])
+    build_and_check(package, [3], monkeypatch)
     wrong = []
     for backend in ["trt", "ort", "torch"] if package.manifest.torch else ["trt", "ort"]:
         with toolkit.load(package.folder, backend, max_batch=3) as detector:

@@ -2,12 +2,13 @@ import psutil
 import pytest
 
 from tests.support import ROOT, assert_gone
+from tests.system import jobs
 from toolkit.errors import BadInput
 from toolkit.system.subprocesses import WorkerFailed, run_worker
 
 
 def run(name, job=None, **options):
-    return run_worker(f"tests.system.jobs:{name}", job or {}, env={"PYTHONPATH": str(ROOT)}, **options)
+    return run_worker(getattr(jobs, name), job or {}, env={"PYTHONPATH": str(ROOT)}, **options)
 
 
 def test_results_and_progress_get_past_a_librarys_printing():

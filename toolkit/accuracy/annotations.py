@@ -35,7 +35,7 @@ class Annotations:
     path: Path
     boxes: Mapping[int, Sequence[Box]]  # by the image's place in the list; absent if nothing is known of it
     names: Mapping[int, str]  # by category; empty if the files do not say
-    ids: Mapping[int, Any] = field(default_factory=dict)  # COCO's, by the image's place in the list
+    ids: Mapping[int, object] = field(default_factory=dict)  # COCO's, by the image's place in the list
 
 
 def read_annotations(path: Path, folder: Path, images: Sequence[Path]) -> Annotations:

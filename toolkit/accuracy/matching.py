@@ -44,9 +44,9 @@ class Agreement:
         return self.paired / self.total if self.total else None
 
     def contradicts(self, precision: Precision) -> bool:
-        """For checks on a few images, where one borderline box must not sink a good model."""
-        forgiven = self.total >= 10 and self.missed <= 1 and self.extra <= 1
-        return self.matched is not None and self.matched < FLOOR[precision] and not forgiven
+        """For checks on a few images. With at least ten boxes, one missed and one extra are allowed."""
+        is_allowed = self.total >= 10 and self.missed <= 1 and self.extra <= 1
+        return self.matched is not None and self.matched < FLOOR[precision] and not is_allowed
 
     def __str__(self) -> str:
         return f"{self.paired} matched, {self.missed} missed, {self.extra} extra"

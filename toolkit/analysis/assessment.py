@@ -7,12 +7,9 @@ from toolkit.accuracy.matching import floors
 from toolkit.analysis import fleet
 from toolkit.analysis.findings import find
 from toolkit.analysis.verdict import decide
-from toolkit.errors import BadInput
-from toolkit.package.folder import REPORT
-from toolkit.package.formats import parse_own_json, read_own_json
 from toolkit.package.literals import Precision
-from toolkit.records.reader import _KNOWN, MAX_MEGABYTES, _is_whole
-from toolkit.records.schema import FORMAT, Budgets, Report, Verdict
+from toolkit.records.reader import read_report
+from toolkit.records.schema import Budgets, Report, Verdict
 
 
 def assess(report: Report) -> Report:
@@ -54,18 +51,7 @@ def rejudge(
 
 
 def open_report(path: Path) -> Report:
-    """From a file or the folder that holds it. The verdict and findings are derived afresh."""
-    path = path / REPORT if path.is_dir() else path
-    if not path.exists():
-        raise BadInput(f"{path} does not exist. Name {_KNOWN}.")
-    if path.stat().st_size > MAX_MEGABYTES << 20:
-        raise BadInput(f"{path} is over the limit of {MAX_MEGABYTES} MB. Name a report.json of wtk compare.")
-    content = read_own_json(path)
-    if content is None or (content.get("format") == FORMAT and "rows" not in content):
-        raise BadInput(f"{path} is not a report, or is cut short. Name {_KNOWN}.")
-    remedy = "Copy it again, or run wtk compare again."
-    report = parse_own_json(path, content, Report, FORMAT, remedy)
-    if broken := next((row for row in report.measured if not _is_whole(row, report)), None):
-        raise BadInput(f"{path} is damaged: the samples of {broken.name} are incomplete. {remedy}")
+    """A saved report, with its verdict and findings derived again from the samples."""
+    report = read_report(path)
     parts = [assess(part) for part in fleet.split(report)]
     return fleet.merge(parts, fleet.failures(report), report.complete) if report.machines else parts[0]

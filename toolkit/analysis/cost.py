@@ -50,7 +50,7 @@ def offers(reports: Mapping[str, Report]) -> list[Offer]:
 def purchase(reports: Mapping[str, Report]) -> str:
     ranked = offers(reports)
     if not ranked:
-        return "No machine has a correct tuned row inside the budgets, so none is recommended."
+        return "No machine has a correct configuration inside the budgets, so none is recommended."
     best, *others = ranked
     rivals = [offer for offer in others if (offer.cost is None) == (best.cost is None)]
     rank = "the only candidate" if not others else "the fastest" if best.cost is None else "the cheapest"
@@ -60,7 +60,7 @@ def purchase(reports: Mapping[str, Report]) -> str:
     if (others or best.cost is None) and (unpriced := [offer.name for offer in ranked if offer.cost is None]):
         text += f" To rank {', '.join(unpriced)} by cost, give --price TYPE=DOLLARS_PER_HOUR."
     if unfit := [name for name, report in reports.items() if not report.recommended]:
-        text += f" No row is recommended on {', '.join(unfit)}."
+        text += f" No configuration is recommended on {', '.join(unfit)}."
     return text
 
 
@@ -91,3 +91,9 @@ def priced(report: Report, price: float | None, gpu_type: str | None = None) -> 
     machine = report.environment
     update = {"dollars_per_hour": price or machine.dollars_per_hour, "gpu_type": gpu_type or machine.gpu_type}
     return report.model_copy(update={"environment": machine.model_copy(update=update)})
+
+
+def advice(reports: Mapping[str, Report]) -> str | None:
+    """Which machine to buy, where that is the question."""
+    asked = any(each.environment.gpu_type or each.environment.dollars_per_hour for each in reports.values())
+    return purchase(reports) if asked and all(each.complete for each in reports.values()) else None

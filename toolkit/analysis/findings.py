@@ -6,19 +6,18 @@ from collections.abc import Iterator
 import numpy as np
 
 from toolkit.analysis.stalls import slowest_first_calls
-from toolkit.analysis.verdict import pace
 from toolkit.package.batches import format_batches
 from toolkit.records import statistics
 from toolkit.records.formatting import number, phases, times
 from toolkit.records.schema import Finding, Report, Row, RowKey
 
-SWITCHING = 1.15  # the rotation's time over that of the same sizes repeated
+SWITCHING = 1.15  # the time with mixed sizes, over that with each size repeated
 SWITCHING_CALLS = 20  # with fewer, the intervals say too little
 FP16_GAIN = 1.05
 SLOW_START_S = 2
 OUTSIDE_GPU = 0.4  # of a call
 
-Evidence = dict[RowKey, str]
+LinesByRow = dict[RowKey, str]
 
 _STALL_CAUSES = {
     "torch": "cuDNN sets up kernels for each new shape, and TorchScript optimizes on its second call",
@@ -29,7 +28,7 @@ _PHASE_REMEDIES = {
     "imports": "Deploy ort or trt, which do not import torch, and keep compiled .pyc files on a local disk.",
     "CUDA": "Turn on the driver's persistence mode, and check that the libraries have kernels for this GPU.",
     "load": "Keep the package on a local disk. An engine with fewer profiles is smaller: see --max-profiles.",
-    "prepare": "Prepare fewer sizes: lower max_batch in toolkit.load, or build the engine for fewer.",
+    "warm-up": "Warm up fewer sizes: lower max_batch in toolkit.load, or build the engine for fewer.",
     "first result": "Use toolkit.load, which does this work before it returns.",
 }
 
@@ -39,7 +38,7 @@ def find(report: Report) -> Iterator[Finding]:
         yield from (finding for finding in check(report.measured) if finding.rows)
 
 
-def _finding(evidence: Evidence, **words: str) -> Finding:
+def _finding(evidence: LinesByRow, **words: str) -> Finding:
     lines = [f"{key.name}: {text}" for key, text in evidence.items()]
     return Finding.model_validate({"rows": list(evidence), "evidence": lines, **words})
 
@@ -53,13 +52,13 @@ def _neighbours(rows: list[Row]) -> Iterator[Finding]:
         },
         kind="neighbours",
         title="Another process was on the GPU",
-        cause="If it was computing, it likely slowed these rows and widened their tails.",
+        cause="If it was computing, it likely slowed these measurements and widened their tails.",
         remedy="Find it with nvidia-smi and compare again without it, unless production shares the GPU too.",
     )
 
 
 def _stalls(rows: list[Row]) -> Iterator[Finding]:
-    found: dict[str, Evidence] = {"plain": {}, "tuned": {}}
+    found: dict[str, LinesByRow] = {"plain": {}, "tuned": {}}
     for row in rows:
         if stalls := [call for call in slowest_first_calls(row) if call.stalls]:
             worst = max(stalls, key=lambda call: call.ms)
@@ -71,14 +70,14 @@ def _stalls(rows: list[Row]) -> Iterator[Finding]:
     yield _finding(
         found["plain"],
         kind="stall",
-        title="Plain rows stall at new batch sizes",
+        title="Backends stall at new batch sizes when called in plain mode",
         cause=f"Likely causes: {'; '.join(causes) or 'memory and threads are set up on first use'}.",
         remedy="Use toolkit.load, which runs every size before it returns.",
     )
     yield _finding(
         found["tuned"],
         kind="stall",
-        title="Tuned rows had a slow first call",
+        title="toolkit.load had a slow first call",
         cause="These sizes had already run, so other work on the machine likely delayed the call.",
         remedy="Compare again on an idle machine. A stall that stays at the same size is a fault in wtk.",
     )
@@ -87,11 +86,11 @@ def _stalls(rows: list[Row]) -> Iterator[Finding]:
 def _switching(rows: list[Row]) -> Iterator[Finding]:
     evidence = {}
     for row in rows:
-        if len(row.batches) < 2 or len(pace(row).samples_ms) < SWITCHING_CALLS:
+        if len(row.batches) < 2 or len(row.mixed.samples_ms) < SWITCHING_CALLS:
             continue
         means = np.mean([np.mean(times.samples_ms) for times in row.batches])
         highs = (statistics.interval(times.samples_ms, np.mean)[1] for times in row.batches)  # slow, so lazy
-        mixed = pace(row)
+        mixed = row.mixed
         if mixed.mean_ms > SWITCHING * means and mixed.mean_interval_ms[0] > np.mean(list(highs)):
             evidence[row.key] = (
                 f"{number(mixed.mean_ms)} ms a call with the sizes in turn, {number(float(means))} ms with "
@@ -107,11 +106,11 @@ def _switching(rows: list[Row]) -> Iterator[Finding]:
 
 
 def _fp16(rows: list[Row]) -> Iterator[Finding]:
-    full = {(row.backend, row.mode): pace(row) for row in rows if row.precision == "fp32"}
+    full = {(row.backend, row.mode): row.mixed for row in rows if row.precision == "fp32"}
     evidence = {}
     for row in rows:
         if row.precision == "fp16" and (other := full.get((row.backend, row.mode))):
-            half = pace(row)
+            half = row.mixed
             tie = statistics.overlap(half.mean_interval_ms, other.mean_interval_ms)
             if tie or half.mean_ms * FP16_GAIN > other.mean_ms:
                 evidence[row.key] = (
@@ -125,7 +124,8 @@ def _fp16(rows: list[Row]) -> Iterator[Finding]:
         cause="The CPU likely emulates FP16."
         if on_cpu
         else "The time likely goes to launching kernels, casts and copies, which FP16 does not shorten.",
-        remedy="Keep FP32 for these rows" + ("." if on_cpu else ", or try CUDA graphs and larger batches."),
+        remedy="Keep FP32 for these configurations"
+        + ("." if on_cpu else ", or try CUDA graphs and larger batches."),
     )
 
 
@@ -144,7 +144,7 @@ def _cpu_nodes(rows: list[Row]) -> Iterator[Finding]:
 
 
 def _cold_start(rows: list[Row]) -> Iterator[Finding]:
-    by_phase: dict[str, Evidence] = defaultdict(dict)
+    by_phase: dict[str, LinesByRow] = defaultdict(dict)
     for row in [row for row in rows if row.mode == "tuned"] or rows:
         if row.cold and (total := row.cold.ready_s) >= SLOW_START_S:
             phase, seconds = max(phases(row.cold).items(), key=lambda item: item[1])

@@ -10,7 +10,7 @@ _OWN = ("complete", "environment", "inputs", "verdict", "findings", "pictures")
 
 
 def split(report: Report) -> list[Report]:
-    """A plain report for each machine that has rows; for a plain report, itself."""
+    """One report for each machine that was measured. A report of one machine gives itself."""
     return [
         report.model_copy(
             update={name: getattr(machine, name) for name in _OWN}
@@ -23,7 +23,7 @@ def split(report: Report) -> list[Report]:
 
 
 def counterpart(report: Report, baseline: Report) -> Report | None:
-    """What to gate one machine's report against. Only two plain reports may be of different machines."""
+    """The part of `baseline` to gate against. Hardware may differ only if neither is from a cluster."""
     own, parts = report.environment.gpu_type, split(baseline)
     if not (own or baseline.machines):
         return baseline

@@ -26,7 +26,7 @@ class Gate:
 
     @property
     def summary(self) -> str:
-        count, rows = len(self.regressions), f"{self.compared} row{'s' * (self.compared != 1)}"
+        count, rows = len(self.regressions), f"{self.compared} configuration{'s' * (self.compared != 1)}"
         outcome = f"{count} regression{'s' * (count > 1)}" if count else "No regression"
         return (
             f"{outcome} against the baseline ({rows} compared, {100 * self.max_slowdown:g}% slower allowed)."
@@ -63,7 +63,7 @@ def check(old: Report, new: Report, max_slowdown: float) -> Gate:
             absent.append(before)
     if not compared and not found:
         raise BadInput(
-            "The report and the baseline have no measured row and batch size in common. "
+            "The report and the baseline have no measured configuration and batch size in common. "
             "Run wtk compare with the baseline's --backends, --precision and --batch."
         )
     if absent:

@@ -11,7 +11,7 @@ from toolkit.records import statistics
 from toolkit.records.formatting import number
 from toolkit.records.schema import BatchTimes, Replay, Report, Row
 
-ALONE = 1.5  # times the threshold, since one figure is off by chance more often than most of them are
+ALONE = 1.5  # times the threshold, for a single figure, which is noisier than many that agree
 DOUBLED = 2  # a p99, a first call or a cold start rests on very few samples
 TAIL_EXCESS_MS = 2
 STALL_EXCESS_MS = 10
@@ -24,7 +24,7 @@ Samples = Sequence[float] | np.ndarray
 
 
 def unsteadiness(before: Row, after: Row) -> float:
-    """Twice how far a size's median typically wandered within a run, as it does between runs too."""
+    """Noise between runs, estimated as twice the drift of a size's median within a run."""
     spans = []
     for row in (before, after):
         thirds = [np.array_split(times.samples_ms, 3) for times in row.batches if len(times.samples_ms) >= 15]
@@ -91,7 +91,7 @@ def latency(before: Row, after: Row, threshold: float) -> Iterator[str]:
         rotations = (before.rotation, after.rotation)
         old, new = (np.reshape(each.samples_ms, (-1, len(pairs))).mean(axis=1) for each in rotations)
         if _rose(old, new, ALONE * threshold):
-            yield _change("A call with the sizes in rotation", np.median(old), np.median(new))
+            yield _change("A call with mixed batch sizes", np.median(old), np.median(new))
     if tails := [pair for pair in pairs if _tail_rose(*pair)]:
         yield _change(f"The p99 at batch {tails[0][1].batch}", tails[0][0].p99_ms, tails[0][1].p99_ms)
 

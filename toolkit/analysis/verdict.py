@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from toolkit.accuracy.matching import MAX_MAP_DROP
 from toolkit.analysis.budgets import Option, has_budgets, inaccuracies, merit, options
 from toolkit.records.formatting import names, number
-from toolkit.records.schema import Loser, Rotation, Row, Settings, Verdict
+from toolkit.records.schema import Rejected, Row, Settings, Verdict
 from toolkit.records.statistics import P99_SAMPLES, overlap
 
 
@@ -18,11 +18,6 @@ def inaccuracy(row: Row, settings: Settings) -> str | None:
     return next((breach.sentence for breach in inaccuracies(row, settings)), None)
 
 
-def pace(row: Row) -> Rotation:
-    assert row.rotation
-    return row.rotation
-
-
 def decide(rows: Sequence[Row], settings: Settings) -> Verdict:
     ways = [options(row, settings) for row in rows if row.status == "ok"]
     best = sorted((min(way, key=merit) for way in ways), key=merit)
@@ -33,7 +28,7 @@ def decide(rows: Sequence[Row], settings: Settings) -> Verdict:
     correct = [
         option.row for option in best if is_verified(option.row) and not inaccuracy(option.row, settings)
     ]
-    by_pace = sorted(correct, key=lambda row: pace(row).mean_ms)
+    by_pace = sorted(correct, key=lambda row: row.mixed.mean_ms)
     caveats = list(_ties(winner, equals, by_row[winner.row.key])) if winner else []
     caveats += _doubts(deployable[0], settings) if deployable else []
     return Verdict(
@@ -54,7 +49,7 @@ def decide(rows: Sequence[Row], settings: Settings) -> Verdict:
 
 
 def _keep_pace(first: Row, second: Row) -> bool:
-    return overlap(pace(first).mean_interval_ms, pace(second).mean_interval_ms)
+    return overlap(first.mixed.mean_interval_ms, second.mixed.mean_interval_ms)
 
 
 def _why(winner: Option, settings: Settings) -> str:
@@ -72,7 +67,11 @@ def _why(winner: Option, settings: Settings) -> str:
         else f"{row.name} {winner.where}"
     )
     rate = f"{number(winner.images_per_s)} images/s" + (" on this traffic" if settings.traffic else "")
-    among = f"inside the budgets, with {', '.join(kept)}" if kept else "of any correct tuned row"
+    among = (
+        f"inside the budgets, with {', '.join(kept)}"
+        if kept
+        else "that toolkit.load gives with correct results"
+    )
     return f"Deploy {what}: {rate} is the best throughput {among}."
 
 
@@ -80,13 +79,17 @@ def _why_not(deployable: Sequence[Option], measured: Sequence[Option], settings:
     if deployable:
         nearest = deployable[0]
         misses = " ".join(breach.sentence for breach in nearest.breaches)
-        return f"No tuned row is inside the budgets. The nearest miss is {nearest.row.name}. {misses}"
+        return (
+            f"Nothing that toolkit.load can run is inside the budgets. The closest is {nearest.row.name}. "
+            f"{misses}"
+        )
     if any(option.row.mode == "tuned" for option in measured):
         return (
-            f"Not verified, so no row is recommended. No box scored {settings.threshold:g} or more, or there "
+            f"Not verified, so nothing is recommended. No box scored {settings.threshold:g} or more, "
+            "or there "
             "was no reference. Give --images with things that the model can find, or lower --threshold."
         )
-    return "No tuned row was measured, so none is recommended."
+    return "Tuned mode was not measured, so nothing is recommended."
 
 
 def _ties(winner: Option, equals: Sequence[Option], own: Sequence[Option]) -> Iterator[str]:
@@ -103,7 +106,7 @@ def _doubts(best: Option, settings: Settings) -> Iterator[str]:
     count, interval = len(best.timing.samples_ms), best.timing.p99_interval_ms
     if (limit := settings.budgets.p99_ms) and interval is None:
         yield (
-            f"{count} samples are too few for a p99, which needs {P99_SAMPLES}, so the slowest stands in. "
+            f"{count} samples are too few for a p99, which needs {P99_SAMPLES}, so the slowest call is used. "
             + (
                 "Give longer traffic."
                 if settings.traffic
@@ -120,7 +123,7 @@ def _doubts(best: Option, settings: Settings) -> Iterator[str]:
         yield f"Its replay ran out of time after {count:,} of {len(settings.traffic.sizes):,} calls."
 
 
-def _loser(option: Option, own: Sequence[Option], winner: Option | None) -> Loser:
+def _loser(option: Option, own: Sequence[Option], winner: Option | None) -> Rejected:
     rate = f"{number(option.images_per_s)} images/s {option.where}"
     if option.breaches:
         reason = " ".join(breach.sentence for breach in option.breaches)
@@ -130,5 +133,7 @@ def _loser(option: Option, own: Sequence[Option], winner: Option | None) -> Lose
         capped = any(other.images_per_s > option.images_per_s for other in own)
         reason = f"It is slower: {rate}" + ("; its faster sizes break the p99 budget." if capped else ".")
     else:
-        reason = f"It gives {rate}, but toolkit.load runs only tuned rows."
-    return Loser(row=option.row.key, broke=tuple(breach.budget for breach in option.breaches), reason=reason)
+        reason = f"It gives {rate}, but toolkit.load does not run plain mode."
+    return Rejected(
+        row=option.row.key, broke=tuple(breach.budget for breach in option.breaches), reason=reason
+    )

@@ -1,12 +1,13 @@
 import json as jsonlib
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from toolkit.cli.common import console, deployment, options
 from toolkit.errors import BadInput
 from toolkit.package.batches import DEFAULT_BATCHES, format_batches
+from toolkit.package.literals import Precision
 
 if TYPE_CHECKING:
     from toolkit.package.folder import Package
@@ -51,7 +52,7 @@ def command(
             print(jsonlib.dumps({"package": str(package.folder), "engines": results}))
 
 
-def _resolve(target: Path, asked: tuple[Any, ...]) -> tuple["Package", tuple[Any, ...]]:
+def _resolve(target: Path, asked: tuple[Precision, ...]) -> tuple["Package", tuple[Precision, ...]]:
     from toolkit.package.folder import MANIFEST, open_package
     from toolkit.package.formats import read_own_json
 

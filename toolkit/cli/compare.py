@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
@@ -10,8 +10,7 @@ from toolkit.cli.common.reproduce import reproduce
 from toolkit.cli.export import summary
 from toolkit.errors import BadInput, Unavailable
 from toolkit.package.batches import DEFAULT_BATCHES
-
-BACKENDS = options.BACKENDS
+from toolkit.package.literals import BACKENDS, DEVICES, MODES, PRECISIONS, BackendName, Device
 
 
 def command(
@@ -27,10 +26,10 @@ def command(
         ),
     ] = None,
     batch: options.Batch = None,
-    backends: Annotated[
-        str | None, Option(metavar="LIST", help="Any of torch,ort,trt. Default: all.")
+    backends: options.Backends = None,
+    precision: Annotated[
+        str | None, Option(metavar="LIST", help=f"Any of {','.join(PRECISIONS)}. Default: all.")
     ] = None,
-    precision: Annotated[str | None, Option(metavar="LIST", help="Any of fp32,fp16. Default: all.")] = None,
     device: options.Device = "auto",
     images: options.Images = None,
     annotations: Annotated[
@@ -63,7 +62,10 @@ def command(
     trust_pickle: options.TrustPickle = False,
     json: options.Json = False,
     verbose: options.Verbose = False,
-    modes: Annotated[str | None, Option(metavar="LIST", help="Any of plain,tuned. Default: both.")] = None,
+    modes: Annotated[
+        str | None,
+        Option(metavar="LIST", help="plain (as tutorials do), tuned (toolkit.load) or both, the default."),
+    ] = None,
     ray: Annotated[
         str | None,
         Option(metavar="ADDRESS", help="Measure on each GPU type of a Ray cluster; local starts one."),
@@ -75,9 +77,10 @@ def command(
         from toolkit.accuracy.annotations import read_annotations
         from toolkit.accuracy.matching import MAX_MAP_DROP
         from toolkit.compare.rows import Request
-        from toolkit.compare.run import compare, refuse_foreign_report
+        from toolkit.compare.run import compare
         from toolkit.images.finding import find_images
         from toolkit.package.folder import REPORT, existing_package
+        from toolkit.records.reader import refuse_foreign_report
         from toolkit.sources.spec import short_name
 
         wanted = deployment.resolve(
@@ -94,7 +97,7 @@ def command(
             max_map_drop=max_map_drop,
         )
         asked = options.choices("--backends", backends, BACKENDS)
-        ways = options.choices("--modes", modes, ("plain", "tuned"))
+        ways = options.choices("--modes", modes, MODES)
         options.fraction("--threshold", threshold)
         options.patience(timeout)
         if not 0 <= pictures <= 50:
@@ -106,11 +109,11 @@ def command(
         found = find_images(images)
         # Read now, so that a mistake in them does not wait for the export.
         truth = read_annotations(annotations, images, found) if annotations and images else None
-        device, prices = options.choice("--device", device, options.DEVICES), options.prices(price)
+        device, prices = options.choice("--device", device, DEVICES), options.prices(price)
         if prices and ray is None:
             raise BadInput("--price is for the GPU types of --ray. Add that, or give it to wtk report.")
         # A cluster's nodes settle their own device.
-        where: Any = _local_device(device, asked) if ray is None else "cpu"
+        where = _local_device(device, asked) if ray is None else "cpu"
 
         export_options = (size, weights, head, resize, iou, mean, std, trust_pickle)
         report = None
@@ -156,9 +159,9 @@ def command(
             if ray is None:
                 saving = compare(package, request, path, progress)
             else:
-                from toolkit.compare.ray.run import survey
+                from toolkit.compare.ray.run import compare_on_cluster
 
-                saving = survey(package, request, ray, device, prices, path, progress)
+                saving = compare_on_cluster(package, request, ray, device, prices, path, progress)
             try:
                 for saved in saving:
                     report = saved
@@ -169,7 +172,7 @@ def command(
         raise typer.Exit(finish(report, request, path, json))
 
 
-def _local_device(device: str, asked: tuple[Any, ...]) -> Any:
+def _local_device(device: str, asked: tuple[BackendName, ...]) -> Device:
     from toolkit.runtime.choice import lacks, resolve_device
 
     where = resolve_device(device)

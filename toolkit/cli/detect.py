@@ -61,7 +61,6 @@ def command(
         choice = running.choose_row(package, backend, precision, device, sizes)
         # A few images never fill the larger sizes.
         needed = range(1, min(choice.max_batch, len(work.images)) + 1)
-        path.parent.mkdir(parents=True, exist_ok=True)
         with (
             nullcontext(sys.stdout.buffer) if json else replacing(path) as file,
             console.progress_bar() as progress,

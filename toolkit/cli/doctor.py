@@ -7,13 +7,12 @@ from typer import Option
 from toolkit.cli.common import console, options, studies
 from toolkit.cli.common.reproduce import restate
 from toolkit.errors import BadInput
+from toolkit.package.literals import BACKENDS, DEVICES
 
 
 def command(
     context: typer.Context,
-    backends: Annotated[
-        str | None, Option(metavar="LIST", help="Any of torch,ort,trt. Default: all.")
-    ] = None,
+    backends: options.Backends = None,
     device: options.Device = "auto",
     output: Annotated[
         Path | None,
@@ -28,8 +27,8 @@ def command(
         from toolkit.doctor.run import examine
         from toolkit.runtime.choice import resolve_device
 
-        asked = options.choices("--backends", backends, options.BACKENDS) or options.BACKENDS
-        where = resolve_device(options.choice("--device", device, options.DEVICES))
+        asked = options.choices("--backends", backends, BACKENDS) or BACKENDS
+        where = resolve_device(options.choice("--device", device, DEVICES))
         options.patience(timeout)
         try:
             path = studies.destination(output or Path("build"), "doctor")

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from toolkit.cli.common import console, options
+from toolkit.package.literals import PRECISIONS
 
 if TYPE_CHECKING:
     from toolkit.package.folder import Package
@@ -29,7 +30,7 @@ def command(
     with console.explaining(verbose):
         from toolkit.images.finding import find_images
 
-        precisions = options.choices("--precision", precision, options.PRECISIONS)
+        precisions = options.choices("--precision", precision, PRECISIONS)
         recipe = options.make_recipe(model, size, weights, head, resize, iou, mean, std, trust_pickle)
         find_images(images)
         with console.progress_bar() as progress:
@@ -61,4 +62,4 @@ def summary(package: "Package") -> str:
         kept = f"; {len(graph.kept_fp32)} nodes kept in FP32 for their range" if graph.kept_fp32 else ""
         lines.append(f"  {graph.onnx.file}  {megabytes:,.1f} MB, {verdict}{kept}")
     sizes = ", ".join(map(str, manifest.proven_batches))
-    return "\n".join([*lines, f"  Batch axis proven at sizes {sizes}, with a different image in each slot."])
+    return "\n".join([*lines, f"  Batch axis proven at sizes {sizes}, on batches of different images."])

@@ -1,3 +1,4 @@
+import functools
 import json as jsonlib
 from dataclasses import asdict
 from pathlib import Path
@@ -12,9 +13,9 @@ from toolkit.errors import BadInput, CheckFailed
 from toolkit.package.batches import format_batches
 
 if TYPE_CHECKING:
+    from toolkit.analysis.gate import Gate
     from toolkit.records.schema import Report
-    from toolkit.report.comparison import Overview
-    from toolkit.report.document import Sheet
+    from toolkit.report.document import Document
 
 _KINDS = {"html": "html", "htm": "html", "md": "md", "markdown": "md", "csv": "csv"}
 
@@ -47,11 +48,10 @@ def command(
         from toolkit.analysis import cost, fleet, gate
         from toolkit.analysis.assessment import open_report
         from toolkit.analysis.budgets import has_budgets
-        from toolkit.cli.common.study_kinds import as_sheet, open_study
-        from toolkit.report import tables, writing
-        from toolkit.report.comparison import Overview
+        from toolkit.cli.common.study_kinds import assess_study, open_study
+        from toolkit.report import comparison, writing
 
-        kind = form and _KINDS[options.choice("--format", form, tuple(_KINDS))]
+        kind = _KINDS[options.choice("--format", form, tuple(_KINDS))] if form else None
         if kind and json and not output:
             raise BadInput("--format and --json both want standard output. Drop one, or add -o FILE.")
         targets = dict(_target(path, kind) for path in output or ())
@@ -69,11 +69,12 @@ def command(
                     f"A file of wtk {study.kind} is redrawn alone, as HTML or Markdown. Side by side, CSV, "
                     "budgets and --baseline are for the report.json of wtk compare."
                 )
-            return _publish(as_sheet(study), targets, kind, json)
+            study, document = assess_study(study)
+            return _publish(document, document, targets, kind, study.model_dump_json() if json else None)
         opened = {file: open_report(file) for file in files}
         parts = [(file, part) for file, report in opened.items() for part in fleet.split(report)]
         reports = [_judged(file, part, wanted) for file, part in parts]
-        labelled, gates = tables.label(reports, [str(file) for file, _ in parts]), None
+        labelled, gates = comparison.label(reports, [str(file) for file, _ in parts]), dict[str, "Gate"]()
         prices = cost.match_prices(options.prices(price), list(labelled))
         labelled = {label: cost.priced(report, prices.get(label)) for label, report in labelled.items()}
         remarks = [text for report in opened.values() for text in fleet.losses(report)]
@@ -85,7 +86,9 @@ def command(
                 label: gate.check(pair, labelled[label], threshold) for label, pair in pairs.items() if pair
             }
             if not gates:
-                raise BadInput(f"{baseline} has no rows from {', '.join(pairs)}. Give a baseline that has.")
+                raise BadInput(
+                    f"{baseline} has no configurations from {', '.join(pairs)}. Give a baseline that has."
+                )
             remarks += [
                 f"The baseline has no {label}, so that is not gated." for label in pairs if label not in gates
             ]
@@ -95,39 +98,39 @@ def command(
         unlike = (
             text for other in reports[1:] for text in gate.differences(reports[0], other, hardware=False)
         )
-        overview = Overview(labelled, gates, list(dict.fromkeys([*unlike, *remarks])))
+        warnings, purchase = list(dict.fromkeys([*unlike, *remarks])), cost.advice(labelled)
         for warning in dict.fromkeys(
-            [*overview.warnings, *(w for g in (gates or {}).values() for w in g.warnings)]
+            [*warnings, *(text for each in gates.values() for text in each.warnings)]
         ):
             console.log.warning("%s", warning)
-
-        _publish(overview, targets, kind, json)
-
+        draw = functools.partial(comparison.document, labelled, purchase, warnings, gates)
+        printed = draw(brief=bool(targets or gates or len(labelled) > 1))
+        as_json = _as_json(labelled, gates, warnings, purchase) if json else None
+        _publish(draw(), printed, targets, kind, as_json)
         # In a fleet, one type inside the budgets is an answer.
         answered = {file for (file, _), report in zip(parts, reports, strict=True) if report.recommended}
         if (
             (judged and len(answered) < len(files))
             or vanished
-            or any(each.regressions for each in (gates or {}).values())
+            or any(each.regressions for each in gates.values())
         ):
             raise typer.Exit(CheckFailed.exit_status)
 
 
-def _publish(view: "Overview | Sheet", targets: dict[Path, str], kind: str | None, json: bool) -> None:
+def _publish(
+    whole: "Document", printed: "Document", targets: dict[Path, str], kind: str | None, json: str | None
+) -> None:
     from toolkit.report import terminal, writing
-    from toolkit.report.document import Sheet
 
     for path, each in targets.items():
-        writing.write_view(path, each, view)
+        writing.write_view(path, each, whole)
         console.log.info("Wrote %s", path)
     if json:
-        print(view.study.model_dump_json() if isinstance(view, Sheet) else _as_json(view))
+        print(json)
     elif kind and not targets:
-        print(writing.FORMATS[kind].render(view), end="")
-    elif isinstance(view, Sheet):
-        console.show(terminal.render_sheet(view))
+        print(writing.FORMATS[kind].render(whole), end="")
     else:
-        console.show(terminal.render_overview(view, brief=bool(targets or view.gates)))
+        console.show(terminal.render(printed))
 
 
 def _judged(file: Path, report: "Report", wanted: deployment.Deployment) -> "Report":
@@ -164,13 +167,15 @@ def _target(path: Path, kind: str | None) -> tuple[Path, str]:
     return path, chosen
 
 
-def _as_json(overview: "Overview") -> str:
+def _as_json(
+    labelled: dict[str, "Report"], gates: dict[str, "Gate"], warnings: list[str], purchase: str | None
+) -> str:
     reports = [
         {
             "label": label,
             **report.model_dump(mode="json", include={"complete", "verdict", "findings"}),
-            "baseline": asdict(overview.gates[label]) if overview.gates and label in overview.gates else None,
+            "baseline": asdict(gates[label]) if label in gates else None,
         }
-        for label, report in overview.reports.items()
+        for label, report in labelled.items()
     ]
-    return jsonlib.dumps({"reports": reports, "warnings": overview.warnings, "purchase": overview.purchase})
+    return jsonlib.dumps({"reports": reports, "warnings": warnings, "purchase": purchase})

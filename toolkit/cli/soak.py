@@ -19,7 +19,7 @@ def command(
     precision: running.Precision = None,
     duration: Annotated[str, Option(metavar="TIME", help="How long to keep up the load.")] = "10m",
     batch: Annotated[
-        str | None, Option(metavar="SIZES", help="The sizes to mix. Default: all that toolkit.load prepares.")
+        str | None, Option(metavar="SIZES", help="The sizes to mix. Default: all that toolkit.load warms up.")
     ] = None,
     max_drop: Annotated[str, Option(metavar="SHARE", help="Exit 1 if throughput falls by more.")] = "10%",
     idle: Annotated[

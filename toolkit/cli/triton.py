@@ -9,13 +9,16 @@ from typer import Option
 from toolkit.cli.common import console, options, running
 from toolkit.deployment import units
 from toolkit.package.batches import parse_batches
+from toolkit.package.literals import BACKENDS, DEVICES, PRECISIONS
 
 
 def command(
     folder: running.Folder,
     output: Annotated[Path, Option("--output", "-o", metavar="REPO", help="The model repository.")],
-    backend: Annotated[str | None, Option(metavar="trt|ort", help="Default: the recommended row's.")] = None,
-    precision: Annotated[str | None, Option(metavar="fp32|fp16", help="Default: the best row's.")] = None,
+    backend: Annotated[str | None, Option(metavar="trt|ort", help="Default: the recommended one.")] = None,
+    precision: Annotated[
+        str | None, Option(metavar="|".join(PRECISIONS), help="Default: the recommended one.")
+    ] = None,
     batch: Annotated[
         str | None,
         Option(metavar="1-8", help="Serve sizes up to the largest. Default: all inside the budget."),
@@ -23,29 +26,31 @@ def command(
     p99: Annotated[
         str | None, Option("--p99", metavar="10ms", help="The budget. Default: the report's.")
     ] = None,
-    device: Annotated[str, Option(metavar="auto|cuda|cpu", help="auto is the report's, else cuda.")] = "auto",
+    device: Annotated[
+        str, Option(metavar="|".join(DEVICES), help="auto is the report's, else cuda.")
+    ] = "auto",
     name: Annotated[
         str | None, Option("--name", metavar="NAME", help="Default: the package folder's.")
     ] = None,
     json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
-    """Write a Triton Inference Server model repository for the recommended row."""
+    """Write a Triton Inference Server model repository for the recommended configuration."""
     with console.explaining(verbose):
         from toolkit.package.folder import open_package
         from toolkit.triton.repository import model_name, write_model
-        from toolkit.triton.serving import Wishes, plan_serving
+        from toolkit.triton.serving import Overrides, plan_serving
 
-        where = options.choice("--device", device, options.DEVICES)
-        wishes = Wishes(
-            backend=options.choice("--backend", backend, ("trt", "ort")),
-            precision=options.choice("--precision", precision, options.PRECISIONS),
+        where = options.choice("--device", device, DEVICES)
+        flags = Overrides(
+            backend=options.optional("--backend", backend, [name for name in BACKENDS if name != "torch"]),
+            precision=options.optional("--precision", precision, PRECISIONS),
             device=None if where == "auto" else where,
             max_batch=None if batch is None else parse_batches(batch)[-1],
             p99_ms=None if p99 is None else round(1000 * units.parse_seconds("--p99", p99), 9),
         )
         package = open_package(folder)
-        serving = plan_serving(package, wishes)
+        serving = plan_serving(package, flags)
         written = write_model(package, serving, output, model_name(name, package))
         batching, engine = serving.batching, serving.engine
         if json:
@@ -56,7 +61,7 @@ def command(
             gpu = engine.gpu.name if engine.gpu else "the same GPU"
             needs = f"The server needs TensorRT {engine.version} and {gpu}."
         else:
-            needs = "Triton runs ONNX Runtime without CUDA graphs, so expect the plain row's warm figures."
+            needs = "Triton runs ONNX Runtime without CUDA graphs, so expect the warm latency of plain mode."
         lines = [
             f"Wrote {written}: {serving.backend} {serving.precision} on {serving.device}",
             f"  Batches of up to {batching.max_batch}, each size warmed{' and captured' if engine else ''}."

@@ -12,7 +12,7 @@ from toolkit.records.schema import Accuracy
 from toolkit.runtime.detections import Detections
 
 
-class Judge:
+class AccuracyCheck:
     def __init__(
         self, manifest: Manifest, reference: Path | None, truth: GroundTruth | None, threshold: float
     ) -> None:

@@ -13,7 +13,6 @@ from toolkit.runtime.choice import Choice
 from toolkit.runtime.engines import whole_engine
 from toolkit.runtime.gpu import cuda
 from toolkit.runtime.loading import Mark, start_device
-from toolkit.system.progress import Progress
 
 
 def open_plain(package: Package, choice: Choice, mark: Mark, from_source: bool) -> Backend:
@@ -51,11 +50,11 @@ def _open_ort(package: Package, choice: Choice, mark: Mark) -> Backend:
     return OrtSessionBackend(session, package.manifest)
 
 
-class PolygraphyBackend:
+class PolygraphyBackend(Backend):
     """Polygraphy's TrtRunner on an engine with one profile."""
 
     def __init__(self, package: Package, choice: Choice, mark: Mark) -> None:
-        self.notes: list[str] = []
+        super().__init__()
         self._manifest = package.manifest
         mark("imports")
         record = whole_engine(package, choice.precision, "plain")
@@ -66,15 +65,9 @@ class PolygraphyBackend:
         self._runner = polygraphy.TrtRunner(engine)
         self._runner.activate()
 
-    def prepare(self, sizes: Sequence[int], progress: Progress) -> None:
-        pass
-
     def run(self, batch: Batch) -> Sequence[np.ndarray]:
         outputs = self._runner.infer({self._manifest.input.name: np.asarray(batch)})
         return [outputs[spec.name] for spec in self._manifest.outputs]
-
-    def device_ms(self, size: int) -> float | None:
-        return None
 
     def close(self) -> None:
         self._runner.deactivate()

@@ -1,11 +1,11 @@
 """The worker that produces the results which every row is matched against."""
 
 import importlib.util
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from toolkit.compare.baselines import open_plain
-from toolkit.compare.worker import Job, detect_all
+from toolkit.compare.worker import CompareJob, detect_all
 from toolkit.errors import WtkError
 from toolkit.measure import inputs
 from toolkit.package.folder import Package
@@ -13,9 +13,14 @@ from toolkit.runtime.loading import as_detector
 from toolkit.system.progress import Progress, silent
 
 
-def produce_reference(request: dict[str, Any], progress: Progress) -> dict[str, Any]:
-    """Returns what the reference is, in words, and whether the model's source can still be run."""
-    job = Job.model_validate(request)
+@dataclass(frozen=True)
+class Reference:
+    name: str  # what ran, in words
+    from_source: bool  # the user's own model can still be run
+    results: Path | None
+
+
+def produce_reference(job: CompareJob, progress: Progress) -> Reference:
     package, choice = job.open(), replace(job.choice, max_batch=1)
     progress("loading")
     from_source = False
@@ -35,7 +40,7 @@ def produce_reference(request: dict[str, Any], progress: Progress) -> dict[str, 
     inputs.write_results(
         job.results, detect_all(detector, inputs.items(package.manifest, job.images), [1], progress)
     )
-    return {"name": name, "from_source": from_source}
+    return Reference(name, from_source, job.results)
 
 
 def _source_is_unchanged(package: Package) -> bool:

@@ -4,14 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
-from typing import get_args
 
 from toolkit.accuracy.annotations import Annotations
 from toolkit.accuracy.matching import MAX_MAP_DROP, THRESHOLD
 from toolkit.deployment.traffic import Traffic
 from toolkit.package.folder import Package
-from toolkit.package.literals import BackendName, Device, Mode, Precision
-from toolkit.package.manifest import Demand
+from toolkit.package.literals import BACKENDS, MODES, BackendName, Device, Mode, Precision
+from toolkit.package.manifest import ProfileGoal
 from toolkit.records.schema import Budgets, Row, RowKey
 from toolkit.runtime.choice import lacks
 
@@ -35,7 +34,7 @@ class Request:
     budgets: Budgets = field(default_factory=Budgets)
     min_matched: float = 0
     traffic: Traffic | None = None
-    demand: Demand | None = None
+    demand: ProfileGoal | None = None
     pictures: int = PICTURES
     command: str | None = None
     modes: Sequence[Mode] = ()
@@ -44,10 +43,10 @@ class Request:
 
 def plan_rows(package: Package, request: Request) -> dict[RowKey, str | None]:
     """Each row, with the reason to skip it if there is one."""
-    backends = request.backends or get_args(BackendName)
+    backends = request.backends or BACKENDS
     precisions = request.precisions or sorted(package.manifest.graphs, reverse=True)
     rows = {}
-    for backend, precision, mode in product(backends, precisions, request.modes or get_args(Mode)):
+    for backend, precision, mode in product(backends, precisions, request.modes or MODES):
         reason = lacks(backend, request.device)
         if not reason and backend == "torch" and not package.manifest.torch:
             reason = "The package was made from an ONNX file, so there is no PyTorch model."

@@ -3,49 +3,40 @@
 import functools
 import logging
 import tempfile
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from toolkit.accuracy.matching import floors
 from toolkit.accuracy.mean_ap import GroundTruth
 from toolkit.analysis.assessment import assess
-from toolkit.compare.accuracy import Judge
+from toolkit.compare.accuracy import AccuracyCheck
+from toolkit.compare.reference_worker import Reference, produce_reference
 from toolkit.compare.rows import Request, plan_rows, to_measure, what_runs
-from toolkit.compare.worker import Job
-from toolkit.compare.worst_images import Gallery
+from toolkit.compare.worker import CompareJob, measure_row, measure_start, measure_traffic
+from toolkit.compare.worst_images import WorstImages
 from toolkit.engine.run import build_engine
-from toolkit.errors import BadInput, Unavailable, WtkError
+from toolkit.errors import Unavailable, WtkError
 from toolkit.images.finding import find_images
 from toolkit.measure import inputs, telemetry
-from toolkit.measure.environment import describe_run
+from toolkit.measure.environment import describe_machine, describe_model
 from toolkit.measure.sampling import REPLAY_CALLS
 from toolkit.package.folder import Package, open_package
-from toolkit.package.formats import read_own_json
 from toolkit.package.manifest import Cold
-from toolkit.records import statistics
-from toolkit.records.formatting import outcome
-from toolkit.records.schema import (
-    FORMAT,
-    Inputs,
-    Neighbours,
-    Replayed,
-    Report,
-    Row,
-    RowKey,
-    Settings,
-    Verdict,
-)
-from toolkit.runtime.choice import refuse_unbatched, report_mismatch
+from toolkit.records.formatting import device, outcome
+from toolkit.records.reader import earlier_report, refuse_foreign_report, save
+from toolkit.records.schema import Inputs, Neighbours, Replayed, Report, Row, RowKey, Settings, Verdict
+from toolkit.runtime.choice import refuse_unbatched
 from toolkit.runtime.gpu.cuda import probe
-from toolkit.system.files import write_atomic
 from toolkit.system.progress import Progress, prefixed, silent
 from toolkit.system.subprocesses import WorkerFailed, run_worker
 
 log = logging.getLogger(__name__)
 
-_UNFINISHED = "The run was interrupted before this row."
+T = TypeVar("T")
+
+_UNFINISHED = "The run was interrupted before this configuration."
 
 
 @dataclass(frozen=True)
@@ -53,17 +44,12 @@ class _Run:
     """What the rows of one comparison share."""
 
     request: Request
-    job: Job
+    job: CompareJob
     scratch: Path
-    judge: Judge
-    gallery: Gallery
+    check: AccuracyCheck
+    worst: WorstImages
     settings: Settings
     progress: Progress
-
-
-def refuse_foreign_report(path: Path) -> None:
-    if (path.exists() or path.is_symlink()) and read_own_json(path) is None:
-        raise BadInput(f"{path} exists and wtk did not make it. Move it away, or give -o another folder.")
 
 
 def compare(package: Package, request: Request, path: Path, progress: Progress = silent) -> Iterator[Report]:
@@ -75,7 +61,7 @@ def compare(package: Package, request: Request, path: Path, progress: Progress =
     planned = plan_rows(package, request)
     todo = to_measure(planned, request)
     if not todo:
-        raise Unavailable(f"No row can run. {' '.join(dict.fromkeys(map(str, planned.values())))}")
+        raise Unavailable(f"No configuration can run. {' '.join(dict.fromkeys(map(str, planned.values())))}")
     rows = {
         key: Row(**dict(key), status="skipped", reason=reason or _UNFINISHED)
         for key, reason in planned.items()
@@ -83,12 +69,11 @@ def compare(package: Package, request: Request, path: Path, progress: Progress =
     images = tuple(str(image.resolve()) for image in find_images(request.images))
     truth = GroundTruth(request.annotations, package.manifest) if request.annotations else None
     earlier = _earlier_verdict(path, package, request)
-    path.parent.mkdir(parents=True, exist_ok=True)
 
     with tempfile.TemporaryDirectory(prefix="wtk-") as folder:
         scratch = Path(folder)
         digest = inputs.write_pool(scratch / "pool.npy", package.manifest, images, request.batches[-1])
-        job = Job(
+        job = CompareJob(
             folder=package.folder,
             row=todo[0],
             batches=request.batches,
@@ -100,39 +85,39 @@ def compare(package: Package, request: Request, path: Path, progress: Progress =
             quick=request.quick,
         )
         reference = _reference(job, request, prefixed(progress, "reference"))
-        update = {"from_source": reference["from_source"], "results": scratch / "results"}
-        judge = Judge(package.manifest, reference["path"], truth, request.threshold)
-        gallery = Gallery(images, package.manifest.labels, request.pictures)
-        run = _Run(
-            request, job.model_copy(update=update), scratch, judge, gallery, _settings(request), progress
+        check = AccuracyCheck(package.manifest, reference.results, truth, request.threshold)
+        worst = WorstImages(images, package.manifest.labels, request.pictures)
+        job = replace(job, from_source=reference.from_source, results=scratch / "results")
+        run = _Run(request, job, scratch, check, worst, _settings(request), progress)
+        report = Report(
+            environment=describe_machine(),
+            model=describe_model(package),
+            settings=run.settings,
+            inputs=Inputs(
+                count=len(images),
+                sha256=digest,
+                reference=reference.name,
+                annotated=len(request.annotations.boxes) if request.annotations else 0,
+                reference_map=check.reference_map,
+            ),
+            command=request.command,
+            verdict=earlier,
+            rows=(),
+            complete=False,
         )
-        used = Inputs(
-            count=len(images),
-            sha256=digest,
-            reference=reference["name"],
-            annotated=len(request.annotations.boxes) if request.annotations else 0,
-            reference_map=judge.reference_map,
-        )
-        facts = {
-            **describe_run(package),
-            "settings": run.settings,
-            "inputs": used,
-            "command": request.command,
-        }
         for done, key in enumerate(todo, 1):
             rows[key] = _row(run, key, f"{done}/{len(todo)} {key.name}")
-            complete = done == len(todo)
-            results = {"rows": tuple(rows.values()), "pictures": gallery.pictures()}
-            report = assess(Report(**facts, **results, complete=complete, verdict=earlier))
-            write_atomic(path, report.model_dump_json().encode())
-            yield report
+            results = {"rows": tuple(rows.values()), "pictures": worst.pictures()}
+            assessed = assess(report.model_copy(update={**results, "complete": done == len(todo)}))
+            save(path, assessed)
+            yield assessed
 
 
 def _earlier_verdict(path: Path, package: Package, request: Request) -> Verdict:
-    report = read_own_json(path)
-    if report and report.get("format") == FORMAT and not report_mismatch(report, package, request.device):
-        return Verdict.model_validate(report["verdict"])
-    return Verdict()
+    report, gpu = earlier_report(path, package), probe()[0]
+    if report is None or report.settings.device != request.device:
+        return Verdict()
+    return report.verdict if request.device == "cpu" or (gpu and device(report) == gpu.name) else Verdict()
 
 
 def _settings(request: Request) -> Settings:
@@ -151,16 +136,12 @@ def _settings(request: Request) -> Settings:
     )
 
 
-def _reference(job: Job, request: Request, progress: Progress) -> dict[str, Any]:
-    target = "toolkit.compare.reference_worker:produce_reference"
+def _reference(job: CompareJob, request: Request, progress: Progress) -> Reference:
     try:
-        made = run_worker(
-            target, job.model_dump(mode="json"), patience_s=request.patience_s, progress=progress
-        )
+        return run_worker(produce_reference, job, progress, request.patience_s)
     except WorkerFailed as error:
-        log.warning("No row can be verified, because the reference failed: %s", error)
-        return {"name": "no reference", "from_source": False, "path": None}
-    return {**made, "path": job.results}
+        log.warning("No result can be verified, because the reference failed: %s", error)
+        return Reference("no reference", from_source=False, results=None)
 
 
 def _row(run: _Run, key: RowKey, title: str) -> Row:
@@ -180,36 +161,26 @@ def _measure(run: _Run, key: RowKey, progress: Progress) -> Row:
     # The driver's compile cache starts empty for the first start, and the restart inherits it.
     env = {} if request.quick else {"CUDA_CACHE_PATH": str(run.scratch / key.name.replace(" ", "-"))}
 
-    def work(**changes: Any) -> dict[str, Any]:
-        if gpu:
-            changes |= {"gpu_uuid": gpu.uuid, "gpu_used_mb": telemetry.used_mb(gpu.uuid)}
-        job = run.job.model_copy(update={"row": key, **changes}).model_dump(mode="json")
-        target = "toolkit.compare.worker:measure_row"
-        return run_worker(target, job, patience_s=request.patience_s, progress=progress, env=env)
+    def work(measure: Callable[[CompareJob, Progress], T], job: CompareJob) -> T:
+        job = replace(job, gpu_uuid=gpu.uuid, gpu_used_mb=telemetry.used_mb(gpu.uuid)) if gpu else job
+        return run_worker(measure, replace(job, row=key), progress, request.patience_s, env)
 
     before = telemetry.other_processes(gpu.uuid) if gpu else []
     if not request.quick:
-        started = Cold(**work(start_only=True, use_cache=first_start is not None)["cold"])
+        started = work(measure_start, replace(run.job, use_cache=first_start is not None))
         first_start = first_start or started
-    raw, package = work(), open_package(run.job.folder)
-    calls = run.settings.traffic.sizes if run.settings.traffic else ()
-    replay = statistics.replay(calls, work(replay=calls)["replay"]) if calls else None
-    accuracy = run.judge.accuracy(run.job.results, functools.partial(run.gallery.offer, key))
+    row, calls = work(measure_row, run.job), run.settings.traffic.sizes if run.settings.traffic else ()
+    replay = work(measure_traffic, replace(run.job, traffic=calls)) if calls else None
+    accuracy = run.check.accuracy(run.job.results, functools.partial(run.worst.offer, key))
     others = max(before, telemetry.other_processes(gpu.uuid) if gpu else [], key=len)
-    return Row(
-        **dict(key),
-        status="ok",
-        runs=what_runs(package, key, run.job.from_source),
-        notes=raw["notes"],
-        cold=raw["cold"],
-        first_start=first_start,
-        accuracy=accuracy,
-        gpu_memory=raw["memory"],
-        batches=tuple(statistics.batch_times(**batch) for batch in raw["batches"]),
-        rotation=statistics.rotation(request.batches, raw["rotation"]),
-        replay=replay,
-        cpu_operators=raw["cpu_operators"],
-        neighbours=Neighbours(count=len(others), memory_mb=sum(others)) if others else None,
+    return row.model_copy(
+        update={
+            "runs": what_runs(open_package(run.job.folder), key, run.job.from_source),
+            "first_start": first_start,
+            "accuracy": accuracy,
+            "replay": replay,
+            "neighbours": Neighbours(count=len(others), memory_mb=sum(others)) if others else None,
+        }
     )
 
 

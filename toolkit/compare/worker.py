@@ -2,19 +2,22 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import cycle
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from toolkit.accuracy.matching import Result
 from toolkit.compare.baselines import open_plain
+from toolkit.images.decoding import ImageLike
 from toolkit.measure import inputs, sampling
 from toolkit.measure.jobs import RowJob
 from toolkit.measure.stopwatch import Stopwatch
 from toolkit.measure.telemetry import MemoryWatch
+from toolkit.package.manifest import Cold
+from toolkit.records import statistics
+from toolkit.records.schema import Replay, Row
 from toolkit.runtime.backends.interface import Backend
 from toolkit.runtime.detector import Detector
 from toolkit.runtime.loading import as_detector, open_backend, warm_detector
@@ -24,86 +27,103 @@ WEAKEST = 0.001  # results keep boxes down to this score
 _DEVICE_SAMPLES = 20
 
 
-class Job(RowJob):
+@dataclass(frozen=True, kw_only=True)
+class CompareJob(RowJob):
     pool: Path
     images: tuple[str, ...]
     results: Path
     threshold: float
     quick: bool
-    from_source: bool = False  # PyTorch's plain rows run the user's own model, not the package's copy
-    start_only: bool = False
-    replay: tuple[int, ...] = ()  # make these calls, and measure nothing else
+    from_source: bool = False  # PyTorch's plain mode runs the user's own model, not the package's copy
     use_cache: bool = True
     gpu_uuid: str | None = None
     gpu_used_mb: int | None = None
+    traffic: tuple[int, ...] = ()
 
 
-def measure_row(request: dict[str, Any], progress: Progress) -> dict[str, Any]:
-    watch = Stopwatch(request["spawned_at"], request["booted_at"])
-    watch.mark("imports")
-    job = Job.model_validate(request)
-    pool, memory = np.load(job.pool), MemoryWatch(job.gpu_uuid, job.gpu_used_mb)
-    memory.look()
-    watch.mark("reading inputs")
+class _Started:
+    """A detector in this fresh process, loaded under the stopwatch."""
 
-    progress("loading")
-    package = job.open()
-    with memory.polling():
+    def __init__(self, job: CompareJob, progress: Progress) -> None:
+        self.watch, self._job = Stopwatch(), job
+        self._pool, self.memory = np.load(job.pool), MemoryWatch(job.gpu_uuid, job.gpu_used_mb)
+        self.memory.look()
+        self.watch.mark("reading inputs")
+        progress("loading")
+        self.package = job.open()
+        with self.memory.polling():
+            if job.row.mode == "plain":
+                self.runner = open_plain(self.package, job.choice, self.watch.mark, job.from_source)
+            else:
+                self.runner = open_backend(self.package, job.choice, self.watch.mark, job.use_cache)
+            self.watch.mark("load")
         if job.row.mode == "plain":
-            runner = open_plain(package, job.choice, watch.mark, job.from_source)
+            self.detector = as_detector(self.runner, self.package, job.choice)
         else:
-            runner = open_backend(package, job.choice, watch.mark, job.use_cache)
-        watch.mark("load")
-    if job.row.mode == "plain":
-        detector = as_detector(runner, package, job.choice)
-    else:
-        detector = warm_detector(runner, package, job.choice, _looking(memory, progress))
-    watch.mark("prepare")
+            self.detector = warm_detector(
+                self.runner, self.package, job.choice, _looking(self.memory, progress)
+            )
+        self.watch.mark("prepare")
 
-    def call(size: int) -> None:
-        detector(pool[:size], job.threshold)
+    def call(self, size: int) -> None:
+        self.detector(self._pool[:size], self._job.threshold)
 
-    if job.replay:
-        replaying = functools.partial(progress, "replaying the traffic")
-        return {"replay": sampling.replay(call, job.replay, sampling.REPLAY_LIMIT_S[job.quick], replaying)}
+    def first_call(self) -> float:
+        took_ms = sampling.timed_ms(self.call, self._job.batches[0])
+        self.watch.mark("first_result")
+        return took_ms
+
+
+def measure_start(job: CompareJob, progress: Progress) -> Cold:
+    started = _Started(job, progress)
+    started.first_call()
+    return started.watch.cold()
+
+
+def measure_traffic(job: CompareJob, progress: Progress) -> Replay:
+    call, alive = _Started(job, progress).call, functools.partial(progress, "replaying the traffic")
+    samples = sampling.replay(call, job.traffic, sampling.REPLAY_LIMIT_S[job.quick], alive)
+    return statistics.replay(job.traffic, samples)
+
+
+def measure_row(job: CompareJob, progress: Progress) -> Row:
+    """The detections go to `job.results`, for the parent to judge."""
+    started = _Started(job, progress)
     first: dict[int, list[float]] = {size: [] for size in job.batches}
-    first[job.batches[0]].append(sampling.timed_ms(call, job.batches[0]))
-    watch.mark("first_result")
-    if job.start_only:
-        return {"cold": watch.cold().model_dump()}
+    first[job.batches[0]].append(started.first_call())
     for size, calls in first.items():
         while len(calls) < sampling.FIRST_CALLS:
-            calls.append(sampling.timed_ms(call, size))
+            calls.append(sampling.timed_ms(started.call, size))
         # Writing to the parent wakes it, which would disturb the next call unless calls are slow.
         if sum(calls) > 200:
             progress(f"making first calls at batch {size}")
-    memory.look()
+    started.memory.look()
 
-    budget, batches = sampling.QUICK if job.quick else sampling.FULL, []
+    budget, warm = sampling.QUICK if job.quick else sampling.FULL, {}
     for done, size in enumerate(job.batches):
         alive = functools.partial(progress, f"timing batch {size}", done / len(job.batches))
         alive()
-        samples = sampling.sample(call, [size], budget, alive)
-        device = _device_samples(runner, size)
-        batches.append(
-            {"batch": size, "first_calls_ms": first[size], "samples_ms": samples, "device_samples_ms": device}
+        warm[size] = (
+            sampling.sample(started.call, [size], budget, alive),
+            _device_samples(started.runner, size),
         )
-    alive = functools.partial(progress, "timing sizes in rotation")
+    alive = functools.partial(progress, "timing mixed batch sizes")
     alive()
-    rounds = replace(budget, least=3, enough=30)
-    rotation = sampling.sample(call, job.batches, rounds, alive)
-    memory.look()
+    mixed = sampling.sample(started.call, job.batches, replace(budget, least=3, enough=30), alive)
+    started.memory.look()
 
-    items = inputs.items(package.manifest, job.images)
-    inputs.write_results(job.results, detect_all(detector, items, job.batches, progress))
-    return {
-        "cold": watch.cold().model_dump(),
-        "batches": batches,
-        "rotation": rotation,
-        "memory": memory.peak(),
-        "notes": detector.notes,
-        "cpu_operators": getattr(runner, "cpu_operators", dict)() if job.row.device == "cuda" else {},
-    }
+    items = inputs.items(started.package.manifest, job.images)
+    inputs.write_results(job.results, detect_all(started.detector, items, job.batches, progress))
+    return Row(
+        **dict(job.row),
+        status="ok",
+        notes=started.detector.notes,
+        cold=started.watch.cold(),
+        gpu_memory=started.memory.peak(),
+        batches=tuple(statistics.batch_times(size, first[size], *warm[size]) for size in job.batches),
+        rotation=statistics.rotation(job.batches, mixed),
+        cpu_operators=started.runner.cpu_operators() if job.row.device == "cuda" else {},
+    )
 
 
 def _looking(memory: MemoryWatch, progress: Progress) -> Progress:
@@ -117,11 +137,11 @@ def _looking(memory: MemoryWatch, progress: Progress) -> Progress:
 
 def _device_samples(runner: Backend, size: int) -> list[float]:
     times = (runner.device_ms(size) for _ in range(_DEVICE_SAMPLES))
-    return [round(time, 4) for time in times if time is not None]
+    return [time for time in times if time is not None]
 
 
 def detect_all(
-    detector: Detector, items: Sequence[Any], sizes: Sequence[int], progress: Progress
+    detector: Detector, items: Sequence[ImageLike], sizes: Sequence[int], progress: Progress
 ) -> Iterator[Result]:
     """Results for the items in order, over and over, until each item and each size has had its turn."""
     done, total, turns = 0, max(len(items), sum(sizes)), cycle(reversed(sizes))

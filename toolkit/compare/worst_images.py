@@ -25,7 +25,7 @@ class _Entry:
     picture: Picture | None = None
 
 
-class Gallery:
+class WorstImages:
     def __init__(self, images: Sequence[str], labels: Sequence[str], most: int) -> None:
         self._images, self._labels, self._most = images, labels, most
         self._worst: dict[str, _Entry] = {}

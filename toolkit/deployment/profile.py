@@ -10,6 +10,7 @@ from toolkit.deployment.cells import traffic_of_counts
 from toolkit.deployment.traffic import Traffic
 from toolkit.deployment.traffic_file import read_traffic
 from toolkit.errors import BadInput
+from toolkit.package.formats import require_readable
 from toolkit.system.files import read_text
 
 KEYS = (
@@ -17,7 +18,6 @@ KEYS = (
     *("p99", "cold-start", "max-memory", "min-matched", "max-map-drop"),
 )
 
-FORMAT = 1
 
 Entry = tuple[str, str | Traffic]  # where it stands, for messages, and its value
 
@@ -49,8 +49,7 @@ def read_profile(name: str) -> dict[str, Entry]:
     for key_node, node in sorted(root.value, key=lambda pair: not _is_format(pair[0])):
         line = f"{path}, line {key_node.start_mark.line + 1}"
         if _is_format(key_node):
-            if (stated := _text(line, node)) != str(FORMAT):
-                raise BadInput(f"{path} has format {stated}; this wtk reads {FORMAT}. Upgrade wtk.")
+            require_readable(path, "profile", _text(line, node))
             continue
         key = _key(line, _text(line, key_node))
         if key in entries:

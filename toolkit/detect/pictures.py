@@ -3,10 +3,8 @@
 import colorsys
 import functools
 import io
-import os
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +13,7 @@ from PIL import Image, ImageDraw, ImageFont
 from toolkit.errors import BadInput
 from toolkit.images.decoding import read_image
 from toolkit.runtime.detections import Detections, label_name
-from toolkit.system.files import write_atomic
+from toolkit.system.files import has_mark, refuse_overwrite, write_atomic
 
 _MARK = b"Drawn by wtk detect"
 
@@ -35,17 +33,12 @@ def plan_pictures(names: Sequence[Path], folder: Path) -> list[Path]:
     if count > 1:
         raise BadInput(f"Two images would both be drawn to {first}. Rename one of them.")
     for path in paths:
-        if os.path.lexists(path) and not is_drawn(path):
-            raise BadInput(f"{path} exists and wtk did not draw it. Give --pictures another folder.")
+        refuse_overwrite(path, is_drawn, "give --pictures another folder")
     return paths
 
 
 def is_drawn(path: Path) -> bool:
-    with suppress(OSError):
-        if path.suffix == ".jpg" and path.is_file() and not path.is_symlink():
-            with path.open("rb") as file:
-                return _MARK in file.read(100)
-    return False
+    return path.suffix == ".jpg" and has_mark(path, _MARK)
 
 
 def draw(source: Path, found: Detections, labels: Sequence[str], target: Path) -> None:
@@ -62,7 +55,6 @@ def draw(source: Path, found: Detections, labels: Sequence[str], target: Path) -
         pen.rectangle((left, top, left + width, top + height), fill=(red, green, blue))
         pen.text((left + 2, top + 1), text, "black", _font(size))
     image.save(content, "JPEG", quality=90, comment=_MARK)
-    target.parent.mkdir(parents=True, exist_ok=True)
     write_atomic(target, content.getvalue())
 
 

@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from toolkit.accuracy.annotations import read_ids
 from toolkit.accuracy.classes import map_classes
-from toolkit.errors import BadInput
 from toolkit.runtime.detections import Detections, label_name
+from toolkit.system.files import has_mark, refuse_overwrite
 
 # The format is a bare list, so only its white space can say who wrote it.
 _OPENING = b"[ \t \t\n"
@@ -18,7 +18,7 @@ _OPENING = b"[ \t \t\n"
 
 @dataclass(frozen=True)
 class Numbering:
-    image_ids: Sequence[Any]  # by the image's place
+    image_ids: Sequence[object]  # by the image's place
     categories: Mapping[int, int] | None  # by label; None: the label's own number
     how: str
 
@@ -39,7 +39,7 @@ def number(
 
 def entries(
     found: Detections, place: int, name: str, labels: Sequence[str], numbering: Numbering
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[dict[str, object]]:
     rows = zip(found.boxes.tolist(), found.scores.tolist(), found.labels.tolist(), strict=True)
     for (x1, y1, x2, y2), score, label in rows:
         category = label if numbering.categories is None else numbering.categories.get(label)
@@ -54,7 +54,7 @@ def entries(
             }
 
 
-def write_entries(file: BinaryIO, rows: Iterable[Mapping[str, Any]]) -> int:
+def write_entries(file: BinaryIO, rows: Iterable[Mapping[str, object]]) -> int:
     count = 0
     file.write(_OPENING)
     for count, row in enumerate(rows, 1):
@@ -64,11 +64,4 @@ def write_entries(file: BinaryIO, rows: Iterable[Mapping[str, Any]]) -> int:
 
 
 def refuse_foreign_results(path: Path) -> None:
-    if path.is_file() and not path.is_symlink():
-        with path.open("rb") as file:
-            if file.read(len(_OPENING)) == _OPENING:
-                return
-    if path.exists() or path.is_symlink():
-        raise BadInput(
-            f"{path} exists and wtk detect did not make it. Move it away, or give -o another name."
-        )
+    refuse_overwrite(path, lambda path: has_mark(path, _OPENING), "give -o another name")

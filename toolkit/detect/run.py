@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from toolkit.detect import pictures, results
 from toolkit.errors import BadInput
@@ -67,7 +67,7 @@ def detect(
                 undrawn.append(place)
         return item
 
-    def entries() -> Iterator[dict[str, Any]]:
+    def entries() -> Iterator[dict[str, object]]:
         nonlocal unread
         done: Iterator[tuple[int, Detections]]
         done = enumerate(detector.stream(work.images, threshold, workers=workers))

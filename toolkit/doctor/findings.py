@@ -2,11 +2,10 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from toolkit.doctor.schema import Checkup, Trial
 from toolkit.records.formatting import counted, number, phases
-from toolkit.records.schema import Finding
+from toolkit.records.schema import Finding, FindingKind
 
 SLOW_PHASE_S = 15
 COMPILED_MB = 5
@@ -33,8 +32,8 @@ def assess(checkup: Checkup) -> Checkup:
     return checkup.model_copy(update={"findings": (*problems, *advice), "summary": summary, "passed": passed})
 
 
-def _finding(kind: Any, title: str, evidence: Sequence[str], remedy: str, cause: str = "") -> Finding:
-    return Finding(kind=kind, title=title, rows=(), evidence=evidence, remedy=remedy, cause=cause)
+def _finding(kind: FindingKind, title: str, evidence: Sequence[str], remedy: str, cause: str = "") -> Finding:
+    return Finding(kind=kind, title=title, evidence=evidence, remedy=remedy, cause=cause)
 
 
 def _numbers(version: str) -> tuple[int, ...]:
@@ -176,7 +175,7 @@ def _failures(checkup: Checkup) -> Findings:
     for trial in checkup.trials:
         if trial.status == "failed":
             remedy = (
-                "Mend the other findings first. If it still fails, reinstall it; --verbose shows its output."
+                "Fix the other findings first. If it still fails, reinstall it; --verbose shows its output."
             )
             yield _finding(
                 "failed",
@@ -234,7 +233,7 @@ def _slow_starts(checkup: Checkup) -> Findings:
                 ),
             }.get(
                 name,
-                ("the driver compiled kernels, or the disk is slow", "Run this again: a cache may mend it."),
+                ("the driver compiled kernels, or the disk is slow", "Run this again: a cache may fix it."),
             )
             evidence = [f"The {name} phase took {number(seconds)} s for a tiny network."]
             yield _finding(
@@ -247,6 +246,6 @@ def _copier(checkup: Checkup) -> Findings:
         yield _finding(
             "wheels",
             "Batches of over 1 MB upload slower than they could",
-            ["wtk's compiled copier is missing or does not load, so Python's threads do its work."],
+            ["wtk's compiled copier is missing or does not load, so the driver copies them on one thread."],
             "Install wtk again where cc, a C compiler, is on the PATH, or from a wheel that was built there.",
         )

@@ -6,22 +6,21 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from toolkit import __version__
 from toolkit.doctor import probe
 from toolkit.doctor.schema import Cache, Checkup, Trial
-from toolkit.doctor.worker import trt_facts
+from toolkit.doctor.worker import TrialJob, describe_trt, try_backend
 from toolkit.engine.run import build_engine
 from toolkit.errors import WtkError
 from toolkit.measure import telemetry
-from toolkit.measure.environment import describe_machine, now
+from toolkit.measure.environment import describe_machine
 from toolkit.package.literals import BackendName, Device
 from toolkit.runtime.choice import PACKAGES, lacks
 from toolkit.runtime.gpu import copier, cuda
 from toolkit.system import versions
 from toolkit.system.progress import Progress, prefixed
-from toolkit.system.subprocesses import run_worker
+from toolkit.system.subprocesses import follow_worker
 
 _LIBRARIES = (
     r"torch|torchvision|transformers|ultralytics|onnx|onnxruntime.*|tensorrt(-rtx)?(-cu[0-9]+)?|polygraphy|"
@@ -47,7 +46,6 @@ def examine(
     libraries = {"wtk": __version__, **versions.matching(_LIBRARIES)}
     facts = {"versions": libraries, "driver": telemetry.driver_version()}
     checkup = Checkup(
-        created=now(),
         environment=describe_machine().model_copy(update=facts),
         no_gpu=cuda.probe()[1] or None,
         gpus=telemetry.gpu_names(),
@@ -68,18 +66,17 @@ def examine(
 def _try(backend: BackendName, device: Device, folder: Path, patience_s: float, progress: Progress) -> Trial:
     if reason := lacks(backend, device):
         return Trial(backend=backend, device=device, status="skipped", reason=reason)
-    found: dict[str, Any] = {"status": "ok", "library": PACKAGES.get(backend)}
+    steps = [Trial(backend=backend, device=device, status="ok", library=PACKAGES.get(backend))]
     before = _cache_mb()
     try:
         if backend == "trt":
-            found |= trt_facts()
-            found["build_s"] = build_engine(folder, "fp32", [1], "tuned", progress, patience_s)[0].build_s
-        job = {"backend": backend, "device": device, "folder": str(folder)}
-        target = "toolkit.doctor.worker:try_backend"
-        run_worker(target, job, patience_s=patience_s, progress=progress, receive=found.update)
+            steps.append(describe_trt(steps[-1]))
+            engine, _ = build_engine(folder, "fp32", [1], "tuned", progress, patience_s)
+            steps.append(steps[-1].model_copy(update={"build_s": engine.build_s}))
+        follow_worker(try_backend, TrialJob(steps[-1], folder), steps.append, progress, patience_s)
     except WtkError as error:
-        found |= {"status": "failed", "reason": _shareable(str(error))}
-    return Trial(backend=backend, device=device, compiled_mb=round(max(0, _cache_mb() - before), 1), **found)
+        steps.append(steps[-1].model_copy(update={"status": "failed", "reason": _shareable(str(error))}))
+    return steps[-1].model_copy(update={"compiled_mb": round(max(0, _cache_mb() - before), 1)})
 
 
 def _shareable(text: str) -> str:

@@ -2,8 +2,7 @@
 
 from typing import Literal
 
-from pydantic import Field
-
+from toolkit.package.literals import BackendName, Device
 from toolkit.package.manifest import Cold
 from toolkit.records.schema import Study
 from toolkit.system.record import Record
@@ -12,8 +11,8 @@ from toolkit.system.record import Record
 class Trial(Record):
     """A tiny network's first inference, in a process of its own."""
 
-    backend: Literal["torch", "ort", "trt"]
-    device: Literal["cuda", "cpu"]
+    backend: BackendName
+    device: Device
     status: Literal["ok", "skipped", "failed"]
     reason: str | None = None
     library: str | None = None
@@ -39,7 +38,7 @@ class Checkup(Study):
     kind: Literal["doctor"] = "doctor"
     no_gpu: str | None = None  # why CUDA has none
     gpus: tuple[str, ...] = ()  # all that the driver knows
-    variables: dict[str, str] = Field(default_factory=dict)
+    variables: dict[str, str] = {}
     cache: Cache
     has_copier: bool = True  # whether installing wtk compiled copier.c
     trials: tuple[Trial, ...] = ()

@@ -1,17 +1,16 @@
 """A checkup's tables."""
 
 from toolkit.doctor.schema import Checkup
-from toolkit.records.formatting import NONE, number, phases
-from toolkit.report.document import Sheet
-from toolkit.report.tables import Table, machine
+from toolkit.records.formatting import NONE, machine_facts, number, phases
+from toolkit.report.document import Document, Table, of_study
 
 
-def sheet(checkup: Checkup) -> Sheet:
+def document(checkup: Checkup) -> Document:
     remarks = [
         f"Skipped {trial.backend}: {trial.reason}" for trial in checkup.trials if trial.status == "skipped"
     ]
-    return Sheet(
-        checkup, "wtk doctor", [_machine(checkup), _libraries(checkup), _trials(checkup)], remarks=remarks
+    return of_study(
+        checkup, "wtk doctor", [_machine(checkup), _libraries(checkup), _trials(checkup)], remarks
     )
 
 
@@ -23,7 +22,7 @@ def _machine(checkup: Checkup) -> Table:
         if gpu
         else f"none: {checkup.no_gpu}",
         **({"All GPUs": ", ".join(checkup.gpus)} if len(checkup.gpus) > 1 else {}),
-        **{name: machine(facts)[name] for name in ("CPU", "System")},
+        **{name: machine_facts(facts)[name] for name in ("CPU", "System")},
         "CUDA cache": f"{cache.path}, {cache.used_mb:,.0f} MB",
         **checkup.variables,
     }
@@ -47,18 +46,7 @@ def _trials(checkup: Checkup) -> Table:
         for trial in checkup.trials
         if trial.status != "skipped"
     ]
-    headers = [
-        "Backend",
-        "Result",
-        "For CUDA",
-        "Imports",
-        "CUDA",
-        "Load",
-        "Prepare",
-        "First",
-        "In all",
-        "Warm, ms",
-    ]
+    headers = ["Backend", "Result", "For CUDA", "Imports", "CUDA", "Load", "Warm-up", "First", "In all"]
     notes = [
         "Seconds from process start to a checked result; load includes moving the weights to the device."
     ]
@@ -68,4 +56,4 @@ def _trials(checkup: Checkup) -> Table:
             notes.append(
                 f"A large matrix product is {trial.fp16_speedup:.1f} times as fast in FP16 as in FP32."
             )
-    return Table("A tiny network on each backend", headers, rows, " ".join(notes))
+    return Table("A tiny network on each backend", [*headers, "Warm, ms"], rows, " ".join(notes))

@@ -3,13 +3,14 @@
 import importlib
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import numpy as np
 
 from toolkit.doctor import probe
+from toolkit.doctor.schema import Trial
 from toolkit.errors import CheckFailed
 from toolkit.measure import sampling
 from toolkit.measure.stopwatch import Stopwatch
@@ -22,16 +23,24 @@ from toolkit.system import versions
 from toolkit.system.progress import Progress
 
 
-def try_backend(job: dict[str, Any], progress: Progress) -> Iterator[dict[str, Any]]:
-    watch = Stopwatch(job["spawned_at"], job["booted_at"])
-    choice = Choice(job["backend"], "fp32", job["device"], 1)
+@dataclass(frozen=True)
+class TrialJob:
+    trial: Trial  # what is known so far
+    folder: Path
+
+
+def try_backend(job: TrialJob, progress: Progress) -> Iterator[Trial]:
+    watch, trial = Stopwatch(), job.trial
+    choice = Choice(trial.backend, "fp32", trial.device, 1)
     progress("importing")
-    yield {"torch": _torch_facts, "ort": _ort_facts, "trt": trt_facts}[choice.backend]()
+    yield (
+        trial := {"torch": _describe_torch, "ort": _describe_ort, "trt": describe_trt}[trial.backend](trial)
+    )
     progress("loading a tiny network")
     if choice.backend == "torch":
         runner = _open_torch(choice, watch.mark)
     else:
-        runner = open_backend(open_package(Path(job["folder"])), choice, watch.mark, use_cache=False)
+        runner = open_backend(open_package(job.folder), choice, watch.mark, use_cache=False)
     watch.mark("load")
     runner.prepare([1], progress)
     watch.mark("prepare")
@@ -42,34 +51,37 @@ def try_backend(job: dict[str, Any], progress: Progress) -> Iterator[dict[str, A
     if not (error := np.abs(found - probe.expected()).max() / np.abs(probe.expected()).max()) < 0.01:
         raise CheckFailed(f"Its result is wrong by {error:.0%} of the largest value.")
     warm = sampling.sample(lambda _: runner.run([probe.INPUT]), [1], sampling.QUICK, lambda: None)
-    yield {"cold": watch.cold().model_dump(), "warm_ms": median(warm)}
+    yield (trial := trial.model_copy(update={"cold": watch.cold(), "warm_ms": median(warm)}))
     if (choice.backend, choice.device) == ("torch", "cuda"):
         progress("timing FP16")
-        yield {"fp16_speedup": _fp16_speedup()}
+        yield trial.model_copy(update={"fp16_speedup": _fp16_speedup()})
 
 
-def _torch_facts() -> dict[str, Any]:
+def _describe_torch(trial: Trial) -> Trial:
     import torch
 
     # get_arch_list would start CUDA, and gives nothing where that fails.
     flags = getattr(torch._C, "_cuda_getArchFlags", str)() or ""
-    return {"version": str(torch.__version__), "cuda": torch.version.cuda, "architectures": flags.split()}
+    build = {"version": str(torch.__version__), "cuda": torch.version.cuda}
+    return trial.model_copy(update={**build, "architectures": tuple(flags.split())})
 
 
-def _ort_facts() -> dict[str, Any]:
+def _describe_ort(trial: Trial) -> Trial:
     import onnxruntime as ort
 
     build = importlib.import_module("onnxruntime.capi.build_and_package_info")
-    return {"version": ort.__version__, "cuda": getattr(build, "cuda_version", None) or None}
+    cuda = getattr(build, "cuda_version", None) or None
+    return trial.model_copy(update={"version": ort.__version__, "cuda": cuda})
 
 
-def trt_facts() -> dict[str, Any]:
+def describe_trt(trial: Trial) -> Trial:
     """From the wheels' names, since a library that does not load still has those."""
     name = trt_library.choose()
     wheels = versions.matching(rf"{name}(-cu[0-9]+(-bindings)?)?")
     majors = (re.search(r"-cu([0-9]+)", wheel) for wheel in wheels)
     version = next(iter(wheels.values()), None) or trt_library.import_library(name).version
-    return {"library": name, "version": version, "cuda": next((found[1] for found in majors if found), None)}
+    cuda = next((found[1] for found in majors if found), None)
+    return trial.model_copy(update={"library": name, "version": version, "cuda": cuda})
 
 
 def _open_torch(choice: Choice, mark: Mark) -> Backend:

@@ -1,8 +1,7 @@
 """The worker that gives a new engine its first start: fill the kernel cache, and check the results."""
 
-from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -10,20 +9,26 @@ from toolkit.accuracy.matching import SCORE_TOLERANCE, THRESHOLD, Agreement, mat
 from toolkit.accuracy.reference import load_reference
 from toolkit.errors import CheckFailed
 from toolkit.measure.stopwatch import Stopwatch
-from toolkit.package.folder import Package
-from toolkit.package.manifest import Manifest
+from toolkit.package.folder import Package, describe
+from toolkit.package.manifest import Engine
 from toolkit.runtime.backends.trt import TrtBackend
 from toolkit.runtime.choice import Choice
 from toolkit.runtime.loading import open_backend, warm_detector
 from toolkit.system.progress import Progress
 
 
-def check_engine(job: Mapping[str, Any], progress: Progress) -> dict[str, Any]:
-    watch = Stopwatch(job["spawned_at"], job["booted_at"])
-    watch.mark("imports")
-    package = Package(Path(job["folder"]), Manifest.model_validate(job["manifest"]))
+@dataclass(frozen=True)
+class CheckJob:
+    package: Package  # holds the new engine alone
+    reference: Path
+    cache: Path  # where the kernel cache goes
+
+
+def check_engine(job: CheckJob, progress: Progress) -> Engine:
+    """Returns the engine's record, with the results of the check."""
+    watch, package = Stopwatch(), job.package
     (engine,) = package.manifest.engines
-    inputs, expected = load_reference(Path(job["reference"]), package.manifest)
+    inputs, expected = load_reference(job.reference, package.manifest)
     watch.mark("reading inputs")
 
     choice = Choice("trt", engine.precision, "cuda", engine.batches[-1])
@@ -58,5 +63,6 @@ def check_engine(job: Mapping[str, Any], progress: Progress) -> dict[str, Any]:
                     )
         assert isinstance(runner, TrtBackend)
         if kernels := runner.kernels():
-            Path(job["cache"]).write_bytes(kernels)
-    return {"matched": total.matched, "first_start": watch.cold().model_dump()}
+            job.cache.write_bytes(kernels)
+    found = {"matched": total.matched, "first_start": watch.cold(), "checked": True}
+    return engine.model_copy(update={**found, "cache": describe(job.cache) if job.cache.exists() else None})

@@ -6,7 +6,7 @@ from itertools import groupby
 import numpy as np
 
 from toolkit.package.literals import Mode
-from toolkit.package.manifest import Demand, Profile
+from toolkit.package.manifest import Profile, ProfileGoal
 
 MAX_SINGLES = 8  # each profile costs build time, engine size and start-up time
 
@@ -19,7 +19,7 @@ Group = tuple[int, ...]
 
 
 def plan_profiles(
-    batches: Sequence[int], mode: Mode = "tuned", demand: Demand | None = None
+    batches: Sequence[int], mode: Mode = "tuned", demand: ProfileGoal | None = None
 ) -> tuple[Profile, ...]:
     """Profiles that cover every size in `batches`, which is sorted. A size runs on the first that has it."""
     if mode == "plain":
@@ -34,7 +34,7 @@ def plan_profiles(
     return tuple(Profile(min=group[0], opt=group[-1], max=group[-1]) for group in groups)
 
 
-def _suited(batches: Sequence[int], demand: Demand) -> tuple[Profile, ...]:
+def _suited(batches: Sequence[int], demand: ProfileGoal) -> tuple[Profile, ...]:
     """Start from one range, and spend each further profile on the division that saves the most."""
     weights = np.zeros(batches[-1] + 1)
     for size in batches:
@@ -76,14 +76,14 @@ def _cost(group: Group, weights: np.ndarray) -> float:
 
 
 def describe_plan(profiles: Sequence[Profile]) -> str:
-    spans = ", ".join(_span(p) + (f" (tuned for {p.opt})" if p.opt != p.max else "") for p in profiles)
+    spans = ", ".join(_span(p) + (f" (optimized for {p.opt})" if p.opt != p.max else "") for p in profiles)
     count = f"{len(profiles)} profiles"
     if len(profiles) == 1:
         return f"1 profile: {spans}"
     if all(p.min == p.max for p in profiles):
         return f"{count}, one for each size: {spans}"
     if all(p.opt == p.max for p in profiles):
-        return f"{count}, each tuned for its largest size: {spans}"
+        return f"{count}, each optimized for its largest size: {spans}"
     return f"{count}: {spans}"
 
 

@@ -1,21 +1,21 @@
 """`wtk build-engine`: decide what needs doing, and have workers do it."""
 
-import functools
 import logging
 import shutil
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
+from toolkit.engine.build_worker import BuildJob, compile_plan
+from toolkit.engine.check_worker import CheckJob, check_engine
 from toolkit.engine.profiles import describe_plan, plan_profiles
 from toolkit.errors import Unavailable
 from toolkit.package.folder import Package, commit, describe, editing, open_package, refuse_foreign
 from toolkit.package.literals import Mode, Precision
-from toolkit.package.manifest import Cold, Demand, Engine, Gpu
+from toolkit.package.manifest import Engine, Gpu, ProfileGoal
 from toolkit.runtime.backends import trt_library
 from toolkit.runtime.backends.trt_library import TensorRT
-from toolkit.runtime.engines import foreignness, staleness
+from toolkit.runtime.engines import incompatibility, staleness
 from toolkit.runtime.gpu.cuda import probe
 from toolkit.system.progress import Progress, silent
 from toolkit.system.subprocesses import run_worker
@@ -30,11 +30,11 @@ def build_engine(
     mode: Mode = "tuned",
     progress: Progress = silent,
     patience_s: float | None = None,
-    demand: Demand | None = None,
+    demand: ProfileGoal | None = None,
 ) -> tuple[Engine, bool]:
     """The engine, and whether it had to be built. What `demand` leaves open stays as it was planned."""
     open_package(folder).require(precision)
-    gpu, work = probe()[0], functools.partial(run_worker, patience_s=patience_s, progress=progress)
+    gpu = probe()[0]
     with editing(folder) as staging:
         package = open_package(folder)
         engine = package.manifest.engine(precision, mode)
@@ -45,7 +45,7 @@ def build_engine(
         plan, cache = staging / f"{stem}.engine", staging / f"{stem}.{library.cache_kind}"
         refuse_foreign(folder, [plan.name, cache.name])
 
-        demand = _inherit(demand or Demand(), engine, batches)
+        demand = _inherit(demand or ProfileGoal(), engine, batches)
         problem = engine and _problem(package, engine, library, gpu, batches, demand)
         if engine and problem and engine.gpu and not gpu and not staleness(package, engine):
             raise Unavailable(
@@ -55,7 +55,28 @@ def build_engine(
         if engine is None or problem:
             if engine:
                 log.info("%s %s; building it again.", folder / engine.plan.file, problem)
-            engine = _compile(package, precision, batches, mode, demand, library, gpu, plan, cache, work)
+            profiles, onnx = plan_profiles(batches, mode, demand), package.onnx(precision)
+            log.info("Building %s with %s.", plan.name, describe_plan(profiles))
+            timings = _timing_cache(package, engine, library, gpu)
+            job = BuildJob(
+                library.name, onnx, package.manifest.input, profiles, bool(gpu), timings, plan, cache
+            )
+            started = time.monotonic()
+            run_worker(compile_plan, job, progress, patience_s)
+            engine = Engine(
+                plan=describe(plan),
+                precision=precision,
+                mode=mode,
+                library=library.name,
+                version=library.version,
+                gpu=gpu,
+                profiles=profiles,
+                batches=tuple(batches),
+                onnx_sha256=package.manifest.graphs[precision].sha256,
+                build_s=round(time.monotonic() - started, 2),
+                cache=describe(cache) if cache.exists() else None,
+                demand=demand,
+            )
         elif gpu and mode == "tuned" and _needs_first_start(package, engine, library, gpu):
             log.info("%s needs its kernel cache filled again.", folder / engine.plan.file)
             shutil.copyfile(folder / engine.plan.file, plan)
@@ -65,7 +86,10 @@ def build_engine(
                 _record(package, engine, staging)
             return engine, False
         if gpu and mode == "tuned" and package.manifest.reference:
-            engine = _first_start(package, engine.model_copy(update={"gpu": gpu}), cache, work)
+            alone = package.manifest.model_copy(update={"engines": (engine.model_copy(update={"gpu": gpu}),)})
+            check = CheckJob(Package(staging, alone), package.exported(package.manifest.reference), cache)
+            empty_cache = {"CUDA_CACHE_PATH": str((staging / "driver-cache").resolve())}
+            engine = run_worker(check_engine, check, progress, patience_s, empty_cache)
 
         _record(package, engine, staging)
         return engine, True
@@ -76,13 +100,13 @@ def _record(package: Package, engine: Engine, staging: Path) -> None:
     commit(package.folder, package.manifest.model_copy(update={"engines": (*others, engine)}), staging)
 
 
-def _inherit(demand: Demand, earlier: Engine | None, batches: Sequence[int]) -> Demand:
-    """A plan outlives a new export or added sizes. Dropping a size starts afresh."""
+def _inherit(demand: ProfileGoal, earlier: Engine | None, batches: Sequence[int]) -> ProfileGoal:
+    """The traffic and the limit on profiles are kept across builds, unless a size is dropped."""
     if earlier is None or not set(earlier.batches) <= set(batches):
         return demand
     if demand.traffic and not demand.max_profiles and earlier.demand.max_profiles:
         log.info("Keeping the last build's --max-profiles %d.", earlier.demand.max_profiles)
-    return Demand(
+    return ProfileGoal(
         traffic=demand.traffic or earlier.demand.traffic,
         max_profiles=demand.max_profiles or earlier.demand.max_profiles,
     )
@@ -94,9 +118,9 @@ def _problem(
     library: TensorRT,
     gpu: Gpu | None,
     batches: Sequence[int],
-    demand: Demand,
+    demand: ProfileGoal,
 ) -> str | None:
-    if problem := staleness(package, engine) or foreignness(engine, library, gpu):
+    if problem := staleness(package, engine) or incompatibility(engine, library, gpu):
         return problem
     if gpu and engine.gpu is None:
         return "was built without a GPU"
@@ -113,68 +137,9 @@ def _needs_first_start(package: Package, engine: Engine, library: TensorRT, gpu:
     return other_driver or engine.cache is None or package.damage(engine.cache) is not None
 
 
-def _compile(
-    package: Package,
-    precision: Precision,
-    batches: Sequence[int],
-    mode: Mode,
-    demand: Demand,
-    library: TensorRT,
-    gpu: Gpu | None,
-    plan: Path,
-    cache: Path,
-    work: Callable[..., Any],
-) -> Engine:
-    profiles, earlier = plan_profiles(batches, mode, demand), package.manifest.engine(precision, mode)
-    onnx = package.onnx(precision)
-    log.info("Plan for %s: %s.", plan.name, describe_plan(profiles))
-    # Timings outlive a change of weights or profiles, but not of library or GPU.
-    timings = earlier.cache if earlier and not foreignness(earlier, library, gpu) else None
-    job = {
-        "library": library.name,
-        "onnx": str(onnx),
-        "input": package.manifest.input.model_dump(),
-        "profiles": [profile.model_dump() for profile in profiles],
-        "on_gpu": gpu is not None,
-        "earlier_cache": str(package.folder / timings.file)
-        if timings and not package.damage(timings)
-        else None,
-        "plan": str(plan),
-        "cache": str(cache),
-    }
-    started = time.monotonic()
-    work("toolkit.engine.build_worker:compile_plan", job)
-    return Engine(
-        plan=describe(plan),
-        precision=precision,
-        mode=mode,
-        library=library.name,
-        version=library.version,
-        gpu=gpu,
-        profiles=profiles,
-        batches=tuple(batches),
-        onnx_sha256=package.manifest.graphs[precision].sha256,
-        build_s=round(time.monotonic() - started, 2),
-        cache=describe(cache) if cache.exists() else None,
-        demand=demand,
-    )
-
-
-def _first_start(package: Package, engine: Engine, cache: Path, work: Callable[..., Any]) -> Engine:
-    assert package.manifest.reference
-    staging = cache.parent
-    job = {
-        "folder": str(staging),
-        "manifest": package.manifest.model_copy(update={"engines": (engine,)}).model_dump(mode="json"),
-        "reference": str(package.exported(package.manifest.reference)),
-        "cache": str(cache),
-    }
-    empty = {"CUDA_CACHE_PATH": str((staging / "driver-cache").resolve())}
-    result = work("toolkit.engine.check_worker:check_engine", job, env=empty)
-    update = {
-        "cache": describe(cache) if cache.exists() else None,
-        "checked": True,
-        "matched": result["matched"],
-        "first_start": Cold(**result["first_start"]),
-    }
-    return engine.model_copy(update=update)
+def _timing_cache(
+    package: Package, earlier: Engine | None, library: TensorRT, gpu: Gpu | None
+) -> Path | None:
+    """Timings outlive a change of weights or profiles, but not of library or GPU."""
+    cache = earlier.cache if earlier and not incompatibility(earlier, library, gpu) else None
+    return package.folder / cache.file if cache and not package.damage(cache) else None

@@ -1,4 +1,4 @@
-"""Try each exporter in turn, until one gives a graph that passes the proof."""
+"""Try each exporter in turn, until one gives a graph that passes the batch check."""
 
 import logging
 import shutil
@@ -10,7 +10,7 @@ import torch
 
 from toolkit.errors import CheckFailed, summarise
 from toolkit.export import batch_check, capture
-from toolkit.export.batch_check import Evidence
+from toolkit.export.batch_check import SourceOutputs
 from toolkit.export.passes import graphs
 from toolkit.export.passes.fold import fold
 from toolkit.export.passes.pool_padding import concatenate_pool_padding
@@ -28,9 +28,9 @@ class _NoGraph(CheckFailed):
 
 
 def proven_graph(
-    evidence: Evidence, staging: Path, progress: Progress
+    evidence: SourceOutputs, staging: Path, progress: Progress
 ) -> tuple[ir.Model, Path | None, list[np.ndarray]]:
-    """The first exporter's result that passes the proof, with its outputs for all the inputs."""
+    """The first exporter's result that passes the batch check, with its outputs for all the inputs."""
     faults, scratch, got_a_graph = [], staging / "scratch", False
     for exporter in capture.exporters(evidence.assembly.pipeline):
         shutil.rmtree(scratch, ignore_errors=True)
@@ -39,7 +39,7 @@ def proven_graph(
             try:
                 return _attempt(exporter, evidence, scratch, progress)
             except CheckFailed as error:
-                faults.append("; ".join([f"With {exporter.name}, {error}", *capture.suspects(caught)]))
+                faults.append("; ".join([f"By {exporter.name}, {error}", *capture.suspects(caught)]))
                 got_a_graph |= not isinstance(error, _NoGraph)
                 log.debug("%s failed", exporter.name, exc_info=True)
     if got_a_graph:
@@ -56,7 +56,7 @@ def proven_graph(
 
 
 def _attempt(
-    exporter: capture.Exporter, evidence: Evidence, scratch: Path, progress: Progress
+    exporter: capture.Exporter, evidence: SourceOutputs, scratch: Path, progress: Progress
 ) -> tuple[ir.Model, Path | None, list[np.ndarray]]:
     assembly, path = evidence.assembly, scratch / "captured.onnx"
     taps = [f"dense_{index}" for index in range(len(evidence.dense))] if assembly.head != "raw" else []
@@ -120,7 +120,7 @@ def _shape_fault(model: ir.Model) -> str | None:
     return None if short is None else f"would give {short} results for a batch of {MAX_BATCH}"
 
 
-def _prove_program(program: Path, evidence: Evidence) -> None:
+def _prove_program(program: Path, evidence: SourceOutputs) -> None:
     try:
         saved = TorchModuleBackend(packaged_forward(program, "cpu", "fp32"), "cpu")
     except Exception as error:

@@ -1,4 +1,4 @@
-"""Prove the batch axis: each slot of a batch must give what PyTorch gives for that image alone."""
+"""Prove the batch axis: each image of a batch must get the result that PyTorch gives for it alone."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ from toolkit.sources.boxes import are_labels
 from toolkit.sources.source import Source
 
 TRACED = 2  # a batch of 1 lets exporters take the batch for a constant
-# Which images go into each trial. No size is the traced one, and the images change slots.
+# Which images go into each trial. No size is the traced one, and the images change position.
 TRIALS = ((4,), (2, 0, 3), (3, 4, 1, 2, 0))
 SIZES = tuple(len(trial) for trial in TRIALS)
 
@@ -30,7 +30,7 @@ Run = Callable[[np.ndarray], Sequence[np.ndarray]]
 
 
 @dataclass(frozen=True)
-class Evidence:
+class SourceOutputs:
     """Different images, and what PyTorch makes of each on its own."""
 
     assembly: Assembly
@@ -66,12 +66,12 @@ def check_inputs(assembly: Assembly, images: Path | None, least: int, most: int)
     spread = paths[:: max(1, len(paths) // most)][:most]
     for index, path in enumerate(islice(cycle(spread), max(least, len(spread)))):
         fitted, _ = fit(read_image(path), assembly.canvas)
-        # With few images, shifted copies keep every slot different.
+        # With few images, shifted copies keep every image different.
         fitted = np.roll(fitted, index // len(spread) * (assembly.canvas.width // 8 + 1), axis=1)
         yield normalise(fitted, assembly.canvas) if assembly.head == "raw" else fitted
 
 
-def gather_evidence(assembly: Assembly, images: Path | None) -> Evidence:
+def gather_evidence(assembly: Assembly, images: Path | None) -> SourceOutputs:
     inputs = list(check_inputs(assembly, images, max(SIZES), max(SIZES)))
     runs = [_run_alone(assembly, single) for single in inputs]
     if len({tuple(array.shape for array in run) for run in runs}) > 1:
@@ -86,7 +86,7 @@ def gather_evidence(assembly: Assembly, images: Path | None) -> Evidence:
             f"Read with the {assembly.head} head, the model gives a score of {best:.3g}, which is over 1. "
             "Choose another --head, or make the model apply its sigmoid."
         )
-    return Evidence(assembly, np.stack(inputs), arrays[:final], arrays[final:])
+    return SourceOutputs(assembly, np.stack(inputs), arrays[:final], arrays[final:])
 
 
 def _run_alone(assembly: Assembly, single: np.ndarray) -> list[np.ndarray]:
@@ -108,7 +108,7 @@ def _run_alone(assembly: Assembly, single: np.ndarray) -> list[np.ndarray]:
         return [tensor.numpy() for tensor in (*assembly.pipeline.finish(dense), *dense)]
 
 
-def check_source(evidence: Evidence) -> None:
+def check_source(evidence: SourceOutputs) -> None:
     """Blame the model itself where it is at fault, before any exporter gets to it."""
     pipeline = evidence.assembly.pipeline
 
@@ -129,7 +129,7 @@ def check_source(evidence: Evidence) -> None:
         raise CheckFailed(f"In PyTorch itself, the model {fault}. {cause}")
 
 
-def check_original(evidence: Evidence, source: Source) -> None:
+def check_original(evidence: SourceOutputs, source: Source) -> None:
     """Where wtk redoes a family's post-processing, hold it to the family's own."""
     assert source.original
     total = Agreement()
@@ -148,7 +148,7 @@ def check_original(evidence: Evidence, source: Source) -> None:
         )
 
 
-def find_fault(run: Run, evidence: Evidence, trials: Sequence[Sequence[int]] = TRIALS) -> str | None:
+def find_fault(run: Run, evidence: SourceOutputs, trials: Sequence[Sequence[int]] = TRIALS) -> str | None:
     """The first thing that goes wrong, as the end of a sentence."""
     for trial in trials:
         picks, size = list(trial), len(trial)
@@ -166,7 +166,7 @@ def find_fault(run: Run, evidence: Evidence, trials: Sequence[Sequence[int]] = T
             dense = zip(expected[count:], outputs[count:], strict=False)
             if not _same(want_result, got_result, [_close(want[slot], got[slot]) for want, got in dense]):
                 return (
-                    f"gives another result for slot {slot} of batch {size} than PyTorch for that image alone"
+                    f"gives image {slot + 1} of a batch of {size} another result than PyTorch gives it alone"
                 )
     return None
 

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import onnx_ir as ir
 import torch
@@ -19,6 +19,8 @@ from toolkit.export.passes import graphs
 from toolkit.export.passes.splice import splice
 from toolkit.sources.onnx_file import OnnxNetwork
 from toolkit.sources.onnx_reading import read_onnx
+
+Program = TypeVar("Program")
 
 INPUT = "images"
 OPSET = 18  # the newest for which ONNX Runtime has all its CUDA kernels
@@ -120,7 +122,7 @@ class Exporter:
 def exporters(pipeline: Pipeline) -> list[Exporter]:
     """In the order to try them. Tracing is several times as fast, and alone reads TorchScript."""
     if pipeline.contains(OnnxNetwork):
-        return [Exporter("splicing", _by_splicing)]
+        return [Exporter("wrapping the ONNX file", _by_splicing)]
     tracing = Exporter("tracing", _by_tracing)
     if pipeline.contains(torch.jit.ScriptModule):
         return [tracing]
@@ -129,7 +131,7 @@ def exporters(pipeline: Pipeline) -> list[Exporter]:
 
 @contextlib.contextmanager
 def quietly() -> Iterator[list[warnings.WarningMessage]]:
-    """Hold back the exporters' chatter. Their warnings are kept, to explain a failed proof."""
+    """Hold back the exporters' chatter. Their warnings are kept, to explain a failed batch check."""
     verbose = logging.getLogger("toolkit").isEnabledFor(logging.DEBUG)
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.no_grad())
@@ -171,7 +173,7 @@ def suspects(caught: Sequence[warnings.WarningMessage]) -> list[str]:
     return sorted(found, key=found.__getitem__)[:3]  # the user's own code first
 
 
-def _save(save: Callable[[Any, io.BytesIO], None], program: Any, path: Path) -> None:
+def _save(save: Callable[[Program, io.BytesIO], None], program: Program, path: Path) -> None:
     """Through memory, since PyTorch aborts the process if the disk fills under its own writer."""
     save(program, content := io.BytesIO())
     path.write_bytes(content.getbuffer())

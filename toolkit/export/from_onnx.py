@@ -81,7 +81,7 @@ def _input(model: ir.Model, path: Path) -> Tensor:
     if not shape or isinstance(shape[0], int) or None in tensor.shape:
         raise BadInput(
             f"The input {tensor.name!r} of {path} has shape {shape}, and wtk needs a dynamic batch axis "
-            "with all others fixed. wtk export can often mend that, from this file or the model."
+            "with all others fixed. wtk export can often fix that, from this file or the model."
         )
     return tensor
 

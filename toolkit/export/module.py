@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ DETECTION_OUTPUTS = ["boxes", "scores", "labels"]
 T = TypeVar("T")
 
 
-def flatten(output: Any, name: str = "output") -> dict[str, Tensor]:
+def flatten(output: object, name: str = "output") -> dict[str, Tensor]:
     """Every tensor in a model's output, named by its key or its place."""
     if isinstance(output, Tensor):
         return {name: output}

@@ -11,7 +11,7 @@ from toolkit.accuracy.reference import REFERENCE, save_reference
 from toolkit.errors import CheckFailed, summarise
 from toolkit.export import batch_check, capture
 from toolkit.export.attempts import proven_graph
-from toolkit.export.batch_check import Evidence
+from toolkit.export.batch_check import SourceOutputs
 from toolkit.export.fp16_emulation import first_divergence, run_half
 from toolkit.export.freshness import is_exported_model
 from toolkit.export.module import assemble
@@ -130,7 +130,7 @@ def _write(model: ir.Model, path: Path) -> Graph:
 
 
 def _write_half(
-    model: ir.Model, evidence: Evidence, images: Path | None, staging: Path, progress: Progress
+    model: ir.Model, evidence: SourceOutputs, images: Path | None, staging: Path, progress: Progress
 ) -> Graph:
     progress("measuring activation ranges")
     inputs = batch_check.check_inputs(evidence.assembly, images, 1, RANGE_IMAGES)

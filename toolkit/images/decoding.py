@@ -59,7 +59,9 @@ def _name(image: object) -> str:
 @contextmanager
 def _opened(image: object) -> Iterator[Image.Image]:
     if not isinstance(image, str | os.PathLike | Image.Image):
-        raise BadInput(f"An image is a {type(image).__name__}. Pass a path, a PIL image or a uint8 array.")
+        raise BadInput(
+            f"Unsupported image type: {type(image).__name__}. Pass a path, a PIL image or a uint8 array."
+        )
     try:
         with nullcontext(image) if isinstance(image, Image.Image) else _open(image) as opened:
             if opened.width * opened.height > MAX_PIXELS:

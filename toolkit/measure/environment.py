@@ -1,9 +1,7 @@
 """The facts about this machine that a report keeps."""
 
 import platform
-from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
 from toolkit.measure.telemetry import driver_version
 from toolkit.package.folder import Package
@@ -13,17 +11,8 @@ from toolkit.system import versions
 from toolkit.system.threads import cores
 
 _LIBRARIES = (
-    "torch",
-    "transformers",
-    "onnxruntime",
-    "onnxruntime-gpu",
-    "tensorrt",
-    "tensorrt-rtx",
-    "tensorrt-rtx-cu13",
-    "polygraphy",
-    "cuda-bindings",
-    "nvidia-cudnn-cu13",
-    "numpy",
+    *("torch", "transformers", "onnxruntime", "onnxruntime-gpu", "tensorrt", "tensorrt-rtx"),
+    *("tensorrt-rtx-cu13", "polygraphy", "cuda-bindings", "nvidia-cudnn-cu13", "numpy"),
 )
 
 
@@ -40,24 +29,10 @@ def describe_machine() -> Environment:
     )
 
 
-def describe_run(package: Package) -> dict[str, Any]:
-    """When, where and on what model, as fields of a report."""
-    manifest = package.manifest
-    source = Path(manifest.recipe.model)
-    return {
-        "created": now(),
-        "environment": describe_machine(),
-        "model": Model(
-            name=source.name if source.is_absolute() else manifest.recipe.model,
-            head=manifest.head,
-            canvas=manifest.canvas,
-            onnx_sha256=manifest.onnx_sha256,
-        ),
-    }
-
-
-def now() -> str:
-    return datetime.now(UTC).isoformat(timespec="seconds")
+def describe_model(package: Package) -> Model:
+    manifest, source = package.manifest, Path(package.manifest.recipe.model)
+    name = source.name if source.is_absolute() else manifest.recipe.model
+    return Model(name=name, head=manifest.head, canvas=manifest.canvas, onnx_sha256=manifest.onnx_sha256)
 
 
 def _cpu_name() -> str:

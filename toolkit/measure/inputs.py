@@ -4,14 +4,13 @@ import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from toolkit.accuracy.matching import Result
 from toolkit.accuracy.reference import random_inputs
 from toolkit.errors import BadInput
-from toolkit.images.decoding import read_image
+from toolkit.images.decoding import ImageLike, read_image
 from toolkit.package.manifest import Manifest
 from toolkit.runtime.detections import Detections
 from toolkit.runtime.detector import prepare_input
@@ -20,7 +19,7 @@ from toolkit.system.progress import Progress
 from toolkit.system.threads import ahead, default_workers
 
 
-def items(manifest: Manifest, paths: Sequence[str]) -> Sequence[Any]:
+def items(manifest: Manifest, paths: Sequence[str]) -> Sequence[ImageLike]:
     """What the rows' results are compared on."""
     return paths if manifest.canvas else list(random_inputs(manifest.input, len(paths)))
 

@@ -1,5 +1,6 @@
 """What every measuring worker is told, and how it loads its detector."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 from toolkit.errors import BadInput
@@ -11,18 +12,18 @@ from toolkit.runtime.choice import Choice
 from toolkit.runtime.detector import Detector
 from toolkit.runtime.loading import open_backend, warm_detector
 from toolkit.system.progress import Progress
-from toolkit.system.record import Record
 
 
-class RowJob(Record):
+@dataclass(frozen=True, kw_only=True)
+class RowJob:
     folder: Path
     row: RowKey
     batches: tuple[int, ...]
-    onnx_sha256: dict[Precision, str] | None = None  # the export that the report will name
+    onnx_sha256: dict[Precision, str]  # the export that the report will name
 
     def open(self) -> Package:
         package = open_package(self.folder)
-        if self.onnx_sha256 not in (None, package.manifest.onnx_sha256):
+        if self.onnx_sha256 != package.manifest.onnx_sha256:
             raise BadInput(f"{self.folder} was exported again during this run. Run it again.")
         return package
 

@@ -71,8 +71,8 @@ def windows(
     window_s: float,
     alive: Callable[[], None],
     clock: Clock = time.perf_counter,
-) -> Iterator[dict[str, float]]:
-    """Unbroken calls, summed over whole rounds of `sizes` so that windows compare. No time is left out."""
+) -> Iterator[tuple[float, float, int, float]]:
+    """Each window's start, seconds, images and slowest call. It is whole rounds of `sizes`, with no gaps."""
     start = began = reported = clock()
     while began - start < duration_s:
         images, slowest = 0, 0.0
@@ -84,8 +84,7 @@ def windows(
                     reported = clock()
             images += sum(sizes)
         ended = reported = clock()
-        at_s, seconds = round(began - start, 4), round(ended - began, 6)
-        yield {"at_s": at_s, "seconds": seconds, "images": images, "slowest_ms": slowest}
+        yield round(began - start, 4), round(ended - began, 6), images, slowest
         began = ended
 
 

@@ -9,16 +9,18 @@ from typing import Any
 
 import pynvml
 
+from toolkit.records.schema import Memory, MemoryScope
+
 # NVML's bits for why the clocks are held down.
 _THROTTLES = {"heat": 0x20 | 0x40, "power": 0x4, "hardware": 0x8 | 0x80, "settings": 0x2}
 
 
-def _throttled(device: Any) -> tuple[str, ...]:
+def _throttled(device: object) -> tuple[str, ...]:
     reasons = pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(device)
     return tuple(name for name, bits in _THROTTLES.items() if reasons & bits)
 
 
-_READINGS: dict[str, Callable[[Any], Any]] = {
+_READINGS: dict[str, Callable[[object], Any]] = {
     "clock_mhz": lambda device: pynvml.nvmlDeviceGetClockInfo(device, pynvml.NVML_CLOCK_SM),
     "memory_clock_mhz": lambda device: pynvml.nvmlDeviceGetClockInfo(device, pynvml.NVML_CLOCK_MEM),
     "temperature_c": lambda device: pynvml.nvmlDeviceGetTemperature(device, pynvml.NVML_TEMPERATURE_GPU),
@@ -31,7 +33,7 @@ _READINGS: dict[str, Callable[[Any], Any]] = {
 
 
 @functools.cache
-def _device(uuid: str) -> Any:
+def _device(uuid: str) -> object:
     pynvml.nvmlInit()
     return pynvml.nvmlDeviceGetHandleByUUID(uuid)
 
@@ -83,7 +85,7 @@ class MemoryWatch:
 
     def __init__(self, uuid: str | None, baseline_mb: int | None) -> None:
         self._uuid, self._baseline_mb = uuid, baseline_mb
-        self._peaks: dict[str, int] = {}
+        self._peaks: dict[MemoryScope, int] = {}
 
     def look(self) -> None:
         if self._uuid is None:
@@ -95,7 +97,7 @@ class MemoryWatch:
         if self._baseline_mb is not None and (used := used_mb(self._uuid)) is not None:
             self._saw("device", used - self._baseline_mb)
 
-    def _saw(self, scope: str, megabytes: int) -> None:
+    def _saw(self, scope: MemoryScope, megabytes: int) -> None:
         self._peaks[scope] = max(megabytes, self._peaks.get(scope, 0))
 
     @contextmanager
@@ -115,6 +117,6 @@ class MemoryWatch:
             stop.set()
             thread.join()
 
-    def peak(self) -> dict[str, Any] | None:
-        scope = next((scope for scope in ("process", "device") if scope in self._peaks), None)
-        return {"peak_mb": self._peaks[scope], "scope": scope} if scope else None
+    def peak(self) -> Memory | None:
+        scope: MemoryScope = "process" if "process" in self._peaks else "device"
+        return Memory(peak_mb=self._peaks[scope], scope=scope) if self._peaks else None

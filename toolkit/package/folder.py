@@ -10,13 +10,12 @@ from pathlib import Path
 from toolkit.errors import BadInput
 from toolkit.package.formats import parse_own_json, read_own_json
 from toolkit.package.literals import Precision
-from toolkit.package.manifest import FORMAT, Artifact, Manifest
+from toolkit.package.manifest import Artifact, Manifest
 from toolkit.system import journal
-from toolkit.system.files import sha256
+from toolkit.system.files import refuse_overwrite, sha256
 
 MANIFEST = "manifest.json"
 REPORT = "report.json"
-REPORT_FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,7 @@ def open_package(folder: Path) -> Package:
     if content is None:
         raise BadInput(f"{path} is damaged, or wtk did not write it. Export into another folder.")
     remedy = "Copy it again, or export into another folder."
-    return Package(folder, parse_own_json(path, content, Manifest, FORMAT, remedy))
+    return Package(folder, parse_own_json(path, content, "package", Manifest, remedy))
 
 
 def existing_package(folder: Path) -> Package | None:
@@ -89,12 +88,9 @@ def describe(path: Path) -> Artifact:
 
 
 def refuse_foreign(folder: Path, names: Iterable[str]) -> None:
-    """Refuse to go on if writing `names` would replace a file that wtk did not make."""
     owned = _owned(folder)
     for name in names:
-        path = folder / name
-        if name not in owned and (path.exists() or path.is_symlink()):
-            raise BadInput(f"{path} exists and wtk did not make it. Move it away, or use another folder.")
+        refuse_overwrite(folder / name, lambda path: path.name in owned, "use another folder")
 
 
 def _owned(folder: Path) -> set[str]:

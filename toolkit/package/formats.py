@@ -1,30 +1,38 @@
-"""Reading wtk's own JSON files, in any format up to the newest."""
+"""Reading wtk's own files, in any format up to the newest."""
 
 import json
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, Literal, TypeVar
 
 from pydantic import ValidationError
 
 from toolkit.errors import BadInput
 from toolkit.system.record import Record
 
+Kind = Literal["package", "report", "profile"]
+NEWEST: dict[Kind, int] = {"package": 1, "report": 1, "profile": 1}
+
 R = TypeVar("R", bound=Record)
 
 
-def read_own_json(path: Path) -> dict | None:
+def require_readable(path: Path, kind: Kind, stated: object) -> None:
+    """The one place that compares format numbers."""
+    if str(stated) not in map(str, range(1, NEWEST[kind] + 1)):
+        known = f"1 to {NEWEST[kind]}" if NEWEST[kind] > 1 else "1"
+        raise BadInput(f"{path} has format {stated}; this wtk reads {known}. Upgrade wtk.")
+
+
+def read_own_json(path: Path) -> dict[str, Any] | None:
     """The content of a JSON file, if wtk wrote it."""
     try:
         content = json.loads(path.read_bytes())
-    except (OSError, ValueError):
+    except (OSError, ValueError, RecursionError):
         return None
     return content if isinstance(content, dict) and content.get("tool") == "wtk" else None
 
 
-def parse_own_json(path: Path, content: dict, record: type[R], newest: int, remedy: str) -> R:
-    """The record that a file holds, unless it is damaged or its format is past `newest`."""
-    if isinstance(content.get("format"), int) and content["format"] > newest:
-        raise BadInput(f"{path} has format {content['format']}; this wtk reads {newest}. Upgrade wtk.")
+def parse_own_json(path: Path, content: dict[str, Any], kind: Kind, record: type[R], remedy: str) -> R:
+    require_readable(path, kind, content.get("format", 1))
     try:
         return record.model_validate(content)
     except ValidationError as error:

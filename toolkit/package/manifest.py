@@ -7,8 +7,6 @@ from pydantic import StringConstraints
 from toolkit.package.literals import Head, Library, Mode, Precision, Resize
 from toolkit.system.record import Record
 
-FORMAT = 1
-
 Rgb = tuple[float, float, float]
 # A bare name, so that a manifest cannot point wtk at files outside its folder.
 FileName = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")]
@@ -68,7 +66,7 @@ class Profile(Record):
     max: int
 
 
-class Demand(Record):
+class ProfileGoal(Record):
     """What an engine's profiles were planned for."""
 
     traffic: dict[int, int] = {}  # calls at each batch size
@@ -110,11 +108,11 @@ class Engine(Record):
     checked: bool = False  # it has run on `gpu` and did not disagree with the reference
     matched: float | None = None
     first_start: Cold | None = None  # the start that filled the kernel cache
-    demand: Demand = Demand()
+    demand: ProfileGoal = ProfileGoal()
 
 
 class Manifest(Record):
-    format: int = FORMAT
+    format: int = 1
     tool: Literal["wtk"] = "wtk"
     versions: dict[str, str]
     recipe: Recipe

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from markupsafe import Markup
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
@@ -11,16 +10,12 @@ from matplotlib.patches import Rectangle
 from toolkit.pipeline.findings import bound_by
 from toolkit.pipeline.schema import Sweep
 from toolkit.records.formatting import number
-from toolkit.report.plotting import INK, as_svg, framed
+from toolkit.report.plotting import INK, framed
 
 _SHADES = LinearSegmentedColormap.from_list("rate", ["#f4f6f9", "#9fd6c0", "#00623f"])
 
 
-def heat_map(sweep: Sweep, width: int) -> Markup:
-    return as_svg(_heat_map, sweep, width)
-
-
-def _heat_map(sweep: Sweep, width: int) -> Figure:
+def heat_map(sweep: Sweep, width: int) -> Figure:
     figure, axes = framed(width, 42 * len(sweep.workers), 34, 34, 6)
     cells = [[sweep.cell(workers, batch) for batch in sweep.batches] for workers in sweep.workers]
     rates = np.array([[cell.rate if cell else np.nan for cell in row] for row in cells])

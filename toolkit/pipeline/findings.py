@@ -117,5 +117,5 @@ def _unreadable(sweep: Sweep) -> Iterator[Finding]:
             title=f"{counted(len(sweep.unreadable), 'image')} could not be read, and took no part",
             rows=(),
             evidence=sweep.unreadable[:5],
-            remedy="Mend those files. Detector.stream reports each, and goes on.",
+            remedy="Replace those files. Detector.stream reports each, and goes on.",
         )

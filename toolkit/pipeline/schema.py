@@ -42,8 +42,8 @@ class Sweep(RowStudy):
     images: int  # how many files went round
     megapixels: float  # their median
     unreadable: tuple[str, ...] = ()
-    decoding_alone: dict[int, PositiveFloat] = Field(default_factory=dict)  # images/s by workers
-    inference_alone: dict[int, PositiveFloat] = Field(default_factory=dict)  # images/s by batch
+    decoding_alone: dict[int, PositiveFloat] = {}  # images/s by workers
+    inference_alone: dict[int, PositiveFloat] = {}  # images/s by batch
     cells: tuple[Cell, ...] = ()
     best: Setting | None = None
     recommended: Setting | None = None  # the smallest within 5% of the best

@@ -4,20 +4,20 @@ from toolkit.pipeline.findings import STARVED
 from toolkit.pipeline.schema import Sweep
 from toolkit.records import formatting
 from toolkit.records.formatting import NONE, counted, number
-from toolkit.report.document import Chart, Sheet
-from toolkit.report.tables import Table
+from toolkit.report.document import Chart, Document, Table, of_study
 
 _COLUMNS = 7  # batch sizes in a table that fits a terminal
 
 
-def sheet(sweep: Sweep) -> Sheet:
+def document(sweep: Sweep) -> Document:
     def charts() -> list[Chart]:
         from toolkit.pipeline.chart import heat_map
+        from toolkit.report.plotting import chart
 
         note = (
             "Images/s from files to results, and what bounds each setting. The outlined one is recommended."
         )
-        return [Chart("Workers against batch size", note, heat_map)] if sweep.cells else []
+        return [chart("Workers against batch size", note, heat_map, sweep)] if sweep.cells else []
 
     title = f"Pipeline of {formatting.heading(sweep)}, {sweep.row.backend} {sweep.row.precision}"
     grids = [_grid(sweep, start) for start in range(0, len(sweep.batches), _COLUMNS)] if sweep.cells else []
@@ -30,7 +30,7 @@ def sheet(sweep: Sweep) -> Sheet:
             remarks.append(
                 f"Its {len(passes)} passes gave {number(min(passes))} to {number(max(passes))} images/s."
             )
-    return Sheet(sweep, title, grids, charts, remarks)
+    return of_study(sweep, title, grids, remarks, charts)
 
 
 def _grid(sweep: Sweep, start: int) -> Table:

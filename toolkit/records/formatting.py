@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from toolkit.package.manifest import Cold
-from toolkit.records.schema import Report, Row, RowKey, RowStudy
+from toolkit.records.schema import Environment, Report, Row, RowKey, RowStudy
 
 NONE = "-"
 
@@ -61,6 +61,16 @@ def phases(cold: Cold) -> dict[str, float]:
         "imports": cold.python_s + cold.imports_s,
         "CUDA": cold.cuda_s,
         "load": cold.load_s,
-        "prepare": cold.prepare_s,
+        "warm-up": cold.prepare_s,
         "first result": cold.first_result_s,
+    }
+
+
+def machine_facts(facts: Environment) -> dict[str, str]:
+    gpu = facts.gpu
+    return {
+        "GPU": f"{gpu.name}, {gpu.memory_mb:,} MB, driver {facts.driver}, CUDA {gpu.cuda}" if gpu else "none",
+        "CPU": f"{facts.cpu}, {facts.cores} cores",
+        "System": f"{facts.system}, Python {facts.python}",
+        "Libraries": ", ".join(f"{name} {version}" for name, version in facts.versions.items()),
     }

@@ -1,9 +1,50 @@
-"""Opening a saved report."""
+"""Reading and saving report.json."""
 
-from toolkit.records.schema import Report, Row
+from contextlib import suppress
+from pathlib import Path
+
+from toolkit.errors import BadInput
+from toolkit.package.folder import REPORT, Package
+from toolkit.package.formats import parse_own_json, read_own_json, require_readable
+from toolkit.records.schema import Report, Row, Study
+from toolkit.system.files import refuse_overwrite, write_atomic
 
 MAX_MEGABYTES = 512
 _KNOWN = "a report.json that wtk compare wrote, or a soak.json, pipeline.json or doctor.json"
+
+
+def read_report(path: Path) -> Report:
+    """From a file or the folder that holds it, with the verdict and the findings as they were saved."""
+    path = path / REPORT if path.is_dir() else path
+    if not path.exists():
+        raise BadInput(f"{path} does not exist. Name {_KNOWN}.")
+    if path.stat().st_size > MAX_MEGABYTES << 20:
+        raise BadInput(f"{path} is over the limit of {MAX_MEGABYTES} MB. Name a report.json of wtk compare.")
+    content = read_own_json(path) or {}
+    require_readable(path, "report", content.get("format", 1))
+    if "rows" not in content:
+        raise BadInput(f"{path} is not a report, or is cut short. Name {_KNOWN}.")
+    remedy = "Copy it again, or run wtk compare again."
+    report = parse_own_json(path, content, "report", Report, remedy)
+    if broken := next((row for row in report.measured if not _is_whole(row, report)), None):
+        raise BadInput(f"{path} is damaged: the samples of {broken.name} are incomplete. {remedy}")
+    return report
+
+
+def earlier_report(path: Path, package: Package) -> Report | None:
+    """The report that a new run replaces, if it is readable and about the same graphs."""
+    with suppress(BadInput):
+        if (report := read_report(path)).model.onnx_sha256 == package.manifest.onnx_sha256:
+            return report
+    return None
+
+
+def refuse_foreign_report(path: Path) -> None:
+    refuse_overwrite(path, read_own_json, "give -o another folder")
+
+
+def save(path: Path, record: Report | Study) -> None:
+    write_atomic(path, record.model_dump_json().encode())
 
 
 def _is_whole(row: Row, report: Report) -> bool:

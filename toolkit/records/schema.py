@@ -1,31 +1,37 @@
 """The records in report.json."""
 
+from datetime import UTC, datetime
 from typing import Annotated, Literal
 
 from pydantic import Field, StringConstraints
 
-from toolkit.package.folder import REPORT_FORMAT
-from toolkit.package.literals import Head, Mode, Precision
+from toolkit.package.literals import BackendName, Device, Head, Mode, Precision
 from toolkit.package.manifest import Canvas, Cold, Gpu
 from toolkit.system.record import Record
 
-FORMAT = REPORT_FORMAT
-
 Interval = tuple[float, float]  # 95% confidence
 Budget = Literal["p99", "cold-start", "max-memory", "min-matched", "max-map-drop"]
+MemoryScope = Literal["process", "device"]  # device: the rise in the whole GPU's use
 CompareFinding = Literal["stall", "switching", "fp16", "cpu-nodes", "cold-start", "copies", "neighbours"]
 SoakFinding = Literal["drop", "drift", "leak", "freeze", "idle"]
 PipelineFinding = Literal["starved", "contention", "unreadable"]
 DoctorFinding = Literal[
     "failed", "kernels", "cuda-cache", "wheels", "cuda-versions", "tensorrt-support", "driver"
 ]
+FindingKind = CompareFinding | SoakFinding | PipelineFinding | DoctorFinding
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
 
 
 class RowKey(Record):
-    backend: Literal["torch", "ort", "trt"]
+    """A configuration: a backend, a precision and a mode, on a device."""
+
+    backend: BackendName
     precision: Precision
     mode: Mode
-    device: Literal["cuda", "cpu"]
+    device: Device
 
     @property
     def name(self) -> str:
@@ -50,7 +56,7 @@ class BatchTimes(Record):
 
 
 class Rotation(Record):
-    """The sizes called in turn, over and over."""
+    """Mixed batch sizes: each size in turn, over and over."""
 
     samples_ms: tuple[float, ...]
     mean_ms: float
@@ -79,7 +85,7 @@ class Accuracy(Record):
 
 class Memory(Record):
     peak_mb: int
-    scope: Literal["process", "device"]  # device: the rise in the whole GPU's use
+    scope: MemoryScope
 
 
 class Neighbours(Record):
@@ -90,6 +96,8 @@ class Neighbours(Record):
 
 
 class Row(RowKey):
+    """What was measured for one configuration."""
+
     status: Literal["ok", "skipped", "failed"]
     reason: str | None = None
     runs: str | None = None  # what was called, in words
@@ -101,10 +109,16 @@ class Row(RowKey):
     batches: tuple[BatchTimes, ...] = ()
     rotation: Rotation | None = None
     replay: Replay | None = None
-    cpu_operators: dict[str, int] = Field(default_factory=dict)  # nodes that a GPU row left on the CPU
+    cpu_operators: dict[str, int] = {}  # nodes that a GPU row left on the CPU
     neighbours: Neighbours | None = None
     machine: str | None = None  # in a fleet's report, the GPU type that it ran on
     dollars_per_million: float | None = None  # images, at its best size for the budgets
+
+    @property
+    def mixed(self) -> Rotation:
+        """A measured row's timing with mixed batch sizes."""
+        assert self.rotation
+        return self.rotation
 
 
 class Environment(Record):
@@ -142,7 +156,7 @@ class Replayed(Record):
 
 class Settings(Record):
     batches: tuple[int, ...]
-    device: Literal["cuda", "cpu"]
+    device: Device
     threshold: float
     quick: bool
     floors: dict[Precision, float]
@@ -160,30 +174,30 @@ class Inputs(Record):
     reference_map: float | None = None
 
 
-class Loser(Record):
+class Rejected(Record):
     row: RowKey
     broke: tuple[Budget, ...]
     reason: str
 
 
 class Verdict(Record):
-    fastest: RowKey | None = None  # of the correct rows, with the sizes in rotation, whatever the budgets
+    fastest: RowKey | None = None  # of the correct rows, with mixed sizes, whatever the budgets
     ties: tuple[RowKey, ...] = ()  # with the fastest
     ranking: tuple[RowKey, ...] = ()  # the correct rows that `toolkit.load` can give, best first
     recommended: RowKey | None = None  # the first of those, if it is inside the budgets
     batch: int | None = None  # its size with the best throughput inside them
-    max_batch: int | None = None  # the largest size that was prepared, where the budgets depend on it
+    max_batch: int | None = None  # the largest size that was warmed up, where the budgets depend on it
     equals: tuple[RowKey, ...] = ()  # rows that tie with the recommended one
     nearest_miss: RowKey | None = None
     reason: str = ""
     caveats: tuple[str, ...] = ()
-    losers: tuple[Loser, ...] = ()
+    losers: tuple[Rejected, ...] = ()
 
 
 class Finding(Record):
-    kind: CompareFinding | SoakFinding | PipelineFinding | DoctorFinding
+    kind: FindingKind
     title: str
-    rows: tuple[RowKey, ...]
+    rows: tuple[RowKey, ...] = ()
     evidence: tuple[str, ...]  # measured
     cause: str = ""  # not measured, and worded so
     remedy: str
@@ -224,10 +238,10 @@ class Machine(Record):
 class Study(Record):
     """What the files of `wtk soak`, `wtk pipeline` and `wtk doctor` share."""
 
-    format: int = FORMAT
+    format: int = 1
     tool: Literal["wtk"] = "wtk"
     kind: str  # the command's name
-    created: str
+    created: str = Field(default_factory=_now)
     complete: bool = False
     environment: Environment
     command: str | None = None
@@ -246,9 +260,9 @@ class RowStudy(Study):
 
 
 class Report(Record):
-    format: int = FORMAT
+    format: int = 1
     tool: Literal["wtk"] = "wtk"
-    created: str
+    created: str = Field(default_factory=_now)
     complete: bool
     environment: Environment
     model: Model

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap, LogNorm
 from matplotlib.figure import Figure
@@ -12,9 +11,8 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from toolkit.analysis.budgets import tail_ms
 from toolkit.records import formatting
 from toolkit.records.schema import Report, Row
-from toolkit.report.document import NARROW
-from toolkit.report.document import WIDE as WIDE
-from toolkit.report.plotting import INK, MUTED, RED, as_svg, framed
+from toolkit.report.document import NARROW, Chart
+from toolkit.report.plotting import INK, MUTED, RED, chart, framed
 
 _BACKENDS = {"torch": "#d55e00", "ort": "#0072b2", "trt": "#00875f"}
 _PHASES = ("#9aa5b4", "#e69f00", "#0072b2", "#00875f", "#b3261e")
@@ -189,13 +187,14 @@ def _tradeoff(report: Report, width: int) -> Figure:
     return figure
 
 
-def first_calls(report: Report, width: int) -> Markup:
-    return as_svg(_first_calls, report, width)
-
-
-def cold_start(report: Report, width: int) -> Markup:
-    return as_svg(_cold_start, report, width)
-
-
-def tradeoff(report: Report, width: int) -> Markup:
-    return as_svg(_tradeoff, report, width)
+def of_report(report: Report) -> list[Chart]:
+    first = "The first three calls at each size, in ms or s. A coloured cell is a stall. Plain means that a "
+    first += "backend is called as its tutorial does; tuned is what toolkit.load runs."
+    start = "A restart, by phase. Warm-up runs every batch size once before the first request."
+    points = "configuration, on the replayed traffic" if report.settings.traffic else "batch size, warm"
+    tradeoff = f"A point for each {points}. Up and left is better. With under 100 samples, the slowest call "
+    return [
+        chart("First calls at each new batch size", first, _first_calls, report),
+        chart("Cold start", start, _cold_start, report),
+        chart("Latency against throughput", f"{tradeoff}is used for the p99.", _tradeoff, report),
+    ]

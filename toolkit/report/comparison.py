@@ -1,29 +1,117 @@
-"""What one page, document or printout shows."""
+"""The document for one comparison, or for several side by side."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+import functools
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 
-from toolkit.analysis import cost
 from toolkit.analysis.gate import Gate
-from toolkit.records.formatting import heading, subject
-from toolkit.records.schema import Report
+from toolkit.package.batches import format_batches
+from toolkit.records.formatting import device, heading, machine_facts, names, number, subject
+from toolkit.records.schema import Report, Row
+from toolkit.report import tables
+from toolkit.report.document import Chart, Document, Statement, Tone
 
 
-@dataclass(frozen=True)
-class Overview:
-    reports: Mapping[str, Report]  # by a label that tells them apart
-    gates: Mapping[str, Gate] | None = None  # by the same labels
-    warnings: Sequence[str] = ()
+def label(reports: Sequence[Report], files: Sequence[str]) -> dict[str, Report]:
+    """Reports by their device, with the file where that does not tell them apart."""
+    devices = [each.environment.gpu_type or device(each).removeprefix("the ") for each in reports]
+    counts = Counter(devices)
+    return {
+        name if counts[name] == 1 else f"{file}: {name}": report
+        for name, file, report in zip(devices, files, reports, strict=True)
+    }
 
-    @cached_property
-    def purchase(self) -> str | None:
-        """Which machine to buy, where that is the question."""
-        machines = [report.environment for report in self.reports.values()]
-        asked = any(machine.gpu_type or machine.dollars_per_hour for machine in machines)
-        done = all(report.complete for report in self.reports.values())
-        return cost.purchase(self.reports) if asked and done else None
 
-    def title(self, label: str) -> str:
-        report = self.reports[label]
-        return f"{subject(report)}, {label}" if len(self.reports) > 1 else heading(report)
+def document(
+    reports: Mapping[str, Report],
+    purchase: str | None,
+    warnings: Sequence[str],
+    gates: Mapping[str, Gate] | None = None,
+    brief: bool = False,
+) -> Document:
+    """`gates` has the labels of `reports`. A brief document keeps only each verdict and its failures."""
+    several, parts = len(reports) > 1, []
+    for name, report in reports.items():
+        title = f"{subject(report)}, {name}" if several else heading(report)
+        summary = [*(_gate(gates[name]) if gates and name in gates else ()), _verdict(report)]
+        failures = [note for note in _notes(report) if note.tone == "bad"]
+        parts.append(Document(title, summary, notes=failures) if brief else _whole(title, summary, report))
+    summary = [*([Statement(purchase, "good")] if purchase else ()), *map(_warning, warnings)]
+    side_by_side = tables.side_by_side(reports) if several else ()
+    return Document("Side by side" * several, summary, side_by_side, parts=parts, reports=reports)
+
+
+def _whole(title: str, summary: Sequence[Statement], report: Report) -> Document:
+    rejected = [f"{each.row.name}: {each.reason}" for each in report.verdict.losers]
+    reasons = [
+        *_fastest(report),
+        *[Statement("Not recommended", lines=rejected, folded=True)] * bool(rejected),
+    ]
+    modes: dict[str, dict[str, str]] = {}
+    for row in report.rows:
+        if row.runs:
+            modes.setdefault(row.backend, {})[row.mode] = f"{row.mode} is {row.runs}"
+    return Document(
+        title,
+        [*summary, *reasons],
+        tables.of_report(report) if report.measured else (),
+        functools.partial(_charts, report) if report.measured else tuple,
+        report.pictures,
+        report.findings,
+        _notes(report),
+        legend=[f"{backend}: {'; '.join(each.values())}" for backend, each in modes.items()],
+        environment={
+            "Measured": report.created + (", with --quick" if report.settings.quick else ""),
+            **machine_facts(report.environment),
+            "Inputs": f"{report.inputs.count} images, SHA-256 {report.inputs.sha256[:16]}",
+            **{
+                f"{name} graph": f"SHA-256 {digest[:16]}" for name, digest in report.model.onnx_sha256.items()
+            },
+        },
+        command=report.command,
+    )
+
+
+def _charts(report: Report) -> list[Chart]:
+    from toolkit.report.charts import of_report
+
+    return of_report(report)
+
+
+def _warning(text: str) -> Statement:
+    return Statement(f"Warning: {text}", "warn", logged=True)
+
+
+def _gate(gate: Gate) -> list[Statement]:
+    lines = [f"{each.row}: {each.sentence}" for each in gate.regressions]
+    return [Statement(gate.summary, "bad" if lines else "good", lines), *map(_warning, gate.warnings)]
+
+
+def _verdict(report: Report) -> Statement:
+    tone: Tone = "good" if report.recommended else "bad" if report.verdict.nearest_miss else "warn"
+    return Statement(report.verdict.reason, tone, report.verdict.caveats)
+
+
+def _fastest(report: Report) -> Iterator[Statement]:
+    verdict, sizes = report.verdict, format_batches(report.settings.batches)
+    if best := next((row for row in report.measured if row.key == verdict.fastest), None):
+        first, mean_ms = report.measured[0], best.mixed.mean_ms
+        line = f"Fastest correct configuration: {best.name}, {number(mean_ms)} ms a call at batch {sizes}"
+        if first is not best and first.key not in verdict.ties:
+            line += f", {first.mixed.mean_ms / mean_ms:.1f} times as fast as {first.name}"
+        tie = f"It is a tie with {names(verdict.ties)}: their intervals overlap."
+        yield Statement(f"{line}.", lines=[tie] * bool(verdict.ties))
+
+
+def _notes(report: Report) -> list[Statement]:
+    """What was skipped, failed or has a note, grouped by the reason."""
+    grouped: dict[tuple[str, str], list[Row]] = {}
+    for row in report.rows:
+        if row.status != "ok":
+            grouped.setdefault((row.status.capitalize(), row.reason or ""), []).append(row)
+        for note in row.notes:
+            grouped.setdefault(("Note", note), []).append(row)
+    return [
+        Statement(f"{kind}: {names(rows)}", "bad" if kind == "Failed" else "warn", [text])
+        for (kind, text), rows in grouped.items()
+    ]

@@ -11,6 +11,8 @@ from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from toolkit.report.document import Chart
+
 Subject = TypeVar("Subject")
 
 INK, MUTED, RED = "#1c2430", "#5b6675", "#b3261e"
@@ -27,7 +29,11 @@ _STYLE: Any = {
 }
 
 
-def as_svg(draw: Callable[[Subject, int], Figure], subject: Subject, width: int) -> Markup:
+def chart(title: str, note: str, draw: Callable[[Subject, int], Figure], subject: Subject) -> Chart:
+    return Chart(title, note, lambda width: _as_svg(draw, subject, width))
+
+
+def _as_svg(draw: Callable[[Subject, int], Figure], subject: Subject, width: int) -> Markup:
     text = io.StringIO()
     # The defaults first, since a user's matplotlibrc could ask for TeX.
     style = {**matplotlib.rcParamsDefault, **_STYLE, "backend": "svg", "svg.hashsalt": uuid.uuid4().hex}
@@ -35,7 +41,7 @@ def as_svg(draw: Callable[[Subject, int], Figure], subject: Subject, width: int)
         nothing = dict.fromkeys(("Date", "Creator", "Format", "Type"))
         draw(subject, width).savefig(text, format="svg", metadata=nothing)
     svg = text.getvalue()
-    # What a file of its own needs would clash, or style the whole page, where charts share one.
+    # Charts share the page, so their ids would clash and their styles would apply to all of it.
     svg = re.sub(
         r'<style.*?</style>|(?<=<g) id="[\w.]+"| xmlns(:xlink)?="[^"]*"',
         "",

@@ -3,48 +3,39 @@
 import csv
 import io
 from collections.abc import Iterator
-from typing import Any
 
 from toolkit.analysis.cost import per_million
 from toolkit.records import formatting
 from toolkit.records.schema import Report, Row
-from toolkit.report.comparison import Overview
+from toolkit.report.document import Document
 
 COLUMNS = (
     *("report", "model", "backend", "precision", "mode", "device", "status", "batch", "recommended"),
-    *(
-        "samples",
-        "p50_ms",
-        "p99_ms",
-        "images_per_s",
-        "gpu_only_ms",
-        "slowest_first_call_ms",
-        "rotation_mean_ms",
-    ),
-    *("traffic_mean_ms", "traffic_p99_ms", "restart_s", "empty_caches_s", "gpu_memory_mb", "matched", "map"),
-    *("reason", "dollars_per_million"),
+    *("samples", "p50_ms", "p99_ms", "images_per_s", "gpu_only_ms", "slowest_first_call_ms"),
+    *("rotation_mean_ms", "traffic_mean_ms", "traffic_p99_ms", "restart_s", "empty_caches_s"),
+    *("gpu_memory_mb", "matched", "map", "reason", "dollars_per_million"),
 )
 MARK = ",".join(COLUMNS[:9])
 
 
-def render(overview: Overview) -> str:
+def render(document: Document) -> str:
     text = io.StringIO()
     writer = csv.DictWriter(text, COLUMNS, lineterminator="\n")
     writer.writeheader()
-    for label, report in overview.reports.items():
+    for label, report in document.reports.items():
         for row in report.rows:
             for line in _lines(report, row):
                 writer.writerow({name: _inert(value) for name, value in {"report": label, **line}.items()})
     return text.getvalue()
 
 
-def _inert(value: Any) -> Any:
+def _inert(value: object) -> object:
     """A spreadsheet would run text that starts like a formula."""
     is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{value}" if is_formula else value
 
 
-def _lines(report: Report, row: Row) -> Iterator[dict[str, Any]]:
+def _lines(report: Report, row: Row) -> Iterator[dict[str, object]]:
     verdict, replay = report.verdict, row.replay
     common = {
         "model": formatting.subject(report),

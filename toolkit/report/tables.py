@@ -1,193 +1,195 @@
-"""A report's figures as rows of text, for the page, for Markdown and for setting reports side by side."""
+"""A comparison's figures as tables of text."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import replace
 
 from toolkit.analysis.budgets import best_option
 from toolkit.analysis.cost import row_cost
-from toolkit.analysis.verdict import inaccuracy, pace
+from toolkit.analysis.stalls import slowest_first_calls
+from toolkit.analysis.verdict import inaccuracy
 from toolkit.deployment.traffic import describe_mix
 from toolkit.package.batches import format_batches
-from toolkit.records import formatting
-from toolkit.records.formatting import NONE, number
-from toolkit.records.schema import BatchTimes, Environment, Replay, Report, Row
+from toolkit.records.formatting import NONE, dollars, number, phases, times
+from toolkit.records.schema import BatchTimes, Interval, Replay, Report, Row
+from toolkit.records.statistics import P99_SAMPLES
+from toolkit.report.document import Marked, Table
+
+_NAME = "Configuration"
 
 
-@dataclass(frozen=True)
-class Table:
-    title: str
-    headers: Sequence[str]
-    rows: Sequence[Sequence[str]]
-    note: str = ""
-    prose: bool = False  # words rather than figures, so set to the left
+def of_report(report: Report) -> list[Table]:
+    chosen = report.recommended.name if report.recommended else None
+    makers = (_warm, _cold, _first_calls, _traffic, _best_sizes, _accuracy)
+    return [replace(table, chosen=chosen) for make in makers if (table := make(report))]
 
 
-def p99(timing: BatchTimes | Replay) -> str:
-    return number(timing.p99_ms) if timing.p99_interval_ms else "too few"
+def _p99(timing: BatchTimes | Replay, otherwise: str = "too few") -> str:
+    return number(timing.p99_ms) if timing.p99_interval_ms else otherwise
 
 
-def speed(report: Report) -> Table:
-    sizes, rows = report.settings.batches, []
-    for row in report.measured:
-        best = best_option(row, report.settings)
-        times = row.batches[sizes.index(best.batch)]
-        rows.append(
-            [
-                row.name,
-                str(times.batch),
-                number(times.images_per_s),
-                number(times.p50_ms),
-                p99(times),
-                number(row.batches[0].p50_ms),
-                number(pace(row).mean_ms),
-                number(row.cold.ready_s if row.cold else None),
-                f"{row.gpu_memory.peak_mb:,}" if row.gpu_memory else NONE,
-            ]
-        )
-    headers = ["Row", "Batch", "Images/s", "p50, ms", "p99, ms", f"p50 at batch {sizes[0]}", "Rotation, ms"]
-    return Table(
-        "Warm calls",
-        [*headers, "Restart, s", "GPU memory, MB"],
-        rows,
-        "Each row at its best batch size for the budgets, from images in host memory to detections in host "
-        f"memory. Rotation is the mean with sizes {format_batches(sizes)} in turn. A p99 needs 100 samples.",
-    )
+def _with_interval(value: float, interval: Interval) -> str:
+    spread = 100 * max(value - interval[0], interval[1] - value) / value
+    return f"{number(value)} {f'±{max(spread, 1):.0f}%':>4}"
 
 
-def traffic(report: Report) -> Table | None:
-    used = report.settings.traffic
-    if used is None:
-        return None
-    rows = [
-        [
-            row.name,
-            f"{len(replay.samples_ms):,}",
-            number(replay.mean_ms),
-            p99(replay),
-            number(max(replay.samples_ms)),
-            number(replay.images_per_s),
-        ]
-        for row in report.measured
-        if (replay := row.replay)
-    ]
-    note = f"{used.name} has {used.calls:,} calls."
-    note += f" Of those replayed: {describe_mix(Counter(used.sizes))}."
-    if len(used.sizes) < used.calls:
-        note += (
-            f" A sample of {len(used.sizes):,} was replayed, in which a stall weighs more than in the whole."
-        )
-    headers = ["Row", "Calls", "Mean, ms", "p99, ms", "Slowest, ms", "Images/s"]
-    return Table("The traffic, replayed from a fresh process", headers, rows, note)
+def _restart(row: Row) -> str:
+    return number(row.cold.ready_s if row.cold else None)
 
 
-def accuracy(report: Report) -> Table:
-    inputs, rows = report.inputs, []
-    for row in report.measured:
-        found = row.accuracy
-        if found is None or found.matched is None:
-            cells = ["not verified", NONE, NONE, NONE]
-        else:
-            cells = [f"{found.matched:.1%}", f"{found.paired:,}", f"{found.missed:,}", f"{found.extra:,}"]
-        if inputs.annotated:
-            cells.append(NONE if found is None or found.map is None else f"{found.map:.2f}")
-        enough = "no" if inaccuracy(row, report.settings) else NONE if cells[1] == NONE else "yes"
-        rows.append([row.name, *cells, enough])
-    headers = [
-        "Row",
-        "Matched",
-        "Paired",
-        "Missed",
-        "Extra",
-        *["mAP"] * bool(inputs.annotated),
-        "Good enough",
-    ]
-    return Table("Accuracy", headers, rows, agreement_note(report))
+def _memory(row: Row) -> str:
+    return f"{row.gpu_memory.peak_mb:,}" if row.gpu_memory else NONE
 
 
-def agreement_note(report: Report) -> str:
+def _agreement(row: Row, report: Report) -> list[str | Marked]:
+    """The share matched, and the mAP if there were annotations."""
+    matched, score = (row.accuracy.matched, row.accuracy.map) if row.accuracy else (None, None)
+    share = Marked("not verified", "warn")
+    if matched is not None:
+        share = Marked(f"{matched:.1%}", "bad" if inaccuracy(row, report.settings) else "")
+    return [share, *[NONE if score is None else f"{score:.2f}"] * bool(report.inputs.annotated)]
+
+
+def _agreement_note(report: Report) -> str:
     inputs = report.inputs
     what = "outputs" if report.model.head == "raw" else f"boxes above {report.settings.threshold:g}"
     score = "" if inputs.reference_map is None else f", whose mAP is {inputs.reference_map:.2f}"
     return f"Matched: {what} on {inputs.count} images, against {inputs.reference}{score}."
 
 
-def remarks(report: Report) -> dict[tuple[str, str], list[Row]]:
-    """The rows that were skipped, failed or have a note, by that word and its text."""
-    grouped: dict[tuple[str, str], list[Row]] = {}
-    for row in report.rows:
-        if row.status != "ok":
-            grouped.setdefault((row.status.capitalize(), row.reason or ""), []).append(row)
-        for note in row.notes:
-            grouped.setdefault(("Note", note), []).append(row)
-    return grouped
+def _warm(report: Report) -> Table:
+    sizes, width = report.settings.batches, 3 if report.settings.device == "cuda" else 2
+    shown, rows = sorted({0, len(sizes) - 1}), []
+    for row in report.measured:
+        cells: list[str | Marked] = [row.name]
+        for each in (row.batches[index] for index in shown):
+            p50 = _with_interval(each.p50_ms, each.p50_interval_ms)
+            cells += (p50, _p99(each, NONE), number(each.device_p50_ms))[:width]
+        cells += (
+            _with_interval(row.mixed.mean_ms, row.mixed.mean_interval_ms),
+            number(row.mixed.images_per_s),
+        )
+        rows.append(cells + _agreement(row, report))
+    headers = [name for index in shown for name in (f"Batch {sizes[index]}\np50", "p99", "GPU\nonly")[:width]]
+    headers += ["Mixed\nsizes", "Images\n/s", "Matched", *["mAP"] * bool(report.inputs.annotated)]
+    note = (
+        f"± is the 95% interval. Mixed sizes is the mean with sizes {format_batches(sizes)} called in turn. "
+    )
+    note += f"A p99 needs {P99_SAMPLES} samples. {_agreement_note(report)}"
+    title = "Warm calls: ms from images in host memory to detections in host memory"
+    return Table(title, [_NAME, *headers], rows, note, omit="page")
 
 
-def ways(report: Report) -> dict[str, str]:
-    """How each backend was called."""
-    modes: dict[str, dict[str, str]] = {}
-    for row in report.rows:
-        if row.runs:
-            modes.setdefault(row.backend, {})[row.mode] = f"{row.mode} is {row.runs}"
-    return {backend: "; ".join(each.values()) for backend, each in modes.items()}
+def _cold(report: Report) -> Table:
+    on_gpu = report.settings.device == "cuda"
+    rows = [
+        [row.name, number(row.first_start.ready_s if row.first_start else None), _restart(row)]
+        + [*map(number, phases(row.cold).values()), *[_memory(row)] * on_gpu]
+        for row in report.measured
+        if row.cold
+    ]
+    headers = ["Empty\ncaches", "Restart", "= imports", "+ CUDA", "+ load", "+ warm-up", "+ first\nresult"]
+    title = "Cold start: seconds from process start to the first result"
+    return Table(title, [_NAME, *headers, *["Peak GPU\nMB"] * on_gpu], rows, omit="page")
 
 
-def machine(facts: Environment) -> dict[str, str]:
-    gpu = facts.gpu
-    return {
-        "GPU": f"{gpu.name}, {gpu.memory_mb:,} MB, driver {facts.driver}, CUDA {gpu.cuda}" if gpu else "none",
-        "CPU": f"{facts.cpu}, {facts.cores} cores",
-        "System": f"{facts.system}, Python {facts.python}",
-        "Libraries": ", ".join(f"{name} {version}" for name, version in facts.versions.items()),
-    }
+def _first_calls(report: Report) -> Table:
+    sizes, rows = report.settings.batches, list[list[str | Marked]]()
+    # At most eight columns, evenly spread, with the first and the last.
+    shown = sorted({round(step * (len(sizes) - 1) / 7) for step in range(8)})
+    for row in report.measured:
+        calls = slowest_first_calls(row)
+        cells = [
+            Marked(f"{number(call.ms)}!", "bad") if call.stalls else f"{number(call.ms)} "
+            for call in (calls[index] for index in shown)
+        ]
+        worst = max(calls, key=lambda call: call.ratio)
+        summary = Marked(f"{times(worst.ratio)}x, call {worst.call}", "bad" if worst.stalls else "")
+        rows.append([row.name, *cells, summary])
+    title = "New batch size: ms of the slowest of the first three calls; ! marks a stall"
+    return Table(title, [_NAME, *(f"{sizes[index]} " for index in shown), "Worst / warm"], rows, omit="page")
 
 
-def environment(report: Report) -> dict[str, str]:
-    return {
-        "Measured": report.created + (", with --quick" if report.settings.quick else ""),
-        **machine(report.environment),
-        **ways(report),
-        "Inputs": f"{report.inputs.count} images, SHA-256 {report.inputs.sha256[:16]}",
-        **{f"{name} graph": f"SHA-256 {digest[:16]}" for name, digest in report.model.onnx_sha256.items()},
-    }
+def _traffic(report: Report) -> Table | None:
+    used = report.settings.traffic
+    if used is None:
+        return None
+    rows = [
+        [row.name, f"{len(replay.samples_ms):,}", number(replay.mean_ms), _p99(replay)]
+        + [number(max(replay.samples_ms)), number(replay.images_per_s)]
+        for row in report.measured
+        if (replay := row.replay)
+    ]
+    note = f"{used.name} has {used.calls:,} calls. Of those replayed: {describe_mix(Counter(used.sizes))}."
+    if len(used.sizes) < used.calls:
+        note += (
+            f" Only {len(used.sizes):,} were replayed, so a stall weighs more here than in the whole traffic."
+        )
+    headers = [_NAME, "Calls", "Mean, ms", "p99, ms", "Slowest, ms", "Images/s"]
+    return Table("The traffic, replayed from a fresh process", headers, rows, note)
 
 
-def label(reports: Sequence[Report], files: Sequence[str]) -> dict[str, Report]:
-    """Reports by their device, with the file where that does not tell them apart."""
-    devices = [each.environment.gpu_type or formatting.device(each).removeprefix("the ") for each in reports]
-    counts = Counter(devices)
-    return {
-        device if counts[device] == 1 else f"{file}: {device}": report
-        for device, file, report in zip(devices, files, reports, strict=True)
-    }
+def _best_sizes(report: Report) -> Table:
+    sizes, rows = report.settings.batches, []
+    for row in report.measured:
+        best = row.batches[sizes.index(best_option(row, report.settings).batch)]
+        cells = [row.name, str(best.batch), number(best.images_per_s), number(best.p50_ms), _p99(best)]
+        rows.append(
+            [*cells, number(row.batches[0].p50_ms), number(row.mixed.mean_ms), _restart(row), _memory(row)]
+        )
+    headers = [
+        _NAME,
+        "Batch",
+        "Images/s",
+        "p50, ms",
+        "p99, ms",
+        f"p50 at batch {sizes[0]}",
+        "Mixed sizes, ms",
+    ]
+    note = "From images in host memory to detections in host memory. Mixed sizes is the mean with sizes "
+    note += f"{format_batches(sizes)} called in turn. A p99 needs {P99_SAMPLES} samples."
+    title = "Warm calls, at the best batch size for the budgets"
+    return Table(title, [*headers, "Restart, s", "GPU memory, MB"], rows, note, omit="terminal")
+
+
+def _accuracy(report: Report) -> Table:
+    rows: list[list[str | Marked]] = []
+    for row in report.measured:
+        found = row.accuracy if row.accuracy and row.accuracy.matched is not None else None
+        counts = (
+            [f"{count:,}" for count in (found.paired, found.missed, found.extra)] if found else [NONE] * 3
+        )
+        passes = "no" if inaccuracy(row, report.settings) else "yes" if found else NONE
+        rows.append([row.name, *_agreement(row, report), *counts, passes])
+    headers = [_NAME, "Matched", *["mAP"] * bool(report.inputs.annotated), "Paired", "Missed", "Extra"]
+    return Table("Accuracy", [*headers, "Correct"], rows, _agreement_note(report), omit="terminal")
 
 
 def side_by_side(reports: Mapping[str, Report]) -> list[Table]:
     has_prices = any(report.environment.dollars_per_hour for report in reports.values())
 
     def chosen(report: Report) -> list[str]:
-        verdict = report.verdict
+        batch = report.verdict.batch
         row = next((row for row in report.measured if row.key == report.recommended), None)
         price = [
-            formatting.dollars(report.environment.dollars_per_hour),
-            formatting.dollars(row_cost(report, row) if row else None),
+            dollars(report.environment.dollars_per_hour),
+            dollars(row_cost(report, row) if row else None),
         ]
         if row is None:
             return ["none", NONE, NONE, NONE, NONE, *price * has_prices]
-        timing = row.replay or next(times for times in row.batches if times.batch == verdict.batch)
-        restart = number(row.cold.ready_s if row.cold else None)
+        timing = row.replay or next(each for each in row.batches if each.batch == batch)
         return [
             row.name,
-            str(verdict.batch),
+            str(batch),
             number(timing.images_per_s),
-            p99(timing),
-            restart,
+            _p99(timing),
+            _restart(row),
             *price * has_prices,
         ]
 
     on_traffic = all(each.settings.traffic for each in reports.values())
     means = [
-        {row.name: (row.replay if on_traffic and row.replay else pace(row)).mean_ms for row in each.measured}
+        {row.name: (row.replay if on_traffic and row.replay else row.mixed).mean_ms for row in each.measured}
         for each in reports.values()
     ]
 
@@ -196,24 +198,11 @@ def side_by_side(reports: Mapping[str, Report]) -> list[Table]:
         changes = (f" ({mean / first - 1:+.0%})" if first and mean else "" for mean in others)
         return [number(first), *(number(mean) + change for mean, change in zip(others, changes, strict=True))]
 
+    headers = ["Report", _NAME, "Batch", "Images/s", "p99, ms", "Restart, s"]
+    headers += ["An hour", "A million images"] * has_prices
     every = dict.fromkeys(name for each in means for name in each)
+    title = f"Mean ms a call {'on the traffic' if on_traffic else 'with mixed batch sizes'}"
     return [
-        Table(
-            "What to deploy on each",
-            [
-                "Report",
-                "Row",
-                "Batch",
-                "Images/s",
-                "p99, ms",
-                "Restart, s",
-                *["An hour", "A million images"] * has_prices,
-            ],
-            [[name, *chosen(report)] for name, report in reports.items()],
-        ),
-        Table(
-            f"Mean ms a call {'on the traffic' if on_traffic else 'with the sizes in rotation'}",
-            ["Row", *reports],
-            [[name, *cells(name)] for name in every],
-        ),
+        Table("What to deploy on each", headers, [[name, *chosen(each)] for name, each in reports.items()]),
+        Table(title, [_NAME, *reports], [[name, *cells(name)] for name in every]),
     ]

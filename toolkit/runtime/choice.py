@@ -2,14 +2,15 @@
 
 import importlib.util
 import logging
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, get_args
 
 from toolkit.errors import BadInput
 from toolkit.package.batches import DEFAULT_BATCHES, MAX_BATCH
-from toolkit.package.folder import REPORT, REPORT_FORMAT, Package
-from toolkit.package.formats import read_own_json
-from toolkit.package.literals import BackendName, Device, Precision
+from toolkit.package.folder import Package
+from toolkit.package.literals import BACKENDS, DEVICES, PRECISIONS, BackendName, Device, Precision
+from toolkit.package.manifest import Manifest
+from toolkit.package.stored_verdict import StoredVerdict, stored_verdict
 from toolkit.runtime.backends import trt_library
 from toolkit.runtime.detector import whole_number
 from toolkit.runtime.gpu.cuda import probe, require_gpu
@@ -17,6 +18,8 @@ from toolkit.runtime.gpu.cuda import probe, require_gpu
 log = logging.getLogger(__name__)
 
 PACKAGES = {"torch": "torch", "ort": "onnxruntime"}
+
+Selection = tuple[BackendName, Precision]
 
 
 @dataclass(frozen=True)
@@ -39,10 +42,41 @@ def resolve_device(device: str) -> Device:
     return "cuda" if device != "cpu" and probe()[0] else "cpu"
 
 
-def choose(package: Package, backend: Any, precision: Any, device: str, max_batch: int | None) -> Choice:
-    _one_of("backend", backend, (None, *get_args(BackendName)))
-    _one_of("precision", precision, (None, *get_args(Precision)))
-    _one_of("device", device, ("auto", *get_args(Device)))
+def select(
+    manifest: Manifest,
+    ranking: Sequence[Selection],
+    backend: BackendName | None,
+    precision: Precision | None,
+    device: Device,
+    can_run: Callable[[BackendName], bool],
+) -> Selection:
+    """The one rule for what to run: the report's best that suits the request, else the likely fastest."""
+    for ranked in ranking:
+        if backend in (None, ranked[0]) and precision in (None, ranked[1]):
+            if backend or can_run(ranked[0]):
+                return ranked
+            log.warning("The report ranks %s %s higher, but that backend is not available here.", *ranked)
+    built = [engine.precision for engine in manifest.engines if engine.mode == "tuned"]
+    if backend is None:
+        has_engine = precision in built if precision else bool(built)
+        backend = "trt" if device == "cuda" and has_engine and can_run("trt") else "ort"
+    if precision is None and backend == "torch" and (device == "cpu" or manifest.outgrows_fp16):
+        precision = "fp32"
+    present = built if backend == "trt" and built else manifest.graphs
+    order = PRECISIONS[::-1] if device == "cuda" else PRECISIONS
+    return backend, precision or next(each for each in order if each in present)
+
+
+def choose(
+    package: Package,
+    backend: BackendName | None,
+    precision: Precision | None,
+    device: str,
+    max_batch: int | None,
+) -> Choice:
+    _one_of("backend", backend, (None, *BACKENDS))
+    _one_of("precision", precision, (None, *PRECISIONS))
+    _one_of("device", device, DEVICES)
     if max_batch is not None:
         whole_number("max_batch", max_batch, MAX_BATCH)
     if backend == "trt" and device == "cpu":
@@ -50,37 +84,21 @@ def choose(package: Package, backend: Any, precision: Any, device: str, max_batc
     where = "cuda" if backend == "trt" else resolve_device(device)
     if where == "cpu" and device == "auto":
         log.warning("Running on the CPU: %s. Pass device='cpu' to say that this is meant.", probe()[1])
-
-    manifest = package.manifest
     refuse_unbatched(package)
-    engines = {engine.precision: engine for engine in manifest.engines if engine.mode == "tuned"}
-    verdict = _verdict(package, where) if backend is None or precision is None else {}
-    judged = None  # the report's cold start and memory are those of this many sizes
-    for row in verdict.get("ranking", ()):
-        if backend in (None, row["backend"]) and precision in (None, row["precision"]):
-            if backend or is_installed(row["backend"]):
-                if backend is None and not verdict.get("recommended"):
-                    log.warning(
-                        "No tuned row in the report is inside its budgets; running the nearest correct one."
-                    )
-                backend, precision = row["backend"], row["precision"]
-                judged = verdict.get("max_batch")
-                break
-            log.warning("The report ranks %s higher, but it is not installed here.", row["backend"])
-    if backend is None:
-        has_engine = precision in engines if precision else bool(engines)
-        backend = "trt" if where == "cuda" and has_engine and is_installed("trt") else "ort"
-    if precision is None:
-        present = engines if backend == "trt" and engines else manifest.graphs
-        order = ("fp16", "fp32") if where == "cuda" else ("fp32", "fp16")
-        precision = next(each for each in order if each in present)
-        if backend == "torch" and (where == "cpu" or manifest.outgrows_fp16):
-            precision = "fp32"
-    if max_batch is None:
-        engine = engines.get(precision) if backend == "trt" else None
-        largest = engine.batches[-1] if engine else judged or DEFAULT_BATCHES[-1]
-        max_batch = min(largest, judged or largest)
-    return Choice(backend, precision, where, int(max_batch))
+
+    verdict = StoredVerdict()
+    if backend is None or precision is None:
+        gpu = probe()[0] if where == "cuda" else None
+        verdict = stored_verdict(package, gpu.name if gpu else None)
+    ranking = [(each.backend, each.precision) for each in verdict.ranking]
+    selected = select(package.manifest, ranking, backend, precision, where, is_installed)
+    if selected in ranking and backend is None and not verdict.recommended:
+        log.warning("Nothing in the report is inside its budgets, so this runs the closest configuration.")
+    # The report's cold start and memory hold only for the sizes that it warmed.
+    measured = verdict.max_batch if selected in ranking else None
+    engine = package.manifest.engine(selected[1]) if selected[0] == "trt" else None
+    largest = engine.batches[-1] if engine else measured or DEFAULT_BATCHES[-1]
+    return Choice(*selected, where, int(max_batch or min(largest, measured or largest)))
 
 
 def refuse_unbatched(package: Package) -> None:
@@ -92,39 +110,9 @@ def refuse_unbatched(package: Package) -> None:
             )
 
 
-def _one_of(name: str, value: Any, allowed: tuple) -> None:
+def _one_of(name: str, value: object, allowed: tuple[str | None, ...]) -> None:
     if value not in allowed:
         raise BadInput(f"{name} is {value!r}. Use one of {', '.join(repr(a) for a in allowed if a)}.")
-
-
-def _verdict(package: Package, device: Device) -> dict[str, Any]:
-    """The report's, if it is about these graphs on this kind of device."""
-    report = read_own_json(package.folder / REPORT)
-    if report and report.get("format", REPORT_FORMAT) != REPORT_FORMAT:
-        path, found = package.folder / REPORT, report.get("format")
-        log.warning(
-            "Ignoring %s, which has format %s; this wtk reads %d. Upgrade wtk.", path, found, REPORT_FORMAT
-        )
-        return {}
-    if not report:
-        return {}
-    # A fleet's report has a verdict for each kind of machine.
-    views = ({**report, **machine} for machine in report.get("machines", ()) if machine["environment"])
-    report = next((view for view in views if not report_mismatch(view, package, device)), report)
-    if not report.get("verdict", {}).get("ranking"):
-        return {}
-    if cause := report_mismatch(report, package, device):
-        log.warning("Ignoring the verdict in %s, which was measured on %s.", package.folder / REPORT, cause)
-        return {}
-    return report["verdict"]
-
-
-def report_mismatch(report: dict, package: Package, device: Device) -> str | None:
-    gpu = probe()[0] if device == "cuda" else None
-    measured_on = report["environment"]["gpu"] if report["settings"]["device"] == "cuda" else None
-    if report["model"]["onnx_sha256"] != package.manifest.onnx_sha256:
-        return "an earlier export"
-    return "another device" if (measured_on and measured_on["name"]) != (gpu and gpu.name) else None
 
 
 def lacks(backend: BackendName, device: Device) -> str | None:

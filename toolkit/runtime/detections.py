@@ -57,13 +57,13 @@ def box_iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return np.divide(shared, union, out=np.zeros_like(shared), where=union > 0)
 
 
-def unpack(slots: Detections, threshold: float, nms_iou: float | None) -> Detections:
-    """The used slots that score at least `threshold`. The result may be a view of `slots`."""
-    count = np.count_nonzero(slots.scores >= threshold if threshold > 0 else slots.scores > 0)
-    found = slots.take(slice(count))
-    # A negative last label is the graph's word that NMS settled only the first -label - 1 slots.
-    if nms_iou is not None and slots.labels[-1] < 0 and count > (settled := -int(slots.labels[-1]) - 1):
-        return _finish_nms(found, settled, nms_iou)
+def unpack(padded: Detections, threshold: float, nms_iou: float | None) -> Detections:
+    """The boxes that score at least `threshold`. The result may be a view of `padded`."""
+    count = np.count_nonzero(padded.scores >= threshold if threshold > 0 else padded.scores > 0)
+    found = padded.take(slice(count))
+    # A last label of -1-n means that NMS did not converge: the first n boxes are final.
+    if nms_iou is not None and padded.labels[-1] < 0 and count > (final := -int(padded.labels[-1]) - 1):
+        return _finish_nms(found, final, nms_iou)
     return found
 
 
@@ -74,8 +74,8 @@ def unpack_batch(
     count, limit = len(placements), manifest.max_detections
     boxes, scores, labels = outputs
     if manifest.nms_iou is not None and min(labels[:count, -1].tolist()) < 0:
-        slots = (Detections(*parts) for parts in zip(boxes[:count], scores, labels, strict=False))
-        found = (unpack(each, threshold, manifest.nms_iou).take(slice(limit)) for each in slots)
+        padded = (Detections(*parts) for parts in zip(boxes[:count], scores, labels, strict=False))
+        found = (unpack(each, threshold, manifest.nms_iou).take(slice(limit)) for each in padded)
         return [
             Detections(placement.to_image(each.boxes), each.scores.copy(), each.labels.copy())
             for each, placement in zip(found, placements, strict=True)
@@ -91,12 +91,12 @@ def unpack_batch(
     ]
 
 
-def _finish_nms(found: Detections, settled: int, iou: float) -> Detections:
+def _finish_nms(found: Detections, final: int, iou: float) -> Detections:
     # The graph keeps every box that greedy NMS keeps, in order, so greedy NMS on them is exact.
     boxes, labels = found.boxes, found.labels
-    clashes = (box_iou(boxes[settled:], boxes) > np.float32(iou)) & (labels[settled:, None] == labels)
-    clashes = np.tril(clashes, settled - 1)
+    clashes = (box_iou(boxes[final:], boxes) > np.float32(iou)) & (labels[final:, None] == labels)
+    clashes = np.tril(clashes, final - 1)
     keep = np.ones(len(found), bool)
     for row in np.flatnonzero(clashes.any(axis=1)):
-        keep[settled + row] = not (clashes[row] & keep).any()
+        keep[final + row] = not (clashes[row] & keep).any()
     return found.take(keep)

@@ -4,7 +4,7 @@ import functools
 import threading
 from collections.abc import Iterable, Sequence
 from itertools import islice
-from typing import Any, Self, cast
+from typing import Any, Self, SupportsIndex, TypeGuard
 
 import numpy as np
 
@@ -13,8 +13,8 @@ from toolkit.images.decoding import ImageLike
 from toolkit.images.fitting import Placement, normalise, place, read_fitted
 from toolkit.package.literals import BackendName, Device, Precision
 from toolkit.package.manifest import Manifest
-from toolkit.runtime.backends.interface import Backend, Batch, Overlapping, Resizing
-from toolkit.runtime.detections import unpack_batch
+from toolkit.runtime.backends.interface import Backend, Batch
+from toolkit.runtime.detections import Detections, unpack_batch
 from toolkit.runtime.gpu.resizing import can_resize
 from toolkit.runtime.streaming import Prepared, Results, Started
 from toolkit.system.threads import MAX_WORKERS, default_workers
@@ -42,22 +42,21 @@ class Detector:
         self._runner: Backend | None = runner
         self._manifest = manifest
         self._lock = threading.Lock()
-        self._overlaps = isinstance(runner, Overlapping)
         # An array of this type and shape is the graph's input already, and fills the canvas.
-        self._slot = np.dtype(manifest.input.dtype), manifest.input.shape
+        self._input_type = np.dtype(manifest.input.dtype), manifest.input.shape
         canvas = manifest.canvas
-        self._gpu_canvas = canvas if isinstance(runner, Resizing) and runner.resizes else None
+        self._gpu_canvas = canvas if runner.resizes else None
         self._whole = Placement(canvas.width, canvas.height) if canvas else None
 
-    def __call__(self, images: Iterable[ImageLike] | ImageLike, threshold: float = 0.5) -> list[Any]:
+    def __call__(self, images: Iterable[ImageLike] | ImageLike, threshold: float = 0.5) -> list[Detections]:
         """One `Detections` for each image, in that image's pixels.
 
         A package exported with `--head raw` gives a dict of the model's outputs for each instead.
         """
         _check_threshold(threshold)
         many, step = self._as_many(images), self.max_batch
-        results: list[Any] = []
-        if isinstance(many, np.ndarray) and (many.dtype, many.shape[1:]) == self._slot:
+        results: list[Detections] = []
+        if isinstance(many, np.ndarray) and (many.dtype, many.shape[1:]) == self._input_type:
             # Whole, so that one copy uploads it.
             for start in range(0, len(many), step):
                 batch = many[start : start + step]
@@ -102,10 +101,10 @@ class Detector:
             return all(isinstance(image, np.ndarray) for image in many)
         return isinstance(many, np.ndarray)
 
-    def _is_ready(self, image: object) -> bool:
-        return type(image) is np.ndarray and (image.dtype, image.shape) == self._slot
+    def _is_ready(self, image: object) -> TypeGuard[np.ndarray]:
+        return type(image) is np.ndarray and (image.dtype, image.shape) == self._input_type
 
-    def _prepare(self, image: Any) -> Prepared:
+    def _prepare(self, image: ImageLike) -> Prepared:
         return (image, self._whole) if self._is_ready(image) else prepare_input(image, self._manifest)
 
     def _prepare_held(self, image: Any) -> Prepared:
@@ -118,25 +117,23 @@ class Detector:
             raise BadInput("This detector is closed. Call toolkit.load again.")
         return self._runner
 
-    def _run(self, inputs: Batch, placements: Sequence[Any], threshold: float) -> list[Any]:
+    def _run(self, inputs: Batch, placements: Sequence[Any], threshold: float) -> list[Detections]:
         with self._lock:
             return self._results(self._open_runner().run(inputs), placements, threshold)
 
     def _start(self, prepared: Sequence[Prepared], threshold: float) -> Started:
         inputs, placements = zip(*prepared, strict=True)
-        if not self._overlaps:
-            return Started(self._run(inputs, placements, threshold).copy)
         with self._lock:
-            pending = cast(Overlapping, self._open_runner()).submit(inputs)
+            pending = self._open_runner().submit(inputs)
 
-        def finish() -> list[Any]:
+        def finish() -> list[Detections]:
             with self._lock:
                 self._open_runner()  # closing frees the outputs' memory
                 return self._results(pending.outputs(), placements, threshold)
 
         return Started(finish, pending.release)
 
-    def _as_many(self, images: Any) -> Iterable[ImageLike]:
+    def _as_many(self, images: Iterable[ImageLike] | ImageLike) -> Iterable[ImageLike]:
         if isinstance(images, np.ndarray):
             return images if images.ndim > len(self._manifest.input.shape) else [images]
         return images if isinstance(images, Iterable) and not isinstance(images, str | bytes) else [images]
@@ -176,14 +173,14 @@ def _check_threshold(threshold: float) -> None:
         raise BadInput(f"threshold is {threshold}. Use a score from 0 to 1.")
 
 
-def whole_number(name: str, value: Any, most: int) -> int:
-    if not (hasattr(value, "__index__") and 1 <= value <= most):
+def whole_number(name: str, value: SupportsIndex, most: int) -> int:
+    if not (isinstance(value, SupportsIndex) and 1 <= int(value) <= most):
         raise BadInput(f"{name} is {value!r}. Use a whole number from 1 to {most}.")
     return int(value)
 
 
 def prepare_input(image: ImageLike, manifest: Manifest) -> Prepared:
-    """One slot of the graph's input, and where the image lies in it."""
+    """One image as the graph takes it, and where it lies on the canvas."""
     spec, canvas = manifest.input, manifest.canvas
     if (
         manifest.head == "raw"

@@ -50,13 +50,13 @@ def staleness(package: Package, engine: Engine) -> str | None:
     return None
 
 
-def foreignness(engine: Engine, library: TensorRT, gpu: Gpu | None) -> str | None:
+def incompatibility(engine: Engine, library: TensorRT, gpu: Gpu | None) -> str | None:
     """Why an engine does not fit this library or GPU, as the end of a sentence."""
     if (engine.library, engine.version) != (library.name, library.version):
         built, here = f"{engine.library} {engine.version}", f"{library.name} {library.version}"
-        return f"is foreign: {built} built it, and this machine has {here}"
+        return f"was built by another TensorRT version, {built}; this machine has {here}"
     if gpu and engine.gpu and engine.gpu.name != gpu.name:
-        return f"is foreign: it was built for {engine.gpu.name}, and this machine has {gpu.name}"
+        return f"was built for {engine.gpu.name}, and this machine has {gpu.name}"
     return None
 
 

@@ -5,16 +5,18 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
 from toolkit.errors import BadInput, Unavailable
 from toolkit.package.folder import Package, open_package
+from toolkit.package.literals import BackendName, Device, Precision
 from toolkit.runtime.backends import trt_library
 from toolkit.runtime.backends.interface import Backend
 from toolkit.runtime.choice import Choice, choose, is_installed
 from toolkit.runtime.detector import Detector
-from toolkit.runtime.engines import ALL_EXACT, foreignness, unusable, whole_engine
+from toolkit.runtime.engines import ALL_EXACT, incompatibility, unusable, whole_engine
 from toolkit.runtime.gpu import cuda
 from toolkit.system.progress import Progress, silent
 
@@ -25,10 +27,10 @@ Mark = Callable[[str], None]  # told the name of each cold-start phase as it end
 
 def load(
     package: str | os.PathLike[str],
-    backend: str | None = None,
+    backend: BackendName | None = None,
     *,
-    precision: str | None = None,
-    device: str = "auto",
+    precision: Precision | None = None,
+    device: Device | Literal["auto"] = "auto",
     max_batch: int | None = None,
 ) -> Detector:
     """Load a package, and return once every batch size up to `max_batch` has run.
@@ -82,7 +84,7 @@ def _open_trt(package: Package, choice: Choice, mark: Mark, use_cache: bool) -> 
         mark("load")
         library = trt_library.import_library(trt_library.choose(record.library))
         mark("imports")
-    if problem := foreignness(record, library, cuda.probe()[0]):
+    if problem := incompatibility(record, library, cuda.probe()[0]):
         raise unusable(package, record, problem)
     mark("cuda")
     start_device(choice, mark)

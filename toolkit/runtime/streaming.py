@@ -6,33 +6,33 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from toolkit.errors import BadInput
 from toolkit.images.decoding import ImageLike, detached
 from toolkit.images.fitting import Placement
-from toolkit.runtime.detections import unread
+from toolkit.runtime.detections import Detections, unread
 from toolkit.system.threads import Outcome, ahead
 
 log = logging.getLogger(__name__)
 
 Prepared = tuple[np.ndarray, Placement | None]
+_Entry = Prepared | Detections  # an image, or the result that stands for an unreadable one
 
 
 @dataclass(frozen=True)
 class Started:
     """A batch that may still be running."""
 
-    finish: Callable[[], list[Any]]
+    finish: Callable[[], list[Detections]]
     release: Callable[[], object] = tuple
 
 
 Start = Callable[[Sequence[Prepared]], Started]
 
 
-class Results(Iterator[Any]):
+class Results(Iterator[Detections]):
     """One result for each image, in order."""
 
     def __init__(
@@ -56,7 +56,7 @@ class Results(Iterator[Any]):
         """How long inference has stood still for want of decoded images."""
         return self._waited[0]
 
-    def __next__(self) -> Any:
+    def __next__(self) -> Detections:
         return next(self._results)
 
     def close(self) -> None:
@@ -70,25 +70,25 @@ def _prepare(prepare: Callable[[ImageLike], Prepared], image: ImageLike | BadInp
     return prepare(image)
 
 
-def _results(batches: Generator[list[Any], None, None], start: Start) -> Generator[Any, None, None]:
+def _results(batches: Generator[list[_Entry], None, None], start: Start) -> Generator[Detections, None, None]:
     """Each batch is started before the one ahead of it is collected, so the GPU never waits for Python."""
-    running: deque[tuple[list[Any], Started]] = deque()
+    running: deque[tuple[list[_Entry], Started]] = deque()
 
-    def collect() -> list[Any]:
-        slots, started = running.popleft()
+    def collect() -> list[Detections]:
+        entries, started = running.popleft()
         try:
             found = iter(started.finish())
         finally:
             started.release()
-        return [next(found) if isinstance(slot, tuple) else slot for slot in slots]
+        return [next(found) if isinstance(entry, tuple) else entry for entry in entries]
 
     failure: Exception | None = None
     try:
         while True:
             try:
-                slots = next(batches)
-                readable = [slot for slot in slots if isinstance(slot, tuple)]
-                running.append((slots, start(readable) if readable else Started(list)))
+                entries = next(batches)
+                readable = [entry for entry in entries if isinstance(entry, tuple)]
+                running.append((entries, start(readable) if readable else Started(list)))
             except Exception as error:
                 failure = error  # it waits for the results of the batch before it
                 break
@@ -107,9 +107,8 @@ def _results(batches: Generator[list[Any], None, None], start: Start) -> Generat
 
 def _batches(
     futures: Generator[Outcome[Prepared], None, None], batch: int, waited: list[float]
-) -> Generator[list[Any], None, None]:
-    """Each slot is a prepared image, or the result that stands for an unreadable one."""
-    slots: list[Any] = []
+) -> Generator[list[_Entry], None, None]:
+    entries: list[_Entry] = []
     try:
         for future in futures:
             if not future.done():
@@ -117,16 +116,16 @@ def _batches(
                 future.exception()
                 waited[0] += time.perf_counter() - started
             try:
-                slots.append(future.result())
+                entries.append(future.result())
             except BadInput as error:
                 log.warning("%s", error)
-                slots.append(unread(str(error)))
-            if len(slots) == batch:
-                yield slots
-                slots = []
+                entries.append(unread(str(error)))
+            if len(entries) == batch:
+                yield entries
+                entries = []
     except Exception:
-        yield slots  # the images before the failure still get their results
+        yield entries  # the images before the failure still get their results
         raise
     finally:
         futures.close()
-    yield slots
+    yield entries

@@ -64,7 +64,7 @@ class Around:
 
 
 def explain(around: Around, cores: int) -> list[Cause]:
-    """The root first: another process also brings heat, power and CPU load."""
+    """The root cause comes first: another process also brings heat, power and CPU load."""
     return [*_neighbours(around), *_clocks(around), *_host(around, cores)]
 
 

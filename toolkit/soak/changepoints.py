@@ -1,4 +1,4 @@
-"""The falls in a noisy series of rates, and the growth in a series of sizes."""
+"""Change points: drops in a noisy series of rates, and growth in a series of sizes."""
 
 from dataclasses import dataclass, replace
 from itertools import groupby, pairwise

@@ -1,14 +1,13 @@
 """A soak's timeline: throughput on top, and each reading under it."""
 
 import numpy as np
-from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, MultipleLocator
 
 from toolkit.records.formatting import clock
 from toolkit.report.document import NARROW
-from toolkit.report.plotting import INK, MUTED, RED, as_svg
+from toolkit.report.plotting import INK, MUTED, RED
 from toolkit.soak.findings import MOST_SHOWN
 from toolkit.soak.schema import Soak, series
 
@@ -27,11 +26,7 @@ _PANELS = {
 _STEPS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 43200, 86400, 604800)
 
 
-def timeline(soak: Soak, width: int) -> Markup:
-    return as_svg(_timeline, soak, width)
-
-
-def _timeline(soak: Soak, width: int) -> Figure:
+def timeline(soak: Soak, width: int) -> Figure:
     readings = {name: each for name in _PANELS if not np.isnan(each := series(soak.samples, name)).all()}
     edges = np.append(series(soak.samples, "at_s"), soak.ran_s)
     heights, gap, left = [150] + [36] * (len(readings) - 1), 20, 42

@@ -1,7 +1,6 @@
 """A soak's drops, findings and summary, from its samples alone."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -31,10 +30,6 @@ def assess(soak: Soak) -> Soak:
     passed = not soak.failure and all(drop.share <= soak.max_drop for drop in drops)
     soak = soak.model_copy(update={"drops": tuple(drops), "findings": tuple(findings), "passed": passed})
     return soak.model_copy(update={"summary": _summary(soak)})
-
-
-def _finding(soak: Soak, **parts: Any) -> Finding:
-    return Finding(rows=(soak.row,), **parts)
 
 
 def _drop(soak: Soak, fall: changepoints.Fall, found: list[causes.Cause]) -> Drop:
@@ -81,8 +76,8 @@ def _drop_finding(soak: Soak, drop: Drop, found: list[causes.Cause], where: str 
     unseen = (
         "Likely something that wtk cannot see: the CPU's clock, a CPU quota, or a neighbour on a shared host."
     )
-    return _finding(
-        soak,
+    return Finding(
+        rows=(soak.row,),
         kind="drop" if drop.kind == "step" else "drift",
         title=f"Throughput {_fell(drop)}{why}",
         evidence=evidence,
@@ -125,15 +120,15 @@ def _leaks(soak: Soak) -> Iterator[Finding]:
             began = moments[start]
             hourly = 3600 * np.polyfit(moments[start:], sizes[start:], 1)[0]
             hourly = float(f"{hourly:.2g}")
-            yield _finding(
-                soak,
+            yield Finding(
+                rows=(soak.row,),
                 kind="leak",
                 title=f"{name} grew from {clock(began)} on, and had not stopped",
                 evidence=[
                     f"From {sizes[start]:,.0f} to {sizes[-1]:,.0f} MB, about {hourly:,.0f} MB an hour."
                 ],
                 cause="Likely a leak, unless a longer soak levels off.",
-                remedy="Soak another backend to tell whose it is. Until it is mended, restart on a schedule.",
+                remedy="Soak another backend to tell whose it is. Until it is fixed, restart on a schedule.",
             )
 
 
@@ -143,11 +138,11 @@ def _freezes(soak: Soak) -> Iterator[Finding]:
     if frozen:
         worst = sorted(frozen, key=lambda each: -each.slowest_ms)[:3]
         listed = ", ".join(f"{number(each.slowest_ms)} ms at {clock(each.at_s)}" for each in worst)
-        yield _finding(
-            soak,
+        yield Finding(
+            rows=(soak.row,),
             kind="freeze",
             title=f"A call froze in {counted(len(frozen), 'sample')} of {len(soak.samples):,}",
-            evidence=[f"{listed}. A sample's slowest call is usually {number(usual)} ms."],
+            evidence=[f"{listed}. The slowest call of a sample usually takes {number(usual)} ms."],
             cause="Likely the host paused the process, or another process held the driver's lock.",
             remedy="Look for what ran at those times, and give callers a timeout that allows for it.",
         )
@@ -175,13 +170,13 @@ def _idle(soak: Soak) -> Iterator[Finding]:
             "Budget for the slower figure, call the detector in between, or lock the GPU's clocks.",
         )
     title = f"The first call after a pause takes up to {times(max(slow.values()) / warm)} times as long"
-    yield _finding(soak, kind="idle", title=title, evidence=evidence, cause=cause, remedy=remedy)
+    yield Finding(rows=(soak.row,), kind="idle", title=title, evidence=evidence, cause=cause, remedy=remedy)
 
 
 def _neighbours(soak: Soak) -> Iterator[Finding]:
     if (count := typical(series(soak.samples[:3], "other_processes"))) >= 1:
-        yield _finding(
-            soak,
+        yield Finding(
+            rows=(soak.row,),
             kind="neighbours",
             title="The GPU was shared from the start",
             evidence=[f"{counted(round(count), 'other process', 'es')} held it as the soak began."],

@@ -7,19 +7,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
-from typing import Any
 
-from toolkit.cli.common.study_kinds import save_study
 from toolkit.images.finding import find_images
 from toolkit.measure import inputs
-from toolkit.measure.environment import describe_run
-from toolkit.measure.study import Plan, run_study
+from toolkit.measure.environment import describe_machine, describe_model
+from toolkit.measure.study import StudyPlan, run_study
 from toolkit.records.formatting import clock, number
+from toolkit.records.reader import save
 from toolkit.soak.schema import Idle, Sample, Soak
 from toolkit.soak.sensors import Sensors
 from toolkit.soak.timeline import Timeline
-from toolkit.soak.worker import SoakJob
+from toolkit.soak.worker import Ready, SoakJob, soak_row
 from toolkit.system.progress import Progress
+from toolkit.system.subprocesses import follow_worker
 
 log = logging.getLogger(__name__)
 
@@ -34,30 +34,37 @@ class Load:
     max_drop: float
 
 
-def soak(plan: Plan, load: Load, progress: Progress) -> Soak:
+def soak(plan: StudyPlan, load: Load, progress: Progress) -> Soak:
     """Ctrl-C or a failing worker ends it with what was measured. Against a kill, it is saved each minute."""
     package = plan.package
     study = Soak(
-        **describe_run(package),
-        row=plan.row,
+        environment=describe_machine(),
+        model=describe_model(package),
+        row=plan.job.row,
         command=plan.command,
-        batches=plan.batches,
+        batches=plan.job.batches,
         duration_s=load.duration_s,
         max_drop=load.max_drop,
         summary="The soak was still running when this was saved. wtk report judges it.",
     )
-    gpu = study.environment.gpu if plan.row.device == "cuda" else None
+    gpu = study.environment.gpu if plan.job.row.device == "cuda" else None
     watch = _Watch(study, Sensors(gpu.uuid if gpu else None), plan.path, progress)
     with tempfile.TemporaryDirectory(prefix="wtk-") as scratch:
         pool = Path(scratch, "pool.npy")
-        images, errors = inputs.readable(find_images(plan.images)[: plan.batches[-1] + 16], progress)
+        images, errors = inputs.readable(find_images(plan.images)[: plan.job.batches[-1] + 16], progress)
         for error in errors:
             log.warning("%s", error)
-        inputs.write_pool(pool, package.manifest, list(images), plan.batches[-1])
+        inputs.write_pool(pool, package.manifest, list(images), plan.job.batches[-1])
         job = SoakJob(
-            **plan.job, pool=pool, duration_s=load.duration_s, gaps_s=load.gaps_s, gpu_uuid=gpu and gpu.uuid
+            **vars(plan.job),
+            pool=pool,
+            duration_s=load.duration_s,
+            gaps_s=load.gaps_s,
+            gpu_uuid=gpu.uuid if gpu else None,
         )
-        return run_study("toolkit.soak.worker:soak_row", job, plan, watch, progress)
+        return run_study(
+            lambda: follow_worker(soak_row, job, watch.receive, progress, plan.patience_s), watch.result
+        )
 
 
 class _Watch:
@@ -65,21 +72,19 @@ class _Watch:
         self._study, self._sensors, self._path, self._progress = study, sensors, path, progress
         self._timeline, self._saved_at = Timeline(), time.monotonic()
 
-    def receive(self, item: dict[str, Any]) -> None:
+    def receive(self, item: Ready | Idle | Sample) -> None:
         study = self._study
-        if "ready" in item:
-            self._sensors.follow(item["ready"])
-            self._study = study.model_copy(update={"notes": tuple(item["notes"])})
-        elif "idle" in item:
-            self._study = study.model_copy(update={"idle": (*study.idle, Idle(**item["idle"]))})
-        elif "loaded" in item:
-            self._sensors.restart()
+        if isinstance(item, Ready):
+            self._sensors.follow(item.pid)
+            self._study = study.model_copy(update={"notes": item.notes})
+        elif isinstance(item, Idle):
+            self._study = study.model_copy(update={"idle": (*study.idle, item)})
         else:
-            sample = Sample(**item["window"], **self._sensors.read())
+            sample = Sample.model_validate(dict(item) | self._sensors.read())
             self._timeline.add(sample)
             self._progress(_status(sample, self._timeline.samples), sample.at_s / study.duration_s)
             if time.monotonic() - self._saved_at > _SAVE_EVERY_S:
-                save_study(self._path, self._whole())
+                save(self._path, self._whole())
                 self._saved_at = time.monotonic()
 
     def _whole(self) -> Soak:

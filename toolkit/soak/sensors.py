@@ -2,7 +2,6 @@
 
 import time
 from contextlib import suppress
-from typing import Any
 
 import psutil
 
@@ -23,14 +22,11 @@ class Sensors:
         return [pid for pid, _ in (self._uuid and telemetry.processes(self._uuid)) or ()]
 
     def follow(self, pid: int) -> None:
+        """CPU time is counted from now."""
         self._process, listed = psutil.Process(pid), self._gpu_pids()
         # In a container NVML gives the host's ids: the worker is then the one that is new.
         new = [each for each in listed if each not in self._earlier]
         self._gpu_pid = pid if pid in listed else new[0] if len(new) == 1 else None
-        self.restart()
-
-    def restart(self) -> None:
-        """Count CPU time from now."""
         self._times, self._load = self._cpu_times(), {}
 
     def _cpu_times(self) -> tuple[float, float, float]:
@@ -38,7 +34,7 @@ class Sensors:
         busy = sum(getattr(host, kind, 0) for kind in ("user", "nice", "system", "irq", "softirq", "steal"))
         return time.monotonic(), own.user + own.system, busy
 
-    def read(self) -> dict[str, Any]:
+    def read(self) -> dict[str, object]:
         found = self._gpu(self._uuid) if self._uuid else {}
         found["host_free_mb"] = psutil.virtual_memory().available >> 20
         with suppress(psutil.Error):  # a worker that has died says so itself
@@ -51,7 +47,7 @@ class Sensors:
                 self._load = {"own_cores": round(own / seconds, 2), "other_cores": round(others / seconds, 2)}
         return found | self._load
 
-    def _gpu(self, uuid: str) -> dict[str, Any]:
+    def _gpu(self, uuid: str) -> dict[str, object]:
         found = telemetry.read(uuid)
         # An empty list leaves out the worker too, so NVML is hiding processes.
         if running := telemetry.processes(uuid):

@@ -5,8 +5,7 @@ import numpy as np
 from toolkit.package.batches import format_batches
 from toolkit.records import formatting
 from toolkit.records.formatting import NONE, clock, number
-from toolkit.report.document import Chart, Sheet
-from toolkit.report.tables import Table
+from toolkit.report.document import Chart, Document, Table, of_study
 from toolkit.soak.schema import Soak, series, typical
 
 _PERIODS = 10
@@ -21,18 +20,19 @@ _COLUMNS = {
 }
 
 
-def sheet(soak: Soak) -> Sheet:
+def document(soak: Soak) -> Document:
     def charts() -> list[Chart]:
+        from toolkit.report.plotting import chart
         from toolkit.soak.chart import timeline
 
         note = "Red marks a drop, and the dashed line --max-drop. A reading that cannot be taken is left out."
-        return [Chart("Throughput, and the machine beside it", note, timeline)] if soak.samples else []
+        return [chart("Throughput, and the machine beside it", note, timeline, soak)] if soak.samples else []
 
     title = f"Soak of {formatting.heading(soak)}, {soak.row.backend} {soak.row.precision}"
     remarks = list(soak.notes)
     if soak.row.device == "cuda" and soak.samples and np.isnan(series(soak.samples, "clock_mhz")).all():
         remarks.append("NVML gave no readings here, so no drop can be tied to the GPU's state.")
-    return Sheet(soak, title, [_periods(soak), _drops(soak), _idle(soak)], charts, remarks)
+    return of_study(soak, title, [_periods(soak), _drops(soak), _idle(soak)], remarks, charts)
 
 
 def _periods(soak: Soak) -> Table:

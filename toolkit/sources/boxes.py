@@ -52,7 +52,7 @@ class Nms(torch.nn.Module):
     Greedy NMS is the fixed point of "keep a box unless a better kept box overlaps it". Steps towards it
     keep too few and too many by turns, and a long chain of overlaps outlasts any fixed number of them.
     Then the output has every box that greedy NMS keeps and some more, and its last label is -1 - n,
-    where n slots are settled. That slot is free, since a chain loses at least its second box.
+    where the first n boxes are final. That entry is free, since a chain loses at least its second box.
     """
 
     rank: Tensor

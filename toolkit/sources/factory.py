@@ -49,7 +49,7 @@ def load_factory(model: str, has_weights: bool) -> Source:
     return Source(module, definition, labels=label_names(names))
 
 
-def _torchvision_arguments(factory: Any, has_weights: bool) -> dict[str, Any]:
+def _torchvision_arguments(factory: object, has_weights: bool) -> dict[str, Any]:
     """With no arguments, torchvision's builders download a backbone and leave the detector random."""
     if not getattr(factory, "__module__", "").startswith("torchvision.models.detection"):
         return {}

@@ -3,6 +3,7 @@
 import json
 import logging
 from dataclasses import dataclass, replace
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -112,12 +113,12 @@ def adapt(source: Source) -> Source:
     )
 
 
-def _is_detector(module: Any) -> bool:
+def _is_detector(module: torch.nn.Module) -> bool:
     family = getattr(getattr(module, "config", None), "model_type", None)
     return family in _FAMILIES and type(module).__name__.endswith("ForObjectDetection")
 
 
-def _model(transformers: Any, name: str) -> Any:
+def _model(transformers: ModuleType, name: str) -> Any:
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     if any("Segmentation" in kind for kind in config.architectures or ()):
         raise unsupported(name, "masks")
@@ -137,7 +138,7 @@ def _model(transformers: Any, name: str) -> Any:
     return model
 
 
-def _processing(transformers: Any, name: str) -> dict[str, Any]:
+def _processing(transformers: ModuleType, name: str) -> dict[str, Any]:
     try:
         return transformers.ImageProcessingMixin.get_image_processor_dict(name)[0]
     except OSError:

@@ -1,10 +1,9 @@
-"""An existing ONNX file as the network, so that it gets the same input, decoding and proof as any other."""
+"""An existing ONNX file as the network, with the same input, decoding and checks as any other model."""
 
 import ast
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -63,7 +62,7 @@ def load_onnx(path: Path) -> Source:
     return replace(source, size=(shape[2], shape[3])) if shape[2] and shape[3] else source
 
 
-def _literal(text: str) -> Any:
+def _literal(text: str) -> object:
     try:
         return ast.literal_eval(text)
     except (ValueError, SyntaxError):

@@ -2,8 +2,8 @@
 
 import os
 import pickle
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 import torch
@@ -24,7 +24,7 @@ class _Program(torch.nn.Module):
         self.training = mode  # a program's mode was fixed at export, and it refuses to be told
         return self
 
-    def forward(self, pixels: torch.Tensor) -> Any:
+    def forward(self, pixels: torch.Tensor) -> object:
         return self.program(pixels)
 
 
@@ -45,7 +45,7 @@ def load_exported(path: Path, members: list[str], device: str, trust_pickle: boo
             f"PyTorch cannot load {path} ({summarise(error)}). Save it again with this release of torch."
         ) from error
     names = program.graph_signature.user_inputs
-    shapes: list[Any] = [
+    shapes: list[Sequence[object]] = [
         getattr(node.meta["val"], "shape", ()) for node in program.graph.nodes if node.name in names
     ]
     if len(shapes) != 1 or len(shapes[0]) != 4:

@@ -1,7 +1,6 @@
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -38,7 +37,7 @@ class Source:
         return digest.hexdigest()
 
 
-def label_names(names: Any) -> tuple[str, ...]:
+def label_names(names: object) -> tuple[str, ...]:
     """Class names from a list, or from a mapping whose keys are ids."""
     if isinstance(names, Mapping) and names and all(str(key).isdecimal() for key in names):
         by_id = {int(key): str(name) for key, name in names.items()}

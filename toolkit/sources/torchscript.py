@@ -1,4 +1,4 @@
-"""TorchScript files, mended where tracing froze a device or half precision."""
+"""TorchScript files, repaired where tracing froze a device or half precision."""
 
 import json
 import logging
@@ -19,7 +19,7 @@ _HALF, _FLOAT = 5, 6  # TorchScript's numbers for these dtypes
 
 
 def load_torchscript(path: Path, device: str) -> Source:
-    extra: dict[str, Any] = {"config.txt": ""}
+    extra = {"config.txt": ""}
     try:
         module = load_script(path, device, extra)
     except Exception as error:
@@ -48,7 +48,7 @@ def load_torchscript(path: Path, device: str) -> Source:
     )
 
 
-def _widen(module: Any) -> bool:
+def _widen(module: torch.jit.ScriptModule) -> bool:
     """Turn FP16 constants and casts into FP32 ones, which `.float()` does not reach. Says if it was FP16."""
     was_half = any(parameter.dtype == torch.float16 for parameter in module.parameters())
     for node in list(script_constants(module)):

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -62,7 +61,7 @@ def load_weights(module: torch.nn.Module, path: Path, trust_pickle: bool) -> Non
         _EMA.search(str(k)) and v is not None for k, v in content.items()
     ):
         log.warning(
-            "%s has EMA entries that are not a whole model, so its plain weights are used.", path.name
+            "%s has EMA entries that are not a whole model, so its other weights are used.", path.name
         )
     with torch.no_grad():
         for name, tensor in chosen.state.items():
@@ -81,7 +80,7 @@ def _migrated(module: torch.nn.Module, candidate: _Candidate) -> _Candidate | No
     return _Candidate(candidate.place, _essential(twin.state_dict()))
 
 
-def _essential(state: Mapping[Any, Any]) -> dict[str, torch.Tensor]:
+def _essential(state: Mapping[str, object]) -> dict[str, torch.Tensor]:
     # torch.compile can wrap any submodule, so its marker may be anywhere in a name.
     return {
         name.replace("_orig_mod.", ""): value
@@ -90,7 +89,7 @@ def _essential(state: Mapping[Any, Any]) -> dict[str, torch.Tensor]:
     }
 
 
-def _state_dicts(content: Any, place: str = "", depth: int = 0) -> Iterator[tuple[str, State]]:
+def _state_dicts(content: object, place: str = "", depth: int = 0) -> Iterator[tuple[str, State]]:
     if isinstance(content, torch.nn.Module):
         content = content.state_dict()
     if not isinstance(content, Mapping) or depth > 3:

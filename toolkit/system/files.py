@@ -1,15 +1,16 @@
 """Reading people's text, writing files whole or not at all, and telling whether they changed."""
 
 import hashlib
-import json
 import os
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from toolkit.errors import BadInput
+
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
 
 def sha256(path: Path) -> str:
@@ -18,10 +19,12 @@ def sha256(path: Path) -> str:
 
 
 def decode(content: bytes) -> str:
-    try:
-        return content.decode(json.detect_encoding(content))  # knows UTF-8 and UTF-16, with marks or without
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")
+    """The first of the documented encodings that fits, or "\\0" if none does."""
+    from charset_normalizer import from_bytes
+
+    # With no chunk to sample, it does not score the text, which would misread short files.
+    match = from_bytes(content, steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False)
+    return str(match[0]) if match else "\0"
 
 
 def read_text(path: Path, flag: str, most_megabytes: int) -> str:
@@ -34,8 +37,26 @@ def read_text(path: Path, flag: str, most_megabytes: int) -> str:
             raise BadInput(f"{flag} {path} is over the limit of {most_megabytes} MB. Give a smaller file.")
     text = decode(content)
     if "\0" in text[:4096]:
-        raise BadInput(f"{flag} {path} is not text. Unpack an archive, or save a spreadsheet as CSV.")
+        raise BadInput(
+            f"{flag} {path} is not text. Unpack an archive, or save the file as UTF-8 text or CSV."
+        )
     return text
+
+
+def has_mark(path: Path, *marks: bytes) -> bool:
+    """Whether this is a regular file with one of `marks` near its start."""
+    with suppress(OSError):
+        if path.is_file() and not path.is_symlink():
+            with path.open("rb") as file:
+                start = file.read(300)
+            return any(mark in start for mark in marks)
+    return False
+
+
+def refuse_overwrite(path: Path, is_own: Callable[[Path], object], remedy: str) -> None:
+    """The one guard against replacing a file that wtk did not make."""
+    if os.path.lexists(path) and not is_own(path):
+        raise BadInput(f"{path} exists and wtk did not make it. Move it away, or {remedy}.")
 
 
 def write_atomic(path: Path, content: bytes) -> None:
@@ -46,6 +67,7 @@ def write_atomic(path: Path, content: bytes) -> None:
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that becomes `path` only if the block ends well."""
+    path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name[:50]}.{uuid.uuid4().hex[:8]}.tmp")
     try:
         with draft.open("xb") as file:

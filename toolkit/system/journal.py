@@ -1,6 +1,6 @@
 """Changing several files of a folder at once, so that a kill leaves all of the change or none of it.
 
-The new files gather in a hidden folder. One rename of that folder decides the change. Moving its files into
+The new files gather in a hidden folder. One rename of that folder commits the change. Moving its files into
 place needs no free space, and whoever opens the folder next finishes that if it was cut short.
 """
 
@@ -13,9 +13,12 @@ import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from toolkit.errors import BadInput
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +49,7 @@ def holding(folder: Path, *guarded: str) -> Iterator[Path]:
         lock.release()
 
 
-def _lock(folder: Path) -> Any:
+def _lock(folder: Path) -> "BaseFileLock":
     from filelock import FileLock, Timeout
 
     has_said = False

@@ -1,10 +1,9 @@
 """Run a function in a fresh process, so that a crash, a hang or a cold cache stays its own."""
 
-import importlib
-import inspect
-import json
+import functools
 import logging
 import os
+import pickle
 import queue
 import signal
 import subprocess
@@ -13,9 +12,11 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 from toolkit import errors
 from toolkit.system.progress import Progress, silent
@@ -23,32 +24,58 @@ from toolkit.system.progress import Progress, silent
 log = logging.getLogger(__name__)
 
 _OUT_OF_MEMORY = ("out of memory", "outofmemory", "out_of_memory", "memoryerror", "failed to allocate")
+_GREETING = b"wtk worker\n"
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+_Event = tuple[str, Any]
 
 
 class WorkerFailed(errors.WtkError):
     """The process crashed, hung or ran out of memory."""
 
 
-def run_worker(
-    target: str,
-    job: Mapping[str, Any],
-    *,
-    patience_s: float | None = None,
-    progress: Progress = silent,
-    env: Mapping[str, str] | None = None,
-    receive: Callable[[Any], None] | None = None,
-) -> Any:
-    """Return `module:function(job, progress)` from a new process. `job` and the result are JSON.
+@dataclass
+class Birth:
+    """When a worker was spawned, and when its Python had started, on `time.monotonic`."""
 
-    The job gains `spawned_at` and `booted_at`, on `time.monotonic`. A worker that reports no progress for
-    `patience_s` is stopped. No process outlives this call. If the function is a generator, `receive` gets
-    each item as it comes, so a failure or Ctrl-C loses none of the earlier ones.
-    """
+    spawned_at: float = 0
+    booted_at: float = 0
+
+
+birth = Birth()  # of this process, if it is a worker
+
+
+def run_worker(
+    work: Callable[[Job, Progress], Result],
+    job: Job,
+    progress: Progress = silent,
+    patience_s: float | None = None,
+    env: Mapping[str, str] | None = None,
+) -> Result:
+    """Return `work(job, progress)` from a new process, which is stopped after `patience_s` of silence."""
+    results: list[Result] = []
+    follow_worker(functools.partial(_once, work), job, results.append, progress, patience_s, env)
+    return results[0]
+
+
+def _once(work: Callable[[Job, Progress], Result], job: Job, progress: Progress) -> Iterator[Result]:
+    yield work(job, progress)
+
+
+def follow_worker(
+    work: Callable[[Job, Progress], Iterator[Result]],
+    job: Job,
+    receive: Callable[[Result], object],
+    progress: Progress = silent,
+    patience_s: float | None = None,
+    env: Mapping[str, str] | None = None,
+) -> None:
+    """`receive` gets each result as it comes, so a failure or Ctrl-C loses none of the earlier ones."""
     # This very copy of wtk; -P keeps the working folder from shadowing a library.
     start = f"import sys; sys.path.append({str(Path(__file__).parents[2])!r}); "
-    start += "from toolkit.system.subprocesses import serve; serve()"
+    start += f"from {__name__} import serve; serve({time.monotonic()})"
     with tempfile.TemporaryFile() as output:
-        spawned_at = time.monotonic()
         process = subprocess.Popen(
             [sys.executable, "-P", "-c", start],
             stdin=subprocess.PIPE,
@@ -58,54 +85,44 @@ def run_worker(
             start_new_session=True,  # Ctrl-C reaches the parent alone, which then cleans up
         )
         assert process.stdin and process.stdout
+        events: queue.SimpleQueue[_Event] = queue.SimpleQueue()
+        threading.Thread(target=_relay, args=(process.stdout, events), daemon=True).start()
+        doing = "starting"
         try:
-            request = {"target": target, "job": {**job, "spawned_at": spawned_at}}
-            process.stdin.write(json.dumps(request).encode() + b"\n")
-            process.stdin.flush()
-            return _follow(process, output, patience_s, progress, receive)
-        finally:
-            _kill(process)
-            if log.isEnabledFor(logging.DEBUG) and (text := _read(output)):
-                log.debug("%s printed:\n%s", target, text)
-
-
-def _follow(
-    process: subprocess.Popen,
-    output: IO[bytes],
-    patience_s: float | None,
-    progress: Progress,
-    receive: Callable[[Any], None] | None,
-) -> Any:
-    events: queue.SimpleQueue[dict | None] = queue.SimpleQueue()
-    threading.Thread(target=_relay, args=(process.stdout, events), daemon=True).start()
-    doing = "starting"
-    while True:
-        try:
-            event = events.get(timeout=patience_s)
+            with suppress(BrokenPipeError):  # its death is reported below
+                process.stdin.write(pickle.dumps((work, job)))
+                process.stdin.flush()
+            while True:
+                match events.get(timeout=patience_s):
+                    case "progress", (doing, fraction):
+                        progress(doing, fraction)
+                    case "result", result:
+                        receive(result)
+                    case "error", error:
+                        raise error
+                    case "died", _:
+                        raise WorkerFailed(_death(process.wait(), doing, _read(output)))
+                    case _:
+                        return
         except queue.Empty:
             raise WorkerFailed(
                 f"hung: no progress for {patience_s:g} s while {doing}. If it is only slow, raise --timeout."
             ) from None
-        if event is None:
-            raise WorkerFailed(_death(process.wait(), doing, _read(output)))
-        if "result" in event:
-            return event["result"]
-        if "error" in event:
-            raise getattr(errors, event["kind"], WorkerFailed)(event["error"])
-        if "item" in event:
-            assert receive
-            receive(event["item"])
-        else:
-            doing = event["label"]
-            progress(doing, event["fraction"])
+        finally:
+            _kill(process)
+            if log.isEnabledFor(logging.DEBUG) and (text := _read(output)):
+                log.debug("The worker printed:\n%s", text)
 
 
-def _relay(pipe: IO[bytes], events: queue.SimpleQueue) -> None:
-    with pipe:
-        for line in pipe:
-            if line.startswith(b'{"') and line.endswith(b"\n"):
-                events.put(json.loads(line))
-    events.put(None)
+def _relay(pipe: IO[bytes], events: queue.SimpleQueue[_Event]) -> None:
+    try:
+        with pipe, suppress(EOFError, pickle.UnpicklingError):
+            # Python's start-up hooks may print before the worker takes the pipe.
+            next((line for line in pipe if line.endswith(_GREETING)), None)
+            while True:
+                events.put(pickle.load(pipe))
+    finally:
+        events.put(("died", None))
 
 
 def _read(output: IO[bytes]) -> str:
@@ -131,7 +148,8 @@ def _kill(process: subprocess.Popen) -> None:
         pass
     process.wait()
     if process.stdin:
-        process.stdin.close()
+        with suppress(BrokenPipeError):
+            process.stdin.close()
 
 
 def _die_with_parent() -> None:
@@ -144,35 +162,28 @@ def _die_with_parent() -> None:
         threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
 
 
-def serve() -> None:
-    """The worker's side of `run_worker`."""
-    request = json.loads(sys.stdin.buffer.readline())
-    request["job"]["booted_at"] = time.monotonic()
-    _die_with_parent()
+def serve(spawned_at: float) -> None:
+    """The worker's side of `follow_worker`."""
+    birth.spawned_at, birth.booted_at = spawned_at, time.monotonic()
     # Libraries print to standard output; the events need a channel of their own.
-    channel = os.fdopen(os.dup(1), "w")
+    channel, lock = os.fdopen(os.dup(1), "wb"), threading.Lock()
     os.dup2(2, 1)
-    lock = threading.Lock()
+    channel.write(_GREETING)
 
-    def send(**event: Any) -> None:
+    def send(*event: object) -> None:
         with lock:
-            print(json.dumps(event), file=channel, flush=True)
-
-    def progress(label: str, fraction: float | None = None) -> None:
-        send(label=label, fraction=fraction)
+            channel.write(pickle.dumps(event))
+            channel.flush()
 
     try:
-        module, name = request["target"].split(":")
-        result = getattr(importlib.import_module(module), name)(request["job"], progress)
-        if inspect.isgenerator(result):
-            for item in result:
-                send(item=item)
-            result = None
-        send(result=result)
+        work, job = pickle.load(sys.stdin.buffer)
+        _die_with_parent()
+        for result in work(job, lambda label, fraction=None: send("progress", (label, fraction))):
+            send("result", result)
+        send("done", None)
     except Exception as error:
         traceback.print_exc()
-        known = isinstance(error, errors.WtkError)
-        message = str(error) if known else errors.summarise(error)
+        message = str(error) if isinstance(error, errors.WtkError) else errors.summarise(error)
         if any(words in f"{type(error).__name__} {error}".lower() for words in _OUT_OF_MEMORY):
             message = f"out of memory ({message}). Try smaller batch sizes, or free the GPU."
-        send(kind=type(error).__name__ if known else "WorkerFailed", error=message)
+        send("error", (type(error) if type(error).__module__ == errors.__name__ else WorkerFailed)(message))

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from toolkit.errors import BadInput
 from toolkit.images.fitting import PADDING
@@ -23,12 +22,12 @@ class _Enum(str):
 def render(name: str, manifest: Manifest, serving: Serving) -> str:
     batching, source = serving.batching, manifest.input
     sizes = range(1, batching.max_batch + 1)
-    instance: dict[str, Any] = {
+    instance: dict[str, object] = {
         "count": 1,
         "kind": _Enum("KIND_GPU" if serving.device == "cuda" else "KIND_CPU"),
     }
     blank = {"data_type": _type(source), "dims": source.shape or (1,), "zero_data": True}
-    config: dict[str, Any] = {
+    config: dict[str, object] = {
         "name": name,
         "platform": "tensorrt_plan" if serving.engine else "onnxruntime_onnx",
         "max_batch_size": batching.max_batch,
@@ -55,7 +54,7 @@ def render(name: str, manifest: Manifest, serving: Serving) -> str:
     return "\n".join(["# Written by wtk triton", *_lines(config), ""])
 
 
-def for_clients(manifest: Manifest) -> dict[str, Any]:
+def for_clients(manifest: Manifest) -> dict[str, object]:
     """What a client needs to do the work that `toolkit.load` otherwise does."""
     canvas = {**manifest.canvas.model_dump(), "padding": PADDING} if manifest.canvas else {}
     if manifest.head != "raw":  # the graph normalises for itself
@@ -71,7 +70,7 @@ def _type(tensor: Tensor) -> _Enum:
     return _Enum(f"TYPE_{_TYPES[tensor.dtype]}")
 
 
-def _tensor(tensor: Tensor) -> dict[str, Any]:
+def _tensor(tensor: Tensor) -> dict[str, object]:
     # Triton's API has no tensor that is one number an image.
     shape = {"dims": tensor.shape} if tensor.shape else {"dims": (1,), "reshape": {}}
     return {"name": tensor.name, "data_type": _type(tensor), **shape}
@@ -82,11 +81,11 @@ def _names(output: Tensor, manifest: Manifest) -> dict[str, str]:
     return {"label_filename": LABELS} if named and manifest.labels else {}
 
 
-def _map(entries: Mapping[str, Any]) -> list[dict[str, Any]]:
+def _map(entries: Mapping[str, object]) -> list[dict[str, object]]:
     return [{"key": key, "value": value} for key, value in entries.items()]
 
 
-def _lines(message: Mapping[str, Any]) -> Iterator[str]:
+def _lines(message: Mapping[str, object]) -> Iterator[str]:
     """A list is repeated messages, and a tuple repeated values. A message that fits a line gets one."""
     for field, value in message.items():
         for each in value if isinstance(value, list) else [value]:
@@ -98,7 +97,7 @@ def _lines(message: Mapping[str, Any]) -> Iterator[str]:
                 yield from (f"{field} {{", *(f"  {line}" for line in _lines(each)), "}")
 
 
-def _value(value: Any) -> str:
+def _value(value: object) -> str:
     if isinstance(value, tuple):
         return f"[{', '.join(map(_value, value))}]"
     if isinstance(value, str) and not isinstance(value, _Enum):

@@ -9,7 +9,7 @@ from toolkit.errors import BadInput
 from toolkit.package.folder import Package
 from toolkit.package.formats import read_own_json
 from toolkit.system import journal
-from toolkit.system.files import sha256
+from toolkit.system.files import refuse_overwrite, sha256
 from toolkit.triton import config
 from toolkit.triton.serving import Serving
 
@@ -65,14 +65,10 @@ def _hashes(folder: Path) -> dict[str, str]:
 
 
 def _refuse_foreign(target: Path) -> None:
-    if not target.exists() and not target.is_symlink():
-        return
-    remedy = "Move it away, or give another --name or -o."
-    if target.is_symlink() or not target.is_dir():
-        raise BadInput(f"{target} exists and wtk did not make it. {remedy}")
+    remedy = "give another --name or -o"
+    refuse_overwrite(target, lambda path: path.is_dir() and not path.is_symlink(), remedy)
     written = (read_own_json(target / _RECORD) or {}).get("files", {})
-    if (target / _RECORD).exists() and not written:
-        raise BadInput(f"{target / _RECORD} is not as wtk wrote it. {remedy}")
+    refuse_overwrite(target / _RECORD, lambda _: written, remedy)
     for name, digest in _hashes(target).items():
         if written.get(name) != digest:
-            raise BadInput(f"{target / name} is not as wtk wrote it, and would be lost. {remedy}")
+            raise BadInput(f"{target / name} is not as wtk wrote it. Move it away, or {remedy}.")

@@ -3,7 +3,6 @@
 import logging
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Literal
 
 from toolkit.analysis import fleet
 from toolkit.analysis.assessment import open_report
@@ -13,22 +12,22 @@ from toolkit.errors import BadInput, CheckFailed
 from toolkit.package.batches import DEFAULT_BATCHES, format_batches
 from toolkit.package.folder import REPORT, Package
 from toolkit.package.formats import read_own_json
-from toolkit.package.literals import Device, Precision
+from toolkit.package.literals import BackendName, Device, Precision
 from toolkit.package.manifest import Engine
 from toolkit.records.formatting import device as device_name
 from toolkit.records.formatting import number
 from toolkit.records.schema import BatchTimes, Report
-from toolkit.runtime.choice import refuse_unbatched
+from toolkit.runtime.choice import Selection, refuse_unbatched, select
 from toolkit.runtime.engines import whole_engine
 
 log = logging.getLogger(__name__)
 
-Backend = Literal["trt", "ort"]
-
 
 @dataclass(frozen=True)
-class Wishes:
-    backend: Backend | None = None
+class Overrides:
+    """The flags of `wtk triton` that overrule the report."""
+
+    backend: BackendName | None = None
     precision: Precision | None = None
     device: Device | None = None
     max_batch: int | None = None
@@ -45,28 +44,28 @@ class Batching:
 
 @dataclass(frozen=True)
 class Serving:
-    backend: Backend
+    backend: BackendName
     precision: Precision
     device: Device
     engine: Engine | None
     batching: Batching
 
 
-def plan_serving(package: Package, wishes: Wishes) -> Serving:
+def plan_serving(package: Package, flags: Overrides) -> Serving:
     refuse_unbatched(package)
-    report = _report(package, wishes)
-    device = wishes.device or (report.settings.device if report else "cuda")
-    backend, precision = _row(package, report, wishes, device)
+    report = _report(package, flags)
+    device = flags.device or (report.settings.device if report else "cuda")
+    backend, precision = _select(package, report, flags, device)
     engine = _engine(package, precision, device) if backend == "trt" else None
     measured = _timings(report, f"{backend} {precision} tuned", engine)
-    budget = wishes.p99_ms or (report.settings.budgets.p99_ms if report else None)
-    batching = _batching(measured, budget, wishes.max_batch, engine)
+    budget = flags.p99_ms or (report.settings.budgets.p99_ms if report else None)
+    batching = _batching(measured, budget, flags.max_batch, engine)
     if engine:
         _refuse_gaps(package, engine, batching.max_batch)
     return Serving(backend, precision, device, engine, batching)
 
 
-def _report(package: Package, wishes: Wishes) -> Report | None:
+def _report(package: Package, flags: Overrides) -> Report | None:
     """The package's, if it is about these graphs on the device that is wanted."""
     path = package.folder / REPORT
     if read_own_json(path) is None:
@@ -74,7 +73,7 @@ def _report(package: Package, wishes: Wishes) -> Report | None:
             log.warning("Ignoring %s, which is damaged or not wtk's.", path)
         return None
     report = open_report(path)
-    device = "cuda" if wishes.backend == "trt" else wishes.device
+    device = "cuda" if flags.backend == "trt" else flags.device
     if report.model.onnx_sha256 != package.manifest.onnx_sha256:
         log.warning("Ignoring %s, which was measured on an earlier export.", path)
         return None
@@ -84,7 +83,7 @@ def _report(package: Package, wishes: Wishes) -> Report | None:
     # Of a fleet: the GPU that the engine is for, else the best type.
     parts = sorted(fleet.split(report), key=lambda part: part.environment != report.environment)
     built_for = {
-        engine.gpu.name for engine in package.manifest.engines if engine.gpu and wishes.backend != "ort"
+        engine.gpu.name for engine in package.manifest.engines if engine.gpu and flags.backend != "ort"
     }
     return next((part for part in parts if device_name(part) in built_for), parts[0])
 
@@ -105,32 +104,18 @@ def _timings(report: Report | None, name: str, engine: Engine | None) -> tuple[B
     return row.batches
 
 
-def _row(
-    package: Package, report: Report | None, wishes: Wishes, device: Device
-) -> tuple[Backend, Precision]:
-    for place, row in enumerate(report.verdict.ranking if report else ()):
-        if (
-            row.backend != "torch"
-            and wishes.backend in (None, row.backend)
-            and wishes.precision in (None, row.precision)
-        ):
-            assert report
-            if place and not (wishes.backend or wishes.precision):
-                log.warning(
-                    "wtk writes no PyTorch model for Triton, so this is the next best row, %s.", row.name
-                )
-            for loser in report.verdict.losers:
-                if loser.row == row and loser.broke:
-                    log.warning("%s is outside the report's budgets. %s", row.name, loser.reason)
-            return row.backend, row.precision
-    if report:
-        log.warning("The report has no correct tuned row of this kind, so nothing vouches for it.")
-    manifest = package.manifest
-    built = [engine.precision for engine in manifest.engines if engine.mode == "tuned"]
-    has_engine = wishes.precision in built if wishes.precision else bool(built)
-    backend = wishes.backend or ("trt" if has_engine and device == "cuda" else "ort")
-    present = sorted(built if backend == "trt" and built else manifest.graphs)
-    return backend, wishes.precision or present[0 if device == "cuda" else -1]
+def _select(package: Package, report: Report | None, flags: Overrides, device: Device) -> Selection:
+    ranking = [(row.backend, row.precision) for row in report.verdict.ranking] if report else []
+    # wtk writes no PyTorch model for Triton.
+    selected = select(
+        package.manifest, ranking, flags.backend, flags.precision, device, lambda name: name != "torch"
+    )
+    if report and selected not in ranking:
+        log.warning("The report has no passing result for %s %s, so its accuracy is unverified.", *selected)
+    for loser in report.verdict.losers if report and selected in ranking else ():
+        if loser.broke and loser.row.name == f"{' '.join(selected)} tuned":
+            log.warning("%s is outside the report's budgets. %s", loser.row.name, loser.reason)
+    return selected
 
 
 def _engine(package: Package, precision: Precision, device: Device) -> Engine:
@@ -162,11 +147,14 @@ def _batching(
     if not measured:
         if budget:
             raise BadInput(
-                "Nothing was measured for this row, so no budget can be met. Run wtk compare first."
+                "Nothing was measured for this configuration, so no budget can be met. Run wtk compare first."
             )
         largest = asked or (engine.batches if engine else DEFAULT_BATCHES)[-1]
         return Batching(
-            largest, None, 0, "Nothing was measured for this row, so requests never wait for others."
+            largest,
+            None,
+            0,
+            "Nothing was measured for this configuration, so requests never wait for others.",
         )
     fitting = list(takewhile(lambda times: not budget or tail_ms(times) <= budget, measured))
     if not fitting and not asked:

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 import toolkit
-from tests.runtime.gpu.host import use_copier
+from tests.runtime.gpu.host import require_copier
 from tests.support import (
     SIZE,
     TINY,
@@ -30,8 +30,8 @@ from tests.support import (
 from toolkit.accuracy.matching import match_results
 from toolkit.engine.run import build_engine
 from toolkit.package.folder import open_package
-from toolkit.package.manifest import Canvas, Demand
-from toolkit.runtime.gpu import resizing, uploading
+from toolkit.package.manifest import Canvas, ProfileGoal
+from toolkit.runtime.gpu import copier, resizing, uploading
 from toolkit.runtime.gpu.cuda import Stream, call, primary_context
 
 pytestmark = pytest.mark.gpu
@@ -50,7 +50,7 @@ def built(tiny, tmp_path_factory):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_each_slot_of_each_size_is_right_from_several_threads_with_graphs(built, backend, precision):
     def check(turn):
-        truths = [scene(10 * turn + slot) for slot in range(turn % 6 + 1)]
+        truths = [scene(10 * turn + binding) for binding in range(turn % 6 + 1)]
         for found, truth in zip(detector([truth.pixels for truth in truths]), truths, strict=True):
             assert_finds(found, truth)
 
@@ -63,13 +63,12 @@ def test_each_slot_of_each_size_is_right_from_several_threads_with_graphs(built,
     assert_finds(kept, scene(1))
 
 
-@pytest.mark.parametrize("path", ["native", "python", "driver"])
+@pytest.mark.parametrize("path", ["copier", "driver"])
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_streams_and_calls_overlap_without_mixing_their_images(built, backend, path, monkeypatch):
     if path != "driver":  # which batches this small take
-        use_copier(monkeypatch, path)
-        for kind in uploading.NativeCopier, uploading.PythonCopier:
-            monkeypatch.setattr(kind, "least_bytes", 1)
+        require_copier()
+        monkeypatch.setattr(copier.Copier, "least_bytes", 1)
     truths = [scene(seed) for seed in range(37)]
     stack = np.stack([truth.pixels for truth in truths])
     mirrored = np.ascontiguousarray(stack[..., ::-1])[..., ::-1]  # the same pixels, not contiguous
@@ -97,10 +96,11 @@ def test_streams_and_calls_overlap_without_mixing_their_images(built, backend, p
     assert not [thread for thread in threading.enumerate() if thread.name == "wtk-copy"]
 
 
-@pytest.mark.parametrize("path", ["native", "python"])
+@pytest.mark.parametrize("path", ["copier", "driver"])
 @pytest.mark.parametrize("resize", ["letterbox", "stretch"])
 def test_the_gpu_resizes_to_pillows_bytes(resize, path, monkeypatch):
-    use_copier(monkeypatch, path)
+    if path == "driver":
+        monkeypatch.setattr(copier, "library", lambda: None)
     canvas, stream = Canvas(height=300, width=333, resize=resize), Stream()
     shapes = [(1080, 1920), (2160, 3840), (2160, 3840), (1, 1), (640, 427), (31, 50), (682, 16384), (900, 3)]
     images = [noise(*shape, seed) for seed, shape in enumerate(shapes)]
@@ -117,8 +117,8 @@ def test_the_gpu_resizes_to_pillows_bytes(resize, path, monkeypatch):
     np.testing.assert_array_equal(got, [fitted(image, canvas) for image in images])
 
 
-def test_large_batches_in_quick_succession_arrive_whole(monkeypatch):
-    use_copier(monkeypatch, "native")
+def test_large_batches_in_quick_succession_arrive_whole():
+    require_copier()
     source, stream = np.stack([noise(501, 499, seed) for seed in range(24)]), Stream()
     got = np.zeros_like(source[:16])
     with stream:
@@ -195,13 +195,13 @@ def test_load_takes_the_engine_by_default_and_refuses_sizes_beyond_it(built):
         toolkit.load(built, "trt", max_batch=5)
 
 
-def test_an_engine_for_another_gpu_is_named_foreign(built, tmp_path):
+def test_an_engine_for_another_gpu_is_refused(built, tmp_path):
     folder = shutil.copytree(built, tmp_path / "copy")
     manifest = json.loads((folder / "manifest.json").read_text())
     for engine in manifest["engines"]:
         engine["gpu"]["name"] = "Tesla T4"
     (folder / "manifest.json").write_text(json.dumps(manifest))
-    with pytest.raises(toolkit.BadInput, match=r"foreign: it was built for Tesla T4.*wtk build-engine"):
+    with pytest.raises(toolkit.BadInput, match=r"was built for Tesla T4.*wtk build-engine"):
         toolkit.load(folder, "trt")
 
 
@@ -320,7 +320,7 @@ threading.Timer(0.5, lambda: print(len(detector([numpy.zeros((9, 9, 3), "uint8")
 
 
 def test_a_busy_size_runs_on_its_own_profile_inside_a_range(package):
-    engine, _ = build_engine(package, "fp16", [1, 2, 3], demand=Demand(traffic={2: 99}, max_profiles=2))
+    engine, _ = build_engine(package, "fp16", [1, 2, 3], demand=ProfileGoal(traffic={2: 99}, max_profiles=2))
     assert [(profile.min, profile.max) for profile in engine.profiles] == [(2, 2), (1, 3)]
     with toolkit.load(package, "trt") as detector:
         for size in (1, 2, 3):

@@ -1,8 +1,9 @@
-"""Host memory in place of the GPU's, and a choice of copier."""
+"""Host memory in place of the GPU's, to test bookkeeping. It proves nothing about a backend."""
 
 import ctypes
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from toolkit.runtime.gpu import copier, cuda, uploading
@@ -30,8 +31,66 @@ def upload_to_host(patch):
     return uploads
 
 
-def use_copier(patch, kind):
-    if kind == "python":
-        patch.setattr(copier, "library", lambda: None)
-    elif not copier.library():
+def require_copier():
+    if not copier.library():
         pytest.skip("wtk was installed without a C compiler")
+
+
+class HostDriver:
+    """The driver calls of a `GraphRunner`. As on a GPU, a stream's work runs only once it is waited for."""
+
+    CUstream_flags = SimpleNamespace(CU_STREAM_NON_BLOCKING=1)
+    CUresult = staticmethod(lambda status: SimpleNamespace(name=f"ERROR_{status}"))
+
+    def __init__(self, patch):
+        self.memory, self.queues, self.events, self.depth = {}, {}, {}, 0
+        patch.setattr(cuda, "_driver", lambda: self)
+        patch.setattr(cuda, "primary_context", object)
+        patch.setattr(copier, "library", lambda: None)
+
+    def __getattr__(self, name):
+        return lambda *arguments: self.answer(name, *arguments) or (0,)
+
+    def answer(self, name, *arguments):
+        match name, arguments:
+            case "cuCtxPushCurrent" | "cuCtxPopCurrent", _:
+                self.depth += 1 if arguments else -1
+            case _ if not self.depth:
+                return (201,)  # no context
+            case "cuMemAlloc" | "cuMemHostAlloc", (size, *_):
+                block = np.full(size, 0xAB, np.uint8)
+                self.memory[block.ctypes.data] = block
+                return 0, block.ctypes.data
+            case "cuMemFree" | "cuMemFreeHost", (address,):
+                assert not any(self.queues.values()), "memory was freed under queued work"
+                del self.memory[address]
+            case "cuStreamCreate", _:
+                self.queues[len(self.queues) + 1] = []
+                return 0, len(self.queues)
+            case "cuEventCreate", _:
+                return 0, object()
+            case "cuMemsetD8Async", (address, value, size, stream):
+                self.queues[stream].append(lambda: ctypes.memset(address, value, size))
+            case "cuMemcpyHtoDAsync", (target, source, size, stream):
+                content = ctypes.string_at(source, size)  # pageable memory is read before the call returns
+                self.queues[stream].append(lambda: ctypes.memmove(target, content, size))
+            case "cuMemcpyDtoHAsync" | "cuMemcpyDtoDAsync", (target, source, size, stream):
+                self.queues[stream].append(lambda: ctypes.memmove(target, source, size))
+            case "cuEventRecord", (event, stream):
+                self.queues[stream].append(marker := lambda: None)
+                self.events[event] = self.queues[stream], marker
+            case "cuEventSynchronize", (event,):
+                queue, marker = self.events[event]
+                while marker in queue:
+                    queue.pop(0)()
+            case "cuStreamSynchronize", (stream,):
+                while self.queues[stream]:
+                    self.queues[stream].pop(0)()
+            case "cuModuleLoadData", _:
+                return (218,)  # no kernels here
+
+
+def device_array(binding):
+    """A binding's device memory, which under `HostDriver` is the host's."""
+    content = (ctypes.c_uint8 * binding.host.nbytes).from_address(binding.address)
+    return np.frombuffer(content, binding.host.dtype).reshape(binding.host.shape)

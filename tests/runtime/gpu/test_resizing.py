@@ -16,6 +16,7 @@ from tests.support import SIZE, fitted, layouts, noise
 from toolkit.package.folder import open_package
 from toolkit.package.manifest import Canvas
 from toolkit.runtime import Detector
+from toolkit.runtime.backends.interface import Backend
 from toolkit.runtime.gpu import resizing, uploading
 from toolkit.system.files import sha256
 
@@ -123,12 +124,13 @@ def test_other_arrays_are_left_to_the_cpu(shape):
     assert not resizing.can_resize(np.empty((9, 9, 3), np.float32))
 
 
-class Recorder:
+class Recorder(Backend):
     """Notes the width and the first byte of what a backend that resizes is handed."""
 
-    notes, resizes = (), True
+    resizes = True
 
     def __init__(self):
+        super().__init__()
         self.seen = []
 
     def run(self, batch):

@@ -1,7 +1,6 @@
 """How a batch is cut up for the GPU. Host memory stands in for the device; test_gpu.py has the real one."""
 
 import ctypes
-import queue
 import threading
 import time
 from contextlib import closing, nullcontext
@@ -10,7 +9,7 @@ import numpy as np
 import psutil
 import pytest
 
-from tests.runtime.gpu.host import upload_to_host, use_copier
+from tests.runtime.gpu.host import require_copier, upload_to_host
 from toolkit.runtime.gpu import copier, cuda, uploading
 
 BATCH = np.random.default_rng(0).integers(1, 255, (7, 501, 499, 3), np.uint8)  # 5 MB, on no boundary
@@ -21,9 +20,9 @@ def uploads(monkeypatch):
     return upload_to_host(monkeypatch)
 
 
-@pytest.fixture(params=["native", "python"])
-def uploader(request, monkeypatch, uploads):
-    use_copier(monkeypatch, request.param)
+@pytest.fixture
+def uploader(uploads):
+    require_copier()
     with closing(uploading.Uploader(nullcontext(), np.zeros_like(BATCH))) as made:
         yield made
     assert not helpers()
@@ -72,23 +71,6 @@ def test_a_failed_upload_is_raised_and_the_next_one_is_whole(uploader, uploads):
     assert np.array_equal(device, BATCH)
 
 
-def test_ctrl_c_while_helpers_are_woken_leaves_none_on_the_old_batch(monkeypatch, uploads):
-    class Interrupted(queue.SimpleQueue):
-        def put(self, job):
-            super().put(job)
-            if hasattr(job, "pieces"):
-                raise KeyboardInterrupt
-
-    use_copier(monkeypatch, "python")
-    monkeypatch.setattr(queue, "SimpleQueue", Interrupted)
-    device = np.zeros_like(BATCH)
-    with closing(uploading.Uploader(nullcontext(), np.zeros_like(BATCH))) as uploader:
-        before = helpers()
-        with pytest.raises(KeyboardInterrupt):
-            uploader.send(BATCH, device.ctypes.data, 0)
-        assert len(helpers()) == len(before) and not set(helpers()) & set(before)
-
-
 def test_helpers_sleep_between_batches(uploader):
     def seconds():
         ours = {thread.native_id for thread in helpers()}
@@ -104,8 +86,8 @@ def test_helpers_sleep_between_batches(uploader):
     assert seconds() - before < 0.1
 
 
-def test_a_batch_of_more_chunks_than_the_copier_has_flags_arrives_whole(monkeypatch, uploads):
-    use_copier(monkeypatch, "native")
+def test_a_batch_of_more_chunks_than_the_copier_has_flags_arrives_whole(uploads):
+    require_copier()
     source = np.resize(np.arange(1, 252, dtype=np.uint8), (1, 513 << 20))
     device = np.zeros_like(source)
     with closing(uploading.Uploader(nullcontext(), np.zeros_like(source))) as uploader:
@@ -114,7 +96,7 @@ def test_a_batch_of_more_chunks_than_the_copier_has_flags_arrives_whole(monkeypa
 
 
 def test_a_build_of_other_source_is_not_loaded(monkeypatch, tmp_path):
-    use_copier(monkeypatch, "native")
+    require_copier()
     built, text = copier.library_path(), copier.SOURCE.read_text()
     (tmp_path / built.name).write_bytes(built.read_bytes())
     monkeypatch.setattr(copier, "SOURCE", tmp_path / "copier.c")
@@ -129,3 +111,12 @@ def test_a_batch_that_does_not_fit_is_refused_before_any_copy(uploader, uploads,
     with pytest.raises(ValueError, match="do not fit"):
         uploader.send(batch, 0, 0)
     assert not uploads.sizes
+
+
+def test_without_a_compiler_the_driver_copies_the_batch_as_it_lies(monkeypatch, uploads):
+    monkeypatch.setattr(copier, "library", lambda: None)
+    device = np.zeros_like(BATCH)
+    with closing(uploading.Uploader(nullcontext(), np.zeros_like(BATCH))) as uploader:
+        uploader.send(BATCH, device.ctypes.data, 0)
+        assert not helpers()
+    assert np.array_equal(device, BATCH) and uploads.sources == [BATCH.ctypes.data]

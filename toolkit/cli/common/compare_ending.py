@@ -5,49 +5,49 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from toolkit.cli.common import console
-from toolkit.errors import CheckFailed, Unavailable
+from toolkit.errors import BadInput, CheckFailed, Unavailable
 
 if TYPE_CHECKING:
     from toolkit.compare.rows import Request
     from toolkit.records.schema import Report
-    from toolkit.report.comparison import Overview
+    from toolkit.report.document import Document
 
 
 def finish(report: "Report", request: "Request", path: Path, json: bool) -> int:
-    from toolkit.analysis import fleet
-    from toolkit.report import terminal
-    from toolkit.report.comparison import Overview
+    from toolkit.analysis import cost, fleet
+    from toolkit.report import comparison, terminal
 
     parts = {part.environment.gpu_type or "": part for part in fleet.split(report)}
-    overview = Overview(parts, warnings=fleet.losses(report))
-    page = _write_page(overview, path)
-    for warning in overview.warnings:
+    purchase, warnings = cost.advice(parts), fleet.losses(report)
+    page = _write_page(comparison.document(parts, purchase, warnings), path)
+    for warning in warnings:
         console.log.warning("%s", warning)
     if json:
         print(report.model_dump_json())
     else:
-        console.show(terminal.render_overview(overview))
+        console.show(terminal.render(comparison.document(parts, purchase, warnings, brief=len(parts) > 1)))
         if (chosen := report.recommended) and not report.machines:
             console.show(f"toolkit.load runs {chosen.name} when this report is in the package.")
         console.show((f"Page: {page}\n" if page else "") + f"Raw samples: {path}")
     if not report.complete:
-        console.log.info("Interrupted; the finished rows are saved.")
+        console.log.info("Interrupted; the finished configurations are saved.")
         return console.INTERRUPTED
     # In a fleet, one type inside the budgets is an answer; a lost row or type is a failure.
-    if overview.warnings or any(row.status == "failed" for row in report.rows):
+    if warnings or any(row.status == "failed" for row in report.rows):
         return CheckFailed.exit_status
     return min(_status(part, request) for part in parts.values())
 
 
-def _write_page(overview: "Overview", beside: Path) -> Path | None:
-    from toolkit.report.writing import PAGE, is_foreign_view, write_view
+def _write_page(document: "Document", beside: Path) -> Path | None:
+    from toolkit.report.writing import PAGE, write_view
 
     path = beside.with_name(PAGE)
-    if is_foreign_view(path):
+    try:
+        write_view(path, "html", document)
+    except BadInput:
         command = shlex.join(["wtk", "report", str(beside), "-o", "NAME.html"])
         console.log.warning("wtk did not make %s, so it wrote no page. Write one: %s", path, command)
         return None
-    write_view(path, "html", overview)
     return path
 
 

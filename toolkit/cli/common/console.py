@@ -7,12 +7,15 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
 import typer
 
 from toolkit.errors import BadInput, Unavailable, WtkError, summarise
 from toolkit.system.progress import Progress
+
+if TYPE_CHECKING:
+    from rich.console import Console, RenderableType
 
 log = logging.getLogger("toolkit")
 
@@ -20,14 +23,14 @@ INTERRUPTED = 130
 
 
 @functools.cache
-def _stderr() -> Any:
+def _stderr() -> "Console":
     from rich.console import Console
 
     # The stream itself, since export redirects sys.stderr while a library chatters.
     return Console(file=sys.stderr, markup=False, highlight=False, emoji=False)
 
 
-def show(renderable: Any) -> None:
+def show(renderable: "RenderableType") -> None:
     from rich.console import Console
 
     width = shutil.get_terminal_size((100, 24)).columns
@@ -102,7 +105,7 @@ def progress_bar() -> Iterator[Progress]:
         yield update
 
 
-def _line_printer(console: Any) -> Progress:
+def _line_printer(console: "Console") -> Progress:
     printed_at, printed = -1e9, ""
 
     def update(label: str, fraction: float | None = None) -> None:

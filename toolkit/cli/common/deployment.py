@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 from typer import Option
 
@@ -12,11 +12,12 @@ from toolkit.cli.common import options
 from toolkit.deployment import units
 from toolkit.errors import BadInput
 from toolkit.package.batches import format_batches, parse_batches
+from toolkit.package.literals import PRECISIONS
 
 if TYPE_CHECKING:
     from toolkit.deployment.traffic import Traffic
     from toolkit.package.literals import Precision
-    from toolkit.package.manifest import Canvas, Demand
+    from toolkit.package.manifest import Canvas, ProfileGoal
     from toolkit.records.schema import Budgets
 
 MAX_PROFILES = 64
@@ -38,10 +39,11 @@ P99 = Annotated[str | None, Option("--p99", metavar="10ms", help="Budget for a c
 ColdStart = Annotated[str | None, Option(metavar="5s", help="Budget from process start to the first result.")]
 MaxMemory = Annotated[str | None, Option(metavar="2GB", help="Budget for GPU memory.")]
 MinMatched = Annotated[
-    str | None, Option(metavar="99%", help="Share of the reference's boxes that a row must match.")
+    str | None, Option(metavar="99%", help="Share of the reference's boxes that a configuration must match.")
 ]
 MaxMapDrop = Annotated[
-    float | None, Option(metavar="POINTS", help="A row that loses more is not recommended. Default: 0.5.")
+    float | None,
+    Option(metavar="POINTS", help="A configuration that loses more is not recommended. Default: 0.5."),
 ]
 
 T = TypeVar("T")
@@ -66,10 +68,10 @@ class Deployment:
         return self.min_matched is not None or self.max_map_drop is not None
 
     @property
-    def demand(self) -> "Demand":
-        from toolkit.package.manifest import Demand
+    def demand(self) -> "ProfileGoal":
+        from toolkit.package.manifest import ProfileGoal
 
-        return Demand(
+        return ProfileGoal(
             traffic=dict(self.traffic.counts) if self.traffic else {}, max_profiles=self.max_profiles
         )
 
@@ -82,12 +84,12 @@ class Deployment:
             )
 
 
-def resolve(profile: str | None, **flags: Any) -> Deployment:
+def resolve(profile: str | None, **flags: object) -> Deployment:
     """`flags` are named as the profile's keys, with underscores."""
     from toolkit.deployment.profile import as_traffic, read_profile
     from toolkit.records.schema import Budgets
 
-    entries: dict[str, tuple[str, Any]] = dict(read_profile(profile)) if profile is not None else {}
+    entries: dict[str, tuple[str, str | Traffic]] = dict(read_profile(profile)) if profile is not None else {}
     if flags.get("batch") is not None or flags.get("traffic") is not None:
         # Both say which sizes to expect, so either flag replaces both keys.
         entries = {key: entry for key, entry in entries.items() if key not in ("batch", "traffic")}
@@ -95,10 +97,10 @@ def resolve(profile: str | None, **flags: Any) -> Deployment:
         if value is not None:
             entries[name.replace("_", "-")] = f"--{name.replace('_', '-')}", str(value)
 
-    def parsed(key: str, parse: Callable[[str, Any], T]) -> T | None:
-        return parse(*entries[key]) if key in entries else None
+    def parsed(key: str, parse: Callable[[str, str], T]) -> T | None:
+        return parse(entries[key][0], str(entries[key][1])) if key in entries else None
 
-    traffic = parsed("traffic", as_traffic)
+    traffic = as_traffic(*entries["traffic"]) if "traffic" in entries else None
     batches = parsed("batch", lambda name, text: parse_batches(text, name))
     p99_s = parsed("p99", units.parse_seconds)
     return Deployment(
@@ -107,8 +109,7 @@ def resolve(profile: str | None, **flags: Any) -> Deployment:
         traffic=traffic,
         max_profiles=parsed("max-profiles", _max_profiles),
         size=parsed("size", lambda name, text: options.parse_size(text, name)),
-        precisions=parsed("precision", lambda name, text: options.choices(name, text, options.PRECISIONS))
-        or (),
+        precisions=parsed("precision", lambda name, text: options.choices(name, text, PRECISIONS)) or (),
         budgets=Budgets(
             p99_ms=p99_s and round(p99_s * 1000, 9),
             cold_start_s=parsed("cold-start", units.parse_seconds),

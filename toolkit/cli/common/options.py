@@ -2,26 +2,26 @@
 
 import math
 import re
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 from typer import Option
 
 from toolkit.errors import BadInput
+from toolkit.package.literals import BACKENDS, DEVICES, HEADS, RESIZES
 
 if TYPE_CHECKING:
     from toolkit.package.manifest import Recipe
 
 MIN_SIDE, MAX_SIDE = 8, 8192
-PRECISIONS = ("fp32", "fp16")
-BACKENDS = ("torch", "ort", "trt")
-DEVICES = ("auto", "cuda", "cpu")
-HEADS = ("auto", "yolov5", "yolov8", "detr", "detr-sigmoid", "boxes", "raw")
+
+Word = TypeVar("Word", bound=str)
 
 Size = Annotated[str | None, Option(metavar="N|HxW", help="Input size. Default: the model's own, else 640.")]
 Weights = Annotated[Path | None, Option(metavar="FILE", help="A checkpoint to load into the model.")]
 HeadName = Annotated[str | None, Option(metavar="NAME", help=f"How to read the outputs: {', '.join(HEADS)}.")]
-Resize = Annotated[str | None, Option(metavar="letterbox|stretch", help="How images are fitted to the size.")]
+Resize = Annotated[str | None, Option(metavar="|".join(RESIZES), help="How images are fitted to the size.")]
 Iou = Annotated[
     float | None, Option(metavar="0.45", help="NMS drops a box that overlaps a better one by more.")
 ]
@@ -31,10 +31,11 @@ TrustPickle = Annotated[bool, Option("--trust-pickle", help="Let a checkpoint ru
 Images = Annotated[
     Path | None, Option(metavar="DIR", help="Images to check on. Default: five bundled photographs.")
 ]
+Backends = Annotated[str | None, Option(metavar="LIST", help=f"Any of {','.join(BACKENDS)}. Default: all.")]
 Batch = Annotated[
     str | None, Option(metavar="SIZES", help="8, 1-8, 1,2,4,8 or a mix. Default: as built, else 1-8.")
 ]
-Device = Annotated[str, Option(metavar="auto|cuda|cpu", help="Where to run.")]
+Device = Annotated[str, Option(metavar="|".join(DEVICES), help="Where to run.")]
 Timeout = Annotated[float, Option(metavar="SECONDS", help="A worker fails after this long with no progress.")]
 Prices = Annotated[
     list[str] | None,
@@ -44,14 +45,18 @@ Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Verbose = Annotated[bool, Option("--verbose", "-v", help="Show tracebacks and the libraries' own output.")]
 
 
-def choice(flag: str, text: str | None, allowed: tuple[str, ...]) -> Any:
-    word = text and text.strip().lower()
-    if text is not None and word not in allowed:
-        raise BadInput(f"{flag} {text!r} is not known. Use {', '.join(allowed[:-1])} or {allowed[-1]}.")
-    return word
+def choice(flag: str, text: str, allowed: Sequence[Word]) -> Word:
+    for word in allowed:
+        if word == text.strip().lower():
+            return word
+    raise BadInput(f"{flag} {text!r} is not known. Use {', '.join(allowed[:-1])} or {allowed[-1]}.")
 
 
-def choices(flag: str, text: str | None, allowed: tuple[str, ...]) -> tuple[Any, ...]:
+def optional(flag: str, text: str | None, allowed: Sequence[Word]) -> Word | None:
+    return None if text is None else choice(flag, text, allowed)
+
+
+def choices(flag: str, text: str | None, allowed: Sequence[Word]) -> tuple[Word, ...]:
     """A comma-separated list, in the order of `allowed`."""
     given = [] if text is None else [choice(flag, part, allowed) for part in text.split(",")]
     return tuple(word for word in allowed if word in given)
@@ -91,7 +96,7 @@ def parse_size(text: str, name: str = "--size") -> tuple[int, int]:
     return height, width
 
 
-def _rgb(flag: str, text: str | None) -> Any:
+def _rgb(flag: str, text: str | None) -> tuple[float, ...] | None:
     if text is None:
         return None
     try:
@@ -122,12 +127,12 @@ def make_recipe(
     from toolkit.package.manifest import Recipe
     from toolkit.sources.spec import absolute
 
-    chosen = choice("--head", head, HEADS)
+    chosen = optional("--head", head, HEADS)
     return Recipe(
         size=None if size is None else parse_size(size),
         weights=str(weights.resolve()) if weights else None,
         head=None if chosen == "auto" else chosen,
-        resize=choice("--resize", resize, ("letterbox", "stretch")),
+        resize=optional("--resize", resize, RESIZES),
         iou=None if iou is None else fraction("--iou", iou),
         mean=_rgb("--mean", mean),
         std=_rgb("--std", std),

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import typer
 
@@ -29,12 +29,12 @@ def reproduce(context: typer.Context, package: "Package", batches: Sequence[int]
     return "\n".join(lines).encode(errors="replace").decode()
 
 
-def restate(context: typer.Context, **settled: Any) -> str:
+def restate(context: typer.Context, **settled: object) -> str:
     """The running command, with the `settled` values in place of defaults that depend on the machine."""
     return shlex.join(_words(context, {**context.params, **settled})).encode(errors="replace").decode()
 
 
-def _words(context: typer.Context, values: Mapping[str, Any]) -> list[str]:
+def _words(context: typer.Context, values: Mapping[str, object]) -> list[str]:
     words = ["wtk", str(context.info_name)]
     for option in context.command.params:
         value = values.get(str(option.name))
@@ -56,7 +56,7 @@ def _export(package: "Package") -> str:
     return shlex.join(words)
 
 
-def _flag(name: str, value: Any) -> list[str]:
+def _flag(name: str, value: object) -> list[str]:
     if isinstance(value, list | tuple):
         return [word for each in value for word in (name, str(each))]
     return [] if value is None or value is False else [name] if value is True else [name, str(value)]

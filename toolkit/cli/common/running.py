@@ -9,14 +9,17 @@ from typer import Argument, Option
 from toolkit.cli.common import console, options
 from toolkit.errors import BadInput, Unavailable
 from toolkit.package.batches import format_batches
+from toolkit.package.literals import BACKENDS, DEVICES, PRECISIONS
 
 if TYPE_CHECKING:
     from toolkit.package.folder import Package
     from toolkit.runtime.choice import Choice
 
 Folder = Annotated[Path, Argument(metavar="DIR", help="A package.")]
-Backend = Annotated[str | None, Option(metavar="torch|ort|trt", help="Default: what toolkit.load picks.")]
-Precision = Annotated[str | None, Option(metavar="fp32|fp16", help="Default: what toolkit.load picks.")]
+Backend = Annotated[str | None, Option(metavar="|".join(BACKENDS), help="Default: what toolkit.load picks.")]
+Precision = Annotated[
+    str | None, Option(metavar="|".join(PRECISIONS), help="Default: what toolkit.load picks.")
+]
 Images = Annotated[
     Path | None, Option(metavar="DIR", help="Images to run on. Default: five bundled photographs.")
 ]
@@ -29,13 +32,13 @@ Output = Annotated[
 def choose_row(
     package: "Package", backend: str | None, precision: str | None, device: str, batches: Sequence[int]
 ) -> "Choice":
-    """What `toolkit.load` would run, with whatever stands in its way refused in the command's own words."""
+    """What `toolkit.load` would run, with errors that name the command's flags."""
     from toolkit.runtime.choice import choose, lacks, resolve_device
     from toolkit.runtime.engines import whole_engine
 
-    name = options.choice("--backend", backend, options.BACKENDS)
-    wanted = options.choice("--precision", precision, options.PRECISIONS)
-    where = resolve_device(options.choice("--device", device, options.DEVICES))
+    name = options.optional("--backend", backend, BACKENDS)
+    wanted = options.optional("--precision", precision, PRECISIONS)
+    where = resolve_device(options.choice("--device", device, DEVICES))
     if name and (missing := lacks(name, where)):
         raise Unavailable(f"{missing} Choose another --backend, or another machine.")
     if where == "cpu" and device.lower() == "auto":

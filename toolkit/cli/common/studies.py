@@ -11,9 +11,10 @@ from toolkit.cli.common import console, options
 from toolkit.cli.common.reproduce import restate
 from toolkit.errors import BadInput, CheckFailed
 from toolkit.package.batches import format_batches
+from toolkit.system.files import refuse_overwrite
 
 if TYPE_CHECKING:
-    from toolkit.measure.study import Plan
+    from toolkit.measure.study import StudyPlan
     from toolkit.package.folder import Package
     from toolkit.records.schema import Study
     from toolkit.runtime.choice import Choice
@@ -21,27 +22,34 @@ if TYPE_CHECKING:
 
 def destination(folder: Path, kind: str) -> Path:
     """The JSON's path, refused now rather than after an hour of measuring."""
-    from toolkit.cli.common.study_kinds import refuse_foreign_study
+    from toolkit.package.formats import read_own_json
     from toolkit.report.writing import refuse_foreign_view
 
     path = folder / f"{kind}.json"
     nearest = next(each for each in path.absolute().parents if each.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise BadInput(f"{nearest} is not a folder that can be written to. Give -o another.")
-    refuse_foreign_study(path, kind)
+    refuse_overwrite(
+        path, lambda path: (read_own_json(path) or {}).get("kind") == kind, "give -o another folder"
+    )
     refuse_foreign_view(path.with_suffix(".html"))
     return path
 
 
-def make_plan(context: typer.Context, package: "Package", choice: "Choice", batches: Sequence[int]) -> "Plan":
-    from toolkit.measure.study import Plan
+def make_plan(
+    context: typer.Context, package: "Package", choice: "Choice", batches: Sequence[int]
+) -> "StudyPlan":
+    from toolkit.measure.jobs import RowJob
+    from toolkit.measure.study import StudyPlan
     from toolkit.records.schema import RowKey
 
     given = context.params
-    return Plan(
+    row = RowKey(backend=choice.backend, precision=choice.precision, mode="tuned", device=choice.device)
+    return StudyPlan(
         package,
-        RowKey(backend=choice.backend, precision=choice.precision, mode="tuned", device=choice.device),
-        tuple(batches),
+        RowJob(
+            folder=package.folder, row=row, batches=tuple(batches), onnx_sha256=package.manifest.onnx_sha256
+        ),
         given["images"] and Path(given["images"]),
         destination(Path(given["output"] or package.folder), str(context.info_name)),
         options.patience(given["timeout"]),
@@ -50,20 +58,21 @@ def make_plan(context: typer.Context, package: "Package", choice: "Choice", batc
 
 
 def publish(study: "Study", path: Path | None, json: bool) -> NoReturn:
-    from toolkit.cli.common.study_kinds import as_sheet, save_study
-    from toolkit.report.terminal import render_sheet
+    from toolkit.cli.common.study_kinds import assess_study
+    from toolkit.records.reader import save
+    from toolkit.report.terminal import render
     from toolkit.report.writing import write_view
 
-    sheet = as_sheet(study)
+    study, document = assess_study(study)
     # Printed first, so that a full disk does not cost the result.
     if json:
-        print(sheet.study.model_dump_json())
+        print(study.model_dump_json())
     else:
-        console.show(render_sheet(sheet))
+        console.show(render(document))
     if path:
-        save_study(path, sheet.study)
-        write_view(path.with_suffix(".html"), "html", sheet)
+        save(path, study)
+        write_view(path.with_suffix(".html"), "html", document)
         (console.log.info if json else console.show)(f"Page: {path.with_suffix('.html')}\nJSON: {path}")
     if not study.complete and not getattr(study, "failure", None):
         raise typer.Exit(console.INTERRUPTED)
-    raise typer.Exit(0 if sheet.study.passed else CheckFailed.exit_status)
+    raise typer.Exit(0 if study.passed else CheckFailed.exit_status)

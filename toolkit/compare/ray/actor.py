@@ -27,7 +27,7 @@ class _Warnings(logging.Handler):
         self.texts.append(record.getMessage())
 
 
-class Bench:
+class NodeActor:
     def __init__(self, variables: Mapping[str, str]) -> None:
         os.environ.update(variables)
         self._root = Path(tempfile.mkdtemp(prefix="wtk-"))
@@ -37,12 +37,12 @@ class Bench:
         self._reports: Iterator[Report] = iter(())
         logging.getLogger("toolkit").addHandler(self._warnings)
 
-    def arrive(self, on_gpu: bool) -> str:
+    def check_node(self, on_gpu: bool) -> str:
         """The node's id, once it is known to have what Ray says that it has."""
         import ray
 
         if on_gpu and (why := probe()[1]):
-            raise Unavailable(f"Ray lists a GPU on its node, but {why}. Mend the node, or use --device cpu.")
+            raise Unavailable(f"Ray lists a GPU on its node, but {why}. Fix the node, or use --device cpu.")
         return ray.get_runtime_context().get_node_id()
 
     def append(self, name: str, content: bytes) -> None:
@@ -58,8 +58,8 @@ class Bench:
         self._reports = compare(package, request, self._root / REPORT, self._progress)
         return to_measure(plan_rows(package, request), request)
 
-    def step(self) -> str:
-        return next(self._reports).model_dump_json()
+    def step(self) -> Report:
+        return next(self._reports)
 
     def _progress(self, label: str, fraction: float | None = None) -> None:
         self._doing = label

@@ -14,7 +14,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from toolkit.errors import BadInput, Unavailable, summarise
 
@@ -56,14 +55,14 @@ def private_head(home: Path) -> dict[str, str]:
 
 @contextmanager
 def connected(address: str) -> Iterator[dict[str, str]]:
-    """Yields the variables that a worker must set to be at home."""
+    """Yields the variables that give a worker the user's own home folder back."""
     is_local, home = address == "local", os.environ.get("HOME")
     with ExitStack() as stack:
         if is_local:
             variables = private_head(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="wtk-"))))
         else:
             variables = _QUIET
-            _knock(address)
+            _check_address(address)
         stack.enter_context(environment(variables))
         try:
             import ray
@@ -90,7 +89,7 @@ def connected(address: str) -> Iterator[dict[str, str]]:
         yield {"HOME": home} if is_local and home else {}
 
 
-def _knock(address: str) -> None:
+def _check_address(address: str) -> None:
     """Ray itself would retry a wrong address for minutes."""
     if address == "auto":
         return
@@ -113,7 +112,7 @@ def live_nodes() -> list[Node]:
     return [_node(each["NodeID"], each["Resources"]) for each in ray.nodes() if each["Alive"]]
 
 
-def _node(identity: str, resources: Mapping[str, Any]) -> Node:
+def _node(identity: str, resources: Mapping[str, float]) -> Node:
     gpus = resources.get("GPU", 0)
     kind = next((name.removeprefix(_TYPE) for name in resources if name.startswith(_TYPE)), None)
     return Node(identity, kind or ("GPU" if gpus else "CPU"), gpus, resources.get("CPU", 0), kind is not None)
@@ -123,7 +122,7 @@ def usable_nodes(on_gpu: bool) -> list[Node]:
     return [node for node in live_nodes() if node.cpus >= 1 and (node.gpus >= 1 or not on_gpu)]
 
 
-def placement(node: Node, on_gpu: bool) -> dict[str, Any]:
+def placement(node: Node, on_gpu: bool) -> dict[str, object]:
     """An actor's options, for a GPU of this node's type to itself, or for all this node's cores."""
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 

@@ -15,7 +15,7 @@ from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
 from toolkit.analysis.assessment import assess
 from toolkit.compare.ray import cluster
-from toolkit.compare.ray.actor import Bench
+from toolkit.compare.ray.actor import NodeActor
 from toolkit.compare.rows import Request
 from toolkit.errors import Unavailable, WtkError, summarise
 from toolkit.records.formatting import outcome
@@ -27,17 +27,17 @@ _CHUNK = 32 << 20
 
 
 @dataclass(frozen=True)
-class Cargo:
+class Shipment:
     request: Request
     files: Mapping[str, Path | bytes]  # by their names on the node
     variables: Mapping[str, str]
 
 
-class Lane:
-    def __init__(self, kind: str, cargo: Cargo) -> None:
+class GpuTypeRun:
+    def __init__(self, kind: str, shipment: Shipment) -> None:
         self.kind, self.doing = kind, "starting"
         self.report: Report | None = None
-        self._cargo, self._on_gpu = cargo, cargo.request.device == "cuda"
+        self._shipment, self._on_gpu = shipment, shipment.request.device == "cuda"
         self._actor: Any = None
         self.stopping = threading.Event()
         self._node, self._measuring = "", False
@@ -75,7 +75,7 @@ class Lane:
         yield
 
     def _nodes(self, lost: list[str]) -> list[cluster.Node]:
-        """Those that have not lost a worker come first. Each may lose one and still be tried once more."""
+        """Nodes that have not lost a worker come first. A node is dropped after losing two."""
         nodes = [node for node in cluster.usable_nodes(self._on_gpu) if node.kind == self.kind]
         left = [node for node in nodes if lost.count(node.id) < 2]
         return sorted(left, key=lambda node: lost.count(node.id)) if len(lost) <= 2 * len(nodes) else []
@@ -84,42 +84,42 @@ class Lane:
         self._settled[key] = Row(**dict(key), status="failed", reason=reason)
 
     def _attempt(self, node: cluster.Node) -> Iterator[None]:
-        cargo, self._measuring = self._cargo, False
+        shipment, self._measuring = self._shipment, False
         # A second thread answers `status` and `close` during a row.
-        actor = ray.remote(Bench).options(**cluster.placement(node, self._on_gpu), max_concurrency=2)
-        self._actor, self._node = actor.remote(cargo.variables), node.id
+        actor = ray.remote(NodeActor).options(**cluster.placement(node, self._on_gpu), max_concurrency=2)
+        self._actor, self._node = actor.remote(shipment.variables), node.id
         self.doing = "waiting for a free GPU" if self._on_gpu else "waiting for a free node"
-        self._node = self._get(self._actor.arrive.remote(self._on_gpu))
+        self._node = self._get(self._actor.check_node.remote(self._on_gpu))
         self._ship()
-        request = replace(cargo.request, settled=tuple(self._settled.values()))
+        request = replace(shipment.request, settled=tuple(self._settled.values()))
         self._todo, self._measuring = self._get(self._actor.begin.remote(request)), True
         while True:
-            self.report = Report.model_validate_json(self._get(self._actor.step.remote(), is_row=True))
+            report = self.report = self._get(self._actor.step.remote(), is_row=True)
             key = self._todo.pop(0)
-            row = self._settled[key] = next(row for row in self.report.rows if row.key == key)
+            row = self._settled[key] = next(row for row in report.rows if row.key == key)
             log.info("%s, %s: %s", self.kind, key.name, outcome(row))
             yield
             if not self._todo:
                 return
 
     def _ship(self) -> None:
-        for done, (name, source) in enumerate(self._cargo.files.items()):
-            self.doing = f"sending file {done + 1} of {len(self._cargo.files)}"
+        for done, (name, source) in enumerate(self._shipment.files.items()):
+            self.doing = f"sending file {done + 1} of {len(self._shipment.files)}"
             for chunk in _chunks(source):
                 self._get(self._actor.append.remote(name, chunk))
 
     def _get(self, answer: Any, is_row: bool = False) -> Any:
-        """A row is watched for hangs on its node; anything else has the same patience here."""
-        deadline = time.monotonic() + self._cargo.request.patience_s
+        """The node applies --timeout to a measurement. This applies it to everything else."""
+        deadline = time.monotonic() + self._shipment.request.patience_s
         while not self.stopping.is_set():
             try:
                 return ray.get(answer, timeout=1)
             except GetTimeoutError:
-                if is_row and self._hear():
-                    deadline = time.monotonic() + self._cargo.request.patience_s
+                if is_row and self._poll_status():
+                    deadline = time.monotonic() + self._shipment.request.patience_s
                 if time.monotonic() > deadline:
                     raise Unavailable(
-                        f"No answer came for {self._cargo.request.patience_s:g} s while {self.doing}. "
+                        f"No answer came for {self._shipment.request.patience_s:g} s while {self.doing}. "
                         "Free the cluster, or raise --timeout."
                     ) from None
             except RayTaskError as error:
@@ -131,7 +131,7 @@ class Lane:
 
         raise InterruptedError
 
-    def _hear(self) -> bool:
+    def _poll_status(self) -> bool:
         with suppress(GetTimeoutError):
             self.doing, warnings = ray.get(self._actor.status.remote(), timeout=5)
             for text in warnings:

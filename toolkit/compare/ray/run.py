@@ -3,7 +3,7 @@
 import logging
 import queue
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -13,25 +13,23 @@ from toolkit.analysis import cost, fleet
 from toolkit.compare.ray import cluster
 from toolkit.compare.ray.actor import IMAGES, PACKAGE
 from toolkit.compare.rows import Request
-from toolkit.compare.run import refuse_foreign_report
 from toolkit.errors import Unavailable, WtkError
 from toolkit.images.finding import SAMPLES, find_images
 from toolkit.package.folder import MANIFEST, Package
-from toolkit.package.formats import read_own_json
-from toolkit.records.schema import FORMAT, Machine, Report
+from toolkit.records.reader import earlier_report, refuse_foreign_report, save
+from toolkit.records.schema import Machine, Report
 from toolkit.runtime.choice import refuse_unbatched
-from toolkit.system.files import write_atomic
 from toolkit.system.progress import Progress
 
 if TYPE_CHECKING:
-    from toolkit.compare.ray.gpu_type_run import Lane
+    from toolkit.compare.ray.gpu_type_run import GpuTypeRun
 
 log = logging.getLogger(__name__)
 
-Events = queue.SimpleQueue[tuple["Lane", bool, Exception | None]]  # whether it is done, and why
+Events = queue.SimpleQueue[tuple["GpuTypeRun", bool, Exception | None]]  # whether it is done, and why
 
 
-def survey(
+def compare_on_cluster(
     package: Package,
     request: Request,
     address: str,
@@ -46,7 +44,7 @@ def survey(
     files = _files(package, request)
     progress("reaching the cluster")
     with cluster.connected(address) as variables:
-        from toolkit.compare.ray.gpu_type_run import Cargo, Lane
+        from toolkit.compare.ray.gpu_type_run import GpuTypeRun, Shipment
 
         on_gpu = device != "cpu" and bool(cluster.usable_nodes(True))
         kinds = sorted({node.kind for node in cluster.usable_nodes(on_gpu)})
@@ -58,10 +56,10 @@ def survey(
             log.warning("The cluster has no GPU, so this compares on its CPUs.")
         prices = cost.match_prices(prices, kinds)
         log.info("Measuring on %s.", ", ".join(kinds))
-        cargo = Cargo(replace(request, device="cuda" if on_gpu else "cpu"), files, variables)
-        lanes = [Lane(kind, cargo) for kind in kinds]
-        with _driven(lanes) as events:
-            yield from _collect(lanes, events, prices, path, _earlier_verdicts(path, package), progress)
+        shipment = Shipment(replace(request, device="cuda" if on_gpu else "cpu"), files, variables)
+        runs = [GpuTypeRun(kind, shipment) for kind in kinds]
+        with _on_threads(runs) as events:
+            yield from _collect(runs, events, prices, path, _earlier_verdicts(path, package), progress)
 
 
 def _files(package: Package, request: Request) -> dict[str, Path | bytes]:
@@ -78,75 +76,69 @@ def _files(package: Package, request: Request) -> dict[str, Path | bytes]:
 
 def _earlier_verdicts(path: Path, package: Package) -> list[Machine]:
     """Kept in an unfinished report, since half a comparison must not change what `toolkit.load` runs."""
-    report = read_own_json(path)
-    if (
-        not report
-        or report.get("format") != FORMAT
-        or report["model"]["onnx_sha256"] != package.manifest.onnx_sha256
-    ):
-        return []
+    report = earlier_report(path, package)
+    parts: Sequence[Machine | Report] = (report.machines or [report]) if report else []
     return [
-        Machine(name="earlier", complete=False, environment=each["environment"], verdict=each["verdict"])
-        for each in report.get("machines") or [report]
-        if each["verdict"]["ranking"]
+        Machine(name="earlier", complete=False, environment=each.environment, verdict=each.verdict)
+        for each in parts
+        if each.verdict.ranking
     ]
 
 
 @contextmanager
-def _driven(lanes: "list[Lane]") -> Iterator[Events]:
-    """A thread for each lane. Leaving stops them, and they clear their nodes."""
+def _on_threads(runs: "list[GpuTypeRun]") -> Iterator[Events]:
+    """A thread for each run. Leaving stops them, and they clear their nodes."""
     events: Events = queue.SimpleQueue()
 
-    def drive(lane: "Lane") -> None:
+    def drive(run: "GpuTypeRun") -> None:
         try:
-            for _ in lane.run():
-                events.put((lane, False, None))
-            events.put((lane, True, None))
+            for _ in run.run():
+                events.put((run, False, None))
+            events.put((run, True, None))
         except Exception as error:
-            events.put((lane, True, error))
+            events.put((run, True, error))
 
-    threads = [threading.Thread(target=drive, args=(lane,), daemon=True) for lane in lanes]
+    threads = [threading.Thread(target=drive, args=(run,), daemon=True) for run in runs]
     for thread in threads:
         thread.start()
     try:
         yield events
     finally:
-        for lane in lanes:
-            lane.stopping.set()
+        for run in runs:
+            run.stopping.set()
         for thread in threads:
             thread.join(15)
 
 
 def _collect(
-    lanes: "list[Lane]",
+    runs: "list[GpuTypeRun]",
     events: Events,
     prices: Mapping[str, float],
     path: Path,
     earlier: list[Machine],
     progress: Progress,
 ) -> Iterator[Report]:
-    running, errors = list(lanes), {}
+    running, errors = list(runs), {}
     while running:
         try:
-            lane, is_done, error = events.get(timeout=0.5)
+            run, is_done, error = events.get(timeout=0.5)
         except queue.Empty:
-            progress("; ".join(f"{lane.kind}: {lane.doing}" for lane in running))
+            progress("; ".join(f"{run.kind}: {run.doing}" for run in running))
             continue
         if error and not isinstance(error, WtkError):
             raise error
         if error:
-            errors[lane.kind] = error
+            errors[run.kind] = error
         if is_done:
-            running.remove(lane)
+            running.remove(run)
         if reports := [
-            cost.priced(each.report, prices.get(each.kind), each.kind) for each in lanes if each.report
+            cost.priced(each.report, prices.get(each.kind), each.kind) for each in runs if each.report
         ]:
             report = fleet.merge(reports, {kind: str(why) for kind, why in errors.items()}, not running)
             if running:
                 report = report.model_copy(update={"machines": (*earlier, *report.machines)})
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomic(path, report.model_dump_json().encode())
+            save(path, report)
             yield report
-    if len(errors) == len(lanes):
+    if len(errors) == len(runs):
         kind = Unavailable if all(isinstance(why, Unavailable) for why in errors.values()) else WtkError
         raise kind(" ".join(f"Nothing was measured on {name}: {why}" for name, why in errors.items()))

@@ -3,7 +3,7 @@
 Masks, position embeddings and shape arithmetic are what ONNX Runtime leaves on the CPU, and one such
 node rules out CUDA graphs. Constant folding misses them, since they start from the dynamic shape. So
 the graph is run at three batch sizes, and each such tensor is replaced by the rule that it follows.
-The proof then checks the result at other sizes.
+The batch check then checks the result at other sizes.
 """
 
 from collections.abc import Sequence

@@ -4,11 +4,12 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import ArrayLike
 from onnx_ir.passes import common as passes
+from onnxruntime import InferenceSession
 
 from toolkit.runtime.backends.ort_session import cpu_session
 
@@ -46,7 +47,7 @@ def fresh_name(graph: ir.Graph, stem: str) -> str:
     return f"{stem}/wtk{count}"
 
 
-def constant(graph: ir.Graph, array: Any, stem: str) -> ir.Value:
+def constant(graph: ir.Graph, array: ArrayLike, stem: str) -> ir.Value:
     name = fresh_name(graph, stem)
     tensor = ir.tensor(np.array(array, order="C"), name=name)
     value = ir.Value(
@@ -56,7 +57,7 @@ def constant(graph: ir.Graph, array: Any, stem: str) -> ir.Value:
     return value
 
 
-def append(graph: ir.Graph, operator: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
+def append(graph: ir.Graph, operator: str, *inputs: ir.Value, **attributes: int) -> ir.Value:
     """Add a node at the end; `tidy` moves it to its place."""
     name = fresh_name(graph, f"{inputs[0].name}/{operator}")
     node = ir.node(operator, inputs, attributes, name=name)
@@ -76,7 +77,7 @@ def operands(node: ir.Node) -> list[ir.Value]:
 
 
 @contextmanager
-def observing(model: ir.Model, values: Sequence[ir.Value], scratch: Path) -> Iterator[Any]:
+def observing(model: ir.Model, values: Sequence[ir.Value], scratch: Path) -> Iterator[InferenceSession]:
     """A CPU session of the unoptimised graph, in which `values` are outputs too."""
     graph = model.graph
     count = len(graph.outputs)

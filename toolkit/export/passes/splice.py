@@ -21,7 +21,7 @@ def splice(frame: ir.Model, network: ir.Model, stand_ins: Sequence[str], batch: 
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(network)
     (source,) = network.graph.inputs
     if source.shape and isinstance(source.shape[0], int):
-        _thaw(network.graph, batch)
+        _free_batch(network.graph, batch)
 
     graph, inner = frame.graph, network.graph
     results, nodes, weights = list(inner.outputs), list(inner), list(inner.initializers.values())
@@ -46,8 +46,8 @@ def splice(frame: ir.Model, network: ir.Model, stand_ins: Sequence[str], batch: 
     return frame
 
 
-def _thaw(graph: ir.Graph, batch: int) -> None:
-    """Free the batch size where a static export spelt it out. The proof decides whether that was enough."""
+def _free_batch(graph: ir.Graph, batch: int) -> None:
+    """Free the batch size where a static export fixed it. The batch check tells if that was enough."""
     for node in list(graph):
         target = node.inputs[-1] if node.op_type in ("Reshape", "Resize") else None
         if target is None or target.const_value is None or target.const_value.dtype != ir.DataType.INT64:

@@ -1,46 +1,51 @@
 """What the runtime asks of a backend."""
 
-from collections.abc import Sequence
-from typing import Protocol, runtime_checkable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from toolkit.system.progress import Progress
 
 Batch = Sequence[np.ndarray] | np.ndarray
+Outputs = Sequence[np.ndarray]
 
 
-class Backend(Protocol):
-    """Making one loads the model. It need not be thread-safe: `Detector` takes turns."""
+@dataclass(frozen=True)
+class Pending:
+    """A batch that may still be running."""
 
-    notes: list[str]  # where it runs less well than it could, and why
+    outputs: Callable[[], Outputs]  # waits for them; they are valid until `release`
+    release: Callable[[], object] = tuple
 
-    def prepare(self, sizes: Sequence[int], progress: Progress) -> None:
+
+class Backend(ABC):
+    """Making one loads the model. It need not be thread-safe: `Detector` holds a lock."""
+
+    resizes = False  # once prepared: whether a batch may hold any image that `resizing.can_resize`
+
+    def __init__(self) -> None:
+        self.notes: list[str] = []  # where it runs less well than it could, and why
+
+    def prepare(self, sizes: Sequence[int], progress: Progress) -> None:  # noqa: B027
         """Do now whatever would otherwise stall the first call at each size."""
 
-    def run(self, batch: Batch) -> Sequence[np.ndarray]:
+    @abstractmethod
+    def run(self, batch: Batch) -> Outputs:
         """Inputs in host memory to outputs in host memory, valid until the next call."""
+
+    def submit(self, batch: Batch) -> Pending:
+        """Start a batch. A backend that can do so returns before it has finished."""
+        return Pending([np.array(output) for output in self.run(batch)].copy)
 
     def device_ms(self, size: int) -> float | None:
         """The GPU's own time for one run on the inputs that it already holds, if that can be told."""
+        return None
 
+    def cpu_operators(self) -> dict[str, int]:
+        """How many nodes of each operator a GPU backend leaves on the CPU."""
+        return {}
+
+    @abstractmethod
     def close(self) -> None: ...
-
-
-class Pending(Protocol):
-    def outputs(self) -> Sequence[np.ndarray]:
-        """Wait for them. They are valid until `release`."""
-
-    def release(self) -> None: ...
-
-
-@runtime_checkable
-class Overlapping(Protocol):
-    """A backend that can take in a batch while the one before it runs."""
-
-    def submit(self, batch: Batch) -> Pending: ...
-
-
-@runtime_checkable
-class Resizing(Protocol):
-    resizes: bool  # once prepared: whether a batch may hold any image that `resizing.can_resize`

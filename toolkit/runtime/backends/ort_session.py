@@ -4,7 +4,6 @@ import contextlib
 import io
 from collections import Counter
 from pathlib import Path
-from typing import Any
 
 import onnxruntime as ort
 
@@ -14,13 +13,13 @@ from toolkit.runtime.gpu.cuda import preload
 CUDA = "CUDAExecutionProvider"
 
 
-def _options() -> Any:
+def _options() -> ort.SessionOptions:
     options = ort.SessionOptions()
     options.log_severity_level = 4  # errors arrive as exceptions
     return options
 
 
-def cpu_session(model: Path, optimise: bool = True) -> Any:
+def cpu_session(model: Path, optimise: bool = True) -> ort.InferenceSession:
     options = _options()
     if not optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -41,7 +40,7 @@ def load_cuda_libraries() -> None:
         ort.preload_dlls()
 
 
-def cuda_session(model: Path, **provider_options: str) -> Any:
+def cuda_session(model: Path, **provider_options: str) -> ort.InferenceSession:
     options = _options()
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     providers = [(CUDA, provider_options)]
@@ -54,7 +53,8 @@ def cuda_session(model: Path, **provider_options: str) -> Any:
     return session
 
 
-def cpu_operators(session: Any) -> Counter[str]:
+def cpu_operators(session: ort.InferenceSession) -> dict[str, int]:
     """How many nodes of each operator a CUDA session left on the CPU."""
     parts = session.get_provider_graph_assignment_info()
-    return Counter(node.op_type for part in parts if part.ep_name != CUDA for node in part.get_nodes())
+    nodes = (node for part in parts if part.ep_name != CUDA for node in part.get_nodes())
+    return dict(Counter(node.op_type for node in nodes).most_common())

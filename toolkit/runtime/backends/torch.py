@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -11,10 +11,10 @@ import torch
 from toolkit.errors import Unavailable, summarise
 from toolkit.package.literals import Device, Precision
 from toolkit.package.manifest import Manifest
-from toolkit.runtime.backends.interface import Batch, Pending
+from toolkit.runtime.backends.graph_runner import GraphRunner, Launch
+from toolkit.runtime.backends.interface import Backend, Batch, Outputs
 from toolkit.runtime.backends.torch_program import load_program
-from toolkit.runtime.gpu.buffers import Buffers, Slot
-from toolkit.runtime.gpu.cuda import Stream
+from toolkit.runtime.gpu.buffers import Binding
 from toolkit.system.progress import Progress
 
 Forward = Callable[[torch.Tensor], Sequence[torch.Tensor]]
@@ -43,114 +43,75 @@ def packaged_forward(path: Path, device: Device, precision: Precision) -> Forwar
     return forward
 
 
-class TorchModuleBackend:
-    """Copy in, call, copy out: all that the CPU needs, and the GPU's tutorial way."""
+class TorchModuleBackend(Backend):
+    """Copy in, call, copy out: all that the CPU needs, and what tutorials do on a GPU."""
 
     def __init__(self, forward: Forward, device: Device) -> None:
-        self.notes: list[str] = []
+        super().__init__()
         self._forward, self._device = forward, device
 
-    def prepare(self, sizes: Sequence[int], progress: Progress) -> None:
-        pass
-
     @torch.no_grad()
-    def run(self, batch: Batch) -> Sequence[np.ndarray]:
+    def run(self, batch: Batch) -> Outputs:
         outputs = self._forward(torch.from_numpy(np.require(batch, requirements=["C", "W"])).to(self._device))
         return [output.cpu().numpy() for output in outputs]
-
-    def device_ms(self, size: int) -> float | None:
-        return None
 
     def close(self) -> None:
         del self._forward
 
 
-class _DeviceArray:
-    """Lets torch see a `Slot`'s device memory as a tensor."""
-
-    def __init__(self, slot: Slot) -> None:
-        host = slot.host
-        interface = {
-            "shape": host.shape,
-            "typestr": host.dtype.str,
-            "data": (slot.address, False),
-            "version": 2,
-        }
-        self.__cuda_array_interface__ = interface
+def _as_tensor(binding: Binding) -> torch.Tensor:
+    host = binding.host
+    array = {"shape": host.shape, "typestr": host.dtype.str, "data": (binding.address, False), "version": 2}
+    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=array), device="cuda:0")
 
 
-class TorchCudaBackend:
+class TorchCudaBackend(GraphRunner):
     def __init__(self, forward: Forward, manifest: Manifest) -> None:
-        self.notes: list[str] = []
-        self._forward, self._manifest = forward, manifest
-        self._stream = Stream()
+        super().__init__(manifest)
+        self._forward, self._pool = forward, torch.cuda.graph_pool_handle()
         # One of torch's own streams does the capturing: its allocator outlives ours.
         self._capture_stream = torch.cuda.Stream(0)
-        self._torch_stream = torch.cuda.ExternalStream(self._stream.handle, 0)
-        self._launch: dict[int, Callable[[], None]] = {}
-        self._graphs = True
+        self._torch_stream = torch.cuda.ExternalStream(self.stream.handle, 0)
 
-    def prepare(self, sizes: Sequence[int], progress: Progress) -> None:
-        with self._stream:
-            self._buffers = Buffers(self._stream, self._manifest, sizes)
-            self.resizes = self._buffers.resizes
-            self.notes += self._buffers.notes
-        pool = torch.cuda.graph_pool_handle()
+    def capture_all(self, progress: Progress) -> None:
         cudnn = torch.backends.cudnn
         before, cudnn.benchmark = cudnn.benchmark, True
         try:
-            # Largest first, so that the smaller graphs fit in its memory.
-            for done, size in enumerate(sorted(sizes, reverse=True)):
-                progress(f"preparing batch {size}", done / len(sizes))
-                self._launch[size] = self._prepare(size, pool)
+            super().capture_all(progress)
         finally:
             cudnn.benchmark = before
         torch.cuda.empty_cache()
 
-    def _prepare(self, size: int, pool: Any) -> Callable[[], None]:
-        slots = [self._buffers.input(size), *self._buffers.outputs(size)]
-        source, *targets = (torch.as_tensor(_DeviceArray(slot), device="cuda:0") for slot in slots)
+    def capture(self, source: Binding, targets: Sequence[Binding]) -> Launch:
+        images, *outputs = map(_as_tensor, (source, *targets))
 
         @torch.no_grad()
         def work() -> None:
-            for target, output in zip(targets, self._forward(source), strict=True):
+            for target, output in zip(outputs, self._forward(images), strict=True):
                 target.copy_(output)
 
         with torch.cuda.stream(self._capture_stream):
             work()
             work()
             self._capture_stream.synchronize()
-            if self._graphs:
+            if self.has_graphs:
                 graph = torch.cuda.CUDAGraph()
                 try:
                     with torch.cuda.graph(
-                        graph, pool, self._capture_stream, capture_error_mode="thread_local"
+                        graph, self._pool, self._capture_stream, capture_error_mode="thread_local"
                     ):
                         work()
                     return functools.partial(self._on_stream, graph.replay)
                 except RuntimeError as error:
-                    self._graphs = False
+                    self.has_graphs = False
                     cause = summarise(error.__context__ or error)
                     self.notes.append(f"PyTorch runs without CUDA graphs: {cause}.")
         return functools.partial(self._on_stream, work)
 
-    def _on_stream(self, work: Callable[[], None]) -> None:
+    def _on_stream(self, work: Launch) -> None:
         with torch.cuda.stream(self._torch_stream):
             work()
 
-    def run(self, batch: Batch) -> Sequence[np.ndarray]:
-        return self._buffers.round_trip(batch, len(batch), self._launch[len(batch)])
-
-    def submit(self, batch: Batch) -> Pending:
-        return self._buffers.submit(batch, len(batch), self._launch[len(batch)])
-
-    def device_ms(self, size: int) -> float | None:
-        with self._stream:
-            return self._stream.time_ms(self._launch[size]) if self._graphs else None
-
-    def close(self) -> None:
-        self._stream.drain()
-        self._launch.clear()
+    def release(self) -> None:
         del self._forward
         torch.cuda.empty_cache()
-        self._stream.close()

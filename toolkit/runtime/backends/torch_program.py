@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 
-def load_script(path: Path, device: str, extra_files: dict[str, Any] | None = None) -> Any:
+def load_script(path: Path, device: str, extra_files: dict[str, str] | None = None) -> torch.jit.ScriptModule:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # TorchScript is deprecated, and users still have the files
         return torch.jit.load(str(path), map_location=device, _extra_files=extra_files or {})
@@ -20,7 +20,7 @@ def script_constants(module: Any) -> Iterator[Any]:
             yield from part._c._get_method(name).graph.findAllNodes("prim::Constant")
 
 
-def retarget(module: Any, device: str) -> None:
+def retarget(module: torch.jit.ScriptModule, device: str) -> None:
     """A trace spells out the device of every tensor that the model creates; point those at `device`."""
     for node in script_constants(module):
         if node.hasAttribute("value") and node.output().type().kind() == "DeviceObjType":
@@ -39,7 +39,7 @@ def _tuned(tensor: torch.Tensor, device: str, is_weight: bool, half: bool) -> to
 _LAYERS = {"aten::_convolution", "aten::conv2d", "aten::linear"}
 
 
-def load_program(path: Path, device: str, half: bool) -> Any:
+def load_program(path: Path, device: str, half: bool) -> torch.nn.Module:
     """The package's frozen TorchScript or exported program. With `half`, run it under autocast."""
     if path.suffix == ".pt2":
         return runnable(torch.export.load(path), device)
@@ -67,8 +67,8 @@ def _cast_layer_inputs(graph: Any) -> None:
         layer.replaceInput(0, cast.output())
 
 
-def runnable(program: Any, device: str) -> Any:
-    """An exported program as a module. The proof, not its own guards, decides which batch sizes hold."""
+def runnable(program: torch.export.ExportedProgram, device: str) -> torch.nn.Module:
+    """An exported program as a module. Its guards on the batch size give way to wtk's own check."""
     from torch.export.passes import move_to_device_pass
 
     module = move_to_device_pass(program, device).module(check_guards=False)

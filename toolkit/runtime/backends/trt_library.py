@@ -7,7 +7,8 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, SupportsInt
 
 from toolkit.errors import Unavailable, summarise
 from toolkit.package.literals import Library
@@ -23,8 +24,8 @@ NOT_INSTALLED = (
 class TensorRT:
     name: Library
     version: str
-    module: Any
-    logger: Any
+    module: ModuleType
+    logger: object
     errors: list[str]  # TensorRT explains a failure only to its logger
 
     @property
@@ -41,12 +42,14 @@ class TensorRT:
         lines, self.errors[:] = list(dict.fromkeys(self.errors)), []
         return "; ".join(line.strip() for line in lines[:3])[:600] or "it gave no reason"
 
-    def polygraphy(self) -> Any:
+    def polygraphy(self) -> ModuleType:
         """`polygraphy.backend.trt`, driving this library."""
         os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = "1" if self.compiles_at_load else "0"
         return importlib.import_module("polygraphy.backend.trt")
 
-    def builder_config(self, profiles: Sequence[Any], on_gpu: bool, cache: Path | None, monitor: Any) -> Any:
+    def builder_config(
+        self, profiles: Sequence[object], on_gpu: bool, cache: Path | None, monitor: object
+    ) -> object:
         """Polygraphy's loader of a builder config. Precision comes from the graph, never from a flag."""
         polygraphy = self.polygraphy()
         common = {"profiles": profiles, "progress_monitor": monitor}
@@ -116,7 +119,7 @@ def import_library(name: Library) -> TensorRT:
     errors: list[str] = []
 
     class Logger(trt.ILogger):  # type: ignore[name-defined]
-        def log(self, severity: Any, message: str) -> None:
+        def log(self, severity: SupportsInt, message: str) -> None:
             if int(severity) <= int(trt.ILogger.ERROR) and len(errors) < 100:
                 errors.append(message)
 

@@ -31,14 +31,14 @@ typedef int (*Upload)(uint64_t device, const void* host, size_t bytes, void* str
 
 typedef struct {
     // The count of chunks above, the next one below. In one word, a late helper cannot mix two batches.
-    _Atomic uint64_t ticket;
-    _Atomic uint32_t bell, stopped;
+    _Atomic uint64_t cursor;
+    _Atomic uint32_t wakeups, stopped;
     // These belong to whoever holds a chunk: the batch cannot end before that chunk does.
     const Part *parts, *parts_end;
     char* staged;
     int64_t chunk;
     _Atomic char done[MAX_CHUNKS];
-} Crew;
+} Pool;
 
 // Past the caches: the GPU is slow to fetch lines that a core holds, and nothing else reads them.
 static void copy(char* target, const char* source, size_t bytes) {
@@ -57,60 +57,60 @@ static void copy(char* target, const char* source, size_t bytes) {
     memcpy(target, source, bytes);
 }
 
-static int copy_next_chunk(Crew* crew) {
-    uint64_t ticket = crew->ticket;
+static int copy_next_chunk(Pool* pool) {
+    uint64_t cursor = pool->cursor;
     do {
-        if ((uint32_t)ticket >= ticket >> 32) return 0;
-    } while (!atomic_compare_exchange_weak(&crew->ticket, &ticket, ticket + 1));
-    const int64_t index = (uint32_t)ticket, first = index * crew->chunk, last = first + crew->chunk;
-    for (const Part* part = crew->parts; part < crew->parts_end && part->offset < last; part++) {
+        if ((uint32_t)cursor >= cursor >> 32) return 0;
+    } while (!atomic_compare_exchange_weak(&pool->cursor, &cursor, cursor + 1));
+    const int64_t index = (uint32_t)cursor, first = index * pool->chunk, last = first + pool->chunk;
+    for (const Part* part = pool->parts; part < pool->parts_end && part->offset < last; part++) {
         const int64_t start = first > part->offset ? first : part->offset;
         const int64_t end = last < part->offset + part->bytes ? last : part->offset + part->bytes;
-        if (start < end) copy(crew->staged + start, part->source + (start - part->offset), end - start);
+        if (start < end) copy(pool->staged + start, part->source + (start - part->offset), end - start);
     }
-    crew->done[index] = 1;
+    pool->done[index] = 1;
     return 1;
 }
 
-static void ring(Crew* crew) {
-    crew->bell++;
-    syscall(SYS_futex, &crew->bell, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
+static void wake_helpers(Pool* pool) {
+    pool->wakeups++;
+    syscall(SYS_futex, &pool->wakeups, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
 }
 
-// A crew begins as this many zero bytes.
-size_t crew_bytes(void) { return sizeof(Crew); }
+// A pool begins as this many zero bytes.
+size_t pool_bytes(void) { return sizeof(Pool); }
 
-// Returns after crew_stop. Between batches it sleeps, so an idle detector takes no CPU.
-void crew_help(Crew* crew) {
+// Returns after pool_stop. Between batches it sleeps, so an idle detector takes no CPU.
+void pool_help(Pool* pool) {
     for (;;) {
-        const uint32_t heard = crew->bell;
-        if (crew->stopped) return;
-        while (copy_next_chunk(crew)) {}
-        syscall(SYS_futex, &crew->bell, FUTEX_WAIT_PRIVATE, heard, NULL, NULL, 0);
+        const uint32_t seen = pool->wakeups;
+        if (pool->stopped) return;
+        while (copy_next_chunk(pool)) {}
+        syscall(SYS_futex, &pool->wakeups, FUTEX_WAIT_PRIVATE, seen, NULL, NULL, 0);
     }
 }
 
-void crew_stop(Crew* crew) {
-    crew->stopped = 1;
-    ring(crew);
+void pool_stop(Pool* pool) {
+    pool->stopped = 1;
+    wake_helpers(pool);
 }
 
 // Parts are in order of their offsets. Returns upload's first failure, and only when no thread reads them.
-int crew_send(Crew* crew, const Part* parts, size_t count, char* staged, Upload upload, uint64_t device, void* stream) {
+int pool_send(Pool* pool, const Part* parts, size_t count, char* staged, Upload upload, uint64_t device, void* stream) {
     const int64_t total = parts[count - 1].offset + parts[count - 1].bytes;
     const int64_t chunk = (total / ((int64_t)CHUNK * MAX_CHUNKS) + 1) * CHUNK, chunks = (total + chunk - 1) / chunk;
-    crew->parts = parts;
-    crew->parts_end = parts + count;
-    crew->staged = staged;
-    crew->chunk = chunk;
-    for (int64_t i = 0; i < chunks; i++) atomic_store_explicit(&crew->done[i], 0, memory_order_relaxed);
-    crew->ticket = (uint64_t)chunks << 32;
-    ring(crew);
+    pool->parts = parts;
+    pool->parts_end = parts + count;
+    pool->staged = staged;
+    pool->chunk = chunk;
+    for (int64_t i = 0; i < chunks; i++) atomic_store_explicit(&pool->done[i], 0, memory_order_relaxed);
+    pool->cursor = (uint64_t)chunks << 32;
+    wake_helpers(pool);
 
     int status = 0;
     for (int64_t ready = 0, sent = 0; ready < chunks;) {
-        if (!copy_next_chunk(crew) && !crew->done[ready]) sched_yield();
-        while (ready < chunks && crew->done[ready]) ready++;
+        if (!copy_next_chunk(pool) && !pool->done[ready]) sched_yield();
+        while (ready < chunks && pool->done[ready]) ready++;
         const int64_t end = ready < chunks ? ready * chunk : total;
         if (!status && (ready == chunks || end - sent >= FLUSH)) {
             status = upload(device + sent, staged + sent, end - sent, stream);

@@ -30,29 +30,29 @@ def library() -> ctypes.CDLL | None:
     except OSError:
         return None
     pointer = ctypes.c_void_p
-    loaded.crew_bytes.restype = ctypes.c_size_t
-    loaded.crew_send.argtypes = pointer, pointer, ctypes.c_size_t, pointer, pointer, ctypes.c_uint64, pointer
+    loaded.pool_bytes.restype = ctypes.c_size_t
+    loaded.pool_send.argtypes = pointer, pointer, ctypes.c_size_t, pointer, pointer, ctypes.c_uint64, pointer
     return loaded
 
 
-class NativeCopier:
+class Copier:
     least_bytes = 1 << 20  # under this, the caller has finished before a helper wakes
 
     def __init__(self, loaded: ctypes.CDLL, staged: np.ndarray, helpers: int) -> None:
         self._library, self._pinned = loaded, staged.ctypes.data
         self._upload = cuda.entry_point("cuMemcpyHtoDAsync_v2")
         # The helpers' arguments keep it alive for as long as they run.
-        self._crew = (ctypes.c_uint64 * (loaded.crew_bytes() // 8))()
-        self._helpers = daemons(helpers, THREAD_NAME, loaded.crew_help, self._crew)
+        self._pool = (ctypes.c_uint64 * (loaded.pool_bytes() // 8))()
+        self._helpers = daemons(helpers, THREAD_NAME, loaded.pool_help, self._pool)
 
     def copy(self, parts: Sequence[Piece], address: int, handle: int) -> None:
         table = b"".join(
             [struct.pack("qPq", offset, part.ctypes.data, part.nbytes) for offset, part in parts]
         )
-        send = self._library.crew_send
-        status = send(self._crew, table, len(parts), self._pinned, self._upload, address, handle)
+        send = self._library.pool_send
+        status = send(self._pool, table, len(parts), self._pinned, self._upload, address, handle)
         cuda.check("cuMemcpyHtoDAsync", status)
 
     def close(self) -> None:
-        self._library.crew_stop(self._crew)
+        self._library.pool_stop(self._pool)
         join_briefly(self._helpers)

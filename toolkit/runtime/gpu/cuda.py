@@ -6,12 +6,15 @@ import threading
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeVar
 
 import numpy as np
 
 from toolkit.errors import Unavailable, WtkError, summarise
 from toolkit.package.manifest import Gpu
+
+Handle = TypeVar("Handle")
 
 
 class CudaError(WtkError):
@@ -19,13 +22,13 @@ class CudaError(WtkError):
 
 
 @functools.cache
-def _driver() -> Any:
+def _driver() -> ModuleType:
     from cuda.bindings import driver
 
     return driver
 
 
-def call(name: str, *arguments: Any) -> Any:
+def call(name: str, *arguments: object) -> Any:
     status, *values = getattr(_driver(), name)(*arguments)
     if status:
         check(name, status)
@@ -37,7 +40,7 @@ def check(name: str, status: int) -> None:
         raise CudaError(f"{name} failed with {_driver().CUresult(status).name}")
 
 
-def entry_point(symbol: str) -> Any:
+def entry_point(symbol: str) -> object:
     """A function of the driver, for C to call."""
     return getattr(ctypes.CDLL("libcuda.so.1"), symbol)
 
@@ -79,7 +82,7 @@ def require_gpu(what: str) -> Gpu:
 
 
 @functools.cache
-def primary_context() -> Any:
+def primary_context() -> object:
     """The context that PyTorch, ONNX Runtime and TensorRT share. It lives as long as the process."""
     require_gpu("CUDA")
     return call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", 0))
@@ -130,7 +133,7 @@ class Stream:
     def __exit__(self, *exception: object) -> None:
         call("cuCtxPopCurrent")
 
-    def _own(self, resource: Any, release: str) -> Any:
+    def _own(self, resource: Handle, release: str) -> Handle:
         self._owned.callback(getattr(_driver(), release), resource)
         return resource
 
@@ -143,7 +146,7 @@ class Stream:
         flags = _driver().CUstream_flags.CU_STREAM_NON_BLOCKING
         return int(self._own(call("cuStreamCreate", int(flags)), "cuStreamDestroy"))
 
-    def event(self) -> Any:
+    def event(self) -> object:
         return self._own(call("cuEventCreate", 0), "cuEventDestroy")
 
     def device_memory(self, size: int) -> int:
@@ -153,7 +156,7 @@ class Stream:
         address = int(self._own(call("cuMemHostAlloc", size, 0), "cuMemFreeHost"))
         return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
 
-    def kernel(self, ptx: bytes, name: str) -> Any:
+    def kernel(self, ptx: bytes, name: str) -> object:
         module = self._own(call("cuModuleLoadData", ptx + b"\0"), "cuModuleUnload")
         return call("cuModuleGetFunction", module, name.encode())
 

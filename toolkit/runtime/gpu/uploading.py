@@ -6,8 +6,7 @@ import numpy as np
 
 from toolkit.runtime.backends.interface import Batch
 from toolkit.runtime.gpu import copier, cuda
-from toolkit.runtime.gpu.copier import NativeCopier, Piece
-from toolkit.runtime.gpu.python_copier import PythonCopier
+from toolkit.runtime.gpu.copier import Copier, Piece
 from toolkit.system.threads import cores
 
 THREADS = 8  # one core copies 4 to 8 GB/s, and the bus carries several times that
@@ -21,15 +20,8 @@ def _is_pinned(array: np.ndarray) -> bool:
     return True
 
 
-def _start_copier(stream: cuda.Stream, staged: np.ndarray) -> NativeCopier | PythonCopier | None:
-    helpers, library = min(THREADS, cores()) - 1, copier.library()
-    if not helpers or staged.nbytes < (NativeCopier if library else PythonCopier).least_bytes:
-        return None
-    return NativeCopier(library, staged, helpers) if library else PythonCopier(stream, staged, helpers)
-
-
 class Uploader:
-    """A small or pinned batch goes straight to the driver. Threads copy any other to pinned memory."""
+    """A small or pinned batch goes straight to the driver. Threads in C copy any other to pinned memory."""
 
     def __init__(self, stream: cuda.Stream, staged: np.ndarray, room: int = 0) -> None:
         """`staged` is pinned, and has the shape and the type of the largest batch.
@@ -40,7 +32,9 @@ class Uploader:
         self._staged = (
             stream.pinned_memory(room) if room > staged.nbytes else staged.reshape(-1).view(np.uint8)
         )
-        self._copier = _start_copier(stream, self._staged)
+        helpers, library = min(THREADS, cores()) - 1, copier.library()
+        pays = helpers and self._staged.nbytes >= Copier.least_bytes
+        self._copier = Copier(library, self._staged, helpers) if library and pays else None
 
     def send(self, batch: Batch, address: int, handle: int) -> None:
         """Enqueue the copy on the stream `handle`, which must be waited for before the next `send`."""

@@ -1,0 +1,87 @@
+"""The half that the GPU backends share, on host memory. test_gpu.py runs the real backends."""
+
+import numpy as np
+import pytest
+
+from tests.runtime.gpu.host import HostDriver, device_array
+from toolkit.package.folder import open_package
+from toolkit.package.manifest import Tensor
+from toolkit.runtime.backends.graph_runner import GraphRunner
+from toolkit.system.progress import silent
+
+
+class Summer(GraphRunner):
+    """Its one output is the sum of each image's bytes. Only sizes 2 and 4 are captured."""
+
+    def __init__(self, manifest, driver):
+        super().__init__(
+            manifest.model_copy(update={"outputs": [Tensor(name="sum", dtype="int64", shape=())]})
+        )
+        self.driver, self.captured, self.is_released = driver, [], False
+
+    def sizes_to_capture(self, sizes):
+        return [2, 4, 8]
+
+    def capture(self, source, targets):
+        images, sums = device_array(source), device_array(targets[0])
+        self.captured.append(len(images))
+        return lambda: self.driver.queues[self.stream.handle].append(lambda: images.sum((1, 2, 3), out=sums))
+
+    def release(self):
+        self.is_released = True
+
+
+@pytest.fixture
+def runner(tiny, monkeypatch):
+    made = Summer(open_package(tiny).manifest, HostDriver(monkeypatch))
+    made.prepare(range(1, 5), silent)
+    return made
+
+
+def images(runner, count, seed):
+    return np.random.default_rng(seed).integers(0, 256, (count, *runner.manifest.input.shape), np.uint8)
+
+
+def assert_sums(outputs, batch):
+    assert outputs[0][: len(batch)].tolist() == [image.sum() for image in batch]
+
+
+def test_sizes_are_captured_largest_first_and_the_others_run_padded(runner):
+    assert runner.captured == [4, 2]
+    for count in (4, 1, 3, 2):
+        batch = images(runner, count, count)
+        for form in (batch, list(batch), batch[:, ::-1]):
+            assert_sums(outputs := runner.run(form), batch)
+            assert len(outputs[0]) == count + count % 2
+
+
+def test_batches_in_flight_and_a_call_between_them_keep_their_own_results(runner):
+    batches = [images(runner, count, count) for count in (4, 1, 3)]
+    first, second = runner.submit(batches[0]), runner.submit(batches[1])
+    assert_sums(first.outputs(), batches[0])
+    assert_sums(runner.run(batches[2]), batches[2])
+    assert_sums(second.outputs(), batches[1])
+    assert_sums(first.outputs(), batches[0])
+
+
+def test_a_released_batch_gives_its_memory_to_the_next(runner):
+    runner.submit(images(runner, 1, 0)).release()
+    allocated = len(runner.driver.memory)
+    for seed in range(5):
+        pending = runner.submit(batch := images(runner, 3, seed))
+        assert_sums(pending.outputs(), batch)
+        pending.release()
+    assert len(runner.driver.memory) == allocated
+
+
+def test_a_refused_kernel_is_noted_and_a_wrong_shape_never_reaches_the_driver(runner):
+    assert not runner.resizes and "resized on the CPU" in runner.notes[0]
+    with pytest.raises(ValueError, match="do not fit"):
+        runner.run([np.zeros((5, 5, 3), np.uint8)])
+    assert_sums(runner.run(batch := images(runner, 2, 0)), batch)
+
+
+def test_closing_waits_for_a_batch_in_flight_and_frees_everything(runner):
+    runner.submit(images(runner, 2, 0))
+    runner.close()
+    assert runner.is_released and not runner.driver.memory and runner.driver.depth == 0

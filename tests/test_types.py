@@ -1,0 +1,24 @@
+"""What a type checker makes of a program that uses wtk."""
+
+import re
+
+import pytest
+
+from tests.support import ROOT, python
+
+PROGRAM = """
+import toolkit
+detector = toolkit.load("x", "trt", precision="fp16", device="cuda")
+print(detector(["a.jpg"])[0].boxes, [found.error for found in detector.stream(["a.jpg"])])
+toolkit.load("x", precision="fp61")
+detector(["a.jpg"])[0].bxoes
+next(detector.stream(["a.jpg"])).bxoes
+toolkit.laod("x")
+"""
+
+
+@pytest.mark.slow
+def test_mypy_rejects_misspelt_arguments_and_fields():
+    pytest.importorskip("mypy")
+    out, _ = python("-m", "mypy", "-c", PROGRAM, cwd=ROOT).communicate()
+    assert re.findall(r"<string>:(\d+): error", out) == ["5", "6", "7", "8"], out

@@ -1,0 +1,131 @@
+"""The half that the GPU backends share: buffers, upload, replay and download."""
+
+from abc import abstractmethod
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from toolkit.package.manifest import Manifest
+from toolkit.runtime.backends.interface import Backend, Batch, Outputs, Pending
+from toolkit.runtime.gpu.buffers import Binding, Buffers
+from toolkit.runtime.gpu.cuda import CudaError, Stream, call
+from toolkit.runtime.gpu.resizing import Resizer, room_bytes
+from toolkit.runtime.gpu.uploading import Uploader
+from toolkit.system.progress import Progress
+
+Launch = Callable[[], None]  # enqueues one run on the runner's stream
+
+
+class GraphRunner(Backend):
+    has_graphs = True  # False once the model has refused to be captured
+
+    def __init__(self, manifest: Manifest) -> None:
+        super().__init__()
+        self.manifest, self.stream = manifest, Stream()
+        self.launches: dict[int, Launch] = {}
+        # For batches in flight: an input on the device, outputs on the host, and an event for their arrival.
+        self._spare: list[tuple[int, Buffers, object]] = []
+
+    @abstractmethod
+    def capture(self, source: Binding, targets: Sequence[Binding]) -> Launch:
+        """Record one run from `source` to `targets`, at their batch size."""
+
+    @abstractmethod
+    def release(self) -> None:
+        """Free the library's objects. The stream is idle, and still exists."""
+
+    def sizes_to_capture(self, sizes: Sequence[int]) -> Sequence[int]:
+        """In ascending order. Any other size runs padded to the next of these."""
+        return sorted(sizes)
+
+    def prepare(self, sizes: Sequence[int], progress: Progress) -> None:
+        stream, manifest, captured = self.stream, self.manifest, self.sizes_to_capture(sizes)
+        self._padded = {size: captured[bisect_left(captured, size)] for size in sizes}
+        self._sizes = sorted(set(self._padded.values()))
+        canvas = None if manifest.head == "raw" else manifest.canvas
+        with stream:
+            self._input = Buffers(stream, [manifest.input], self._sizes)
+            self._output = Buffers(stream, manifest.outputs, self._sizes)
+            self._staged, self._uploads = self._input.bindings[self._sizes[-1]][0].host, stream.sibling()
+            self._uploader = Uploader(stream, self._staged, room_bytes(canvas) if canvas else 0)
+            self._resizer = None
+            try:
+                self._resizer = Resizer(stream, canvas, self._uploader) if canvas else None
+            except CudaError as error:
+                self.notes.append(f"Images are resized on the CPU, which is slower: {error}. Run wtk doctor.")
+            finally:
+                stream.on_close(self._uploader.close)
+            self.resizes = self._resizer is not None
+            stream.wait()
+            self.capture_all(progress)
+
+    def capture_all(self, progress: Progress) -> None:
+        # Largest first, so that the library's memory grows once and the smaller sizes fit in it.
+        for done, size in enumerate(reversed(self._sizes)):
+            progress(f"capturing batch {size}", done / len(self._sizes))
+            self.launches[size] = self.capture(self._input.bindings[size][0], self._output.bindings[size])
+
+    def run(self, batch: Batch) -> Outputs:
+        size = self._padded[len(batch)]
+        with self.stream:
+            try:
+                self._upload(batch, self._input.device, self.stream.handle)
+                self.launches[size]()
+                return self._output.download(self._output.device, size)
+            finally:
+                self.stream.wait()
+
+    def submit(self, batch: Batch) -> Pending:
+        """The upload overlaps the batch before, and nothing waits for the result."""
+        size, stream = self._padded[len(batch)], self.stream
+        with stream:
+            landing, buffers, done = held = self._spare.pop() if self._spare else self._allocate()
+            try:
+                self._upload(batch, landing, self._uploads)
+            finally:
+                call("cuStreamSynchronize", self._uploads)
+            # A graph's addresses are fixed, and this copy takes microseconds.
+            filled = len(batch) * self._staged[0].nbytes
+            call("cuMemcpyDtoDAsync", self._input.device, landing, filled, stream.handle)
+            self.launches[size]()
+            arrays = buffers.download(self._output.device, size)
+            call("cuEventRecord", done, stream.handle)
+
+        def outputs() -> Outputs:
+            with stream:
+                call("cuEventSynchronize", done)
+            return arrays
+
+        return Pending(outputs, lambda: self._spare.append(held))
+
+    def _allocate(self) -> tuple[int, Buffers, object]:
+        stream, outputs = self.stream, self.manifest.outputs
+        return (
+            stream.device_memory(self._staged.nbytes),
+            Buffers(stream, outputs, self._sizes),
+            stream.event(),
+        )
+
+    def _upload(self, batch: Batch, address: int, handle: int) -> None:
+        sender = self._uploader if self._resizer is None or self._is_laid_out(batch) else self._resizer
+        sender.send(batch, address, handle)
+
+    def _is_laid_out(self, batch: Batch) -> bool:
+        shape = self.manifest.input.shape
+        if isinstance(batch, np.ndarray) and batch.flags.c_contiguous:
+            return batch.shape[1:] == shape
+        return all(image.shape == shape and image.flags.c_contiguous for image in batch)
+
+    def device_ms(self, size: int) -> float | None:
+        with self.stream:
+            return (
+                round(self.stream.time_ms(self.launches[self._padded[size]]), 4) if self.has_graphs else None
+            )
+
+    def close(self) -> None:
+        self.stream.drain()
+        with self.stream:
+            self.launches.clear()
+            self.release()
+        self.stream.close()
