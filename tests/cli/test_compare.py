@@ -198,7 +198,7 @@ def test_traffic_is_replayed_and_a_budget_that_nothing_meets_exits_1(package, sc
 
     logging.getLogger("toolkit").propagate = True
     assert toolkit.load(package, device="cpu").max_batch == 3
-    assert "No tuned row in the report is inside its budgets" in caplog.text
+    assert "Nothing in the report is inside its budgets" in caplog.text
 
 
 def test_a_profile_for_another_size_is_refused(package, tmp_path):
