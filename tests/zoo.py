@@ -163,6 +163,26 @@ class PerClass(Packed):
         return super().forward(pixels)[..., :4], self.find(pixels)[1]
 
 
+class Strided(Yolov8):
+    def forward(self, pixels):
+        coarse = nn.functional.interpolate(nn.functional.avg_pool2d(pixels, 32), scale_factor=32)
+        return super().forward(pixels + 0 * coarse)
+
+
+class Chaotic(nn.Module):
+    """Keeps images apart, and turns a difference in the last bit into another result."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(48, 48) for _ in range(6))
+
+    def forward(self, pixels):
+        values = nn.functional.avg_pool2d(pixels, 24).flatten(1)
+        for layer in self.layers:
+            values = (layer(values) * 40).sin()
+        return values
+
+
 def classifier():
     return nn.Sequential(
         nn.Conv2d(3, 8, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 5)

@@ -13,7 +13,7 @@ def _table(headers, rows):
 
 
 def _at(call):
-    return {"rotation": "in rotation", "frame": "a 1080p frame"}.get(call, f"batch {call}")
+    return {"rotation": "with mixed sizes", "frame": "a 1080p frame"}.get(call, f"batch {call}")
 
 
 def _timings(key, found):
@@ -104,7 +104,7 @@ def render(results):
         "",
         "Batch 1, ms",
         "Batch 8, ms",
-        "1-8 in rotation, ms",
+        "1-8 with mixed sizes, ms",
         "A 1080p frame, ms",
         "Slowest first call, 2-8",
         "Matched",

@@ -52,7 +52,7 @@ def _check(detect, pool, job):
     if not job["annotations"]:
         return {}
     images = find_images(Path(job["images"]))
-    known = read_annotations(Path(job["annotations"]), Path(job["images"]), images)
+    known = read_annotations(Path(job["annotations"]), images)
     truth = GroundTruth(known, open_package(Path(job["folder"])).manifest)
     return {"map": truth.mean_ap(detect.stream(images, 0.001))}
 

@@ -1,6 +1,7 @@
 """mAP with values worked out by hand."""
 
 import json
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,7 +9,8 @@ import pytest
 from PIL import Image
 
 from toolkit import BadInput, Detections
-from toolkit.accuracy.annotations import read_annotations
+from toolkit.accuracy import pairing
+from toolkit.accuracy.annotations import annotated_images, read_annotations
 from toolkit.accuracy.mean_ap import GroundTruth
 from toolkit.images.finding import find_images
 
@@ -30,6 +32,12 @@ COCO = {
 CAT_LINE = "1 0.15 0.2 0.2 0.2\n"
 
 
+def with_boxes(*boxes):
+    return COCO | {
+        "annotations": [a | {"bbox": box} for a, box in zip(COCO["annotations"], boxes, strict=False)]
+    }
+
+
 @pytest.fixture
 def data(tmp_path):
     (tmp_path / "images" / "sub").mkdir(parents=True)
@@ -49,12 +57,12 @@ def found(*rows):
 
 
 def score(data, name, results=None, labels=("bird", "cat", "hot dog"), cat=1, dog=2):
-    annotations = read_annotations(data / name, data / "images", find_images(data / "images"))
+    annotations = read_annotations(data / name, find_images(data / "images"))
     truth = GroundTruth(annotations, SimpleNamespace(head="yolov8", labels=labels))
     return truth.mean_ap(results or [found([*CAT, 0.9, cat]), found(), found([*DOG, 0.9, dog])])
 
 
-@pytest.mark.parametrize("name", ["coco.json", "labels"])
+@pytest.mark.parametrize("name", ["coco.json", "labels", "data.yaml"])
 class TestBothFormats:
     def test_classes_are_matched_by_name(self, data, name):
         assert score(data, name) == 100
@@ -132,6 +140,19 @@ def test_cocos_80_and_91_ids_are_bridged_when_one_side_has_no_names(data):
         (COCO | {"annotations": [{"image_id": 7, "category_id": 17}]}, "bad entry.*bbox"),
         (COCO | {"images": [{"id": 7, "file_name": "other.png"}]}, "no box for any image"),
         (COCO | {"images": [COCO["images"][0] | {"width": 100, "height": 200}]}, "200x100 when upright"),
+        (
+            COCO | {"images": [*COCO["images"], {"id": "7", "file_name": "b.png"}]},
+            "b.png.*'a.png' has id 7 too",
+        ),
+        (COCO | {"categories": [*COCO["categories"], {"id": 17, "name": "ox"}]}, "ox.*'Cat' has id 17 too"),
+        (COCO | {"categories": [{"id": 17, "name": "cat"}, {"id": 18, "name": "cat"}]}, "ids 17 and 18"),
+        (COCO | {"categories": [{"id": 17.5, "name": "cat"}]}, "17.5 is not a whole number"),
+        (COCO | {"annotations": [*COCO["annotations"], COCO["annotations"][0] | {"image_id": 55}]}, "55"),
+        (with_boxes([0.05, 0.1, 0.2, 0.2], [0.5, 0.4, 0.4, 0.5]), r"0.05, 0.1.*fractions"),
+        (with_boxes(CAT, DOG), r"100, 40, 180, 90.*two corners"),
+        (with_boxes([30, 20, 40, 20], [140, 65, 80, 50]), r"140, 65.*a centre"),
+        (with_boxes([100, 100, 400, 200], [1000, 400, 800, 500]), "leaves its image"),
+        (with_boxes([50, 30, -40, -20], DOG), "not x, y, width and height"),
     ],
 )
 def test_coco_that_cannot_be_right_is_refused(data, content, complaint):
@@ -154,7 +175,7 @@ def test_a_namesake_in_another_split_lends_no_boxes(tmp_path):
         else:
             (tmp_path / name).write_text(CAT_LINE * (1 if "val" in name else 3))
     for folder in (tmp_path / "images", tmp_path / "images" / "val"):
-        boxes = read_annotations(tmp_path / "labels", folder, find_images(folder)).boxes
+        boxes = read_annotations(tmp_path / "labels", find_images(folder)).boxes
         assert [len(each) for each in boxes.values()] == [1, 0]
 
 
@@ -166,3 +187,56 @@ def test_names_that_differ_only_in_case_stay_apart(data):
 def test_an_unnamed_background_label_is_not_guessed_at(data):
     with pytest.raises(BadInput, match="no names to match them by"):
         score(data, "labels", labels=("0", "1", "2"))
+
+
+@pytest.mark.parametrize("typed", [float, str, lambda number: f"{number}.0"])
+@pytest.mark.parametrize("keys", ["image_id category_id", "id width height"])
+def test_ids_and_sizes_may_be_floats_or_strings(data, typed, keys):
+    def retype(entry):
+        return {key: typed(value) if key in keys.split() else value for key, value in entry.items()}
+
+    (data / "coco.json").write_text(json.dumps({key: list(map(retype, each)) for key, each in COCO.items()}))
+    assert score(data, "coco.json") == 100
+
+
+@pytest.mark.parametrize("shape", ["", "\nkpt_shape: [2, {}]"])
+@pytest.mark.parametrize("seen", ["", " 2"])
+def test_a_pose_is_its_box(data, shape, seen):
+    (data / "data.yaml").write_text("names: [hot dog, cat]" + shape.format(3 if seen else 2))
+    (data / "labels" / "a.txt").write_text(f"1 0.15 0.2 0.2 0.2 0.1 0.15{seen} 0.2 0.25{seen}")
+    (data / "labels" / "sub" / "é.txt").write_text(f"0 0.7 0.65 0.4 0.5 0.6 0.5{seen} 0 0{seen}")
+    assert score(data, "labels") == score(data, "data.yaml") == 100
+
+
+def test_labels_that_could_be_poses_or_outlines_are_refused(data):
+    (data / "labels" / "a.txt").write_text("1 0.15 0.2 0.2 0.2 0.1 0.15 0.2 0.25")
+    (data / "labels" / "sub" / "é.txt").write_text("0 0.7 0.65 0.4 0.5 0.1 0.1 0.6 0.5")
+    with pytest.raises(BadInput, match=r"é.txt, line 1 could be an outline.*kpt_shape: \[2, 2\]"):
+        score(data, "labels")
+
+
+@pytest.mark.parametrize(
+    "lines",
+    ["val: images", "path: /elsewhere\nval: images", "val: ../images", "val: [images]", "val: val.txt"],
+)
+def test_a_data_yaml_finds_its_validation_images(data, lines):
+    (data / "val.txt").write_text("./images/a.png\r\n./images/empty.png\r\n./images/sub/é.png\r\n")
+    (data / "data.yaml").write_text(f"{lines}\ntrain: absent\nnames: {{0: hot dog, 1: cat}}")
+    images = annotated_images(data / "data.yaml")
+    assert images == find_images(data / "images")
+    assert [len(each) for each in read_annotations(data / "data.yaml", images).boxes.values()] == [1, 0, 1]
+
+
+@pytest.mark.parametrize("name", ["coco.json", "data.yaml"])
+def test_deep_nesting_is_named(data, name):
+    (data / name).write_text("names: " * (name == "data.yaml") + "[" * 20_000)
+    with pytest.raises(BadInput, match=f"{name}.*nested too deeply"):
+        score(data, name)
+
+
+def test_pairing_does_work_in_proportion_to_the_names_even_if_they_all_repeat(monkeypatch):
+    calls, parts = [], pairing._parts
+    monkeypatch.setattr(pairing, "_parts", lambda name: calls.append(name) or parts(name))
+    names = [f"clip{index}/0001.jpg" for index in range(5000)]
+    pairs = pairing.pair_up([Path("/data", name) for name in names], names[::-1], Path("coco.json"))
+    assert pairs == {index: 4999 - index for index in range(5000)} and len(calls) == 10_000

@@ -95,7 +95,7 @@ def test_only_wtks_own_files_are_overwritten(tmp_path, name):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda report, _: report.update(format=2), "Upgrade wtk"),
+        (lambda report, _: report.update(format=99), "Upgrade wtk"),
         (lambda report, _: report.pop("tool"), "is not a report"),
         (lambda report, _: report.pop("settings"), "is damaged: settings"),
         (lambda _, rows: rows["ort fp16 tuned"]["batches"][2].update(samples_ms=[]), "of ort fp16 tuned"),

@@ -7,6 +7,8 @@ from toolkit import BadInput
 from toolkit.deployment.traffic import Traffic
 from toolkit.deployment.traffic_file import read_traffic
 
+COUNT_KEYS = ("calls", "requests", "frequency", "count")
+
 
 def read(folder, content):
     (folder / "traffic.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
@@ -21,6 +23,12 @@ def read(folder, content):
         "1 1200\n8   30\n",
         '{"1": 1200, "8": 30}',
         "[[1, 1200], [8, 30]]",
+        *(json.dumps([{"batch_size": 1, key: 1200}, {"batch_size": 8, key: 30}]) for key in COUNT_KEYS),
+        '{"batch_size":1,"count":1000}\n{"batch_size":8,"count":30}\n{"batch_size":1,"count":200}\n',
+        '{"day": "Monday", "traffic": [{"Calls": 1200, "batchSize": 1}, {"Calls": 30, "batchSize": 8}]}',
+        "size,count\n(images),(calls)\n1,1200\n8,30\n",
+        "batch size  count\nimages  calls\n1  1200\n8  30\n",
+        "count size\n   1200 1\n     30 8\n",
         'Traffic\n2024-05-01\nsize,num_requests\n1,"1,200"\n8,30.0\n',
         "Requests per batch size\n2024-05-01\n1 1200\n8 30\n",
         "Row Labels\tCount of batch_size\n1\t1200\n8\t30\nGrand Total\t1230\n",
@@ -51,6 +59,7 @@ def test_shares_stand_for_a_thousand_calls(tmp_path, shares):
         "Monday's traffic\nbatch_size\n4\n1\n0\n4\n",
         "[4, 1, 4]",
         "4,1,4\n",
+        "batch_size,latency\nimages,ms\n4,3.5\n1,1.1\n4,3.4\n",
         "time,Batch Size,ms\n10:00:01,4,3.5\n10:00:02,1,1.1\n10:00:03,4,3.4\n",
         "[\n  4,\n  1,\n  4\n]\n",
         '[{"batch_size": 4}, {"batch_size": 1}, {"batch_size": 4}]',
@@ -84,7 +93,18 @@ def test_a_log_keeps_its_order(tmp_path, content):
         ("  80 1\n  15 2\n   5 4\n", "does not say what its columns are"),
         ("time,batch_size,requests\n9:00,8,8\n9:01,1,1\n9:02,1,1\n", "does not say what its columns are"),
         ("size,batch\n640,4\n640,1\n", "has the columns size and batch"),
-        ('{"batch_size":1,"count":900}\n{"batch_size":4,"count":100}\n', "a count for each size"),
+        *(
+            (text, "could mean two things.*1,900")
+            for text in ("1,4", "    100 1\n    900 8\n", "2 8\n3 16\n")
+        ),
+        ("   5000 1\n   7000 8\n", "could mean two things"),
+        ("[[100, 1], [900, 8]]", "could mean two things"),
+        ('[{"batch_size": 1, "seen": 900}, {"batch_size": 8, "seen": 100}]', "could mean two things"),
+        ("batch_size=1 calls=900\nbatch_size=8 calls=100\n", "a count for each size"),
+        ("batch_size=1 calls=9\nbatch_size=8 calls=1\nbatch_size=1 calls=7\n", "a count for each size"),
+        ("batch size 1: 900 requests\nbatch size 8: 100 requests\n", "a count for each size"),
+        ("      9 bs=1\n      2 bs=8\n      7 bs=1\n", "a count for each size"),
+        pytest.param("[" * 100_000, "nested too deeply", id="nested"),
         ('infer_total{batch_size="1"} 900\n', "a count for each size"),
         ("".join(f"batch={step} size=4\n" for step in range(9)), "numbers its batches"),
         (b"PK\x03\x04\x14\x00\x06\x00\x08\x00\x00", "UTF-8 text or CSV"),

@@ -47,10 +47,10 @@ def test_fp16_converts_the_layers_and_leaves_decoding_and_nms_in_fp32(tiny):
     ("model", "given", "head", "suppressed"),
     [
         (TINY.replace("yolov8", "yolov5"), None, "yolov5", True),
-        (zoo("PerClass"), "boxes", "boxes", True),
-        (zoo("Packed"), None, "boxes", False),
-        (zoo("Triple"), None, "boxes", False),
-        (zoo("LabelsFirst"), None, "boxes", False),
+        (zoo("PerClass"), None, "boxes", True),
+        (zoo("Packed"), None, "boxes", True),
+        (zoo("Triple"), None, "boxes", True),
+        (zoo("LabelsFirst"), None, "boxes", True),
         (zoo("NoBackground"), None, "detr-sigmoid", False),
     ],
 )
@@ -63,12 +63,10 @@ def test_each_head_decodes_to_the_true_boxes(tmp_path, scenes, model, given, hea
     assert (len(found) == 2) == suppressed
 
 
-def test_an_ambiguous_or_wrong_head_is_refused_with_the_shapes(tmp_path):
-    with pytest.raises(toolkit.BadInput, match=r"ambiguous\. Say which: --head detr or --head boxes"):
-        export_model(zoo("PerClass"), tmp_path)
+def test_a_wrong_head_is_refused_with_the_shapes(tmp_path):
     with pytest.raises(toolkit.BadInput, match=r"output \[batch, 5\].*--head raw"):
         export_model(zoo("classifier"), tmp_path)
-    with pytest.raises(toolkit.BadInput, match="names 3 classes, and --head yolov5 reads 427"):
+    with pytest.raises(toolkit.BadInput, match="--head yolov8"):
         export_model(TINY, tmp_path, head="yolov5")
     with pytest.raises(toolkit.BadInput, match="--head detr-sigmoid"):
         export_model(zoo("NoBackground"), tmp_path, head="detr")

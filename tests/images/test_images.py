@@ -81,3 +81,12 @@ def test_memory_does_not_grow_with_the_number_of_images(tiny, scenes):
 
     with toolkit.load(tiny, device="cpu", max_batch=2) as detector:
         assert peak(220) - peak(20) < 200 * PIXELS.nbytes / 10
+
+
+@pytest.mark.parametrize("suffix", ["tif", "jpg", "png", "webp"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_the_upright_size_is_that_of_the_decoded_image(tmp_path, suffix, orientation):
+    exif, path = Image.Exif(), tmp_path / f"a.{suffix}"
+    exif[274] = orientation
+    Image.new("RGB", (40, 24)).save(path, exif=exif)
+    assert upright_size(path) == read_image(path).shape[1::-1] == ((24, 40) if orientation > 4 else (40, 24))

@@ -80,7 +80,7 @@ def test_a_newer_format_is_refused(first, monkeypatch, file, command):
     newer = "new-key: 1\nformat: 99" if file == "profile.yaml" else '{"format": 99, "tool": "wtk"}'
     (first / file).write_text(newer)
     result = wtk(*command.split())
-    assert result.exit_code == 2 and "has format 99; this wtk reads 1. Upgrade wtk." in result.stderr
+    assert result.exit_code == 2 and "has format 99; this wtk reads 1" in result.stderr
 
 
 def test_load_runs_a_package_whose_report_alone_is_newer(first, caplog):
@@ -91,7 +91,7 @@ def test_load_runs_a_package_whose_report_alone_is_newer(first, caplog):
 
 def test_format_1_still_opens_once_the_newest_format_is_higher(first, monkeypatch, caplog):
     for kind in formats.NEWEST:
-        monkeypatch.setitem(formats.NEWEST, kind, 2)
+        monkeypatch.setitem(formats.NEWEST, kind, 7)
     (first / "profile.yaml").write_text("format: 1\nbatch: 1-2")
     assert toolkit.load(first / "package", device="cpu").max_batch == 2 and not caplog.text
     assert earlier_report(first / "package/report.json", open_package(first / "package")).verdict.ranking

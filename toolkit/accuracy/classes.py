@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Sequence
 
-from toolkit.accuracy.annotations import Annotations
+from toolkit.accuracy.ground_truth import Annotations
 from toolkit.errors import BadInput
 
 log = logging.getLogger(__name__)

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from toolkit.accuracy.annotations import Annotations
 from toolkit.accuracy.classes import map_classes
+from toolkit.accuracy.ground_truth import Annotations
 from toolkit.accuracy.matching import Result
 from toolkit.errors import BadInput
 from toolkit.package.manifest import Manifest

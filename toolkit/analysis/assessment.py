@@ -7,6 +7,7 @@ from toolkit.accuracy.matching import floors
 from toolkit.analysis import fleet
 from toolkit.analysis.findings import find
 from toolkit.analysis.verdict import decide
+from toolkit.package.formats import in_lowest_format
 from toolkit.package.literals import Precision
 from toolkit.records.reader import read_report
 from toolkit.records.schema import Budgets, Report, Verdict
@@ -24,7 +25,7 @@ def assess(report: Report) -> Report:
             max_batch=earlier.max_batch,
             reason="The run was interrupted, so it makes no new recommendation.",
         )
-    return report.model_copy(update={"verdict": verdict, "findings": tuple(find(report))})
+    return in_lowest_format(report.model_copy(update={"verdict": verdict, "findings": tuple(find(report))}))
 
 
 def rejudge(

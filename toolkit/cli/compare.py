@@ -34,7 +34,7 @@ def command(
     images: options.Images = None,
     annotations: Annotated[
         Path | None,
-        Option(metavar="PATH", help="COCO JSON or a folder of YOLO labels for --images, to get mAP."),
+        Option(metavar="PATH", help="COCO JSON, a folder of YOLO labels or a data.yaml, to get mAP."),
     ] = None,
     profile: deployment.ProfileName = None,
     traffic: deployment.TrafficFile = None,
@@ -71,10 +71,12 @@ def command(
         Option(metavar="ADDRESS", help="Measure on each GPU type of a Ray cluster; local starts one."),
     ] = None,
     price: options.Prices = None,
+    model_output: options.ModelOutput = None,
+    box_format: options.BoxFormatName = None,
 ) -> None:
     """Measure PyTorch, ONNX Runtime and TensorRT, cold and warm, and say which to deploy."""
     with console.explaining(verbose):
-        from toolkit.accuracy.annotations import read_annotations
+        from toolkit.accuracy.annotations import annotated_images, read_annotations
         from toolkit.accuracy.matching import MAX_MAP_DROP
         from toolkit.compare.rows import Request
         from toolkit.compare.run import compare
@@ -104,18 +106,30 @@ def command(
             raise BadInput(f"--pictures {pictures} is out of range. Use a number from 0 to 50.")
         if wanted.max_map_drop is not None and not annotations:
             console.log.warning("The budget for mAP cannot be checked without --annotations.")
-        if annotations and not images:
-            raise BadInput("--annotations needs the images that they describe. Add --images DIR.")
-        found = find_images(images)
+        found = annotated_images(annotations) if annotations and not images else find_images(images)
         # Read now, so that a mistake in them does not wait for the export.
-        truth = read_annotations(annotations, images, found) if annotations and images else None
+        truth = read_annotations(annotations, found) if annotations else None
         device, prices = options.choice("--device", device, DEVICES), options.prices(price)
         if prices and ray is None:
             raise BadInput("--price is for the GPU types of --ray. Add that, or give it to wtk report.")
         # A cluster's nodes settle their own device.
         where = _local_device(device, asked) if ray is None else "cpu"
 
-        export_options = (size, weights, head, resize, iou, mean, std, trust_pickle)
+        builds = "trt" in (asked or BACKENDS) and "tuned" in (ways or MODES) and (ray or where == "cuda")
+        if max_profiles and not builds:
+            console.log.warning("--max-profiles has no effect, since no tuned TensorRT engine is measured.")
+        export_options = (
+            size,
+            weights,
+            head,
+            resize,
+            iou,
+            mean,
+            std,
+            trust_pickle,
+            model_output or None,
+            box_format,
+        )
         report = None
         with console.progress_bar() as progress:
             if package := existing_package(Path(target)):
@@ -133,7 +147,7 @@ def command(
                 from toolkit.export.run import export
 
                 package = export(
-                    recipe, path.parent, wanted.precisions or ("fp32", "fp16"), images, progress, reuse=True
+                    recipe, path.parent, wanted.precisions or ("fp32", "fp16"), found, progress, reuse=True
                 )
                 console.log.info("%s", summary(package))
             built = next((e.batches for e in package.manifest.engines if e.mode == "tuned"), DEFAULT_BATCHES)
@@ -143,7 +157,7 @@ def command(
                 backends=asked,
                 modes=ways,
                 precisions=wanted.precisions,
-                images=images,
+                images=found,
                 annotations=truth,
                 threshold=threshold,
                 max_map_drop=MAX_MAP_DROP if wanted.max_map_drop is None else wanted.max_map_drop,

@@ -15,13 +15,16 @@ DEFAULT_OUTPUT = Path("detections.json")
 
 def command(
     folder: running.Folder,
-    images: Annotated[Path, Argument(metavar="IMAGES", help="A folder of images, or one image.")],
+    images: Annotated[
+        Path | None, Argument(metavar="IMAGES", help="A folder of images, or one image.")
+    ] = None,
     output: Annotated[
         str | None, Option("--output", "-o", metavar="FILE", help=f"The results. Default: {DEFAULT_OUTPUT}.")
     ] = None,
     pictures: Annotated[Path | None, Option(metavar="DIR", help="Also draw each image's boxes here.")] = None,
     annotations: Annotated[
-        Path | None, Option(metavar="FILE", help="COCO JSON whose image and category ids the results take.")
+        Path | None,
+        Option(metavar="PATH", help="COCO JSON, YOLO labels or a data.yaml, whose ids the results take."),
     ] = None,
     threshold: Annotated[float, Option(metavar="SCORE", help="Keep boxes from this score up.")] = 0.5,
     workers: Annotated[

@@ -25,13 +25,17 @@ def command(
     trust_pickle: options.TrustPickle = False,
     json: options.Json = False,
     verbose: options.Verbose = False,
+    model_output: options.ModelOutput = None,
+    box_format: options.BoxFormatName = None,
 ) -> None:
     """Write a model as ONNX, with a dynamic batch axis that is proven against PyTorch."""
     with console.explaining(verbose):
         from toolkit.images.finding import find_images
 
         precisions = options.choices("--precision", precision, PRECISIONS)
-        recipe = options.make_recipe(model, size, weights, head, resize, iou, mean, std, trust_pickle)
+        recipe = options.make_recipe(
+            model, size, weights, head, resize, iou, mean, std, trust_pickle, model_output, box_format
+        )
         find_images(images)
         with console.progress_bar() as progress:
             progress("importing PyTorch")
@@ -39,19 +43,18 @@ def command(
 
             package = export(recipe, output, precisions, images, progress)
         if json:
+            console.log.info("%s", summary(package))
             print(package.manifest.model_dump_json())
         else:
             console.show(f"{summary(package)}\nNext: wtk compare {package.quoted}")
 
 
 def summary(package: "Package") -> str:
-    manifest, canvas = package.manifest, package.manifest.canvas
-    assert canvas
-    classes = f", {len(manifest.labels)} classes" if manifest.labels else ""
-    nms = f", NMS at IoU {manifest.nms_iou:g}" if manifest.nms_iou is not None else ""
-    lines = [
-        f"Exported to {package.folder}: {manifest.head} head{classes}{nms}, {canvas.resize} to the input size"
-    ]
+    from toolkit.export.description import describe_reading
+    from toolkit.images.drawing import PREVIEW, is_drawn
+
+    manifest = package.manifest
+    lines = [f"Exported to {package.folder}", f"  {describe_reading(manifest)}"]
     for role, tensor in [("in", manifest.input), *(("out", output) for output in manifest.outputs)]:
         lines.append(
             f"  {role:<4}{tensor.name:<8} {tensor.dtype} [{', '.join(map(str, ['batch', *tensor.shape]))}]"
@@ -62,4 +65,7 @@ def summary(package: "Package") -> str:
         kept = f"; {len(graph.kept_fp32)} nodes kept in FP32 for their range" if graph.kept_fp32 else ""
         lines.append(f"  {graph.onnx.file}  {megabytes:,.1f} MB, {verdict}{kept}")
     sizes = ", ".join(map(str, manifest.proven_batches))
-    return "\n".join([*lines, f"  Batch axis proven at sizes {sizes}, on batches of different images."])
+    lines.append(f"  Batch axis proven at sizes {sizes}, on batches of different images.")
+    if is_drawn(preview := package.folder / PREVIEW):
+        lines.append(f"  Look at {preview} to see that the boxes are right.")
+    return "\n".join(lines)

@@ -32,7 +32,9 @@ def command(
     baseline: Annotated[
         Path | None, Option(metavar="OLD.json", help="Exit 1 on a regression against this report.")
     ] = None,
-    max_slowdown: Annotated[str, Option(metavar="SHARE", help="What --baseline lets pass.")] = "10%",
+    max_slowdown: Annotated[
+        str | None, Option(metavar="SHARE", help="What --baseline lets pass. Default: 10%.")
+    ] = None,
     profile: deployment.ProfileName = None,
     p99: deployment.P99 = None,
     cold_start: deployment.ColdStart = None,
@@ -57,17 +59,19 @@ def command(
         targets = dict(_target(path, kind) for path in output or ())
         for path in targets:
             writing.refuse_foreign_view(path)
-        threshold = units.parse_share("--max-slowdown", max_slowdown)
+        threshold = units.parse_share("--max-slowdown", "10%" if max_slowdown is None else max_slowdown)
+        if max_slowdown and not baseline:
+            console.log.warning("--max-slowdown has no effect without --baseline.")
         limits = {"p99": p99, "cold_start": cold_start, "max_memory": max_memory}
         wanted = deployment.resolve(profile, **limits, min_matched=min_matched, max_map_drop=max_map_drop)
         judged = profile or wanted.limits_accuracy or has_budgets(wanted.budgets)
 
         files = list(dict.fromkeys(files))
         if study := next(filter(None, map(open_study, files)), None):
-            if len(files) > 1 or baseline or judged or "csv" in (kind, *targets.values()):
+            if len(files) > 1 or baseline or judged or price or "csv" in (kind, *targets.values()):
                 raise BadInput(
                     f"A file of wtk {study.kind} is redrawn alone, as HTML or Markdown. Side by side, CSV, "
-                    "budgets and --baseline are for the report.json of wtk compare."
+                    "budgets, --price and --baseline are for the report.json of wtk compare."
                 )
             study, document = assess_study(study)
             return _publish(document, document, targets, kind, study.model_dump_json() if json else None)

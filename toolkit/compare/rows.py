@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 
-from toolkit.accuracy.annotations import Annotations
+from toolkit.accuracy.ground_truth import Annotations
 from toolkit.accuracy.matching import MAX_MAP_DROP, THRESHOLD
 from toolkit.deployment.traffic import Traffic
+from toolkit.images.finding import ImageSource
 from toolkit.package.folder import Package
 from toolkit.package.literals import BACKENDS, MODES, BackendName, Device, Mode, Precision
 from toolkit.package.manifest import ProfileGoal
@@ -25,7 +26,7 @@ class Request:
     device: Device
     backends: Sequence[BackendName] = ()
     precisions: Sequence[Precision] = ()
-    images: Path | None = None
+    images: ImageSource = None
     annotations: Annotations | None = None
     threshold: float = THRESHOLD
     max_map_drop: float = MAX_MAP_DROP

@@ -38,7 +38,9 @@ def read_profile(name: str) -> dict[str, Entry]:
     except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{path}, line {mark.line + 1}," if mark else path
-        problem = getattr(error, "problem", None) or "it is not text"
+        problem = getattr(error, "problem", None) or (
+            "it is nested too deeply" if isinstance(error, RecursionError) else "it is not text"
+        )
         raise BadInput(f"{where} is not YAML: {problem}. Write lines such as 'p99: 10ms'.") from error
     if not isinstance(root, yaml.MappingNode):
         raise BadInput(

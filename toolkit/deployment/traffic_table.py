@@ -2,9 +2,9 @@
 
 import csv
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from toolkit.deployment.cells import FORMS, bad_size, number, size_of, traffic_of_counts
@@ -50,33 +50,58 @@ def read_table(path: Path, text: str) -> Traffic | None:
     if not layout.header and layout.width > 2 and top[-1][0] == layout.start:
         line, cells = next(rows)
         return _calls(path, ((line, cell) for cell in cells if cell))
-    if layout.count is not None:
-        counted = [(line, cells[layout.size], cells[layout.count]) for line, cells in rows]
-        repeats = len({size for _, size, _ in counted}) < len(counted)
-        tally = bool(layout.header) and names[layout.count] in _TALLY_NAMES
-        if (repeats and not tally) or (not layout.header and _is_backwards(counted)):
+    if layout.count is not None and not layout.header:
+        pairs = [(line, cells[layout.size], cells[layout.count]) for line, cells in rows]
+        return unnamed_pairs(path, pairs, layout.separator == " ")
+    return read_rows(path, names, layout.size, layout.count, rows)
+
+
+def read_records(path: Path, records: Sequence[tuple[int, Mapping[str, object]]]) -> Traffic | None:
+    """JSON objects with their lines, as the rows of a table. None unless each has a batch size."""
+    keys = list(dict.fromkeys(key for _, record in records[:_TOP] for key in record))
+    names = _names(keys)
+    size = _column(names, _SIZE_NAMES)
+    if size is None or not all(isinstance(record.get(keys[size]), str) for _, record in records):
+        return None
+    if {"size", "batch"} <= set(names) and "batchsize" not in names:
+        return None
+    rows = ((line, [str(record.get(key, "")) for key in keys]) for line, record in records)
+    return read_rows(path, names, size, _column(names, _COUNT_NAMES), rows)
+
+
+def read_rows(
+    path: Path, names: Sequence[str], size: int, count: int | None, rows: Iterator[tuple[int, list[str]]]
+) -> Traffic:
+    if count is not None:
+        counted = [(line, cells[size], cells[count]) for line, cells in rows]
+        if len({each for _, each, _ in counted}) < len(counted) and names[count] not in _TALLY_NAMES:
             raise _unclear(path)
         return traffic_of_counts(path, counted)
-    traffic = _calls(path, ((line, cells[layout.size]) for line, cells in rows))
-    first = islice(_rows(path, text, layout), _TOP)
-    others = any(number(cell) for _, cells in first for at, cell in enumerate(cells) if at != layout.size)
+    first = list(islice(rows, _TOP))
+    traffic = _calls(path, ((line, cells[size]) for line, cells in chain(first, rows)))
+    others = any(number(cell) for _, cells in first for at, cell in enumerate(cells) if at != size)
     # Beside other numbers, sizes are a log's only if they are named and some size comes twice.
-    if others and not (layout.header and traffic.calls > len(traffic.counts)):
+    if others and not (any(names) and traffic.calls > len(traffic.counts)):
         raise _unclear(path)
     return traffic
 
 
+def unnamed_pairs(path: Path, pairs: Sequence[tuple[int, str, str]], is_spaced: bool = False) -> Traffic:
+    """Sizes and counts, unless they could be two calls, or counts and sizes as `uniq -c` writes them."""
+    first, second = [number(pair[1]) or 0 for pair in pairs], [number(pair[2]) or 0 for pair in pairs]
+    could_be_sizes = all(size_of(pair[2]) for pair in pairs)
+    is_doubtful = is_spaced or len(pairs) == 1 or max(first, default=0) > max(second, default=0)
+    if len(set(first)) < len(first) or (pairs and could_be_sizes and is_doubtful):
+        raise _unclear(path)
+    return traffic_of_counts(path, pairs)
+
+
 def _unclear(path: Path) -> BadInput:
     return BadInput(
-        f"{path} does not say what its columns are. Head a table of counts with size,count or count,size; "
-        "of a log with one call a line, keep only the column of batch sizes."
+        f"{path} does not say what its columns are, and could mean two things. For counts, put size,count or "
+        "count,size on the first line, and then lines such as 1,900. For a log, "
+        "write one batch size on each line."
     )
-
-
-def _is_backwards(rows: Sequence[tuple[int, str, str]]) -> bool:
-    """As `sort | uniq -c` writes it, with the count first."""
-    first, second = [number(row[1]) or 0 for row in rows], [number(row[2]) or 0 for row in rows]
-    return len(set(second)) == len(rows) > 1 and first != sorted(first) and max(first) > max(second)
 
 
 def _lines(text: str) -> Iterator[Line]:
@@ -122,12 +147,14 @@ def _by_header(top: Sequence[Line]) -> _Layout | None:
             size, count = _column(names, _SIZE_NAMES), _column(names, _COUNT_NAMES)
             if size is None or any(name.isdigit() for name in names):
                 continue
-            below = [_cells(each, separator) for _, each in top[index + 1 : index + 2]]
+            # A line of units under the header has no digit.
+            units = [at for at, each in top[index + 1 : index + 2] if not re.search("[0-9]", each)]
+            below = [_cells(each, separator) for _, each in top[index + 1 + len(units) :][:1]]
             fits = all(len(cells) == len(names) and number(cells[size]) is not None for cells in below)
             # Words between spaces are more often a sentence than a header.
             if fits or (count is not None and separator != " "):
-                layout = _Layout(line + 1, separator, len(names), size, count, text)
-                found.append(((count is not None, fits, len(names)), layout))
+                layout = _Layout(max([line, *units]) + 1, separator, len(names), size, count, text)
+                found.append(((count is not None, fits, len(names), not units), layout))
     return max(found, key=lambda pair: pair[0])[1] if found else None
 
 

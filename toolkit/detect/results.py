@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from toolkit.accuracy.annotations import read_ids
+from toolkit.accuracy.annotations import read_annotations
 from toolkit.accuracy.classes import map_classes
 from toolkit.runtime.detections import Detections, label_name
 from toolkit.system.files import has_mark, refuse_overwrite
@@ -23,18 +23,18 @@ class Numbering:
     how: str
 
 
-def number(
-    images: Sequence[Path], folder: Path, labels: Sequence[str], annotations: Path | None
-) -> Numbering:
-    if annotations:
-        known = read_ids(annotations, folder, images)
+def number(images: list[Path], labels: Sequence[str], annotations: Path | None) -> Numbering:
+    known = read_annotations(annotations, images, for_map=False) if annotations else None
+    categories = map_classes(labels, known) if known else None
+    if known and known.ids is not None:
         ids = [known.ids[place] for place in range(len(images))]
-        return Numbering(ids, map_classes(labels, known), f"The ids are those of {annotations}.")
+        return Numbering(ids, categories, f"The ids are those of {annotations}.")
     stems = [int(image.stem) for image in images if re.fullmatch(r"[0-9]{1,15}", image.stem)]
     by_name = len(set(stems)) == len(images)
     which = "the number in the file's name" if by_name else "the image's place in order of name, from 1"
-    how = f"image_id is {which}; category_id is the model's label."
-    return Numbering(stems if by_name else range(1, len(images) + 1), None, how)
+    kind = f"the class in {annotations}" if known else "the model's label"
+    how = f"image_id is {which}; category_id is {kind}."
+    return Numbering(stems if by_name else range(1, len(images) + 1), categories, how)
 
 
 def entries(

@@ -1,14 +1,17 @@
 """Streaming a folder's images through a detector, into results and pictures."""
 
 import logging
+import os
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+from toolkit.accuracy.annotations import annotated_images
 from toolkit.detect import pictures, results
 from toolkit.errors import BadInput
+from toolkit.images.drawing import is_drawn
 from toolkit.images.finding import find_images
 from toolkit.package.folder import Package
 from toolkit.runtime.detections import Detections
@@ -35,20 +38,26 @@ class Outcome:
     seconds: float
 
 
-def plan(package: Package, source: Path, annotations: Path | None, drawn: Path | None) -> Plan:
+def plan(package: Package, source: Path | None, annotations: Path | None, drawn: Path | None) -> Plan:
     """Everything that can be refused before the model is loaded."""
     if package.manifest.head == "raw":
         raise BadInput(
             f"{package.folder} has a raw head, which gives no boxes. Export it with another --head, "
             "or read its outputs with Detector.stream."
         )
-    if not source.exists():
+    if source is None:
+        if annotations is None:
+            raise BadInput("No images were named. Give an image or a folder, or --annotations data.yaml.")
+        images = [image.absolute() for image in annotated_images(annotations)]
+        folder = Path(os.path.commonpath([image.parent for image in images]))
+    elif source.exists():
+        folder, images = (source, find_images(source)) if source.is_dir() else (source.parent, [source])
+    else:
         raise BadInput(f"{source} does not exist. Give an image or a folder of images.")
-    folder, images = (source, find_images(source)) if source.is_dir() else (source.parent, [source])
     # An earlier run's pictures are no input, unless they are all that there is.
-    images = [image for image in images if not pictures.is_drawn(image)] or images
+    images = [image for image in images if not is_drawn(image)] or images
     names = [image.relative_to(folder) for image in images]
-    numbering = results.number(images, folder, package.manifest.labels, annotations)
+    numbering = results.number(images, package.manifest.labels, annotations)
     return Plan(folder, images, numbering, pictures.plan_pictures(names, drawn) if drawn else ())
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -27,42 +28,62 @@ class _NoGraph(CheckFailed):
     """The exporter itself failed, which says nothing about the batch axis."""
 
 
-def proven_graph(
-    evidence: SourceOutputs, staging: Path, progress: Progress
-) -> tuple[ir.Model, Path | None, list[np.ndarray]]:
-    """The first exporter's result that passes the batch check, with its outputs for all the inputs."""
+class _Inexact(CheckFailed):
+    """The batch axis holds, but the graph's results are not PyTorch's."""
+
+
+@dataclass(frozen=True)
+class Captured:
+    model: ir.Model
+    program: Path | None
+    outputs: list[np.ndarray]  # for all the check images
+    is_inexact: bool  # its values are beyond the tolerance, yet its detections match
+
+
+def proven_graph(alone: SourceOutputs, staging: Path, progress: Progress) -> Captured:
+    """The first exporter's result that passes the batch check."""
     faults, scratch, got_a_graph = [], staging / "scratch", False
-    for exporter in capture.exporters(evidence.assembly.pipeline):
+    inexact: _Inexact | None = None
+    for exporter in capture.exporters(alone.assembly.pipeline):
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir()
         with capture.quietly() as caught:
             try:
-                return _attempt(exporter, evidence, scratch, progress)
+                return _attempt(exporter, alone, scratch, progress)
+            except _Inexact as error:
+                inexact = error
             except CheckFailed as error:
                 faults.append("; ".join([f"By {exporter.name}, {error}", *capture.suspects(caught)]))
                 got_a_graph |= not isinstance(error, _NoGraph)
                 log.debug("%s failed", exporter.name, exc_info=True)
+    if inexact:
+        cause = "The exporter likely changed an operation; --verbose shows its output."
+        if batch_check.amplifies(alone):
+            cause = (
+                "The model amplifies rounding errors, as untrained ones often do: in PyTorch, "
+                "a change in the "
+            )
+            cause += "last bits of its input moves its outputs as much. Check its weights, --mean and --std."
+        raise CheckFailed(f"The batch axis is dynamic, but {inexact}. {cause}")
     if got_a_graph:
         remedy = (
             "Work on the whole batch at once: no Python loop over images, and x.shape[0] or -1 for its size."
         )
-        if evidence.assembly.pipeline.contains(OnnxNetwork):
+        if alone.assembly.pipeline.contains(OnnxNetwork):
             remedy = "Export the ONNX file again with a dynamic batch axis, or give wtk the PyTorch model."
         raise CheckFailed(f"The model does not export with a dynamic batch. {'. '.join(faults)}. {remedy}")
     remedy = "Replace the operation that is named; --verbose shows where it is."
-    if evidence.assembly.pipeline.contains(torch.jit.ScriptModule):
+    if alone.assembly.pipeline.contains(torch.jit.ScriptModule):
         remedy = "A TorchScript file has lost what exporters need; try the Python model, as file.py:factory."
     raise CheckFailed(f"The model does not export to ONNX. {'. '.join(faults)}. {remedy}")
 
 
-def _attempt(
-    exporter: capture.Exporter, evidence: SourceOutputs, scratch: Path, progress: Progress
-) -> tuple[ir.Model, Path | None, list[np.ndarray]]:
-    assembly, path = evidence.assembly, scratch / "captured.onnx"
-    taps = [f"dense_{index}" for index in range(len(evidence.dense))] if assembly.head != "raw" else []
+def _attempt(exporter: capture.Exporter, alone: SourceOutputs, scratch: Path, progress: Progress) -> Captured:
+    assembly, path = alone.assembly, scratch / "captured.onnx"
+    taps = [f"dense_{index}" for index in range(len(alone.dense))] if assembly.reading.head != "raw" else []
     progress(f"exporting by {exporter.name}")
     try:
-        example = torch.from_numpy(evidence.inputs[: batch_check.TRACED])
+        example = torch.from_numpy(alone.inputs[: batch_check.TRACED])
         program = exporter.write(assembly.pipeline, example, assembly.output_names + taps, path)
         model = ir.load(path)
     except Exception as error:
@@ -73,9 +94,9 @@ def _attempt(
     progress("folding constants")
     for value in model.graph.outputs:
         value.shape = None
-    model.graph.inputs[0].shape = ir.Shape(["batch", *evidence.inputs.shape[1:]])
+    model.graph.inputs[0].shape = ir.Shape(["batch", *alone.inputs.shape[1:]])
     try:
-        fold(model, evidence.inputs, scratch)
+        fold(model, alone.inputs, scratch)
         concatenate_pool_padding(model)
         graphs.save(model, scratch / "folded.onnx")
         session = cpu_session(scratch / "folded.onnx")
@@ -83,27 +104,36 @@ def _attempt(
         raise CheckFailed(f"the graph fails at batch 1, 2 or 3 ({summarise(error)})") from error
 
     progress(f"proving batch sizes {', '.join(map(str, batch_check.SIZES))}")
-    seen: list[np.ndarray] = []
+    latest: list[np.ndarray] = []
 
     def run_graph(batch: np.ndarray) -> list[np.ndarray]:
-        seen[:] = session.run(None, {capture.INPUT: batch})
-        return seen
+        latest[:] = session.run(None, {capture.INPUT: batch})
+        return list(latest)
 
-    if fault := batch_check.find_fault(run_graph, evidence):
+    fault = batch_check.find_fault(run_graph, alone)
+    if fault and not batch_check.is_batch_safe(run_graph, alone):
         raise CheckFailed(f"the graph {fault}")
+    # The last trial holds every image, and need not run again.
+    outputs = (
+        run_graph(alone.inputs) if fault else [array[np.argsort(batch_check.TRIALS[-1])] for array in latest]
+    )
+    is_inexact = bool(fault)
+    if is_inexact and (
+        (agreement := alone.agreement(outputs)).matched is None or agreement.contradicts("fp32")
+    ):
+        found = f"with {agreement}" if agreement.total else "and no box was found to compare"
+        raise _Inexact(f"the graph's outputs differ from PyTorch's even at batch 1, {found}")
     if program:
-        _prove_program(program, evidence)
-
+        _prove_program(program, alone)
     for _ in taps:
         model.graph.outputs.pop()
     if fault := _shape_fault(model):
         raise CheckFailed(f"the graph {fault}")
-    for value, spec in zip(model.graph.outputs, evidence.specs, strict=True):
+    for value, spec in zip(model.graph.outputs, alone.specs, strict=True):
         value.shape = ir.Shape(["batch", *spec.shape])
     graphs.tidy(model)
     graphs.infer_types(model)
-    order = np.argsort(batch_check.TRIALS[-1])
-    return model, program, [array[order] for array in seen]
+    return Captured(model, program, outputs, is_inexact)
 
 
 def _shape_fault(model: ir.Model) -> str | None:
@@ -120,10 +150,11 @@ def _shape_fault(model: ir.Model) -> str | None:
     return None if short is None else f"would give {short} results for a batch of {MAX_BATCH}"
 
 
-def _prove_program(program: Path, evidence: SourceOutputs) -> None:
+def _prove_program(program: Path, alone: SourceOutputs) -> None:
     try:
         saved = TorchModuleBackend(packaged_forward(program, "cpu", "fp32"), "cpu")
     except Exception as error:
         raise CheckFailed(f"the saved PyTorch program does not load ({summarise(error)})") from error
-    if fault := batch_check.find_fault(saved.run, evidence, batch_check.TRIALS[:2]):
+    fault = batch_check.find_fault(saved.run, alone, batch_check.TRIALS[:2])
+    if fault and not batch_check.is_batch_safe(saved.run, alone):
         raise CheckFailed(f"the saved PyTorch program {fault}")

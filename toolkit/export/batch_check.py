@@ -1,9 +1,7 @@
 """Prove the batch axis: each image of a batch must get the result that PyTorch gives for it alone."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import cycle, islice
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -11,14 +9,12 @@ import torch
 from toolkit.accuracy.matching import Agreement, Result, match_boxes, match_results
 from toolkit.accuracy.reference import as_results
 from toolkit.errors import BadInput, CheckFailed, summarise
-from toolkit.export.heads import Boxes
-from toolkit.export.module import Assembly
-from toolkit.images.decoding import read_image
-from toolkit.images.finding import find_images
-from toolkit.images.fitting import fit, normalise
+from toolkit.export.assembly import Assembly, check_images
+from toolkit.export.module import flatten
+from toolkit.images.finding import ImageSource
+from toolkit.images.fitting import normalise
 from toolkit.package.manifest import Tensor
 from toolkit.runtime.detections import Detections
-from toolkit.sources.boxes import are_labels
 from toolkit.sources.source import Source
 
 TRACED = 2  # a batch of 1 lets exporters take the batch for a constant
@@ -45,10 +41,15 @@ class SourceOutputs:
     @property
     def dense_specs(self) -> tuple[Tensor, ...]:
         decoder = self.assembly.pipeline.decoder
-        return _specs(decoder.reads, self.dense) if decoder else ()
+        return _specs(decoder.reading.reads, self.dense) if decoder else ()
 
     def results(self, outputs: Sequence[np.ndarray]) -> list[Result]:
-        return as_results(outputs[: len(self.outputs)], self.specs, self.assembly.head, self.assembly.nms_iou)
+        return as_results(
+            outputs[: len(self.outputs)],
+            self.specs,
+            self.assembly.reading.head,
+            self.assembly.reading.nms_iou,
+        )
 
     def agreement(self, outputs: Sequence[np.ndarray]) -> Agreement:
         """For the outputs of one batch of all the inputs."""
@@ -60,18 +61,12 @@ def _specs(names: Sequence[str], arrays: Sequence[np.ndarray]) -> tuple[Tensor, 
     return tuple(Tensor(name=name, dtype=array.dtype.name, shape=array.shape[1:]) for name, array in named)
 
 
-def check_inputs(assembly: Assembly, images: Path | None, least: int, most: int) -> Iterator[np.ndarray]:
-    """Inputs of the graph, from images spread over the folder."""
-    paths = find_images(images)
-    spread = paths[:: max(1, len(paths) // most)][:most]
-    for index, path in enumerate(islice(cycle(spread), max(least, len(spread)))):
-        fitted, _ = fit(read_image(path), assembly.canvas)
-        # With few images, shifted copies keep every image different.
-        fitted = np.roll(fitted, index // len(spread) * (assembly.canvas.width // 8 + 1), axis=1)
-        yield normalise(fitted, assembly.canvas) if assembly.head == "raw" else fitted
+def check_inputs(assembly: Assembly, images: ImageSource, least: int, most: int) -> Iterator[np.ndarray]:
+    for fitted in check_images(assembly.canvas, images, least, most):
+        yield normalise(fitted, assembly.canvas) if assembly.reading.head == "raw" else fitted
 
 
-def gather_evidence(assembly: Assembly, images: Path | None) -> SourceOutputs:
+def run_source(assembly: Assembly, images: ImageSource) -> SourceOutputs:
     inputs = list(check_inputs(assembly, images, max(SIZES), max(SIZES)))
     runs = [_run_alone(assembly, single) for single in inputs]
     if len({tuple(array.shape for array in run) for run in runs}) > 1:
@@ -81,11 +76,6 @@ def gather_evidence(assembly: Assembly, images: Path | None) -> SourceOutputs:
         )
     arrays = [np.concatenate(column) for column in zip(*runs, strict=True)]
     final = len(assembly.output_names)
-    if assembly.head != "raw" and (best := arrays[1].max()) > 1.001:
-        raise BadInput(
-            f"Read with the {assembly.head} head, the model gives a score of {best:.3g}, which is over 1. "
-            "Choose another --head, or make the model apply its sigmoid."
-        )
     return SourceOutputs(assembly, np.stack(inputs), arrays[:final], arrays[final:])
 
 
@@ -99,25 +89,19 @@ def _run_alone(assembly: Assembly, single: np.ndarray) -> list[np.ndarray]:
             )
         if any(tensor.isnan().any() for tensor in dense):
             raise CheckFailed("The model gives NaN in PyTorch itself. Check its weights, --mean and --std.")
-        decoder = assembly.pipeline.decoder
-        if isinstance(decoder, Boxes) and not are_labels(decoder.decode(*dense)[2].float()):
-            raise BadInput(
-                "Read with the boxes head, the model's labels are not whole numbers. "
-                "Return boxes, scores and labels in that order, or choose another --head."
-            )
         return [tensor.numpy() for tensor in (*assembly.pipeline.finish(dense), *dense)]
 
 
-def check_source(evidence: SourceOutputs) -> None:
+def check_source(alone: SourceOutputs) -> None:
     """Blame the model itself where it is at fault, before any exporter gets to it."""
-    pipeline = evidence.assembly.pipeline
+    pipeline = alone.assembly.pipeline
 
     def run(batch: np.ndarray) -> list[np.ndarray]:
         with torch.no_grad(), torch.jit.optimized_execution(False):
             dense = pipeline.dense(torch.from_numpy(batch))
             return [tensor.numpy() for tensor in (*pipeline.finish(dense), *dense)]
 
-    if fault := find_fault(run, evidence, [(1, 0)]):
+    if (fault := find_fault(run, alone, [(1, 0)])) and not _differs_by_rounding(run, alone):
         if pipeline.contains(torch.jit.ScriptModule):
             cause = (
                 "It was traced in training mode, with a frozen batch size or with a loop unrolled. Export "
@@ -129,11 +113,11 @@ def check_source(evidence: SourceOutputs) -> None:
         raise CheckFailed(f"In PyTorch itself, the model {fault}. {cause}")
 
 
-def check_original(evidence: SourceOutputs, source: Source) -> None:
+def check_original(alone: SourceOutputs, source: Source) -> None:
     """Where wtk redoes a family's post-processing, hold it to the family's own."""
     assert source.original
     total = Agreement()
-    for image, ours in zip(evidence.inputs, evidence.results(evidence.outputs), strict=True):
+    for image, ours in zip(alone.inputs, alone.results(alone.outputs), strict=True):
         with torch.no_grad():
             result = source.original(torch.from_numpy(image).permute(2, 0, 1) / 255)
         theirs = Detections(*(result[name].numpy() for name in ("boxes", "scores", "labels")))
@@ -148,20 +132,20 @@ def check_original(evidence: SourceOutputs, source: Source) -> None:
         )
 
 
-def find_fault(run: Run, evidence: SourceOutputs, trials: Sequence[Sequence[int]] = TRIALS) -> str | None:
+def find_fault(run: Run, alone: SourceOutputs, trials: Sequence[Sequence[int]] = TRIALS) -> str | None:
     """The first thing that goes wrong, as the end of a sentence."""
     for trial in trials:
         picks, size = list(trial), len(trial)
         try:
-            outputs = run(evidence.inputs[picks])
+            outputs = run(alone.inputs[picks])
         except Exception as error:
             return f"fails at batch {size} ({summarise(error)})"
-        expected = [array[picks] for array in (*evidence.outputs, *evidence.dense)]
+        expected = [array[picks] for array in (*alone.outputs, *alone.dense)]
         for got, want in zip(outputs, expected, strict=False):
             if got.shape != want.shape:
                 return f"gives shape {list(got.shape)} at batch {size}, where {list(want.shape)} is due"
-        pairs = zip(evidence.results(expected), evidence.results(outputs), strict=True)
-        count = len(evidence.outputs)
+        pairs = zip(alone.results(expected), alone.results(outputs), strict=True)
+        count = len(alone.outputs)
         for slot, (want_result, got_result) in enumerate(pairs):
             dense = zip(expected[count:], outputs[count:], strict=False)
             if not _same(want_result, got_result, [_close(want[slot], got[slot]) for want, got in dense]):
@@ -169,6 +153,49 @@ def find_fault(run: Run, evidence: SourceOutputs, trials: Sequence[Sequence[int]
                     f"gives image {slot + 1} of a batch of {size} another result than PyTorch gives it alone"
                 )
     return None
+
+
+def is_batch_safe(run: Run, alone: SourceOutputs) -> bool:
+    """Whether `run` agrees with itself at batch 1, whatever PyTorch gives."""
+    try:
+        own = [
+            np.concatenate(column)
+            for column in zip(*(run(image[None]) for image in alone.inputs), strict=True)
+        ]
+    except Exception:
+        return False
+    count = len(alone.outputs)
+    if [array.shape for array in own] != [
+        array.shape for array in (*alone.outputs, *alone.dense)[: len(own)]
+    ]:
+        return False
+    itself = replace(alone, outputs=own[:count], dense=own[count:])
+    return find_fault(run, itself) is None or _differs_by_rounding(run, alone)
+
+
+def _differs_by_rounding(run: Run, alone: SourceOutputs) -> bool:
+    """Kernels round differently at each batch size. At one size, an image's neighbours must not matter."""
+    try:
+        first, second = (
+            [np.array(each) for each in run(alone.inputs[picks])] for picks in ([0, 1, 2], [0, 3, 4])
+        )
+    except Exception:
+        return False
+    expected = (*alone.outputs, *alone.dense)
+    if any(got.shape != (3, *want.shape[1:]) for got, want in zip(first, expected, strict=False)):
+        return False
+    return all(_close(one[0], other[0]) for one, other in zip(first, second, strict=True)) and amplifies(
+        alone
+    )
+
+
+def amplifies(alone: SourceOutputs) -> bool:
+    """Whether a change in the last bits of the input moves the outputs beyond the tolerance."""
+    pipeline, images = alone.assembly.pipeline, torch.from_numpy(alone.inputs[:2])
+    pixels = pipeline.normalise(images) if pipeline.decoder else images
+    with torch.no_grad(), torch.jit.optimized_execution(False):
+        exact, nudged = (flatten(pipeline.network(pixels * factor)) for factor in (1, 1 + 2**-20))
+    return not all(_close(exact[name].numpy(), nudged[name].numpy()) for name in pipeline.reads or exact)
 
 
 def _close(want: np.ndarray, got: np.ndarray) -> bool:

@@ -1,164 +1,201 @@
 """Decoders from each family's outputs to `boxes`, `scores` and `labels`."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from toolkit.errors import BadInput
-from toolkit.package.literals import Head
-from toolkit.package.manifest import Canvas
+from toolkit.package.literals import BoxFormat, Head
+from toolkit.package.manifest import Canvas, Layout
 from toolkit.sources.boxes import CANDIDATES, Nms, best_first, corners, take_boxes
 from toolkit.sources.source import Source
 
-DEFAULT_IOU = 0.45
-
 Triple = tuple[Tensor, Tensor, Tensor]
-Outputs = Mapping[str, Tensor]
+Shape = Sequence[int]  # without the batch axis
+
+# YOLOX has none: it gives offsets from its grid's cells, and logarithms of sizes.
+_USUAL_FORMATS: dict[Head, BoxFormat] = {
+    "yolov5": "cxcywh",
+    "yolov8": "cxcywh",
+    "detr": "cxcywhn",
+    "detr-sigmoid": "cxcywhn",
+    "boxes": "xyxy",
+}
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a model's outputs become detections."""
+
+    head: Head
+    reads: tuple[str, ...]  # for DETR, logits and boxes; for `boxes`, the boxes, then scores, then labels
+    layout: Layout = field(default_factory=Layout)
+    nms_iou: float | None = None
+
+    @property
+    def box_format(self) -> BoxFormat | None:
+        return self.layout.box_format or _USUAL_FORMATS.get(self.head)
+
+
+def grid_cells(height: int, width: int, count: int) -> Tensor | None:
+    """`[count, 3]`: each cell's column, row and stride, if YOLO's usual strides give that many cells."""
+    for strides in (8, 16, 32), (8, 16, 32, 64):
+        shapes = [(-(-height // stride), -(-width // stride), stride) for stride in strides]
+        if sum(rows * columns for rows, columns, _ in shapes) == count:
+            cells = [
+                (x, y, stride)
+                for rows, columns, stride in shapes
+                for y in range(rows)
+                for x in range(columns)
+            ]
+            return torch.tensor(cells, dtype=torch.float32)
+    return None
 
 
 class Decoder(torch.nn.Module):
-    """Takes the outputs named in `reads`. Subclasses decode; this sorts and, if asked, suppresses."""
+    """Subclasses take the outputs apart. This converts the boxes, sorts them and, if asked, runs NMS."""
 
-    def __init__(self, reads: list[str], count: int, classes: int | None, iou: float | None) -> None:
+    extent: Tensor
+    count: int  # of the candidates that `split` gives
+    classes: int | None = None
+
+    def __init__(self, reading: Reading, canvas: Canvas) -> None:
         super().__init__()
-        self.reads, self.classes, self.nms_iou = reads, classes, iou
-        self.count = min(count, CANDIDATES)
-        self.nms = None if iou is None else Nms(self.count, iou)
+        self.reading, self.layout = reading, reading.layout
+        extent = torch.tensor([canvas.width, canvas.height] * 2, dtype=torch.float32)
+        self.register_buffer("extent", extent, persistent=False)
+        self.nms: Nms | None = None
 
-    def decode(self, *outputs: Tensor) -> Triple:
+    def split(self, *outputs: Tensor) -> Triple:
+        """Each candidate's four numbers as the model gives them, its score and its label."""
         raise NotImplementedError
 
+    def activated(self, scores: Tensor) -> Tensor:
+        return scores.sigmoid() if self.layout.logits else scores
+
+    def to_corners(self, boxes: Tensor) -> Tensor:
+        form = self.reading.box_format or "cxcywh"
+        if form.startswith("cxcywh"):
+            boxes = corners(boxes)
+        elif form.startswith("xywh"):
+            boxes = torch.cat([boxes[..., :2], boxes[..., :2] + boxes[..., 2:]], dim=2)
+        return boxes * self.extent if form.endswith("n") else boxes
+
     def forward(self, *outputs: Tensor) -> Triple:
-        boxes, scores, labels = self.decode(*(output.float() for output in outputs))
+        boxes, scores, labels = self.split(*(output.float() for output in outputs))
         # Labels travel as floats, for which every backend has GPU kernels.
-        boxes, scores, labels = best_first(boxes, scores.relu(), labels.float(), self.count)
+        count = min(self.count, CANDIDATES)
+        boxes, scores, labels = best_first(self.to_corners(boxes), scores.relu(), labels.float(), count)
         if self.nms:
             boxes, scores, labels = self.nms(boxes, scores, labels)
         return boxes, scores, labels.int()
 
 
-class Yolov5(Decoder):
-    def decode(self, *outputs: Tensor) -> Triple:
-        (rows,) = outputs
-        scores, labels = rows[..., 5:].max(dim=2)
-        return corners(rows[..., :4]), scores * rows[..., 4], labels
+class Yolo(Decoder):
+    """One tensor: the box, then objectness except in YOLOv8, then the class scores."""
 
+    cells: Tensor | None
 
-class Yolov8(Decoder):
-    def decode(self, *outputs: Tensor) -> Triple:
-        (columns,) = outputs
-        scores, labels = columns[:, 4:].max(dim=1)
-        return corners(columns[:, :4].transpose(1, 2)), scores, labels
+    def __init__(self, reading: Reading, canvas: Canvas, shape: Shape) -> None:
+        super().__init__(reading, canvas)
+        self.axis = 1 if (reading.head == "yolov8") != reading.layout.transposed else 2
+        self.first_class = 4 if reading.head == "yolov8" else 5
+        self.count, self.classes = shape[2 - self.axis], shape[self.axis - 1] - self.first_class
+        cells = None if reading.box_format else grid_cells(canvas.height, canvas.width, self.count)
+        self.register_buffer("cells", cells, persistent=False)
 
+    def split(self, *outputs: Tensor) -> Triple:
+        (table,) = outputs
 
-def _best_pairs(boxes: Tensor, scores: Tensor, shape: torch.Size) -> Triple:
-    """The best pairs of a box and a class, from `scores` of `shape` `[batch, N, classes]`."""
-    _, rows, classes = shape
-    if rows > CANDIDATES:
-        # No other box can be in one of the best pairs, and this sorts far fewer numbers.
-        order = scores.amax(2).topk(CANDIDATES, dim=1)[1]
-        boxes, scores = take_boxes(boxes, order), scores.gather(1, order.unsqueeze(2).expand(-1, -1, classes))
-    scores, pairs = scores.flatten(1).topk(min(rows * classes, CANDIDATES), dim=1)
-    row = ((pairs.float() + 0.5) / classes).floor()
-    return take_boxes(boxes, row.long()), scores, pairs.float() - row * classes
+        def part(start: int | None, stop: int | None) -> Tensor:
+            return table[:, start:stop] if self.axis == 1 else table[..., start:stop]
 
+        scores, labels = part(self.first_class, None).max(dim=self.axis)
+        scores, boxes = self.activated(scores), part(None, 4)
+        if self.first_class == 5:
+            scores = scores * self.activated(table.select(self.axis, 4))
+        return boxes.transpose(1, 2) if self.axis == 1 else boxes, scores, labels
 
-class Detr(Decoder):
-    extent: Tensor
-
-    def __init__(
-        self, reads: list[str], logits: torch.Size, canvas: Canvas, sigmoid: bool, limit: int | None
-    ) -> None:
-        _, queries, columns = logits
-        count = min(limit or queries, queries * columns) if sigmoid else queries
-        super().__init__(reads, count, columns if sigmoid else columns - 1, None)
-        self.sigmoid, self.logits = sigmoid, logits
-        extent = torch.tensor([canvas.width, canvas.height] * 2, dtype=torch.float32)
-        self.register_buffer("extent", extent, persistent=False)
-
-    def decode(self, *outputs: Tensor) -> Triple:
-        logits, centred = outputs
-        boxes = corners(centred) * self.extent
-        if self.sigmoid:
-            return _best_pairs(boxes, logits.sigmoid(), self.logits)
-        scores, labels = logits.softmax(dim=2)[..., :-1].max(dim=2)
-        return boxes, scores, labels
+    def to_corners(self, boxes: Tensor) -> Tensor:
+        if self.cells is not None:
+            centres, sizes = boxes[..., :2] + self.cells[:, :2], boxes[..., 2:].exp()
+            boxes = torch.cat([centres, sizes], dim=2) * self.cells[:, 2:]
+        return super().to_corners(boxes)
 
 
 class Boxes(Decoder):
-    def decode(self, *outputs: Tensor) -> Triple:
-        if len(outputs) == 1:
-            return outputs[0][..., :4], outputs[0][..., 4], outputs[0][..., 5]
-        return outputs[0], outputs[1], outputs[2]
+    """One score and one label for each box."""
+
+    def __init__(self, reading: Reading, canvas: Canvas, shape: Shape) -> None:
+        super().__init__(reading, canvas)
+        self.count = shape[1 if reading.layout.transposed else 0]
+
+    def split(self, *outputs: Tensor) -> Triple:
+        table, *rest = outputs
+        table = table.transpose(1, 2) if self.layout.transposed else table
+        box, *_, score, label = self.layout.columns or range(6)
+        columns = [table[..., index] for index in (score, label)[: 2 - len(rest)]]
+        scores, labels = *columns, *(each.flatten(1) if each.ndim > 2 else each for each in rest)
+        return table[..., box : box + 4], self.activated(scores), labels
 
 
 class ClassScores(Decoder):
-    def __init__(self, reads: list[str], scores: torch.Size, iou: float, multi_label: bool) -> None:
-        super().__init__(reads, scores[1] * (scores[2] if multi_label else 1), scores[2], iou)
-        self.scores, self.multi_label = scores, multi_label
+    """A score for each pair of a box and a class, as DETR and torchvision give them."""
 
-    def decode(self, *outputs: Tensor) -> Triple:
-        boxes, scores = outputs
-        if self.multi_label:
-            return _best_pairs(boxes, scores, self.scores)
-        scores, labels = scores.max(dim=2)
-        return boxes, scores, labels
+    mask: Tensor | None
 
+    def __init__(self, reading: Reading, canvas: Canvas, shapes: Sequence[Shape], source: Source) -> None:
+        super().__init__(reading, canvas)
+        head, background = reading.head, reading.layout.background
+        self.rows, columns = shapes[head == "boxes"]
+        self.classes = columns - (head == "detr")
+        self.multi_label = head == "detr-sigmoid" or (head == "boxes" and source.multi_label)
+        self.count = self.rows * self.classes if self.multi_label else self.rows
+        if head == "detr-sigmoid":
+            self.count = min(source.max_detections or self.rows, self.count)
+        mask = None if background is None else (torch.arange(columns) != background).float()
+        self.register_buffer("mask", mask, persistent=False)
 
-_EXPECTS = {
-    "yolov5": "[batch, N, 5 + classes]",
-    "yolov8": "[batch, 4 + classes, N]",
-    "detr": "logits [batch, N, classes + 1] and boxes [batch, N, 4]",
-    "detr-sigmoid": "logits [batch, N, classes] and boxes [batch, N, 4]",
-    "boxes": "[batch, N, 6]; or boxes [batch, N, 4] with scores and labels [batch, N], "
-    "or with scores [batch, N, classes]",
-}
+    def split(self, *outputs: Tensor) -> Triple:
+        head = self.reading.head
+        boxes, scores = outputs if head == "boxes" else outputs[::-1]
+        if (head != "boxes") if self.layout.logits is None else self.layout.logits:
+            scores = scores.softmax(dim=2) if head == "detr" or self.mask is not None else scores.sigmoid()
+        if head == "detr":
+            scores = scores[..., :-1]
+        elif self.mask is not None:
+            scores = scores * self.mask
+        boxes = boxes[:, :, 0] if boxes.ndim == 4 else boxes
+        return self._best_pairs(boxes, scores) if self.multi_label else (boxes, *scores.max(dim=2))
 
-
-def make_decoder(head: Head, outputs: Outputs, canvas: Canvas, iou: float | None, source: Source) -> Decoder:
-    iou = next(value for value in (iou, source.nms_iou, DEFAULT_IOU) if value is not None)
-    name, first = next(iter(outputs.items()))
-    _, rows, columns = first.shape if first.ndim == 3 else (0, 0, 0)
-    if head == "yolov5" and columns > 5:
-        return Yolov5([name], rows, columns - 5, iou)
-    if head == "yolov8" and rows > 4:
-        return Yolov8([name], columns, rows - 4, iou)
-    if head in ("detr", "detr-sigmoid") and (reads := named(outputs, "logits", "boxes") or list(outputs)[:2]):
-        logits, boxes = outputs[reads[0]], outputs[reads[-1]]
-        has_classes = logits.ndim == 3 and logits.shape[2] > (head == "detr")
-        if len(reads) == 2 and has_classes and boxes.shape == (*logits.shape[:2], 4):
-            return Detr(reads, logits.shape, canvas, head == "detr-sigmoid", source.max_detections)
-    if head == "boxes" and (decoder := _boxes_decoder(outputs, iou, source)):
-        return decoder
-    raise BadInput(
-        f"--head {head} expects {_EXPECTS[head]}, and the model gives {describe_outputs(outputs)}. "
-        "Choose another --head, or --head raw to keep the outputs as they are."
-    )
-
-
-def _boxes_decoder(outputs: Outputs, iou: float, source: Source) -> Decoder | None:
-    reads = named(outputs, "boxes", "scores", "labels") or named(outputs, "boxes", "scores") or list(outputs)
-    first, *rest = (tuple(outputs[name].shape[1:]) for name in reads)
-    if len(first) != 2:
-        return None
-    count, width = first
-    if width == 6:
-        return Boxes(reads[:1], count, None, None)
-    if width == 4 and rest[:2] == [(count,), (count,)]:
-        # Some models put labels before scores, and an integer type says which is which.
-        reads[1:3] = sorted(reads[1:3], key=lambda name: not outputs[name].is_floating_point())
-        return Boxes(reads[:3], count, None, None if source.nms_iou is None else iou)
-    if width == 4 and len(rest) == 1 and len(rest[0]) == 2 and rest[0][0] == count:
-        return ClassScores(reads, outputs[reads[1]].shape, iou, source.multi_label)
-    return None
+    def _best_pairs(self, boxes: Tensor, scores: Tensor) -> Triple:
+        classes = self.classes or 1
+        if self.rows > CANDIDATES:
+            # No other box can be in one of the best pairs, and this sorts far fewer numbers.
+            order = scores.amax(2).topk(CANDIDATES, dim=1)[1]
+            boxes, scores = (
+                take_boxes(boxes, order),
+                scores.gather(1, order.unsqueeze(2).expand(-1, -1, classes)),
+            )
+        scores, pairs = scores.flatten(1).topk(min(self.rows * classes, CANDIDATES), dim=1)
+        row = ((pairs.float() + 0.5) / classes).floor()
+        return take_boxes(boxes, row.long()), scores, pairs.float() - row * classes
 
 
-def named(outputs: Outputs, *endings: str) -> list[str]:
-    found = [next((name for name in outputs if name.endswith(ending)), "") for ending in endings]
-    return found if all(found) else []
+def has_class_scores(head: Head, shapes: Sequence[Shape]) -> bool:
+    return head.startswith("detr") or (len(shapes) == 2 and shapes[0][-1] == 4)
 
 
-def describe_outputs(outputs: Outputs) -> str:
-    shapes = (", ".join(["batch", *map(str, tensor.shape[1:])]) for tensor in outputs.values())
-    return ", ".join(f"{name} [{shape}]" for name, shape in list(zip(outputs, shapes, strict=True))[:6])
+def make_decoder(reading: Reading, shapes: Sequence[Shape], canvas: Canvas, source: Source) -> Decoder:
+    """`shapes` are those of the outputs that `reading` reads."""
+    decoder: Decoder
+    if reading.head.startswith("yolo"):
+        decoder = Yolo(reading, canvas, shapes[0])
+    elif has_class_scores(reading.head, shapes):
+        decoder = ClassScores(reading, canvas, shapes, source)
+    else:
+        decoder = Boxes(reading, canvas, shapes[0])
+    if reading.nms_iou is not None:
+        decoder.nms = Nms(min(decoder.count, CANDIDATES), reading.nms_iou)
+    return decoder.eval()

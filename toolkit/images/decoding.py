@@ -49,7 +49,12 @@ def upright_size(path: Path) -> tuple[int, int]:
     """Width and height as `read_image` would give them, without decoding."""
     with _opened(path) as image:
         turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        return (image.height, image.width) if turned else image.size
+        # Pillow has turned a TIFF's size already, so take the stored one.
+        tags = getattr(image, "tag_v2", None)
+        width, height = (
+            (tags[ExifTags.Base.ImageWidth], tags[ExifTags.Base.ImageLength]) if tags else image.size
+        )
+        return (height, width) if turned else (width, height)
 
 
 def _name(image: object) -> str:

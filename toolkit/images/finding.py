@@ -1,28 +1,22 @@
 """Finding the image files in a folder."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from toolkit.errors import BadInput
+from toolkit.images.drawing import PREVIEW, is_drawn
 
 SAMPLES = Path(__file__).parents[1] / "samples"
-SUFFIXES = {
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".png",
-    ".bmp",
-    ".webp",
-    ".avif",
-    ".tif",
-    ".tiff",
-    ".gif",
-    ".ppm",
-    ".pgm",
-}
+SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".avif", ".tif", ".tiff", ".gif"}
+SUFFIXES |= {".ppm", ".pgm"}
+
+ImageSource = Path | Sequence[Path] | None  # a folder, the images themselves, or the bundled ones
 
 
-def find_images(folder: Path | None) -> list[Path]:
+def find_images(folder: ImageSource) -> list[Path]:
     """Every image under `folder`, in a fixed order. None gives the bundled photographs."""
+    if isinstance(folder, Sequence):
+        return list(folder)
     folder = folder or SAMPLES
     if not folder.is_dir():
         raise BadInput(f"--images {folder} is not a folder. Give a folder of images.")
@@ -33,6 +27,7 @@ def find_images(folder: Path | None) -> list[Path]:
         and path.is_file()
         # Hidden entries are thumbnails, checkpoints and macOS's "._" companions.
         and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+        and not (path.name == PREVIEW and is_drawn(path))
     ]
     if not found:
         raise BadInput(f"{folder} holds no images. Give a folder with JPEG, PNG, WebP, BMP or TIFF files.")

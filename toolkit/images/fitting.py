@@ -74,7 +74,7 @@ def place(width: int, height: int, canvas: Canvas) -> Placement:
     if canvas.resize == "letterbox":
         scale = min(canvas.width / width, canvas.height / height)
         inner_w, inner_h = max(1, round(width * scale)), max(1, round(height * scale))
-    left, top = (canvas.width - inner_w) // 2, (canvas.height - inner_h) // 2
+    left, top = ((canvas.width - inner_w) // 2, (canvas.height - inner_h) // 2) if canvas.centred else (0, 0)
     return Placement(width, height, inner_w / width, inner_h / height, left, top)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from toolkit.errors import BadInput
-from toolkit.package.formats import parse_own_json, read_own_json
+from toolkit.package.formats import in_lowest_format, parse_own_json, read_own_json
 from toolkit.package.literals import Precision
 from toolkit.package.manifest import Artifact, Manifest
 from toolkit.system import journal
@@ -122,6 +122,7 @@ def commit(folder: Path, manifest: Manifest, staging: Path) -> Package:
     new = sorted(name for name in names if (staging / name).exists())
     refuse_foreign(folder, new)
     dropped = _owned(folder) - names
+    manifest = in_lowest_format(manifest)
     (staging / MANIFEST).write_bytes(manifest.model_dump_json(indent=2).encode())
     journal.change(folder, staging, new, dropped, MANIFEST)
     return Package(folder, manifest)

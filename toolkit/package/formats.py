@@ -4,14 +4,17 @@ import json
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from toolkit.errors import BadInput
 from toolkit.system.record import Record
 
 Kind = Literal["package", "report", "profile"]
-NEWEST: dict[Kind, int] = {"package": 1, "report": 1, "profile": 1}
+NEWEST: dict[Kind, int] = {"package": 2, "report": 2, "profile": 1}
 
+_VALUES_SINCE_2 = {("head", "yolox")}
+
+T = TypeVar("T")
 R = TypeVar("R", bound=Record)
 
 
@@ -20,6 +23,28 @@ def require_readable(path: Path, kind: Kind, stated: object) -> None:
     if str(stated) not in map(str, range(1, NEWEST[kind] + 1)):
         known = f"1 to {NEWEST[kind]}" if NEWEST[kind] > 1 else "1"
         raise BadInput(f"{path} has format {stated}; this wtk reads {known}. Upgrade wtk.")
+
+
+def since_format_2(default: T) -> T:
+    """A field that is written only where it differs from `default`, which raises the file's format."""
+    return Field(default, exclude_if=lambda value: value == default)
+
+
+def _lowest_format(value: object) -> int:
+    if isinstance(value, tuple) and value and isinstance(value[0], Record):
+        return max(map(_lowest_format, value))
+    lowest = 1
+    for name, field in type(value).model_fields.items() if isinstance(value, Record) else ():
+        inner = getattr(value, name)
+        is_new = field.exclude_if and not field.exclude_if(inner)
+        is_new = is_new or (isinstance(inner, str) and (name, inner) in _VALUES_SINCE_2)
+        lowest = max(lowest, 2 if is_new else _lowest_format(inner))
+    return lowest
+
+
+def in_lowest_format(record: R) -> R:
+    """So that an earlier release reads whatever it could have written itself."""
+    return record.model_copy(update={"format": _lowest_format(record)})
 
 
 def read_own_json(path: Path) -> dict[str, Any] | None:
@@ -38,4 +63,5 @@ def parse_own_json(path: Path, content: dict[str, Any], kind: Kind, record: type
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"]))
-        raise BadInput(f"{path} is damaged: {where}: {first['msg']}. {remedy}") from error
+        cause = first["msg"].removeprefix("Value error, ")
+        raise BadInput(f"{path} is damaged: {where}{': ' * bool(where)}{cause}. {remedy}") from error

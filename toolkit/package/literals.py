@@ -3,14 +3,17 @@
 from typing import Literal, get_args
 
 BackendName = Literal["torch", "ort", "trt"]
+# Corners, centre and size, or top left corner and size; in pixels, or with an n from 0 to 1.
+BoxFormat = Literal["xyxy", "cxcywh", "xywh", "xyxyn", "cxcywhn", "xywhn"]
 Device = Literal["cuda", "cpu"]
-Head = Literal["yolov5", "yolov8", "detr", "detr-sigmoid", "boxes", "raw"]
+Head = Literal["yolov5", "yolov8", "yolox", "detr", "detr-sigmoid", "boxes", "raw"]
 Library = Literal["tensorrt", "tensorrt-rtx"]
 Mode = Literal["plain", "tuned"]
 Precision = Literal["fp32", "fp16"]
 Resize = Literal["letterbox", "stretch"]
 
 BACKENDS: tuple[BackendName, ...] = get_args(BackendName)
+BOX_FORMATS: tuple[BoxFormat, ...] = get_args(BoxFormat)
 DEVICES: tuple[Device | Literal["auto"], ...] = ("auto", *get_args(Device))
 HEADS: tuple[Head | Literal["auto"], ...] = ("auto", *get_args(Head))
 MODES: tuple[Mode, ...] = get_args(Mode)

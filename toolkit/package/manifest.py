@@ -1,10 +1,11 @@
 """The records in a package's manifest.json."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import StringConstraints
+from pydantic import Field, NonNegativeInt, PositiveInt, StringConstraints, model_validator
 
-from toolkit.package.literals import Head, Library, Mode, Precision, Resize
+from toolkit.package.formats import since_format_2
+from toolkit.package.literals import BoxFormat, Head, Library, Mode, Precision, Resize
 from toolkit.system.record import Record
 
 Rgb = tuple[float, float, float]
@@ -20,18 +21,30 @@ class Artifact(Record):
 
 class Tensor(Record):
     name: str
-    dtype: str
-    shape: tuple[int | None, ...]  # without the batch axis; None where it depends on the data
+    dtype: Annotated[str, StringConstraints(pattern=r"^(bool|object|u?int(8|16|32|64)|b?float(16|32|64))$")]
+    shape: tuple[NonNegativeInt | None, ...]  # without the batch axis; None where it depends on the data
 
 
 class Canvas(Record):
     """How an image becomes the network's input."""
 
-    height: int
-    width: int
+    height: PositiveInt
+    width: PositiveInt
     resize: Resize
     mean: Rgb = (0.0, 0.0, 0.0)
     std: Rgb = (1.0, 1.0, 1.0)
+    centred: bool = since_format_2(True)  # False: a letterboxed image lies at the top left
+    bgr: bool = since_format_2(False)  # the graph reverses the channels for the network
+
+
+class Layout(Record):
+    """Where a model's outputs differ from the usual ones for its head."""
+
+    transposed: bool = False  # the last two axes are swapped
+    box_format: BoxFormat | None = None
+    columns: tuple[int, ...] | None = None  # of [batch, N, 6]: those of the box, the score and the label
+    logits: bool | None = None  # whether the scores still need a sigmoid or a softmax
+    background: int | None = None  # a column of class scores that is no class
 
 
 class Recipe(Record):
@@ -46,6 +59,8 @@ class Recipe(Record):
     mean: Rgb | None = None
     std: Rgb | None = None
     trust_pickle: bool = False
+    box_format: BoxFormat | None = since_format_2(None)
+    model_output: tuple[str, ...] | None = since_format_2(None)
 
 
 class Graph(Record):
@@ -101,7 +116,7 @@ class Engine(Record):
     version: str
     gpu: Gpu | None  # None: built without one
     profiles: tuple[Profile, ...]
-    batches: tuple[int, ...]
+    batches: Annotated[tuple[PositiveInt, ...], Field(min_length=1)]
     onnx_sha256: str
     build_s: float
     cache: Artifact | None = None
@@ -109,6 +124,13 @@ class Engine(Record):
     matched: float | None = None
     first_start: Cold | None = None  # the start that filled the kernel cache
     demand: ProfileGoal = ProfileGoal()
+
+    @model_validator(mode="after")
+    def _check_sizes(self) -> Self:
+        covered = all(any(each.min <= size <= each.max for each in self.profiles) for size in self.batches)
+        if not covered or list(self.batches) != sorted(self.batches):
+            raise ValueError("its batch sizes are out of order, or outside its profiles")
+        return self
 
 
 class Manifest(Record):
@@ -119,17 +141,31 @@ class Manifest(Record):
     fingerprint: str  # of the source model's code and weights
     head: Head
     nms_iou: float | None = None  # None: the head needs no NMS
-    max_detections: int | None = None  # the model's own limit for an image
+    max_detections: PositiveInt | None = None  # the model's own limit for an image
     canvas: Canvas | None  # None: the input is not an image
     labels: tuple[str, ...] = ()
     input: Tensor
     outputs: tuple[Tensor, ...]
     decoded_from: tuple[Tensor, ...] = ()  # the network's own outputs that the head reads
-    graphs: dict[Precision, Graph]
+    layout: Layout = since_format_2(Layout())
+    graphs: Annotated[dict[Precision, Graph], Field(min_length=1)]
     proven_batches: tuple[int, ...] = ()
     torch: Artifact | None = None
     reference: Artifact | None = None
     engines: tuple[Engine, ...] = ()
+
+    @model_validator(mode="after")
+    def _check_tensors(self) -> Self:
+        if self.head != "raw":
+            canvas, names = self.canvas, [output.name for output in self.outputs]
+            if not canvas or (self.input.dtype, self.input.shape) != (
+                "uint8",
+                (canvas.height, canvas.width, 3),
+            ):
+                raise ValueError("the canvas is not the size of the input. To change the size, export again")
+            if names != ["boxes", "scores", "labels"]:
+                raise ValueError("the outputs are not boxes, scores and labels")
+        return self
 
     @property
     def outgrows_fp16(self) -> bool:

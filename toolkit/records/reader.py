@@ -5,7 +5,7 @@ from pathlib import Path
 
 from toolkit.errors import BadInput
 from toolkit.package.folder import REPORT, Package
-from toolkit.package.formats import parse_own_json, read_own_json, require_readable
+from toolkit.package.formats import in_lowest_format, parse_own_json, read_own_json, require_readable
 from toolkit.records.schema import Report, Row, Study
 from toolkit.system.files import refuse_overwrite, write_atomic
 
@@ -44,7 +44,7 @@ def refuse_foreign_report(path: Path) -> None:
 
 
 def save(path: Path, record: Report | Study) -> None:
-    write_atomic(path, record.model_dump_json().encode())
+    write_atomic(path, in_lowest_format(record).model_dump_json().encode())
 
 
 def _is_whole(row: Row, report: Report) -> bool:

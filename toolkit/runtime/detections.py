@@ -47,6 +47,13 @@ def label_name(labels: Sequence[str], label: int) -> str:
     return labels[label] if 0 <= label < len(labels) else f"class {label}"
 
 
+def captions(found: Detections, labels: Sequence[str]) -> list[str]:
+    return [
+        f"{label_name(labels, label)} {score:.2f}"
+        for label, score in zip(found.labels, found.scores, strict=True)
+    ]
+
+
 def box_iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """`[n, m]` intersection over union; 0 where both boxes are empty."""
     a, b = first[:, None], second[None]

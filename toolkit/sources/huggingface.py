@@ -10,7 +10,7 @@ import torch
 
 from toolkit.errors import BadInput, Unavailable, summarise
 from toolkit.package.literals import Head
-from toolkit.sources.source import Source, label_names, unsupported
+from toolkit.sources.source import IMAGENET_MEAN, IMAGENET_STD, Source, label_names, unsupported
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ _FAMILIES = {
     "conditional_detr": _Family("detr-sigmoid", max_detections=100),
     **dict.fromkeys(["rt_detr", "rt_detr_v2", "d_fine"], _Family("detr-sigmoid", normalises=False, side=640)),
 }
-_IMAGENET = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225)}
+_IMAGENET = {"image_mean": IMAGENET_MEAN, "image_std": IMAGENET_STD}
 _INSTALL = "Install the huggingface extra: pip install transformers timm"
 
 
@@ -63,6 +63,13 @@ def load_huggingface(name: str) -> Source:
     except ImportError as error:
         raise Unavailable(f"{name} needs a missing library ({summarise(error)}). {_INSTALL}") from error
     except Exception as error:
+        if status := _http_status(error):
+            remedy = "Check the name. For a private or gated model, get access and run hf auth login."
+            kind = BadInput if status < 429 else Unavailable
+            raise kind(
+                f"The hub answered HTTP {status} for {name}. "
+                f"{remedy if kind is BadInput else 'Try again later.'}"
+            ) from error
         raise BadInput(
             f"{name} cannot be loaded as a Hugging Face model ({summarise(error)}). "
             "Check the name or path, and for a hub model the network."
@@ -89,6 +96,13 @@ def load_huggingface(name: str) -> Source:
     )
 
 
+def _http_status(error: BaseException | None) -> int | None:
+    """transformers reports a refusal as a lost connection, with the server's answer among the causes."""
+    if error is None:
+        return None
+    return getattr(getattr(error, "response", None), "status_code", None) or _http_status(error.__cause__)
+
+
 def adapt(source: Source) -> Source:
     """Also for a factory that returns one of these models, or a wrapper that passes on its logits."""
     model: Any = next((part for part in source.module.modules() if _is_detector(part)), None)
@@ -98,16 +112,12 @@ def adapt(source: Source) -> Source:
     family = _FAMILIES[config.model_type]
     if model is not source.module:
         return replace(source, logits=family.head)
-    if family.normalises and source.size is None:  # no processor came with it
-        log.warning(
-            "This %s model is usually trained on normalised pixels, and here gets 0..1 unless you give "
-            "--mean 0.485,0.456,0.406 --std 0.229,0.224,0.225.",
-            config.model_type,
-        )
     return replace(
         source,
         module=_Predictions(model),
         head=family.head,
+        # With no size, no processor came with it.
+        usually_normalised=config.model_type if family.normalises and source.size is None else None,
         labels=label_names(config.id2label),
         max_detections=family.max_detections,
     )

@@ -1,5 +1,6 @@
 """Send each kind of model to its loader, then to its family's adapter."""
 
+import logging
 import zipfile
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from toolkit.sources.spec import classify
 from toolkit.sources.torchscript import load_torchscript
 from toolkit.sources.weights import load_weights
 
+log = logging.getLogger(__name__)
+
 
 def load_source(recipe: Recipe, device: str = "cpu") -> Source:
     """The model in FP32, in evaluation mode, on `device`."""
@@ -25,6 +28,9 @@ def load_source(recipe: Recipe, device: str = "cpu") -> Source:
             source = huggingface.load_huggingface(recipe.model)
         case "file":
             source = _load_file(Path(recipe.model), recipe, device)
+    is_pickle = Path(recipe.model).is_file() and not recipe.model.lower().endswith(".onnx")
+    if recipe.trust_pickle and not (is_pickle or recipe.weights):
+        log.warning("--trust-pickle has no effect here, since there is no checkpoint to unpickle.")
     source.module.float().eval()
     # Before any adapter wraps the model or fuses its layers, while the names are the checkpoint's.
     if recipe.weights:

@@ -11,8 +11,8 @@ import torch
 
 from toolkit.errors import BadInput, summarise
 from toolkit.runtime.backends.ort_session import cpu_session
-from toolkit.sources.onnx_reading import image_input, read_onnx
-from toolkit.sources.source import Source
+from toolkit.sources.onnx_reading import SIZES_INPUT, image_input, read_onnx
+from toolkit.sources.source import IMAGENET_MEAN, IMAGENET_STD, Source
 from toolkit.sources.ultralytics import with_metadata
 from toolkit.system.files import sha256
 
@@ -34,17 +34,24 @@ class OnnxNetwork(torch.nn.Module):
         if self.stand_ins:
             self.received = pixels
             return dict(zip(self.names, self.stand_ins, strict=True))
-        name = self.session.get_inputs()[0].name
-        runs = [self.session.run(None, {name: np.stack([image] * self.batch)}) for image in pixels.numpy()]
+        runs = [self.session.run(None, self._feed(image)) for image in pixels.numpy()]
         if any(np.shape(output)[:1] != (self.batch,) for output in runs[0]):
             raise BadInput(f"An output of {self.path} has no batch axis. Export it without its own NMS.")
         self.latest = [torch.from_numpy(np.stack([o[0] for o in each])) for each in zip(*runs, strict=True)]
         return dict(zip(self.names, self.latest, strict=True))
 
+    def _feed(self, image: np.ndarray) -> dict[str, np.ndarray]:
+        feed = {}
+        for port in self.session.get_inputs():
+            kind = port.type.removeprefix("tensor(").removesuffix(")").replace("float", "float32")
+            one = np.array(image.shape[:0:-1], kind) if port.name == SIZES_INPUT else image
+            feed[port.name] = np.stack([one] * self.batch)
+        return feed
+
 
 def load_onnx(path: Path) -> Source:
     model = read_onnx(path)
-    value = image_input(model, path)
+    value = image_input(model, path, SIZES_INPUT)
     shape = [side if isinstance(side, int) else None for side in value.shape or ()]
     if value.dtype != ir.DataType.FLOAT or len(shape) != 4 or shape[1] not in (3, None):
         raise BadInput(
@@ -59,11 +66,28 @@ def load_onnx(path: Path) -> Source:
     files = {path, *(Path(t.path) for t in tensors if isinstance(t, ir.ExternalTensor))}
     source = Source(network, "".join(map(sha256, sorted(files))).encode())
     source = with_metadata(source, {key: _literal(text) for key, text in model.metadata_props.items()})
-    return replace(source, size=(shape[2], shape[3])) if shape[2] and shape[3] else source
+    if shape[2] and shape[3]:
+        source = replace(source, size=(shape[2], shape[3]), is_size_fixed=True)
+    return _with_family(source, network)
+
+
+def _with_family(source: Source, network: OnnxNetwork) -> Source:
+    """What the official exporters' input and output names say about preprocessing."""
+    inputs = [port.name for port in network.session.get_inputs()]
+    outputs = {port.name: port.type for port in network.session.get_outputs()}
+    if SIZES_INPUT in inputs:
+        return replace(source, resize="stretch")
+    # MMDeploy has the same names, with integer labels.
+    if "dets" in outputs and "float" in outputs.get("labels", "") and source.head is None:
+        source = replace(source, logits="detr-sigmoid")
+        if inputs == ["input"]:
+            return replace(source, mean=IMAGENET_MEAN, std=IMAGENET_STD)
+        return replace(source, usually_normalised="RF-DETR")
+    return source
 
 
 def _literal(text: str) -> object:
     try:
         return ast.literal_eval(text)
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, RecursionError, MemoryError):
         return text

@@ -26,11 +26,15 @@ def read_onnx(path: Path) -> ir.Model:
     return model
 
 
-def image_input(model: ir.Model, path: Path) -> ir.Value:
+SIZES_INPUT = "orig_target_sizes"  # of RT-DETR, D-FINE and DEIM: each image's width and height
+
+
+def image_input(model: ir.Model, path: Path, beside: str | None = None) -> ir.Value:
     inputs = [value for value in model.graph.inputs if value.const_value is None]
-    if len(inputs) != 1:
+    if len(images := [value for value in inputs if value.name != beside]) != 1:
         names = ", ".join(str(value.name) for value in inputs)
-        raise BadInput(
-            f"{path} has {len(inputs)} inputs ({names}). Export it with the images as its one input."
-        )
-    return inputs[0]
+        remedy = "Export it with the images as its one input."
+        if not beside and any(value.name == SIZES_INPUT for value in inputs):
+            remedy = f"Pass it to wtk export first, which supplies {SIZES_INPUT}."
+        raise BadInput(f"{path} has {len(inputs)} inputs ({names}). {remedy}")
+    return images[0]

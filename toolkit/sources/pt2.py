@@ -59,4 +59,4 @@ def load_exported(path: Path, members: list[str], device: str, trust_pickle: boo
             "with dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)."
         )
     size = (height, width) if isinstance(height, int) and isinstance(width, int) else None
-    return Source(_Program(runnable(program, device)), sha256(path).encode(), size=size)
+    return Source(_Program(runnable(program, device)), sha256(path).encode(), size=size, is_size_fixed=True)

@@ -8,6 +8,8 @@ from toolkit.errors import BadInput
 from toolkit.package.literals import Head, Resize
 from toolkit.package.manifest import Rgb
 
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
 
 @dataclass(frozen=True)
 class Source:
@@ -16,11 +18,13 @@ class Source:
     module: torch.nn.Module
     definition: bytes  # whatever, besides the weights, decides what the module computes
     size: tuple[int, int] | None = None
+    is_size_fixed: bool = False
     head: Head | None = None
     logits: Head | None = None  # the head to use if the outputs turn out to be logits and boxes
     resize: Resize | None = None
     mean: Rgb | None = None
     std: Rgb | None = None
+    usually_normalised: str | None = None  # the family, if it is and this model does not say
     labels: tuple[str, ...] = ()
     nms_iou: float | None = None  # the NMS that the family applies to these outputs
     multi_label: bool = False  # a box is a candidate for every class, not just its best

@@ -41,7 +41,7 @@ def load_torchscript(path: Path, device: str) -> Source:
         log.info("%s was traced in half precision; running it in FP32.", path.name)
     try:
         metadata = json.loads(extra["config.txt"])
-    except ValueError:
+    except (ValueError, RecursionError):
         metadata = {}
     return with_metadata(
         Source(module, sha256(path).encode()), metadata if isinstance(metadata, dict) else {}

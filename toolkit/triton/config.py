@@ -58,7 +58,7 @@ def for_clients(manifest: Manifest) -> dict[str, object]:
     """What a client needs to do the work that `toolkit.load` otherwise does."""
     canvas = {**manifest.canvas.model_dump(), "padding": PADDING} if manifest.canvas else {}
     if manifest.head != "raw":  # the graph normalises for itself
-        canvas = {key: value for key, value in canvas.items() if key not in ("mean", "std")}
+        canvas = {key: value for key, value in canvas.items() if key not in ("mean", "std", "bgr")}
     return {**canvas, **manifest.model_dump(include={"nms_iou", "max_detections", "labels"})}
 
 

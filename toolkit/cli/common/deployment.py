@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 
 from typer import Option
 
-from toolkit.cli.common import options
+from toolkit.cli.common import console, options
 from toolkit.deployment import units
 from toolkit.errors import BadInput
 from toolkit.package.batches import format_batches, parse_batches
@@ -86,6 +86,7 @@ class Deployment:
 
 def resolve(profile: str | None, **flags: object) -> Deployment:
     """`flags` are named as the profile's keys, with underscores."""
+    from toolkit.accuracy.matching import FLOOR
     from toolkit.deployment.profile import as_traffic, read_profile
     from toolkit.records.schema import Budgets
 
@@ -102,6 +103,10 @@ def resolve(profile: str | None, **flags: object) -> Deployment:
 
     traffic = as_traffic(*entries["traffic"]) if "traffic" in entries else None
     batches = parsed("batch", lambda name, text: parse_batches(text, name))
+    min_matched = parsed("min-matched", units.parse_share)
+    if flags.get("min_matched") and min_matched is not None and min_matched < max(FLOOR.values()):
+        floors = ", ".join(f"{floor:.0%} in {name}" for name, floor in FLOOR.items())
+        console.log.warning("--min-matched can only raise the floors, which are %s.", floors)
     p99_s = parsed("p99", units.parse_seconds)
     return Deployment(
         batches=_cover(batches, traffic.counts) if traffic else batches,
@@ -115,7 +120,7 @@ def resolve(profile: str | None, **flags: object) -> Deployment:
             cold_start_s=parsed("cold-start", units.parse_seconds),
             memory_mb=parsed("max-memory", units.parse_megabytes),
         ),
-        min_matched=parsed("min-matched", units.parse_share),
+        min_matched=min_matched,
         max_map_drop=parsed("max-map-drop", _points),
     )
 

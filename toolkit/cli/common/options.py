@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 from typer import Option
 
 from toolkit.errors import BadInput
-from toolkit.package.literals import BACKENDS, DEVICES, HEADS, RESIZES
+from toolkit.package.literals import BACKENDS, BOX_FORMATS, DEVICES, HEADS, RESIZES
 
 if TYPE_CHECKING:
     from toolkit.package.manifest import Recipe
@@ -24,6 +24,13 @@ HeadName = Annotated[str | None, Option(metavar="NAME", help=f"How to read the o
 Resize = Annotated[str | None, Option(metavar="|".join(RESIZES), help="How images are fitted to the size.")]
 Iou = Annotated[
     float | None, Option(metavar="0.45", help="NMS drops a box that overlaps a better one by more.")
+]
+ModelOutput = Annotated[
+    list[str] | None, Option("--model-output", metavar="NAME", help="Read only this output. May be repeated.")
+]
+BoxFormatName = Annotated[
+    str | None,
+    Option(metavar="NAME", help=f"What a box's numbers are: {', '.join(BOX_FORMATS)}. An n means 0..1."),
 ]
 Mean = Annotated[str | None, Option(metavar="R,G,B", help="Subtracted from pixels in 0..1.")]
 Std = Annotated[str | None, Option(metavar="R,G,B", help="Pixels are then divided by this.")]
@@ -123,6 +130,8 @@ def make_recipe(
     mean: str | None,
     std: str | None,
     trust_pickle: bool,
+    model_output: list[str] | None,
+    box_format: str | None,
 ) -> "Recipe":
     from toolkit.package.manifest import Recipe
     from toolkit.sources.spec import absolute
@@ -137,5 +146,7 @@ def make_recipe(
         mean=_rgb("--mean", mean),
         std=_rgb("--std", std),
         trust_pickle=trust_pickle,
+        box_format=optional("--box-format", box_format, BOX_FORMATS),
+        model_output=tuple(name.strip() for each in model_output or () for name in each.split(",")) or None,
         model=absolute(model),
     )

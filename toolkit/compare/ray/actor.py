@@ -54,7 +54,7 @@ class NodeActor:
     def begin(self, request: Request) -> list[RowKey]:
         """The rows that `step` will measure, in order."""
         package = open_package(self._root / PACKAGE)
-        request = replace(request, images=self._root / IMAGES)
+        request = replace(request, images=sorted((self._root / IMAGES).glob("*/*")))
         self._reports = compare(package, request, self._root / REPORT, self._progress)
         return to_measure(plan_rows(package, request), request)
 

@@ -14,7 +14,7 @@ from toolkit.compare.ray import cluster
 from toolkit.compare.ray.actor import IMAGES, PACKAGE
 from toolkit.compare.rows import Request
 from toolkit.errors import Unavailable, WtkError
-from toolkit.images.finding import SAMPLES, find_images
+from toolkit.images.finding import find_images
 from toolkit.package.folder import MANIFEST, Package
 from toolkit.records.reader import earlier_report, refuse_foreign_report, save
 from toolkit.records.schema import Machine, Report
@@ -66,11 +66,14 @@ def _files(package: Package, request: Request) -> dict[str, Path | bytes]:
     """The package without its engines, which fit one GPU model, and the images."""
     for precision in request.precisions:
         package.require(precision)
-    manifest, folder = package.manifest.model_copy(update={"engines": ()}), request.images or SAMPLES
+    manifest = package.manifest.model_copy(update={"engines": ()})
     return {
         f"{PACKAGE}/{MANIFEST}": manifest.model_dump_json().encode(),
         **{f"{PACKAGE}/{each.file}": package.exported(each) for each in manifest.artifacts()},
-        **{f"{IMAGES}/{image.relative_to(folder).as_posix()}": image for image in find_images(folder)},
+        **{
+            f"{IMAGES}/{place:09}/{image.name}": image
+            for place, image in enumerate(find_images(request.images))
+        },
     }
 
 

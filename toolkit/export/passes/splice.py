@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from toolkit.export.passes.graphs import append, constant, tidy
+from toolkit.sources.onnx_reading import SIZES_INPUT
 
 
 def splice(frame: ir.Model, network: ir.Model, stand_ins: Sequence[str], batch: int) -> ir.Model:
@@ -19,6 +21,7 @@ def splice(frame: ir.Model, network: ir.Model, stand_ins: Sequence[str], batch: 
         if model.opset_imports[""] < opset:
             convert_version(model, opset, fallback=True)
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(network)
+    _supply_sizes(network.graph)
     (source,) = network.graph.inputs
     if source.shape and isinstance(source.shape[0], int):
         _free_batch(network.graph, batch)
@@ -44,6 +47,18 @@ def splice(frame: ir.Model, network: ir.Model, stand_ins: Sequence[str], batch: 
     frame.ir_version = max(frame.ir_version, network.ir_version)
     tidy(frame)
     return frame
+
+
+def _supply_sizes(graph: ir.Graph) -> None:
+    """Boxes are scaled to the canvas, so every image's size is that of the input."""
+    for sizes in [value for value in graph.inputs if value.name == SIZES_INPUT]:
+        graph.inputs.remove(sizes)
+        shape = append(graph, "Shape", graph.inputs[0])
+        one = append(graph, "Gather", shape, constant(graph, np.array([[3, 2]], np.int64), SIZES_INPUT))
+        batch = append(graph, "Gather", shape, constant(graph, np.array([0], np.int64), SIZES_INPUT))
+        target = append(graph, "Concat", batch, constant(graph, np.array([2], np.int64), SIZES_INPUT), axis=0)
+        every = append(graph, "Expand", one, target)
+        sizes.replace_all_uses_with(append(graph, "Cast", every, to=int(sizes.dtype or ir.DataType.INT64)))
 
 
 def _free_batch(graph: ir.Graph, batch: int) -> None:

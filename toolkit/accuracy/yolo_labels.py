@@ -1,0 +1,136 @@
+"""YOLO labels: a text file for each image, with a box, an outline or a pose on each line."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from toolkit.accuracy.data_yaml import DataSet, is_data_yaml, read_data_yaml, read_names
+from toolkit.accuracy.ground_truth import Annotations, Box
+from toolkit.accuracy.pairing import pair_up
+from toolkit.errors import BadInput
+from toolkit.images.decoding import upright_size
+from toolkit.system.files import read_text
+
+_NAME_LISTS = ("classes.txt", "obj.names", "classes.names")
+
+
+@dataclass(frozen=True)
+class _Line:
+    where: str
+    text: str
+    category: float
+    values: Sequence[float]
+
+
+def read_label_folder(folder: Path, images: Sequence[Path], data: DataSet | None = None) -> Annotations:
+    files = sorted(path for path in folder.rglob("*") if path.suffix.lower() == ".txt")
+    theirs = [file.relative_to(folder) for file in files]
+    pairs = pair_up([path.with_suffix(".txt") for path in images], theirs, folder)
+    return _read({place: files[index] for place, index in pairs.items()}, images, data or _describe(folder))
+
+
+def read_labels_of_data_set(data: DataSet, images: Sequence[Path]) -> Annotations:
+    """An image's labels lie where its last folder named images is named labels, or else beside it."""
+    files = {}
+    for place, image in enumerate(images):
+        before, found, after = image.absolute().with_suffix(".txt").as_posix().rpartition("/images/")
+        options = [*[Path(f"{before}/labels/{after}")] * bool(found), image.with_suffix(".txt")]
+        with suppress(StopIteration):
+            files[place] = next(filter(Path.is_file, options))
+    return _read(files, images, data) if files else read_label_folder(data.path.parent, images, data)
+
+
+def _describe(labels: Path) -> DataSet:
+    """From the nearest list of names and the nearest data set's YAML, in the folder or up to two above it."""
+    found = []
+    for folder in (labels, *labels.resolve().parents[:2]):
+        found += [
+            DataSet(labels, read_names(folder / name)) for name in _NAME_LISTS if (folder / name).is_file()
+        ]
+        for path in sorted(filter(is_data_yaml, filter(Path.is_file, folder.glob("*.y*ml")))):
+            if re.search(
+                rb"n\0?a\0?m\0?e\0?s\0?\s*:|kpt_shape", path.read_bytes()
+            ):  # not some other program's
+                found.append(read_data_yaml(path))
+        if any(each.names for each in found):
+            break
+    names = next((each.names for each in found if each.names), {})
+    return DataSet(
+        labels, names, next((each.keypoint_values for each in found if each.keypoint_values), None)
+    )
+
+
+def _read(files: Mapping[int, Path], images: Sequence[Path], data: DataSet) -> Annotations:
+    lines = {place: list(_lines(file)) for place, file in files.items()}
+    keypoints = data.keypoint_values or _keypoint_values([line for each in lines.values() for line in each])
+    # In this format an image with no file has no objects.
+    boxes: dict[int, list[Box]] = {place: [] for place in range(len(images))}
+    for place, each in lines.items():
+        size = upright_size(images[place])
+        boxes[place] = [_box(line, size, data.names, keypoints) for line in each]
+    return Annotations(data.path, boxes, data.names)
+
+
+def _lines(path: Path) -> Iterator[_Line]:
+    for number, line in enumerate(read_text(path, "The label file", 64).splitlines(), 1):
+        line = line.partition("#")[0].strip("\x1a\ufeff \t,;")
+        if not line:
+            continue
+        # Commas separate the values, unless something else does and they are decimal marks.
+        parts = re.split(r"[\s;]+", line)
+        if len(parts) < 5 or "." in line or parts[0].endswith(","):
+            parts = re.split(r"[\s;,]+", line)
+        try:
+            category, *values = (float(part.strip('"').replace(",", ".")) for part in parts)
+        except ValueError:
+            category, values = -1, []
+        yield _Line(f"{path}, line {number}", line, category, values)
+
+
+def _keypoint_values(lines: Sequence[_Line]) -> int | None:
+    """Without a kpt_shape: poses have one length, and their points lie in the box that comes first."""
+    longer = [line for line in lines if len(line.values) > 5]
+    if len({len(line.values) for line in longer}) != 1:
+        return None
+    count = len(longer[0].values) - 4
+    if count % 3 == 0 and all(set(line.values[6::3]) <= {0, 1, 2} for line in longer):
+        return count
+    if count % 2:
+        return None
+    outside = [line for line in longer if not _points_lie_in_box(line.values)]
+    if outside and len(outside) <= len(longer) / 2:
+        raise BadInput(
+            f"{outside[0].where} could be an outline, or a box with keypoints as other lines seem to be. "
+            f"For poses, write kpt_shape: [{count // 2}, 2] in the data set's YAML file."
+        )
+    return None if outside else count
+
+
+def _points_lie_in_box(values: Sequence[float]) -> bool:
+    x, y, width, height, *points = values
+    is_in_image = min(x - width / 2, y - height / 2) > -0.01 and max(x + width / 2, y + height / 2) < 1.01
+    return is_in_image and all(
+        (px, py) == (0, 0) or (abs(px - x) <= 0.55 * width and abs(py - y) <= 0.55 * height)
+        for px, py in zip(points[::2], points[1::2], strict=True)
+    )
+
+
+def _box(line: _Line, size: tuple[int, int], names: Mapping[int, str], keypoints: int | None) -> Box:
+    values, category = line.values, line.category
+    if keypoints and len(values) == 4 + keypoints:
+        values = values[:4]
+    elif not keypoints and len(values) >= 6 and len(values) % 2 == 0:  # an outline, whose box is its extent
+        xs, ys = values[::2], values[1::2]
+        values = [(min(xs) + max(xs)) / 2, (min(ys) + max(ys)) / 2, max(xs) - min(xs), max(ys) - min(ys)]
+    is_class = category >= 0 and float(category).is_integer()
+    if len(values) != 4 or not is_class or not all(0 <= value <= 1.1 for value in values):
+        raise BadInput(
+            f"{line.where}, is {line.text[:80]!r}. Write a class number, then centre x, centre y, width and "
+            f"height from 0 to 1{f', then the {keypoints} numbers of the keypoints' if keypoints else ''}."
+        )
+    if names and category not in names:
+        raise BadInput(f"{line.where}, has class {category:g}, which has no name. Complete the list.")
+    x, y, width, height = (value * side for value, side in zip(values, size * 2, strict=True))
+    return Box(int(category), (x - width / 2, y - height / 2, width, height))

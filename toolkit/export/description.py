@@ -1,0 +1,45 @@
+"""How wtk read a model, in one line."""
+
+from toolkit.export.heads import Reading
+from toolkit.package.manifest import Canvas, Manifest
+
+_FORMATS = {"xyxy": "corners", "cxcywh": "centre and size", "xywh": "top left corner and size"}
+
+
+def describe_reading(manifest: Manifest) -> str:
+    assert manifest.canvas
+    if manifest.head == "raw":
+        return f"Kept the outputs as they are. The model gets {_input(manifest.canvas)}."
+    layout = manifest.layout
+    form = Reading(manifest.head, (), layout).box_format
+    names = ", ".join(
+        f"{each.name} {['batch', *each.shape]}".replace("'", "") for each in manifest.decoded_from
+    )
+    parts = [
+        f"{_FORMATS[form.removesuffix('n')]} in {'0..1' if form.endswith('n') else 'pixels'}"
+        if form
+        else "offsets from grid cells",
+        *["axes swapped"] * layout.transposed,
+        *[f"score in column {layout.columns[4]}, label in {layout.columns[5]}" if layout.columns else ""],
+        *["scores as logits" if layout.logits else "scores as probabilities"] * (layout.logits is not None),
+        *[f"class {layout.background} as the background"] * (layout.background is not None),
+        *[f"{len(manifest.labels)} classes"] * bool(manifest.labels),
+        "no NMS" if manifest.nms_iou is None else f"NMS at IoU {manifest.nms_iou:g}",
+    ]
+    return (
+        f"Read {names} as {manifest.head}: {', '.join(filter(None, parts))}. "
+        f"The model gets {_input(manifest.canvas)}."
+    )
+
+
+def _input(canvas: Canvas) -> str:
+    scale = (
+        {(1, 1, 1): "in 0..1", (1 / 255,) * 3: "in 0..255"}.get(canvas.std) if not any(canvas.mean) else None
+    )
+    mean, std = (",".join(f"{value:.3g}" for value in values) for values in (canvas.mean, canvas.std))
+    fit = (
+        "stretched"
+        if canvas.resize == "stretch"
+        else "letterboxed" + " at the top left" * (not canvas.centred)
+    )
+    return f"{'BGR' if canvas.bgr else 'RGB'} {scale or f'with mean {mean} and deviation {std}'}, {fit}"
