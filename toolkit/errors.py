@@ -3,8 +3,16 @@
 import re
 
 
+def printable(text: str) -> str:
+    """Control codes spelt out, so that a name in a file cannot drive the terminal."""
+    return re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
 class WtkError(Exception):
     exit_status = 1
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class CheckFailed(WtkError):

@@ -110,7 +110,8 @@ def own(job, progress):
     apart = [image.copy() for image in pool]
     yield {"list": _timings(lambda size: detector(apart[:size]), alive)}
 
-    stream, launch = detector._runner.stream, detector._runner.launches
+    with detector._turns as runner:
+        stream, launch = runner.stream, runner.launches
 
     with stream:
         pinned = stream.pinned_memory(pool.nbytes).reshape(pool.shape)
@@ -129,7 +130,7 @@ def own(job, progress):
         floor_ms = sampling.timed_ms(lambda size: replay(size, batches), 8)
     streamed_ms = median(
         sampling.timed_ms(
-            lambda size: sum(1 for _ in detector.stream(islice(cycle(apart), size * batches))), 8
+            lambda size: sum(1 for _ in detector.stream(list(islice(cycle(apart), size * batches)))), 8
         )
         for _ in range(3)
     )

@@ -26,8 +26,8 @@ def test_overlapping_intervals_tie_and_load_gets_a_tuned_row():
     verdict = decide(
         [row("ort fp32 plain", 1), row("ort fp32 tuned", 1.01), row("torch fp32 tuned", 2)], SETTINGS
     )
-    assert verdict.fastest.name == "ort fp32 plain"
-    assert [key.name for key in verdict.ties] == [verdict.recommended.name] == ["ort fp32 tuned"]
+    assert verdict.fastest.name == verdict.recommended.name == "ort fp32 tuned"
+    assert [key.name for key in verdict.ties] == ["ort fp32 plain"]
 
 
 def test_a_row_that_loses_too_much_map_is_never_recommended():
@@ -105,3 +105,11 @@ def test_with_traffic_the_stalls_of_the_replay_count_against_the_p99():
     verdict = decide([stalling, steady], settings)
     assert verdict.recommended.name == "ort fp16 tuned"
     assert "p99 on this traffic is 30.0 ms" in verdict.losers[0].reason
+
+
+def test_plain_mode_is_not_called_fastest_where_tuned_mode_is_the_same_code():
+    rows = [row("ort fp32 plain", 1.0), row("ort fp32 tuned", 1.2)]
+    assert decide(rows, SETTINGS).fastest.mode == "plain"
+    verdict = decide([each.model_copy(update={"device": "cpu"}) for each in rows], SETTINGS)
+    assert (verdict.fastest.mode, verdict.ties[0].mode) == ("tuned", "plain")
+    assert "noise" in verdict.losers[0].reason

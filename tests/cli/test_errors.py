@@ -1,5 +1,9 @@
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
 import pytest
 
+from tests.records.reports import edited
 from tests.support import ROOT, TINY, python, wtk, zoo
 
 
@@ -42,3 +46,31 @@ def test_help_imports_nothing_heavy():
     imported = {line.split("|")[-1].strip() for line in err.splitlines()}
     assert "--batch" in out and "typer" in imported
     assert not imported & {"torch", "numpy", "onnxruntime", "onnx"}
+
+
+def test_escape_codes_in_names_never_reach_the_terminal(package, tmp_path):
+    (tmp_path / "photos").mkdir()
+    (tmp_path / "photos" / "\x1b]0;title\x07\x9b2J.jpg").write_text("no image")
+    report = edited(tmp_path, lambda report, _: report["model"].update(name="\x1b[2J"))
+    for arguments in (
+        ["detect", package, tmp_path / "photos", "--device", "cpu", "-o", tmp_path / "found.json"],
+        *(["report", report, *form] for form in ([], ["--format", "md"], ["--format", "csv"])),
+    ):
+        said = wtk(*arguments).output
+        assert "\\x1b" in said and not set(said) & set("\x1b\x07\x9b")
+
+
+def test_a_hub_that_refuses_is_not_called_unreachable(tmp_path):
+    class Refusing(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_error(403)
+
+        do_GET = do_HEAD
+
+    with HTTPServer(("127.0.0.1", 0), Refusing) as hub, pytest.MonkeyPatch.context() as patch:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        patch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
+        patch.setenv("HF_HUB_OFFLINE", "0")
+        _, err = python("-m", "toolkit", "export", "some/gated-model", "-o", tmp_path / "out").communicate()
+        hub.shutdown()
+    assert "answered HTTP 403" in err and "connect" not in err

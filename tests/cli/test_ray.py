@@ -14,7 +14,7 @@ import pytest
 
 import toolkit
 from tests.support import python, wtk
-from toolkit.compare.ray.cluster import private_head
+from toolkit.compare.ray.cluster import Node, private_head, tell_apart
 
 pytest.importorskip("ray")
 
@@ -101,3 +101,34 @@ def test_a_local_cluster_builds_and_measures_on_its_own_copy(package, scenes, ba
     [row] = json.loads(out)["rows"]
     assert (row["status"], row["device"], row["accuracy"]["paired"]) == ("ok", device, 12)
     assert not list(package.glob("*.engine"))
+
+
+def test_cards_that_ray_gives_one_type_are_measured_apart():
+    cards = {
+        "a": ("NVIDIA H100 PCIe", 81559),
+        "b": ("NVIDIA H100 80GB HBM3", 81559),
+        "c": ("NVIDIA L4", 23034),
+        "d": ("NVIDIA L4", 23034),
+    }
+    nodes = [Node(name, card[0].split()[1], 1, 8, True) for name, card in cards.items()]
+    assert [(node.kind, node.is_typed) for node in tell_apart(nodes, cards)] == [
+        ("H100 PCIe (80 GB)", False),
+        ("H100 80GB HBM3 (80 GB)", False),
+        ("L4", True),
+        ("L4", True),
+    ]
+
+
+@pytest.mark.slow
+def test_a_local_clusters_workers_run_at_the_users_own_priority():
+    code = """
+import os
+from toolkit.compare.ray import cluster
+with cluster.connected("local"):
+    import ray
+    nice = ray.get(ray.remote(lambda: os.nice(0)).remote())
+    cluster._card(cluster.live_nodes()[0].id)
+print(nice - os.nice(0))
+"""
+    out, err = python("-c", code).communicate()
+    assert out.strip() == "0", err

@@ -49,7 +49,7 @@ def assert_usable(folder):
 
 
 def files(folder):
-    return {path.name for path in folder.iterdir()} - {".wtk.lock"}
+    return {path.name for path in folder.iterdir()} - {".wtk.lock", "preview.jpg"}
 
 
 def test_a_kill_at_any_step_leaves_the_old_package_or_the_new(package):

@@ -1,5 +1,6 @@
 import json
 import shutil
+import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,7 +9,9 @@ import pytest
 from PIL import Image
 
 import toolkit
-from tests.support import assert_finds, python, scene
+from tests.support import SIZE, assert_finds, python, scene, wtk
+from toolkit.runtime.backends.ort import OrtSessionBackend
+from toolkit.runtime.gpu import cuda
 
 
 @pytest.fixture(scope="module", params=["ort", "torch"])
@@ -142,3 +145,78 @@ def test_load_follows_a_report_only_if_it_is_about_these_graphs(package, caplog,
     (package / "report.json").write_text(json.dumps(report))
     assert toolkit.load(package, device="cpu", max_batch=1).backend == "ort"
     assert "an earlier export" in caplog.text
+
+
+@pytest.mark.parametrize("scale", [1, 3])
+@pytest.mark.parametrize("way", ["__call__", "stream"])
+def test_a_generator_may_reuse_one_buffer(detector, way, scale):
+    def camera():
+        frame = np.empty((SIZE * scale, SIZE * scale, 3), np.uint8)
+        for seed in range(20):
+            frame[:] = scene(seed).pixels.repeat(scale, 0).repeat(scale, 1)
+            yield frame
+
+    for seed, found in zip(range(20), getattr(detector, way)(camera()), strict=True):
+        assert_finds(found, scene(seed), scale)
+
+
+def test_a_signal_handler_may_close_the_detector_during_a_call(tiny, monkeypatch):
+    detector, run = toolkit.load(tiny, "ort", device="cpu", max_batch=1), OrtSessionBackend.run
+    monkeypatch.setattr(
+        OrtSessionBackend, "run", lambda *given: signal.raise_signal(signal.SIGUSR1) or run(*given)
+    )
+    before = signal.signal(signal.SIGUSR1, lambda *_: detector.close())
+    try:
+        assert_finds(detector([scene(0).pixels])[0], scene(0))
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    with pytest.raises(toolkit.BadInput, match="closed"):
+        detector([scene(0).pixels])
+
+
+@pytest.mark.parametrize(
+    ("backend", "device"),
+    [("ort", "cpu"), ("torch", "cpu"), pytest.param("ort", "cuda", marks=pytest.mark.gpu)],
+)
+def test_a_forked_child_is_told_of_the_fork_and_can_exit(tiny, backend, device):
+    code = f"""
+import os, sys, numpy, toolkit
+load = lambda: toolkit.load({str(tiny)!r}, {backend!r}, device={device!r}, max_batch=1)
+detector, image = load(), numpy.zeros((9, 9, 3), "uint8")
+if os.fork():
+    os.wait()
+    print(len(detector([image])))
+    sys.exit()
+for get in (lambda: detector), load:
+    try:
+        print(len(get()([image])))
+    except toolkit.Unavailable as error:
+        print("fork" if "fork" in str(error) else error)
+"""
+    out, err = python("-c", code).communicate(timeout=120)
+    assert out.split() == ["fork", "1" if (backend, device) == ("ort", "cpu") else "fork", "1"], err
+
+
+@pytest.mark.parametrize(
+    "content", ['{"tool": "wtk", "verd', '{"tool": "wtk", "verdict": {"ranking": [{}]}}']
+)
+def test_a_damaged_report_is_named(package, caplog, content):
+    (package / "report.json").write_text(content)
+    assert toolkit.load(package, device="cpu", max_batch=1).backend == "ort"
+    assert "report.json is damaged" in caplog.text
+
+
+def test_an_old_driver_gets_one_message_and_no_fallback(tiny, monkeypatch):
+    def version(pointer):
+        pointer._obj.value = 12040
+
+    monkeypatch.setattr(cuda, "entry_point", lambda name: version)
+    cuda.old_driver.cache_clear()
+    try:
+        with pytest.raises(toolkit.Unavailable, match=r"supports CUDA 12\.4.*driver 580"):
+            toolkit.load(tiny)
+        assert toolkit.load(tiny, device="cpu", max_batch=1).device == "cpu"
+        result = wtk("doctor", "--backends", "ort", "-o", tiny.parent / "doctor")
+        assert result.exit_code == 1 and "The driver is too old" in result.stdout
+    finally:
+        cuda.old_driver.cache_clear()

@@ -1,5 +1,6 @@
 """The cost of a million images on each GPU type, and which type to buy."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -84,7 +85,7 @@ def match_prices(prices: Mapping[str, float], names: Sequence[str]) -> dict[str,
 
 
 def _words(name: str) -> str:
-    return f" {' '.join(name.casefold().replace('-', ' ').replace('_', ' ').split())} "
+    return " " + " ".join(re.findall(r"[^\W_]+", name.casefold())) + " "
 
 
 def priced(report: Report, price: float | None, gpu_type: str | None = None) -> Report:

@@ -29,6 +29,9 @@ def decide(rows: Sequence[Row], settings: Settings) -> Verdict:
         option.row for option in best if is_verified(option.row) and not inaccuracy(option.row, settings)
     ]
     by_pace = sorted(correct, key=lambda row: row.mixed.mean_ms)
+    # Noise must not crown plain mode over its tuned twin.
+    if twin := next((row for row in by_pace[1:] if _is_equal_twin(by_pace[0], row)), None):
+        by_pace.sort(key=lambda row: row is not twin)
     caveats = list(_ties(winner, equals, by_row[winner.row.key])) if winner else []
     caveats += _doubts(deployable[0], settings) if deployable else []
     return Verdict(
@@ -49,7 +52,19 @@ def decide(rows: Sequence[Row], settings: Settings) -> Verdict:
 
 
 def _keep_pace(first: Row, second: Row) -> bool:
-    return overlap(first.mixed.mean_interval_ms, second.mixed.mean_interval_ms)
+    return _same_code(first, second) or overlap(first.mixed.mean_interval_ms, second.mixed.mean_interval_ms)
+
+
+def _same_code(first: Row, second: Row) -> bool:
+    """On the CPU, ONNX Runtime's modes differ only in the warm-up."""
+    return all(
+        (row.backend, row.precision, row.device) == ("ort", first.precision, "cpu") for row in (first, second)
+    )
+
+
+def _is_equal_twin(plain: Row, other: Row) -> bool:
+    is_twin = (other.backend, other.precision, other.mode) == (plain.backend, plain.precision, "tuned")
+    return is_twin and _keep_pace(plain, other)
 
 
 def _why(winner: Option, settings: Settings) -> str:
@@ -129,6 +144,10 @@ def _loser(option: Option, own: Sequence[Option], winner: Option | None) -> Reje
         reason = " ".join(breach.sentence for breach in option.breaches)
     elif not is_verified(option.row):
         reason = "Its results are not verified."
+    elif winner and _same_code(option.row, winner.row):
+        reason = (
+            f"It gives {rate}. Once warm it runs the same code as tuned mode, so any difference is noise."
+        )
     elif winner and option.interval[1] < winner.interval[0]:
         capped = any(other.images_per_s > option.images_per_s for other in own)
         reason = f"It is slower: {rate}" + ("; its faster sizes break the p99 budget." if capped else ".")

@@ -26,9 +26,11 @@ def command(
     with console.explaining(verbose):
         from toolkit.doctor.run import examine
         from toolkit.runtime.choice import resolve_device
+        from toolkit.runtime.gpu.cuda import old_driver
 
         asked = options.choices("--backends", backends, BACKENDS) or BACKENDS
-        where = resolve_device(options.choice("--device", device, DEVICES))
+        named = options.choice("--device", device, DEVICES)
+        where = "cpu" if old_driver() else resolve_device(named)  # a finding then names the driver
         options.patience(timeout)
         try:
             path = studies.destination(output or Path("build"), "doctor")

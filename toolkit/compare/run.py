@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -30,6 +29,7 @@ from toolkit.records.schema import Inputs, Neighbours, Replayed, Report, Row, Ro
 from toolkit.runtime.choice import refuse_unbatched
 from toolkit.runtime.gpu.cuda import probe
 from toolkit.system.progress import Progress, prefixed, silent
+from toolkit.system.scratch import scratch_folder
 from toolkit.system.subprocesses import WorkerFailed, run_worker
 
 log = logging.getLogger(__name__)
@@ -70,8 +70,7 @@ def compare(package: Package, request: Request, path: Path, progress: Progress =
     truth = GroundTruth(request.annotations, package.manifest) if request.annotations else None
     earlier = _earlier_verdict(path, package, request)
 
-    with tempfile.TemporaryDirectory(prefix="wtk-") as folder:
-        scratch = Path(folder)
+    with scratch_folder() as scratch:
         digest = inputs.write_pool(scratch / "pool.npy", package.manifest, images, request.batches[-1])
         job = CompareJob(
             folder=package.folder,

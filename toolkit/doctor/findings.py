@@ -42,7 +42,10 @@ def _numbers(version: str) -> tuple[int, ...]:
 
 def _driver(checkup: Checkup) -> Findings:
     why = checkup.no_gpu or ""
-    if why and (checkup.gpus or "does not start" in why):
+    if checkup.old_driver:
+        cause, remedy = checkup.old_driver.split(". ", 1)
+        yield _finding("driver", "The driver is too old", [f"{cause}."], remedy)
+    elif why and (checkup.gpus or "does not start" in why):
         evidence = [f"CUDA says that {why}.", *(f"The driver lists {name}." for name in checkup.gpus[:1])]
         remedy = "Install a driver for CUDA 13 (580 or later), and restart the machine after changing it."
         if (visible := checkup.variables.get("CUDA_VISIBLE_DEVICES")) is not None:
@@ -91,7 +94,11 @@ def _cuda_versions(checkup: Checkup) -> Findings:
     gpu = checkup.environment.gpu
     built = {f"{trial.library} {trial.version}": trial.cuda for trial in checkup.trials if trial.cuda}
     said = {name: f"{name} is built for CUDA {cuda}." for name, cuda in built.items()}
-    if gpu and (ahead := [name for name, cuda in built.items() if _numbers(cuda)[0] > _numbers(gpu.cuda)[0]]):
+    if (
+        gpu
+        and not checkup.old_driver
+        and (ahead := [name for name, cuda in built.items() if _numbers(cuda)[0] > _numbers(gpu.cuda)[0]])
+    ):
         yield _finding(
             "cuda-versions",
             "The driver is too old for the libraries",

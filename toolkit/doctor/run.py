@@ -20,6 +20,7 @@ from toolkit.runtime.choice import PACKAGES, lacks
 from toolkit.runtime.gpu import copier, cuda
 from toolkit.system import versions
 from toolkit.system.progress import Progress, prefixed
+from toolkit.system.scratch import scratch_folder
 from toolkit.system.subprocesses import follow_worker
 
 _LIBRARIES = (
@@ -48,7 +49,8 @@ def examine(
     checkup = Checkup(
         environment=describe_machine().model_copy(update=facts),
         no_gpu=cuda.probe()[1] or None,
-        gpus=telemetry.gpu_names(),
+        old_driver=cuda.old_driver(),
+        gpus=[name for name, _ in telemetry.cards()],
         variables={name: _shareable(os.environ[name]) for name in _VARIABLES if name in os.environ},
         cache=Cache(
             path=_shareable(str(_cache_folder())), writable=_cache_is_writable(), used_mb=_cache_mb()
@@ -56,10 +58,10 @@ def examine(
         has_copier=copier.library() is not None,
     )
     trials = []
-    with suppress(KeyboardInterrupt), tempfile.TemporaryDirectory(prefix="wtk-") as folder:
-        probe.make_package(Path(folder))
+    with suppress(KeyboardInterrupt), scratch_folder() as folder:
+        probe.make_package(folder)
         for backend in backends:
-            trials.append(_try(backend, device, Path(folder), patience_s, prefixed(progress, backend)))
+            trials.append(_try(backend, device, folder, patience_s, prefixed(progress, backend)))
     return checkup.model_copy(update={"trials": tuple(trials), "complete": len(trials) == len(backends)})
 
 

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from toolkit.package.formats import since_format_2
 from toolkit.package.literals import BackendName, Device
 from toolkit.package.manifest import Cold
 from toolkit.records.schema import Study
@@ -37,6 +38,7 @@ class Cache(Record):
 class Checkup(Study):
     kind: Literal["doctor"] = "doctor"
     no_gpu: str | None = None  # why CUDA has none
+    old_driver: str | None = since_format_2(None)
     gpus: tuple[str, ...] = ()  # all that the driver knows
     variables: dict[str, str] = {}
     cache: Cache

@@ -16,7 +16,7 @@ from toolkit.package.manifest import Engine, Gpu, ProfileGoal
 from toolkit.runtime.backends import trt_library
 from toolkit.runtime.backends.trt_library import TensorRT
 from toolkit.runtime.engines import incompatibility, staleness
-from toolkit.runtime.gpu.cuda import probe
+from toolkit.runtime.gpu.cuda import old_driver, probe, require_gpu
 from toolkit.system.progress import Progress, silent
 from toolkit.system.subprocesses import run_worker
 
@@ -34,7 +34,7 @@ def build_engine(
 ) -> tuple[Engine, bool]:
     """The engine, and whether it had to be built. What `demand` leaves open stays as it was planned."""
     open_package(folder).require(precision)
-    gpu = probe()[0]
+    gpu = require_gpu("Building an engine") if old_driver() else probe()[0]
     with editing(folder) as staging:
         package = open_package(folder)
         engine = package.manifest.engine(precision, mode)

@@ -35,7 +35,18 @@ _READINGS: dict[str, Callable[[object], Any]] = {
 @functools.cache
 def _device(uuid: str) -> object:
     pynvml.nvmlInit()
-    return pynvml.nvmlDeviceGetHandleByUUID(uuid)
+    try:
+        return pynvml.nvmlDeviceGetHandleByUUID(uuid)
+    except pynvml.NVMLError:  # CUDA gives a MIG slice's id without saying that it is one
+        return pynvml.nvmlDeviceGetHandleByUUID(uuid.replace("GPU-", "MIG-"))
+
+
+def _card(uuid: str) -> object:
+    """A MIG slice has its own memory and processes. Clocks, heat and power are those of the whole card."""
+    with suppress(pynvml.NVMLError):
+        if pynvml.nvmlDeviceIsMigDeviceHandle(_device(uuid)):
+            return pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(_device(uuid))
+    return _device(uuid)
 
 
 def driver_version() -> str | None:
@@ -67,17 +78,20 @@ def read(uuid: str, *names: str) -> dict[str, Any]:
     found = {}
     for name in names or _READINGS:
         with suppress(pynvml.NVMLError):
-            found[name] = _READINGS[name](_device(uuid))
+            found[name] = _READINGS[name]((_device if name == "gpu_used_mb" else _card)(uuid))
     return found
 
 
-def gpu_names() -> list[str]:
-    """Every GPU that the driver knows, visible to CUDA or not."""
+def cards() -> list[tuple[str, int]]:
+    """The name and the megabytes of every GPU that the driver knows, visible to CUDA or not."""
+    found = []
     with suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
-        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-        return [pynvml.nvmlDeviceGetName(handle) for handle in handles]
-    return []
+        for handle in map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount())):
+            found.append((pynvml.nvmlDeviceGetName(handle), 0))
+            with suppress(pynvml.NVMLError):  # a card that is cut into slices may keep this to itself
+                found[-1] = found[-1][0], pynvml.nvmlDeviceGetMemoryInfo(handle).total >> 20
+    return found
 
 
 class MemoryWatch:

@@ -51,7 +51,11 @@ def _is_whole(row: Row, report: Report) -> bool:
     sizes = report.settings.batches
     if not (row.cold and row.rotation and sizes and tuple(times.batch for times in row.batches) == sizes):
         return False
-    series = [row.rotation.samples_ms, *([row.replay.samples_ms] if row.replay else [])]
+    series = [
+        row.rotation.samples_ms,
+        (row.rotation.mean_ms,),
+        *([row.replay.samples_ms] if row.replay else []),
+    ]
     series += [
         each for times in row.batches for each in (times.samples_ms, times.first_calls_ms, (times.p50_ms,))
     ]

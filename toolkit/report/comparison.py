@@ -99,7 +99,7 @@ def _fastest(report: Report) -> Iterator[Statement]:
         line = f"Fastest correct configuration: {best.name}, {number(mean_ms)} ms a call at batch {sizes}"
         if first is not best and first.key not in verdict.ties:
             line += f", {first.mixed.mean_ms / mean_ms:.1f} times as fast as {first.name}"
-        tie = f"It is a tie with {names(verdict.ties)}: their intervals overlap."
+        tie = f"It is a tie with {names(verdict.ties)}: the difference is within noise."
         yield Statement(f"{line}.", lines=[tie] * bool(verdict.ties))
 
 

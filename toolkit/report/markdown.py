@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
+from toolkit.errors import printable
 from toolkit.report.document import Document, Statement, Table
 
 MARK = "<!-- Written by wtk -->"
@@ -27,13 +28,13 @@ def _blocks(document: Document) -> Iterator[str]:
         yield _list([*(f"{name}: {value}" for name, value in document.environment.items()), *document.legend])
     if document.command:
         yield "To reproduce it:"
-        yield "\n".join(f"    {line}" for line in document.command.splitlines())
+        yield "\n".join(f"    {printable(line)}" for line in document.command.splitlines())
     for part in document.parts:
         yield from _blocks(part)
 
 
 def _text(text: object) -> str:
-    return re.sub(r"([\\`*_\[\]<>|~&$#@])", r"\\\1", " ".join(str(text).split()))
+    return re.sub(r"([\\`*_\[\]<>|~&$#@])", r"\\\1", printable(" ".join(str(text).split())))
 
 
 def _list(items: Iterable[str]) -> str:

@@ -5,6 +5,7 @@ import io
 from collections.abc import Iterator
 
 from toolkit.analysis.cost import per_million
+from toolkit.errors import printable
 from toolkit.records import formatting
 from toolkit.records.schema import Report, Row
 from toolkit.report.document import Document
@@ -31,8 +32,9 @@ def render(document: Document) -> str:
 
 def _inert(value: object) -> object:
     """A spreadsheet would run text that starts like a formula."""
-    is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{value}" if is_formula else value
+    if not isinstance(value, str):
+        return value
+    return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)
 
 
 def _lines(report: Report, row: Row) -> Iterator[dict[str, object]]:

@@ -8,6 +8,7 @@ from rich.padding import Padding
 from rich.table import Table as Grid
 from rich.text import Text
 
+from toolkit.errors import printable
 from toolkit.report.document import Document, Marked, Statement, Table
 
 _COLOURS = {"good": "green", "warn": "yellow", "bad": "red", "": ""}
@@ -19,10 +20,10 @@ def render(document: Document) -> RenderableType:
 
 def _blocks(document: Document) -> Iterator[list[RenderableType]]:
     if document.title:
-        yield [Text(document.title, "bold"), *(Text(line, "dim") for line in document.legend)]
+        yield [_text(document.title, "bold"), *(_text(line, "dim") for line in document.legend)]
     yield from (_table(table) for table in document.tables if table.rows and table.omit != "terminal")
     for finding in document.findings:
-        title = Text.assemble(("Finding", "bold yellow"), ": ", (finding.title, "bold"))
+        title = Text.assemble(("Finding", "bold yellow"), ": ", _text(finding.title, "bold"))
         cause = [_item(finding.cause, "dim")] if finding.cause else []
         yield [title, *map(_item, finding.evidence), *cause, _item(f"Remedy: {finding.remedy}")]
     yield [line for note in document.notes for line in _statement(note)]
@@ -31,12 +32,16 @@ def _blocks(document: Document) -> Iterator[list[RenderableType]]:
     yield from (_statement(each) for each in reversed(document.summary) if not each.logged)
 
 
+def _text(text: str, style: str = "") -> Text:
+    return Text(printable(text), style)
+
+
 def _item(text: str, style: str = "") -> RenderableType:
-    return Padding(Text(text, style), (0, 0, 0, 2), expand=False)
+    return Padding(_text(text, style), (0, 0, 0, 2), expand=False)
 
 
 def _statement(statement: Statement) -> list[RenderableType]:
-    return [Text(statement.lead, f"bold {_COLOURS[statement.tone]}"), *map(_item, statement.lines)]
+    return [_text(statement.lead, f"bold {_COLOURS[statement.tone]}"), *map(_item, statement.lines)]
 
 
 def _table(table: Table) -> list[RenderableType]:
@@ -45,9 +50,9 @@ def _table(table: Table) -> list[RenderableType]:
         is_short = not index and all(len(str(cells[0])) < 20 for cells in table.rows)
         is_figure = index and not table.prose
         grid.add_column(
-            Text(header), justify="right" if is_figure else "left", no_wrap=is_short, overflow="fold"
+            _text(header), justify="right" if is_figure else "left", no_wrap=is_short, overflow="fold"
         )
     for cells in table.rows:
-        texts = (Text(str(cell), _COLOURS[cell.tone] if isinstance(cell, Marked) else "") for cell in cells)
+        texts = (_text(str(cell), _COLOURS[cell.tone] if isinstance(cell, Marked) else "") for cell in cells)
         grid.add_row(*texts, style="bold green" if cells[0] == table.chosen else "")
-    return [Text(table.title, "bold"), grid, *[Text(table.note, "dim")] * bool(table.note)]
+    return [_text(table.title, "bold"), grid, *[_text(table.note, "dim")] * bool(table.note)]

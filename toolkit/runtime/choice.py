@@ -13,7 +13,7 @@ from toolkit.package.manifest import Manifest
 from toolkit.package.stored_verdict import StoredVerdict, stored_verdict
 from toolkit.runtime.backends import trt_library
 from toolkit.runtime.detector import whole_number
-from toolkit.runtime.gpu.cuda import probe, require_gpu
+from toolkit.runtime.gpu.cuda import old_driver, probe, require_gpu
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def is_installed(backend: BackendName) -> bool:
 
 
 def resolve_device(device: str) -> Device:
-    if device == "cuda":
+    if device == "cuda" or (device == "auto" and old_driver()):
         require_gpu("Device cuda")
     return "cuda" if device != "cpu" and probe()[0] else "cpu"
 

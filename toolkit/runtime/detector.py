@@ -1,7 +1,6 @@
 """The object that `toolkit.load` returns."""
 
 import functools
-import threading
 from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Any, Self, SupportsIndex, TypeGuard
@@ -17,6 +16,7 @@ from toolkit.runtime.backends.interface import Backend, Batch
 from toolkit.runtime.detections import Detections, unpack_batch
 from toolkit.runtime.gpu.resizing import can_resize
 from toolkit.runtime.streaming import Prepared, Results, Started
+from toolkit.runtime.turns import Turns
 from toolkit.system.threads import MAX_WORKERS, default_workers
 
 
@@ -39,9 +39,8 @@ class Detector:
         self.max_batch = max_batch
         self.labels = manifest.labels
         self.notes = tuple(runner.notes)
-        self._runner: Backend | None = runner
+        self._turns = Turns(runner)
         self._manifest = manifest
-        self._lock = threading.Lock()
         # An array of this type and shape is the graph's input already, and fills the canvas.
         self._input_type = np.dtype(manifest.input.dtype), manifest.input.shape
         canvas = manifest.canvas
@@ -112,23 +111,17 @@ class Detector:
             return image, place(image.shape[1], image.shape[0], self._gpu_canvas)
         return self._prepare(image)
 
-    def _open_runner(self) -> Backend:
-        if self._runner is None:
-            raise BadInput("This detector is closed. Call toolkit.load again.")
-        return self._runner
-
     def _run(self, inputs: Batch, placements: Sequence[Any], threshold: float) -> list[Detections]:
-        with self._lock:
-            return self._results(self._open_runner().run(inputs), placements, threshold)
+        with self._turns as runner:
+            return self._results(runner.run(inputs), placements, threshold)
 
     def _start(self, prepared: Sequence[Prepared], threshold: float) -> Started:
         inputs, placements = zip(*prepared, strict=True)
-        with self._lock:
-            pending = self._open_runner().submit(inputs)
+        with self._turns as runner:
+            pending = runner.submit(inputs)
 
         def finish() -> list[Detections]:
-            with self._lock:
-                self._open_runner()  # closing frees the outputs' memory
+            with self._turns:  # closing frees the outputs' memory
                 return self._results(pending.outputs(), placements, threshold)
 
         return Started(finish, pending.release)
@@ -136,7 +129,10 @@ class Detector:
     def _as_many(self, images: Iterable[ImageLike] | ImageLike) -> Iterable[ImageLike]:
         if isinstance(images, np.ndarray):
             return images if images.ndim > len(self._manifest.input.shape) else [images]
-        return images if isinstance(images, Iterable) and not isinstance(images, str | bytes) else [images]
+        if isinstance(images, str | bytes) or not isinstance(images, Iterable):
+            return [images]
+        # Anything but a list may hand over the same buffer again, with the next frame in it.
+        return images if isinstance(images, list | tuple) else map(_own, images)
 
     def _results(
         self, outputs: Sequence[np.ndarray], placements: Sequence[Any], threshold: float
@@ -149,10 +145,7 @@ class Detector:
 
     def close(self) -> None:
         """Free the GPU's memory. Results already returned stay valid."""
-        with self._lock:
-            runner, self._runner = self._runner, None
-            if runner:
-                runner.close()
+        self._turns.close()
 
     def __enter__(self) -> Self:
         return self
@@ -161,11 +154,15 @@ class Detector:
         self.close()
 
     def __del__(self) -> None:
-        if getattr(self, "_runner", None):
+        if hasattr(self, "_turns"):
             self.close()
 
     def __repr__(self) -> str:
         return f"<Detector {self.backend} {self.precision} on {self.device}, max_batch={self.max_batch}>"
+
+
+def _own(image: ImageLike) -> ImageLike:
+    return image.copy("K") if isinstance(image, np.ndarray) else image
 
 
 def _check_threshold(threshold: float) -> None:

@@ -4,6 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Literal
 
@@ -18,11 +19,14 @@ from toolkit.runtime.choice import Choice, choose, is_installed
 from toolkit.runtime.detector import Detector
 from toolkit.runtime.engines import ALL_EXACT, incompatibility, unusable, whole_engine
 from toolkit.runtime.gpu import cuda
+from toolkit.runtime.turns import FORKED
 from toolkit.system.progress import Progress, silent
 
 log = logging.getLogger(__name__)
 
 Mark = Callable[[str], None]  # told the name of each cold-start phase as it ends
+
+_STARTED_IN: dict[str, int] = {}  # the process that first used each library
 
 
 def load(
@@ -42,17 +46,26 @@ def load(
     """
     opened = open_package(Path(package))
     choice = choose(opened, backend, precision, device, max_batch)
-    try:
-        runner = open_backend(opened, choice)
-    except BadInput:
-        # Another command may have replaced the files since the manifest was read.
-        if open_package(opened.folder) == opened:
-            raise
-        return load(package, backend, precision=precision, device=device, max_batch=max_batch)
-    detector = warm_detector(runner, opened, choice)
+    _refuse_fork(choice)
+    with cuda.LOADING if choice.device == "cuda" else nullcontext():
+        try:
+            runner = open_backend(opened, choice)
+        except BadInput:
+            # Another command may have replaced the files since the manifest was read.
+            if open_package(opened.folder) == opened:
+                raise
+            return load(package, backend, precision=precision, device=device, max_batch=max_batch)
+        detector = warm_detector(runner, opened, choice)
     for note in detector.notes:
         log.warning("%s", note)
     return detector
+
+
+def _refuse_fork(choice: Choice) -> None:
+    """ONNX Runtime on the CPU starts new threads for each session. CUDA and PyTorch start once a process."""
+    for library in {choice.device, choice.backend} & {"cuda", "torch"}:
+        if _STARTED_IN.setdefault(library, os.getpid()) != os.getpid():
+            raise Unavailable(f"A detector was loaded {FORKED}")
 
 
 def open_backend(package: Package, choice: Choice, mark: Mark = silent, use_cache: bool = True) -> Backend:

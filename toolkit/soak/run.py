@@ -1,7 +1,6 @@
 """`wtk soak`: a worker makes the calls, and this process watches it and keeps the samples."""
 
 import logging
-import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from toolkit.soak.sensors import Sensors
 from toolkit.soak.timeline import Timeline
 from toolkit.soak.worker import Ready, SoakJob, soak_row
 from toolkit.system.progress import Progress
+from toolkit.system.scratch import scratch_folder
 from toolkit.system.subprocesses import follow_worker
 
 log = logging.getLogger(__name__)
@@ -49,8 +49,8 @@ def soak(plan: StudyPlan, load: Load, progress: Progress) -> Soak:
     )
     gpu = study.environment.gpu if plan.job.row.device == "cuda" else None
     watch = _Watch(study, Sensors(gpu.uuid if gpu else None), plan.path, progress)
-    with tempfile.TemporaryDirectory(prefix="wtk-") as scratch:
-        pool = Path(scratch, "pool.npy")
+    with scratch_folder() as scratch:
+        pool = scratch / "pool.npy"
         images, errors = inputs.readable(find_images(plan.images)[: plan.job.batches[-1] + 16], progress)
         for error in errors:
             log.warning("%s", error)

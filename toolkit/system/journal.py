@@ -6,8 +6,6 @@ place needs no free space, and whoever opens the folder next finishes that if it
 
 import logging
 import os
-import shutil
-import tempfile
 import time
 import uuid
 from collections.abc import Iterable, Iterator
@@ -16,13 +14,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from toolkit.errors import BadInput
+from toolkit.system.scratch import scratch_folder
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
 
 log = logging.getLogger(__name__)
 
-_LOCK, _SCRATCH, _DECIDED = ".wtk.lock", ".wtk-scratch-", ".wtk-decided-"
+_LOCK, _DECIDED = ".wtk.lock", ".wtk-decided-"
 _DROP = "~"  # before a name: delete that file. No file of a package starts so.
 
 
@@ -35,10 +34,8 @@ def holding(folder: Path, *guarded: str) -> Iterator[Path]:
     created = not folder.exists()
     lock = _lock(folder)
     try:
-        for stale in folder.glob(f"{_SCRATCH}*"):  # of writers that were killed
-            shutil.rmtree(stale, ignore_errors=True)
-        with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=folder) as made:
-            yield Path(made)
+        with scratch_folder(folder) as scratch:
+            yield scratch
     finally:
         with suppress(OSError):
             # The lock's file stays with anything that it guards, since deleting it lets a second holder in.

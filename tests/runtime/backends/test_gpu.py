@@ -31,8 +31,9 @@ from toolkit.accuracy.matching import match_results
 from toolkit.engine.run import build_engine
 from toolkit.package.folder import open_package
 from toolkit.package.manifest import Canvas, ProfileGoal
+from toolkit.runtime.backends.graph_runner import GraphRunner
 from toolkit.runtime.gpu import copier, resizing, uploading
-from toolkit.runtime.gpu.cuda import Stream, call, primary_context
+from toolkit.runtime.gpu.cuda import CudaError, Stream, call, primary_context
 
 pytestmark = pytest.mark.gpu
 BACKENDS = ["trt", "ort", "torch"]
@@ -334,3 +335,70 @@ def test_compare_finds_nodes_on_the_cpu_and_another_process(tmp_path, scenes):
     options = ("--backends", "ort", "--batch", 1, "--images", scenes, "--quick", "--json")
     out, err = python("-m", "toolkit", "compare", tmp_path, *options).communicate()
     assert {"cpu-nodes", "neighbours"} <= {finding["kind"] for finding in json.loads(out)["findings"]}, err
+
+
+def test_detectors_that_load_at_once_all_keep_their_graphs(built):
+    def load_and_check(backend):
+        with toolkit.load(built, backend, precision="fp16", max_batch=4) as detector:
+            for seed in range(40):
+                assert_finds(detector([scene(seed).pixels])[0], scene(seed))
+            return detector.notes
+
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(load_and_check, BACKENDS * 3)) == [()] * 9
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_users_own_cuda_thread_neither_fails_nor_costs_the_graphs(built, backend):
+    import torch
+
+    def allocate_and_compute():
+        while not loaded.wait(0.001):
+            assert torch.ones(1 << 20, device="cuda").sum().item() == 1 << 20
+            owner = Stream()
+            with owner:
+                owner.device_memory(1 << 20)
+            owner.close()
+
+    with ThreadPoolExecutor(1) as pool:
+        loaded = threading.Event()
+        try:
+            user = pool.submit(allocate_and_compute)
+            detector = toolkit.load(built, backend, precision="fp16", max_batch=4)
+        finally:
+            loaded.set()
+        user.result()
+    with detector:
+        assert detector.notes == ()
+        assert_finds(detector([scene(1).pixels])[0], scene(1))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_capture_that_another_thread_spoils_is_made_again(built, backend, monkeypatch):
+    record, refused = GraphRunner.record, []
+
+    def wait_for_the_device():
+        with owner:
+            try:
+                call("cuCtxSynchronize")
+            except CudaError as error:
+                refused.append(error)
+
+    def spoilt_twice(self, enqueue, capture=None):
+        turns = iter(range(2))
+
+        def interrupted():
+            if next(turns, None) is not None:
+                (thread := threading.Thread(target=wait_for_the_device)).start()
+                thread.join()
+            enqueue()
+
+        return record(self, interrupted, capture)
+
+    owner = Stream()
+    monkeypatch.setattr(GraphRunner, "record", spoilt_twice)
+    with toolkit.load(built, backend, precision="fp16", max_batch=2) as detector:
+        assert detector.notes == () and len(refused) == 4
+        for seed, found in enumerate(detector([scene(seed).pixels for seed in range(3)])):
+            assert_finds(found, scene(seed))
+    owner.close()

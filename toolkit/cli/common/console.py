@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from toolkit.errors import BadInput, Unavailable, WtkError, summarise
+from toolkit.errors import BadInput, Unavailable, WtkError, printable, summarise
 from toolkit.system.progress import Progress
 
 if TYPE_CHECKING:
@@ -35,7 +35,8 @@ def show(renderable: "RenderableType") -> None:
 
     width = shutil.get_terminal_size((100, 24)).columns
     console = Console(width=max(width, 100), markup=False, highlight=False, emoji=False)
-    console.print(renderable, soft_wrap=isinstance(renderable, str))
+    is_text = isinstance(renderable, str)
+    console.print(printable(str(renderable)) if is_text else renderable, soft_wrap=is_text)
 
 
 class _Handler(logging.Handler):
@@ -43,7 +44,7 @@ class _Handler(logging.Handler):
         prefix, style = {logging.WARNING: ("Warning: ", "yellow"), logging.ERROR: ("Error: ", "red")}.get(
             record.levelno, ("", None)
         )
-        _stderr().print(prefix + self.format(record), style=style, soft_wrap=True)
+        _stderr().print(prefix + printable(self.format(record)), style=style, soft_wrap=True)
 
 
 def start_logging(verbose: bool) -> None:
@@ -100,7 +101,7 @@ def progress_bar() -> Iterator[Progress]:
 
         def update(label: str, fraction: float | None = None) -> None:
             bar.tasks[0].total = None if fraction is None else 1
-            bar.update(task, description=label, completed=min(fraction or 0, 0.999))
+            bar.update(task, description=printable(label), completed=min(fraction or 0, 0.999))
 
         yield update
 
@@ -112,7 +113,7 @@ def _line_printer(console: "Console") -> Progress:
         nonlocal printed_at, printed
         line = label if fraction is None else f"{label} ({fraction:.0%})"
         if line != printed and time.monotonic() - printed_at > 10:
-            console.print(f"{line} ...", soft_wrap=True)
+            console.print(f"{printable(line)} ...", soft_wrap=True)
             printed_at, printed = time.monotonic(), line
 
     return update

@@ -2,11 +2,10 @@
 
 import logging
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 
 from toolkit.compare.rows import Request, plan_rows, to_measure
 from toolkit.compare.run import compare
@@ -14,6 +13,7 @@ from toolkit.errors import Unavailable
 from toolkit.package.folder import REPORT, open_package
 from toolkit.records.schema import Report, RowKey
 from toolkit.runtime.gpu.cuda import probe
+from toolkit.system.scratch import scratch_folder
 
 PACKAGE, IMAGES = "package", "images"
 
@@ -30,7 +30,8 @@ class _Warnings(logging.Handler):
 class NodeActor:
     def __init__(self, variables: Mapping[str, str]) -> None:
         os.environ.update(variables)
-        self._root = Path(tempfile.mkdtemp(prefix="wtk-"))
+        self._cleanup = ExitStack()
+        self._root = self._cleanup.enter_context(scratch_folder())
         # So that `close` clears a comparison that is cut short too.
         tempfile.tempdir = os.environ["TMPDIR"] = str(self._root)
         self._doing, self._warnings = "starting", _Warnings()
@@ -43,6 +44,10 @@ class NodeActor:
 
         if on_gpu and (why := probe()[1]):
             raise Unavailable(f"Ray lists a GPU on its node, but {why}. Fix the node, or use --device cpu.")
+        if (nice := os.getpriority(os.PRIO_PROCESS, 0)) > 0:
+            logging.getLogger(__name__).warning(
+                "It measures at nice %d, which can slow it on a busy node.", nice
+            )
         return ray.get_runtime_context().get_node_id()
 
     def append(self, name: str, content: bytes) -> None:
@@ -69,4 +74,4 @@ class NodeActor:
         return self._doing, texts
 
     def close(self) -> None:
-        shutil.rmtree(self._root, ignore_errors=True)
+        self._cleanup.close()

@@ -1,5 +1,6 @@
 """Reaching a Ray cluster, or starting one, and the kinds of machine in it."""
 
+import functools
 import io
 import logging
 import os
@@ -9,17 +10,23 @@ import signal
 import site
 import socket
 import sys
-import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, redirect_stdout
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from toolkit.errors import BadInput, Unavailable, summarise
+from toolkit.measure import telemetry
+from toolkit.system.scratch import scratch_folder
 
 _TYPE = "accelerator_type:"
 # Left to itself, a call after the end would connect again, or start a cluster.
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_AUTO_CONNECT": "0"}
+# Under uv run, Ray would upload the whole working folder.
+_QUIET["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
+# Its workers run at nice 15, and the process that is timed would inherit that.
+_WORKER_VARIABLES = {"RAY_worker_niceness": "0"}
 
 
 @dataclass(frozen=True)
@@ -28,7 +35,7 @@ class Node:
     kind: str  # its GPU type; "GPU" if Ray does not know that, "CPU" if it has none
     gpus: float
     cpus: float
-    is_typed: bool
+    is_typed: bool  # asking Ray for its accelerator type gives this very card
 
 
 @contextmanager
@@ -50,7 +57,8 @@ def private_head(home: Path) -> dict[str, str]:
     (token := home / ".ray" / "auth_token").touch(mode=0o600)
     token.write_text(secrets.token_hex(32))
     moved = {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
-    return {**_QUIET, **moved, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    # Before Ray 2.59, the token counts only in this mode.
+    return {**_QUIET, **moved, "RAY_AUTH_MODE": "token", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
 @contextmanager
@@ -59,7 +67,7 @@ def connected(address: str) -> Iterator[dict[str, str]]:
     is_local, home = address == "local", os.environ.get("HOME")
     with ExitStack() as stack:
         if is_local:
-            variables = private_head(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="wtk-"))))
+            variables = private_head(stack.enter_context(scratch_folder()))
         else:
             variables = _QUIET
             _check_address(address)
@@ -79,7 +87,13 @@ def connected(address: str) -> Iterator[dict[str, str]]:
         try:
             # This very copy of wtk goes along, so the nodes need only its dependencies.
             code = {"py_modules": [str(Path(__file__).parents[2])], "excludes": ["__pycache__"]}
-            ray.init(address, runtime_env=code, log_to_driver=False, logging_level=logging.ERROR, **own)
+            ray.init(
+                address,
+                runtime_env={**code, "env_vars": _WORKER_VARIABLES},
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+                **own,
+            )
         except Exception as error:
             raise Unavailable(
                 f"Ray could not use {address} ({summarise(error)}). Check the address and the token, and "
@@ -119,7 +133,43 @@ def _node(identity: str, resources: Mapping[str, float]) -> Node:
 
 
 def usable_nodes(on_gpu: bool) -> list[Node]:
-    return [node for node in live_nodes() if node.cpus >= 1 and (node.gpus >= 1 or not on_gpu)]
+    nodes = [node for node in live_nodes() if node.cpus >= 1 and (node.gpus >= 1 or not on_gpu)]
+    return tell_apart(nodes, {node.id: _card(node.id) for node in nodes}) if on_gpu else nodes
+
+
+@functools.cache
+def _card(node_id: str) -> tuple[str, int] | None:
+    """The name and the megabytes of a node's first GPU, as NVML gives them there."""
+    import ray
+    from ray.exceptions import RayError
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    place = NodeAffinitySchedulingStrategy(node_id, soft=False)
+    with suppress(RayError):
+        ask = ray.remote(telemetry.cards).options(num_cpus=0, scheduling_strategy=place)
+        return next(iter(ray.get(ask.remote(), timeout=60)), None)
+    return None
+
+
+def tell_apart(nodes: Sequence[Node], cards: Mapping[str, tuple[str, int] | None]) -> list[Node]:
+    """Ray gives an H100 PCIe and SXM one type, as it does an A100 of 40 and 80 GB.
+
+    Those go by NVML's name.
+    """
+    names = {
+        identity: f"{card[0].removeprefix('NVIDIA ')} ({card[1] / 1024:.0f} GB)"
+        for identity, card in cards.items()
+        if card
+    }
+    by_kind = defaultdict(set)
+    for node in nodes:
+        by_kind[node.kind].add(names.get(node.id))
+    return [
+        replace(node, kind=names.get(node.id, node.kind), is_typed=False)
+        if len(by_kind[node.kind] - {None}) > 1
+        else node
+        for node in nodes
+    ]
 
 
 def placement(node: Node, on_gpu: bool) -> dict[str, object]:

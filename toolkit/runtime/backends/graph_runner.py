@@ -1,11 +1,14 @@
 """The half that the GPU backends share: buffers, upload, replay and download."""
 
+import time
 from abc import abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import numpy as np
 
+from toolkit.errors import WtkError
 from toolkit.package.manifest import Manifest
 from toolkit.runtime.backends.interface import Backend, Batch, Outputs, Pending
 from toolkit.runtime.gpu.buffers import Binding, Buffers
@@ -15,6 +18,8 @@ from toolkit.runtime.gpu.uploading import Uploader
 from toolkit.system.progress import Progress
 
 Launch = Callable[[], None]  # enqueues one run on the runner's stream
+
+_PAUSES_S = [0.002 * 1.15**turn for turn in range(30)]  # under a second in all
 
 
 class GraphRunner(Backend):
@@ -65,6 +70,17 @@ class GraphRunner(Backend):
         for done, size in enumerate(reversed(self._sizes)):
             progress(f"capturing batch {size}", done / len(self._sizes))
             self.launches[size] = self.capture(self._input.bindings[size][0], self._output.bindings[size])
+
+    def record(self, enqueue: Launch, capture: Callable[[Launch], Launch] | None = None) -> Launch:
+        """`enqueue` as a CUDA graph.
+
+        Another thread's device-wide wait spoils a capture, so it is tried again.
+        """
+        for pause_s in _PAUSES_S:
+            with suppress(WtkError, RuntimeError):
+                return (capture or self.stream.capture)(enqueue)
+            time.sleep(pause_s)
+        return (capture or self.stream.capture)(enqueue)
 
     def run(self, batch: Batch) -> Outputs:
         size = self._padded[len(batch)]

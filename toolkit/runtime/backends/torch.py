@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -94,19 +95,31 @@ class TorchCudaBackend(GraphRunner):
             work()
             work()
             self._capture_stream.synchronize()
+            torch.cuda.empty_cache()
             if self.has_graphs:
-                graph = torch.cuda.CUDAGraph()
                 try:
-                    with torch.cuda.graph(
-                        graph, self._pool, self._capture_stream, capture_error_mode="thread_local"
-                    ):
-                        work()
-                    return functools.partial(self._on_stream, graph.replay)
+                    return self.record(work, self._capture)
                 except RuntimeError as error:
                     self.has_graphs = False
                     cause = summarise(error.__context__ or error)
                     self.notes.append(f"PyTorch runs without CUDA graphs: {cause}.")
         return functools.partial(self._on_stream, work)
+
+    def _capture(self, work: Launch) -> Launch:
+        graph = torch.cuda.CUDAGraph()
+        try:
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                work()
+            finally:
+                graph.capture_end()
+        except RuntimeError:
+            # A failed capture leaves the allocator recording into the pool.
+            with suppress(RuntimeError):
+                torch._C._cuda_endAllocateToPool(0, self._pool)
+            self._pool = torch.cuda.graph_pool_handle()
+            raise
+        return functools.partial(self._on_stream, graph.replay)
 
     def _on_stream(self, work: Launch) -> None:
         with torch.cuda.stream(self._torch_stream):

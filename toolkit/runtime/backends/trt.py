@@ -9,7 +9,6 @@ from toolkit.runtime.backends.graph_runner import GraphRunner, Launch
 from toolkit.runtime.backends.trt_library import Contexts, TensorRT
 from toolkit.runtime.engines import exact_sizes, rebuild_command, unusable
 from toolkit.runtime.gpu.buffers import Binding
-from toolkit.runtime.gpu.cuda import CudaError
 
 
 class TrtBackend(GraphRunner):
@@ -75,8 +74,8 @@ class TrtBackend(GraphRunner):
         enqueue()  # the first run at a shape does work that a graph must not record
         stream.wait()
         try:
-            return stream.capture(enqueue)
-        except CudaError as error:
+            return self.record(enqueue)
+        except WtkError as error:
             self.notes.append(f"Batch {size} runs without a CUDA graph: {error}.")
             return enqueue
 

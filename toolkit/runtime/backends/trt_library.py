@@ -123,4 +123,8 @@ def import_library(name: Library) -> TensorRT:
             if int(severity) <= int(trt.ILogger.ERROR) and len(errors) < 100:
                 errors.append(message)
 
-    return TensorRT(name, trt.__version__, trt, Logger(), errors)
+    logger = Logger()
+    # An engine that uses a plugin, such as RoiAlign, loads only once they are registered. RTX has none.
+    if name == "tensorrt":
+        trt.init_libnvinfer_plugins(logger, "")
+    return TensorRT(name, trt.__version__, trt, logger, errors)

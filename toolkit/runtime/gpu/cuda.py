@@ -11,10 +11,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from toolkit.errors import Unavailable, WtkError, summarise
+from toolkit.errors import Unavailable, WtkError
 from toolkit.package.manifest import Gpu
 
 Handle = TypeVar("Handle")
+
+# Loading synchronizes the whole device, which spoils any capture. So one detector loads at a time.
+LOADING = threading.RLock()
 
 
 class CudaError(WtkError):
@@ -40,7 +43,7 @@ def check(name: str, status: int) -> None:
         raise CudaError(f"{name} failed with {_driver().CUresult(status).name}")
 
 
-def entry_point(symbol: str) -> object:
+def entry_point(symbol: str) -> Callable[..., int]:
     """A function of the driver, for C to call."""
     return getattr(ctypes.CDLL("libcuda.so.1"), symbol)
 
@@ -71,7 +74,25 @@ def probe() -> tuple[Gpu | None, str]:
     return gpu, ""
 
 
+@functools.cache
+def old_driver() -> str | None:
+    """What is wrong with a driver from before CUDA 13, and the way out."""
+    version = ctypes.c_int()
+    with suppress(OSError):
+        entry_point("cuDriverGetVersion")(ctypes.byref(version))
+    if not 0 < version.value < 13000:
+        return None
+    return (
+        f"The NVIDIA driver supports CUDA {version.value // 1000}.{version.value % 1000 // 10}, and wtk's "
+        "libraries need CUDA 13. Install driver 580 or later, "
+        "or on a data centre GPU NVIDIA's cuda-compat-13 "
+        "package. To run without the GPU, choose the cpu device."
+    )
+
+
 def require_gpu(what: str) -> Gpu:
+    if cause := old_driver():
+        raise Unavailable(cause)
     gpu, why = probe()
     if gpu is None:
         raise Unavailable(
@@ -174,8 +195,6 @@ class Stream:
         call("cuStreamBeginCapture", self.handle, mode)
         try:
             enqueue()
-        except WtkError as error:
-            raise CudaError(summarise(error)) from error
         finally:
             graph = self._own(call("cuStreamEndCapture", self.handle), "cuGraphDestroy")
         executable = self._own(call("cuGraphInstantiate", graph, 0), "cuGraphExecDestroy")

@@ -1,0 +1,61 @@
+"""Taking turns at a backend: between threads, under signal handlers, and across a fork."""
+
+import ctypes
+import os
+import threading
+
+from toolkit.errors import BadInput, Unavailable
+from toolkit.runtime.backends.interface import Backend
+
+FORKED = (
+    "in another process, and CUDA and the libraries' threads do not survive a fork. Call toolkit.load only "
+    "after the fork, or start processes with multiprocessing's spawn method."
+)
+
+
+class Turns:
+    """`with turns as backend` holds the backend against other threads."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend: Backend | None = backend
+        self._pid = os.getpid()
+        # Re-entrant, since a signal handler runs on a thread that may hold it.
+        self._lock = threading.RLock()
+        self._is_busy = self._is_closed = False
+
+    def __enter__(self) -> Backend:
+        if os.getpid() != self._pid:
+            raise Unavailable(f"This detector was loaded {FORKED}")
+        self._lock.acquire()
+        if self._is_busy:
+            self._lock.release()
+            raise BadInput("This detector was called from inside its own call, as by a signal handler.")
+        self._is_busy = True
+        if self._is_closed or self._backend is None:
+            self.__exit__()
+            raise BadInput("This detector is closed. Call toolkit.load again.")
+        return self._backend
+
+    def __exit__(self, *exception: object) -> None:
+        try:
+            self._leave()
+        finally:
+            self._lock.release()
+
+    def _leave(self) -> None:
+        self._is_busy = False
+        if self._is_closed:
+            backend, self._backend = self._backend, None
+            if backend:
+                backend.close()
+
+    def close(self) -> None:
+        """From inside a turn, as in a signal handler, this takes effect when the turn ends."""
+        if os.getpid() != self._pid:
+            # Its destructors would wait for threads that only the parent has.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._backend))
+            return
+        with self._lock:
+            self._is_closed = True
+            if not self._is_busy:
+                self._leave()
