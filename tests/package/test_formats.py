@@ -50,6 +50,22 @@ def test_the_package_opens_whole_and_runs(first, backend):
     np.testing.assert_allclose(found.boxes, [[24, 16, 48, 40]], atol=3)
 
 
+def test_the_format_2_package_opens_whole_and_runs(tmp_path):
+    package = open_package(shutil.copytree(ROOT / "tests/formats/2/package", tmp_path / "package"))
+    stored = json.loads((package.folder / "manifest.json").read_text())
+    assert stored["format"] == 2
+    assert_kept(stored, package.manifest.model_dump(mode="json"))
+    assert not any(map(package.damage, package.manifest.artifacts()))
+    # A YOLOX. The image is wide, so a letterbox is padded; red and blue would swap if BGR were lost.
+    image = np.full((96, 192, 3), 114, np.uint8)
+    image[8:56, 16:64], image[40:88, 120:168] = (255, 0, 0), (0, 0, 255)
+    with toolkit.load(package.folder, device="cpu", max_batch=1) as detector:
+        [found] = detector([image])
+    assert sorted(found.labels) == [0, 2]
+    boxes = found.boxes[found.labels.argsort()]
+    np.testing.assert_allclose(boxes, [[16, 8, 64, 56], [120, 40, 168, 88]], atol=3)
+
+
 def test_the_report_opens_whole_and_is_drawn(first):
     stored = json.loads((first / "package/report.json").read_text())
     read = open_report(first / "package").model_dump(mode="json")
