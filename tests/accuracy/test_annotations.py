@@ -199,8 +199,9 @@ def test_ids_and_sizes_may_be_floats_or_strings(data, typed, keys):
     assert score(data, "coco.json") == 100
 
 
-@pytest.mark.parametrize("shape", ["", "\nkpt_shape: [2, {}]"])
-@pytest.mark.parametrize("seen", ["", " 2"])
+@pytest.mark.parametrize(
+    ("shape", "seen"), [("", " 2"), *(("\nkpt_shape: [2, {}]", s) for s in ("", " 2", " .9"))]
+)
 def test_a_pose_is_its_box(data, shape, seen):
     (data / "data.yaml").write_text("names: [hot dog, cat]" + shape.format(3 if seen else 2))
     (data / "labels" / "a.txt").write_text(f"1 0.15 0.2 0.2 0.2 0.1 0.15{seen} 0.2 0.25{seen}")
@@ -208,11 +209,29 @@ def test_a_pose_is_its_box(data, shape, seen):
     assert score(data, "labels") == score(data, "data.yaml") == 100
 
 
-def test_labels_that_could_be_poses_or_outlines_are_refused(data):
-    (data / "labels" / "a.txt").write_text("1 0.15 0.2 0.2 0.2 0.1 0.15 0.2 0.25")
-    (data / "labels" / "sub" / "é.txt").write_text("0 0.7 0.65 0.4 0.5 0.1 0.1 0.6 0.5")
-    with pytest.raises(BadInput, match=r"é.txt, line 1 could be an outline.*kpt_shape: \[2, 2\]"):
-        score(data, "labels")
+def test_labels_that_could_be_poses_or_outlines_are_outlines_by_a_yaml_and_else_refused(data, caplog):
+    (data / "labels" / "a.txt").write_text("1 .45 .45 .55 .45 .55 .55 .45 .55")
+    (data / "labels" / "sub" / "é.txt").unlink()
+    images = find_images(data / "images")
+    assert read_annotations(data / "labels", images).boxes[0][0].xywh == pytest.approx((90, 45, 20, 10))
+    assert "read as an outline" in caplog.text
+    (data / "data.yaml").unlink()
+    with pytest.raises(BadInput, match=r"a.txt, line 1 could be an outline.*kpt_shape: \[2, 2\]"):
+        read_annotations(data / "labels", images)
+
+
+def test_a_data_yaml_does_not_borrow_labels_from_another_split(data):
+    (data / "labels").rename(data / "train")
+    with pytest.raises(BadInput, match=r"no label file for any image, such as .*labels/sub"):
+        score(data, "data.yaml")
+
+
+def test_one_odd_box_among_many_is_a_warning(data, caplog):
+    first = COCO["annotations"][0]
+    entries = [first | {"bbox": [150, 10, 40, 20]}] * 20 + [first | {"bbox": [0, 0, 0.5, 0.8]}]
+    (data / "coco.json").write_text(json.dumps(COCO | {"annotations": entries}))
+    assert len(read_annotations(data / "coco.json", find_images(data / "images")).boxes[0]) == 21
+    assert "in fractions" in caplog.text
 
 
 @pytest.mark.parametrize(

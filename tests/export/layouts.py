@@ -79,6 +79,10 @@ def rt_detr(boxes, scores, sizes):
     return scores.argmax(2), corners(boxes) * scale, scores.amax(2)
 
 
+def marked_unused(rows):
+    return torch.where(rows[..., 4:5] > 0.1, rows, -1.0)
+
+
 def rf_detr(boxes, scores):
     return boxes / SIDE, logits(functional.pad(scores, (0, 1)))
 
@@ -112,6 +116,10 @@ MODELS = {
     "detr-pixels": Finder(lambda b, s: {"logits": logits(s), "pred_boxes": b}),
     "scores-first": Finder(lambda b, s: (s, corners(b)), piles=True),
     "ssd": Finder(lambda b, s: (with_background(s, first=True), corners(b) / SIDE), piles=True),
+    "yolov8-floor": Finder(lambda b, s: join(b, functional.pad(s, (0, 77)).clamp(min=0.006)).transpose(1, 2)),
+    "rows-padded": Finder(lambda b, s: marked_unused(join(corners(b), s.amax(2), s.argmax(2)))),
+    "objectness-apart": Finder(lambda b, s: {"boxes": b, "conf": s.amax(2, keepdim=True), "class_probs": s}),
+    "one-class": Finder(lambda b, s: {"boxes": corners(b), "scores": s.amax(2)}),
     "two-tables": Finder(lambda b, s: {"aux": join(b + 9, s), "main": join(b, s)}),
     "thin": Finder(lambda b, s: join(b * torch.tensor([1, 1, 0.01, 0.01]), s).transpose(1, 2)),
     "huddled": Finder(lambda b, s: join(b / 10, s).transpose(1, 2)),

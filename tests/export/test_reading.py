@@ -38,7 +38,11 @@ def assert_right(assembly, first_label=0):
 @pytest.mark.parametrize(
     ("name", "head"),
     [
-        *((f"yolov8-{form}", "yolov8") for form in ("transposed", "normalised", "corners", "logits")),
+        *(
+            (f"yolov8-{form}", "yolov8")
+            for form in ("transposed", "normalised", "corners", "logits", "floor")
+        ),
+        ("rows-padded", "boxes"),
         *((name, "yolov5") for name in ("yolov5", "yolov5-normalised", "yolov5-transposed")),
         ("yolox", "yolox"),
         *((name, "boxes") for name in ("before-nms", "label-before-score", "label-first", "rows-normalised")),
@@ -55,6 +59,14 @@ def test_a_layout_is_read_right_with_its_head_or_with_none(scenes, name, head):
     assert_right(read(name, scenes, head=head or "detr-sigmoid"))
 
 
+def test_boxes_with_only_a_score_are_of_one_class(scenes):
+    assembly, truth = read("one-class", scenes), scene(7)
+    with torch.no_grad():
+        boxes, scores, labels = assembly.pipeline(torch.from_numpy(truth.pixels[None]))
+    assert assembly.labels == ("0",) and not labels.any()
+    np.testing.assert_allclose(sorted(boxes[scores > 0.5].tolist()), sorted(truth.boxes.tolist()), atol=4)
+
+
 def test_a_background_that_comes_first_is_no_class(scenes):
     assert_right(read("ssd", scenes), first_label=1)
 
@@ -69,6 +81,7 @@ def test_a_background_that_comes_first_is_no_class(scenes):
         ("before-nms", {"head": "yolov5"}, "a label. Give --head boxes", None),
         ("four-wide-logits", {"head": "detr"}, "Give --head detr-sigmoid", None),
         ("detr-boxes-first", {"head": "detr-sigmoid"}, "a background. Give --head detr", None),
+        ("objectness-apart", {}, "objectness beside class scores.*--model-output", None),
         ("thin", {}, "under a pixel wide.*--box-format", None),
         ("huddled", {}, "top left corner.*--box-format", None),
         ("outside", {}, "outside the 96x96 input", None),

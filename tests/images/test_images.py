@@ -41,6 +41,13 @@ def test_exif_rotation_is_applied(tmp_path, orientation, turns):
     assert upright_size(tmp_path / "a.jpg") == (96, 64)
 
 
+def test_a_turned_grey_tiff_is_not_scrambled(tmp_path):
+    exif, grey = Image.Exif(), PIXELS[..., 0]
+    exif[0x0112] = 6
+    Image.fromarray(np.rot90(grey)).save(tmp_path / "a.tif", exif=exif)
+    np.testing.assert_array_equal(read_image(tmp_path / "a.tif")[..., 1], grey)
+
+
 def test_a_folder_as_people_have_it(tmp_path):
     wanted = ["A.JPG", "b/c/ünï 猫.Png"]
     for name in [*wanted, "._A.JPG", ".cache/x.jpg", "notes.txt", "Thumbs.db", "folder.jpg/x.xml"]:

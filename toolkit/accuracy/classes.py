@@ -58,7 +58,7 @@ def _by_number(
         count == 91
         and (not is_named or labels[1] == "person")
         and listed in ([], list(range(80)))
-        and max(used) < 80
+        and max(used, default=0) < 80
     ):
         mapping, how = (
             {label: category for category, label in enumerate(_COCO_IDS)},
@@ -68,11 +68,11 @@ def _by_number(
         mapping, how = dict(enumerate(_COCO_IDS)), "COCO's 80 ids to its 91"
     elif listed and count == len(listed):
         mapping, how = dict(enumerate(listed)), "in order"
-    elif not count or (max(used) < count and not has_spare_label):
+    elif not count or (max(used, default=0) < count and not has_spare_label):
         mapping, how = {category: category for category in (*listed, *used)}, "by equal numbers"
     else:
         raise BadInput(
-            f"The model has {count} classes and {annotations.path} counts to {max([*listed, *used])}, "
+            f"The model has {count} classes and {annotations.path} counts to {max([0, *listed, *used])}, "
             "with no names to match them by. Give the model a `names` attribute, "
             "and YOLO labels a classes.txt."
         )

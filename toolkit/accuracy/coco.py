@@ -173,24 +173,37 @@ def _check_units(path: Path, boxes: Sequence[tuple[Box, Entry, tuple[int, int]]]
     )
     # Some data sets let a box leave the image, so a few that do prove nothing.
     spills = (start + size > 1.05 * sides + 1).any(1)
-    may_be_corners = (size >= start).all() and (size <= sides + 1).all()
+    may_be_corners = (size >= start).all() and (size <= 1.05 * sides + 1).all()
     has_corners_area = np.isclose((size - start).prod(1), areas, 0.01) & ~np.isclose(
         size.prod(1), areas, 0.01
     )
     may_be_centres = (start >= size / 2 - 1).all() and (start + size / 2 <= sides + 1).all()
-    is_percent = (start + size <= 100.01).all() and (sides >= 200).all() and len(boxes) >= 10
-    for which, what in (
-        ((numbers <= 1).all(1) & (size > 0).all(1) & (size < 1).any(1), "is in fractions of the image"),
+    is_small = (start + size <= 100.01).all() and (sides >= 190).all()
+    is_corners = (
+        spills | has_corners_area | (len(boxes) >= 30 and (start > sides / 2).any())
+    ) & may_be_corners
+    # With each, the share of boxes from which the file is refused. Below it, they may be honest oddities.
+    for which, least, what in (
+        ((numbers <= 1).all(1) & (size > 0).all(1) & (size < 1).any(1), 0.1, "is in fractions of the image"),
+        (is_corners, 0, "seems to be two corners"),
+        (spills & may_be_centres, 0.1, "seems to be a centre and a size"),
+        (spills & (spills.mean() > 0.5), 0, "leaves its image, as most do"),
         (
-            (spills | has_corners_area | (len(boxes) >= 30 and (start > sides / 2).any())) & may_be_corners,
-            "seems to be two corners",
+            np.full(len(boxes), is_small and len(boxes) >= 10),
+            0,
+            "seems to be in percent, as no box passes 100",
         ),
-        (spills & may_be_centres, "seems to be a centre and a size"),
-        (spills & (spills.mean() > 0.5), "leaves its image, as most do"),
-        (np.full(len(boxes), is_percent), "seems to be in percent, as no box passes 100"),
+        (
+            np.full(len(boxes), is_small and bool((numbers % 1).any())),
+            2,
+            "may be in percent, as no box passes 100",
+        ),
     ):
         if which.any():
-            raise BadInput(
+            text = (
                 f"{path} has the entry {_shown(boxes[int(which.argmax())][1])}, whose bbox {what}. "
                 "Write each bbox as the top left corner, the width and the height, in pixels."
             )
+            if which.mean() >= least:
+                raise BadInput(text)
+            log.warning("%s", text)

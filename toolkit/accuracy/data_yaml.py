@@ -1,5 +1,6 @@
 """A YOLO data set's YAML file: its class names, its keypoints and where its validation images are."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -66,7 +67,7 @@ def validation_images(data: DataSet) -> list[Path]:
 
 def _locate(data: DataSet, entry: str) -> Path:
     """`path` may be relative to the file or to the working folder, or be that of another machine."""
-    beside, root = data.path.parent, Path(data.root).expanduser()
+    beside, root = data.path.parent, Path(os.path.expanduser(data.root))  # noqa: PTH111 (it raises)
     roots = [beside / root, *[root] * bool(data.root), beside]
     # Roboflow writes ../valid/images for a folder that lies beside the file.
     places = [each / entry for each in roots] + [beside / entry.removeprefix("../")]

@@ -1,5 +1,6 @@
 """YOLO labels: a text file for each image, with a box, an outline or a pose on each line."""
 
+import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -13,6 +14,8 @@ from toolkit.errors import BadInput
 from toolkit.images.decoding import upright_size
 from toolkit.system.files import read_text
 
+log = logging.getLogger(__name__)
+
 _NAME_LISTS = ("classes.txt", "obj.names", "classes.names")
 
 
@@ -24,11 +27,11 @@ class _Line:
     values: Sequence[float]
 
 
-def read_label_folder(folder: Path, images: Sequence[Path], data: DataSet | None = None) -> Annotations:
+def read_label_folder(folder: Path, images: Sequence[Path]) -> Annotations:
     files = sorted(path for path in folder.rglob("*") if path.suffix.lower() == ".txt")
     theirs = [file.relative_to(folder) for file in files]
     pairs = pair_up([path.with_suffix(".txt") for path in images], theirs, folder)
-    return _read({place: files[index] for place, index in pairs.items()}, images, data or _describe(folder))
+    return _read({place: files[index] for place, index in pairs.items()}, images, *_describe(folder))
 
 
 def read_labels_of_data_set(data: DataSet, images: Sequence[Path]) -> Annotations:
@@ -39,10 +42,15 @@ def read_labels_of_data_set(data: DataSet, images: Sequence[Path]) -> Annotation
         options = [*[Path(f"{before}/labels/{after}")] * bool(found), image.with_suffix(".txt")]
         with suppress(StopIteration):
             files[place] = next(filter(Path.is_file, options))
-    return _read(files, images, data) if files else read_label_folder(data.path.parent, images, data)
+    if not files:
+        raise BadInput(
+            f"{data.path} has no label file for any image, such as {options[0]} for {images[-1]}. "
+            "Put the labels there, or give their folder as --annotations."
+        )
+    return _read(files, images, data, has_yaml=True)
 
 
-def _describe(labels: Path) -> DataSet:
+def _describe(labels: Path) -> tuple[DataSet, bool]:
     """From the nearest list of names and the nearest data set's YAML, in the folder or up to two above it."""
     found = []
     for folder in (labels, *labels.resolve().parents[:2]):
@@ -57,14 +65,15 @@ def _describe(labels: Path) -> DataSet:
         if any(each.names for each in found):
             break
     names = next((each.names for each in found if each.names), {})
-    return DataSet(
-        labels, names, next((each.keypoint_values for each in found if each.keypoint_values), None)
-    )
+    keypoints = next((each.keypoint_values for each in found if each.keypoint_values), None)
+    return DataSet(labels, names, keypoints), any(is_data_yaml(each.path) for each in found)
 
 
-def _read(files: Mapping[int, Path], images: Sequence[Path], data: DataSet) -> Annotations:
+def _read(files: Mapping[int, Path], images: Sequence[Path], data: DataSet, has_yaml: bool) -> Annotations:
     lines = {place: list(_lines(file)) for place, file in files.items()}
-    keypoints = data.keypoint_values or _keypoint_values([line for each in lines.values() for line in each])
+    keypoints = data.keypoint_values or _keypoint_values(
+        [line for each in lines.values() for line in each], has_yaml
+    )
     # In this format an image with no file has no objects.
     boxes: dict[int, list[Box]] = {place: [] for place in range(len(images))}
     for place, each in lines.items():
@@ -89,31 +98,33 @@ def _lines(path: Path) -> Iterator[_Line]:
         yield _Line(f"{path}, line {number}", line, category, values)
 
 
-def _keypoint_values(lines: Sequence[_Line]) -> int | None:
-    """Without a kpt_shape: poses have one length, and their points lie in the box that comes first."""
+def _keypoint_values(lines: Sequence[_Line], has_yaml: bool) -> int | None:
+    """Without a kpt_shape, only visibilities prove poses. Small outlines near the middle look like them."""
     longer = [line for line in lines if len(line.values) > 5]
     if len({len(line.values) for line in longer}) != 1:
         return None
     count = len(longer[0].values) - 4
     if count % 3 == 0 and all(set(line.values[6::3]) <= {0, 1, 2} for line in longer):
         return count
-    if count % 2:
-        return None
-    outside = [line for line in longer if not _points_lie_in_box(line.values)]
-    if outside and len(outside) <= len(longer) / 2:
-        raise BadInput(
-            f"{outside[0].where} could be an outline, or a box with keypoints as other lines seem to be. "
-            f"For poses, write kpt_shape: [{count // 2}, 2] in the data set's YAML file."
-        )
-    return None if outside else count
+    steps = [step for step in (2, 3) if count % step == 0]
+    for step in steps:
+        fitting = [line for line in longer if _points_lie_in_box(line.values, step)]
+        if len(fitting) >= len(longer) / 2:
+            doubt = f"{fitting[0].where} could be an outline, or a box with keypoints"
+            remedy = f"For poses, write kpt_shape: [{count // step}, {step}] in the data set's YAML file"
+            if not has_yaml:
+                raise BadInput(f"{doubt}. {remedy}; for outlines, add one with only the classes' names.")
+            log.warning("%s, and is read as an outline. %s.", doubt, remedy)
+            break
+    return None
 
 
-def _points_lie_in_box(values: Sequence[float]) -> bool:
+def _points_lie_in_box(values: Sequence[float], step: int) -> bool:
     x, y, width, height, *points = values
     is_in_image = min(x - width / 2, y - height / 2) > -0.01 and max(x + width / 2, y + height / 2) < 1.01
     return is_in_image and all(
-        (px, py) == (0, 0) or (abs(px - x) <= 0.55 * width and abs(py - y) <= 0.55 * height)
-        for px, py in zip(points[::2], points[1::2], strict=True)
+        max(px, py) <= 0 or (abs(px - x) <= 0.75 * width and abs(py - y) <= 0.75 * height)
+        for px, py in zip(points[::step], points[1::step], strict=True)
     )
 
 

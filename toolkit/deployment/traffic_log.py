@@ -30,9 +30,13 @@ _COUNTS = "counts?|calls|requests|frequency|freq|occurrences|hits|times|batches|
 # As in "calls=900", "900 calls", a Prometheus counter, and a line that uniq -c has counted.
 _TALLY = re.compile(
     rf"(?<![a-z])({_COUNTS})\W+[0-9]|[0-9] +({_COUNTS})\b|\}} +[0-9]|^\s*[0-9]+\s+\W*b|^ +[0-9]+ "
+    r"|[0-9] ?(: | x | ->|=>) *[0-9.]+ ?%?$|\"value\": *[0-9]"
 )
 _COUNTED = re.compile(rf"(?<![a-z])({_COUNTS})\W*[=:]\W*[0-9]")
-_SURE_TALLY = re.compile(r"^ {2,}[0-9]+ \S|(?<![a-z])(calls|frequency|occurrences)\W*[=:]\W*[0-9]")
+_OWN_LINE = re.compile(rf"^[ -]*({_COUNTS}): *[0-9]+\s*$", re.MULTILINE)  # as in YAML
+_SURE_TALLY = re.compile(
+    r"^ {2,}[0-9]+ \S|^\w+\{.*\} +[0-9]|(?<![a-z])(calls|frequency|occurrences)\W*[=:]\W*[0-9]"
+)
 
 
 def read_json(path: Path, text: str) -> Traffic | None:
@@ -87,7 +91,7 @@ def read_log(path: Path, text: str) -> Traffic:
         raise BadInput(f"{path} numbers its batches, and does not give their sizes by name. {FORMS}")
     lines = islice(filter(_PATTERNS[best].search, text.splitlines()), 50)
     tally = _TALLY if len(set(sizes)) == len(sizes) else _SURE_TALLY
-    if sizes and (all(map(tally.search, lines)) or (tally is _TALLY and _COUNTED.search(text))):
+    if sizes and (all(map(tally.search, lines)) or (_COUNTED if tally is _TALLY else _OWN_LINE).search(text)):
         raise BadInput(
             f"{path} seems to give a count for each size, where a log has a line for each call. {FORMS}"
         )

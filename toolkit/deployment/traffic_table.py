@@ -14,9 +14,24 @@ from toolkit.errors import BadInput
 _TOP = 50  # lines that decide the layout
 _SEPARATORS = ("\t", ";", ",", "|", ":", " ")
 _SIZE_NAMES = ("batchsize", "batchsizes", "size", "sizes", "bs", "batch")
-_TALLY_NAMES = ("count", "counts", "calls", "frequency", "freq", "occurrences")
+_TALLY_NAMES = ("count", "counts", "calls", "frequency", "freq", "occurrences", "cnt", "invocations")
 # These could also be a fact about one call.
-_COUNT_NAMES = (*_TALLY_NAMES, "requests", "hits", "batches", "weight", "share", "percent", "percentage")
+_COUNT_NAMES = (
+    *_TALLY_NAMES,
+    "requests",
+    "hits",
+    "batches",
+    "weight",
+    "share",
+    "percent",
+    "percentage",
+    "n",
+    "total",
+)
+# Not retry_count or detection_count, which are about one call.
+_TALLY = re.compile(
+    "countof.*|(total|call|request|batch|infer|inference|exec|execution|row|record)(count|calls)"
+)
 _NUMBERS = re.compile(r"[\s\"',;|:%.+-]*[0-9][0-9\s\"',;|:%.+-]*")
 _DATE = re.compile(r"\W*[0-9]+[-.][0-9]{1,2}[-.][0-9]")
 # A total, or the footer of a database's answer.
@@ -51,6 +66,9 @@ def read_table(path: Path, text: str) -> Traffic | None:
         line, cells = next(rows)
         return _calls(path, ((line, cell) for cell in cells if cell))
     if layout.count is not None and not layout.header:
+        above = [_names(_cells(each, layout.separator)) for line, each in top if line < layout.start]
+        if above and len(above[-1]) == layout.width and above[-1][layout.size] in _COUNT_NAMES:
+            raise _unclear(path)
         pairs = [(line, cells[layout.size], cells[layout.count]) for line, cells in rows]
         return unnamed_pairs(path, pairs, layout.separator == " ")
     return read_rows(path, names, layout.size, layout.count, rows)
@@ -79,7 +97,9 @@ def read_rows(
         return traffic_of_counts(path, counted)
     first = list(islice(rows, _TOP))
     traffic = _calls(path, ((line, cells[size]) for line, cells in chain(first, rows)))
-    others = any(number(cell) for _, cells in first for at, cell in enumerate(cells) if at != size)
+    others = any(
+        number(cell) or cell[:1] == "{" for _, cells in first for at, cell in enumerate(cells) if at != size
+    )
     # Beside other numbers, sizes are a log's only if they are named and some size comes twice.
     if others and not (any(names) and traffic.calls > len(traffic.counts)):
         raise _unclear(path)
@@ -132,7 +152,7 @@ def _cells(line: str, separator: str) -> list[str]:
 
 def _names(cells: Iterable[str]) -> list[str]:
     plain = (re.sub(r"\(.*\)|^(number of|num_|n_)|[\W_]", "", cell.casefold()) for cell in cells)
-    return ["count" if name.startswith("countof") or name.endswith("count") else name for name in plain]
+    return ["count" if _TALLY.fullmatch(name) else name for name in plain]
 
 
 def _column(names: Sequence[str], wanted: Iterable[str]) -> int | None:

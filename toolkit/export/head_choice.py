@@ -72,6 +72,7 @@ def choose_reading(outputs: Outputs, head: Head | None, source: Source, size: tu
 def _class_scores(outputs: Outputs, roles: Roles, head: Head | None, source: Source) -> Reading | None:
     assert roles.class_scores
     scores, boxes = outputs[roles.class_scores].float(), outputs[roles.boxes].float()
+    scores = scores.unsqueeze(2) if scores.ndim == 2 else scores
     columns = scores.shape[2]
     if head not in (None, "detr", "detr-sigmoid", "boxes") or (head == "detr" and columns == 1):
         return None

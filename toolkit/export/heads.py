@@ -148,7 +148,7 @@ class ClassScores(Decoder):
     def __init__(self, reading: Reading, canvas: Canvas, shapes: Sequence[Shape], source: Source) -> None:
         super().__init__(reading, canvas)
         head, background = reading.head, reading.layout.background
-        self.rows, columns = shapes[head == "boxes"]
+        self.rows, columns, *_ = *shapes[head == "boxes"], 1
         self.classes = columns - (head == "detr")
         self.multi_label = head == "detr-sigmoid" or (head == "boxes" and source.multi_label)
         self.count = self.rows * self.classes if self.multi_label else self.rows
@@ -160,6 +160,7 @@ class ClassScores(Decoder):
     def split(self, *outputs: Tensor) -> Triple:
         head = self.reading.head
         boxes, scores = outputs if head == "boxes" else outputs[::-1]
+        scores = scores.unsqueeze(2) if scores.ndim == 2 else scores
         if (head != "boxes") if self.layout.logits is None else self.layout.logits:
             scores = scores.softmax(dim=2) if head == "detr" or self.mask is not None else scores.sigmoid()
         if head == "detr":

@@ -13,6 +13,7 @@ from toolkit.sources.boxes import are_labels
 Outputs = Mapping[str, Tensor]
 
 CONFIDENT = 0.25  # a score from which a box counts as found
+UNUSED = -1  # the score with which some exporters mark an empty row
 _BOXES, _SCORES, _LABELS = "box|dets", "score|conf|prob|logit", "label|class|cls"
 
 
@@ -67,7 +68,16 @@ def _separate(outputs: Outputs) -> Roles | None:
             boxes = _box_output(outputs, quads, len({*wide, *quads}) == len(quads))
             rest = [name for name in wide if name != boxes]
             rest = [name for name in rest if not re.search(_BOXES, name, re.I)] or rest
+            widths = [outputs[name].shape[2] for name in rest]
+            if 1 in widths and max(widths) > 1:
+                raise BadInput(
+                    f"The model gives {describe_outputs(outputs)}, "
+                    "which looks like objectness beside class scores. "
+                    "Make it return their product, or choose the boxes and one of them with --model-output."
+                )
             return Roles(boxes, class_scores=_best(rest, f"{_SCORES}|{_LABELS}"))
+        if quads and len(singles) == 1 and not labels:  # one class
+            return Roles(quads[0], class_scores=singles[0])
         if quads and len(singles) > 1:
             raise BadInput(
                 f"The model gives {describe_outputs(outputs)}, and none of them holds whole numbers for the "
@@ -122,4 +132,4 @@ def sum_to_1(scores: Tensor) -> bool:
 
 
 def look_like_logits(scores: Tensor) -> bool:
-    return share(scores < 0) > 0.9
+    return share((scores < 0) & (scores != UNUSED)) > 0.9

@@ -68,9 +68,14 @@ def correct_box_format(decoder: Decoder, outputs: Sequence[Tensor], canvas: Canv
         reasons.append(why)
     elif form == "cxcywh" and bool((every[:, 2:] >= every[:, :2]).all()):
         sized_rows = len(every[(every[:, 2:] > every[:, :2]).all(1)].unique(dim=0))
-        if (len(confident) and fits == ["xyxy"]) or (sized_rows >= _MANY and _is_spread(every, extent)):
+        why, fits_only_so = "the last two numbers of every box are above the first two", fits == ["xyxy"]
+        is_several = len(confident) and bool(((confident - confident[0]).abs() > 0.05 * extent.max()).any())
+        if (is_several and fits_only_so) or (sized_rows >= _MANY and _is_spread(every, extent)):
             form = "xyxy"
-            reasons.append("the last two numbers of every box are above the first two")
+            reasons.append(why)
+        elif len(confident) and "xyxy" in fits and (fits_only_so or _is_rows_of_five(decoder)):
+            flags = " or ".join(f"--box-format {name}{'n' * is_unit}" for name in ("cxcywh", "xyxy"))
+            raise BadInput(f"The model's boxes may be corners: {why}. Say what they are: {flags}.")
     if reasons:
         reading = with_box_format(reading, cast(BoxFormat, form + "n" * is_unit))
         log.warning(
@@ -79,6 +84,11 @@ def correct_box_format(decoder: Decoder, outputs: Sequence[Tensor], canvas: Canv
             ", and ".join(reasons),
         )
     return reading
+
+
+def _is_rows_of_five(decoder: Decoder) -> bool:
+    """Corners and a score are as usual there as a YOLOv8 with one class."""
+    return decoder.reading.head == "yolov8" and decoder.layout.transposed and decoder.classes == 1
 
 
 def _share_inside(numbers: Tensor, form: str, extent: Tensor) -> float:

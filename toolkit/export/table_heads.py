@@ -1,13 +1,15 @@
 """Telling apart the heads that give one tensor: YOLOv5, YOLOv8, YOLOX and rows of finished boxes."""
 
+import logging
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from torch import Tensor
 
 from toolkit.export.heads import Reading, grid_cells
 from toolkit.export.output_roles import (
     CONFIDENT,
+    UNUSED,
     ambiguous,
     contradicted,
     is_unit_range,
@@ -18,6 +20,8 @@ from toolkit.package.literals import Head
 from toolkit.package.manifest import Layout
 from toolkit.sources.boxes import are_labels
 from toolkit.sources.source import Source
+
+log = logging.getLogger(__name__)
 
 # Where the box, the score and the label lie in rows of six. PaddleDetection puts the label first.
 _ORDERS = ((0, 1, 2, 3, 4, 5), (0, 1, 2, 3, 5, 4), (2, 3, 4, 5, 1, 0))
@@ -39,7 +43,7 @@ def read_table(
     if head is None:
         head = _table_head(what, rows, bool(order), len(source.labels), across, size)
     elif head != source.head:
-        _refuse_wrong_table(head, what, rows, bool(order), size)
+        _refuse_wrong_table(head, what, rows, bool(order), across, size)
     layout = Layout(transposed=across != (head == "yolov8"))
     if head == "boxes":
         layout = layout.model_copy(update={"columns": order if order != _ORDERS[0] else None})
@@ -67,14 +71,18 @@ def _lies_across(table: Tensor, head: Head | None, classes: int) -> bool:
 
 def _has_labels(rows: Tensor, order: Sequence[int]) -> bool:
     scores, labels = rows[..., order[4]], rows[..., order[5]]
-    return are_labels(labels) and is_unit_range(scores) and (order == _ORDERS[0] or not are_labels(scores))
+    return (
+        are_labels(labels)
+        and is_unit_range(scores[scores != UNUSED])
+        and (order == _ORDERS[0] or not are_labels(scores))
+    )
 
 
 class _Objectness(NamedTuple):
     """Whether the fifth number is YOLOv5's objectness, and not YOLOv8's first class."""
 
     is_present: bool | None  # None: nothing shows
-    is_clear: bool
+    evidence: Literal["slight", "fair", "clear"]
     why: str
 
 
@@ -82,21 +90,23 @@ def _objectness(rows: Tensor) -> _Objectness:
     scores = rows[..., 4:].sigmoid() if look_like_logits(rows[..., 4:]) else rows[..., 4:]
     fifth, best = scores[..., 0], scores[..., 1:].amax(2)
     both, alone = (int(((fifth > CONFIDENT) & which).sum()) for which in (best > CONFIDENT, best < 0.05))
-    if share(fifth == 1) > 0.9 or share(scores[..., 1:].sum(2) > 0.2) > 0.5:
-        return _Objectness(True, True, "the last ones add up to much even in empty rows, as with objectness")
+    # Many classes' small scores add up too, but then the fifth is one like the rest.
+    if share(fifth == 1) > 0.9 or share((scores[..., 1:].sum(2) > 0.2) & (fifth < 0.1 * best)) > 0.5:
+        return _Objectness(
+            True, "clear", "the last ones add up to much even in empty rows, as with objectness"
+        )
     if both > alone:
         # A YOLOv8 may score two classes high at once, but hardly every time.
         is_always = both == int((fifth > CONFIDENT).sum()) == int((best > CONFIDENT).sum())
-        return _Objectness(True, is_always, "where the fifth is high, so is a later one, as with objectness")
+        why = "where the fifth is high, so is a later one, as with objectness"
+        return _Objectness(True, "fair" if is_always else "slight", why)
     if alone:
-        return _Objectness(
-            False, not both, "where the fifth is high, no later one is, so it is not objectness"
-        )
+        why = "where the fifth is high, no later one is, so it is not objectness"
+        return _Objectness(False, "slight" if both else "clear", why)
     if bool((best > CONFIDENT).any() and (fifth[best > CONFIDENT] < 0.05).all()) and share(best > 0.05) < 0.1:
-        return _Objectness(False, False, "a few rows score high for a class, and none for objectness")
-    return _Objectness(
-        None, False, "nothing in the check images shows whether the fifth is objectness or a class"
-    )
+        return _Objectness(False, "slight", "a few rows score high for a class, and none for objectness")
+    why = "nothing in the check images shows whether the fifth is objectness or a class"
+    return _Objectness(None, "slight", why)
 
 
 def _may_be_offsets(rows: Tensor, size: tuple[int, int]) -> bool:
@@ -123,11 +133,13 @@ def _table_head(
         return "yolov8"
     if not across and _are_offsets(rows, size):
         return "yolox"
-    has_objectness, is_clear, why = _objectness(rows)
+    has_objectness, evidence, why = _objectness(rows)
+    if has_objectness and evidence == ("fair" if across else "slight"):
+        has_objectness, why = None, "some boxes score high in the fifth and in a later one"
     if classes and width == classes + 5:
         has_objectness = True
-    elif across:
-        has_objectness = bool(has_objectness and is_clear)  # few models but YOLOv8 lie this way
+    elif across and evidence != "fair":
+        has_objectness = bool(has_objectness and evidence == "clear")  # few models but YOLOv8 lie this way
     elif has_objectness is None and width in (84, 85):
         has_objectness = width == 85  # COCO's 80 classes
     elif has_objectness is None and count % 3 == 0 and grid_cells(*size, count // 3) is not None:
@@ -142,13 +154,17 @@ def _table_head(
     return "yolov5" if has_objectness else "yolov8"
 
 
-def _refuse_wrong_table(head: Head, what: str, rows: Tensor, has_labels: bool, size: tuple[int, int]) -> None:
+def _refuse_wrong_table(
+    head: Head, what: str, rows: Tensor, has_labels: bool, across: bool, size: tuple[int, int]
+) -> None:
     if head == "boxes" or rows.shape[2] == 5:
         return
     if has_labels and not is_unit_range(rows[..., 4:]):
         raise contradicted(head, f"{what}, and one of them is a label", "boxes")
     if head != "yolox" and _are_offsets(rows, size):
         raise contradicted(head, f"{what}, whose boxes are offsets from grid cells", "yolox")
-    has_objectness, is_clear, why = _objectness(rows)
-    if is_clear and has_objectness == (head == "yolov8"):
-        raise contradicted(head, f"{what}, and {why}", "yolov5" if has_objectness else "yolov8")
+    has_objectness, evidence, why = _objectness(rows)
+    if evidence != "slight" and has_objectness == (head == "yolov8"):
+        if evidence == "clear" or not across:
+            raise contradicted(head, f"{what}, and {why}", "yolov5" if has_objectness else "yolov8")
+        log.warning("The model may need --head yolov5: %s, and %s.", what, why)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -68,7 +68,12 @@ def _opened(image: object) -> Iterator[Image.Image]:
             f"Unsupported image type: {type(image).__name__}. Pass a path, a PIL image or a uint8 array."
         )
     try:
-        with nullcontext(image) if isinstance(image, Image.Image) else _open(image) as opened:
+        with ExitStack() as stack:
+            # Not by its path: Pillow would map an uncompressed TIFF with its turned size, scrambling it.
+            is_open = isinstance(image, Image.Image)
+            opened = (
+                image if is_open else stack.enter_context(_open(stack.enter_context(Path(image).open("rb"))))
+            )
             if opened.width * opened.height > MAX_PIXELS:
                 raise _too_large(_name(image))
             yield opened
