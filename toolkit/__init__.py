@@ -6,10 +6,20 @@ from typing import TYPE_CHECKING
 from toolkit.errors import BadInput, CheckFailed, Unavailable, WtkError
 
 if TYPE_CHECKING:
-    from toolkit.runtime import Detections, Detector, load
+    from toolkit.runtime import Detections, Detector, Frame, frames, load
 
 __version__ = "0.1.0"
-__all__ = ["BadInput", "CheckFailed", "Detections", "Detector", "Unavailable", "WtkError", "load"]
+__all__ = [
+    "BadInput",
+    "CheckFailed",
+    "Detections",
+    "Detector",
+    "Frame",
+    "Unavailable",
+    "WtkError",
+    "frames",
+    "load",
+]
 
 # ONNX Runtime reads this once, when it is imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

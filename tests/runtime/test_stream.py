@@ -7,6 +7,7 @@ from PIL import Image
 
 import toolkit
 from tests.support import assert_finds, python, scene
+from toolkit.runtime.conveyor import READER_NAME, Conveyor
 from toolkit.runtime.streaming import Results, Started
 from toolkit.system.threads import THREAD_NAME
 
@@ -54,9 +55,9 @@ def test_an_endless_source_is_read_only_a_little_ahead_and_breaking_off_ends_the
     endless = (scene(next(taken)).pixels for _ in count())
     for seed, found in enumerate(islice(detector.stream(endless, workers=2, batch=4), 40)):
         assert_finds(found, scene(seed))
-    assert next(taken) <= 40 + 2 * (4 + 2)
+    assert next(taken) <= 40 + 4 * 4
     for thread in threading.enumerate():
-        if thread.name.startswith(THREAD_NAME):
+        if thread.name.startswith((THREAD_NAME, READER_NAME)):
             thread.join(10)
             assert not thread.is_alive()
 
@@ -73,12 +74,13 @@ def test_what_a_failing_source_gave_is_not_lost(detector):
         next(results)
 
 
-def test_no_later_result_takes_the_place_of_a_batch_that_failed():
+def test_no_later_result_takes_the_place_of_a_batch_that_failed(detector):
     def start(prepared):
-        numbers = [number for number, _ in prepared]
+        numbers = [int(pixels[0, 0, 0]) for pixels, _ in prepared]
         return Started(lambda: [1 // (2 not in numbers) * number for number in numbers])
 
-    results = Results(range(8), lambda number: (number, None), start, workers=2, batch=2)
+    frames = (toolkit.Frame(np.full_like(scene(0).pixels, number)) for number in range(8))
+    results = Results(Conveyor(frames, detector._preparer, workers=2, batch=2, is_live=False), start)
     assert [next(results), next(results)] == [0, 1]
     with pytest.raises(ZeroDivisionError):
         next(results)

@@ -34,7 +34,17 @@ _PHASE_REMEDIES = {
 
 
 def find(report: Report) -> Iterator[Finding]:
-    for check in (_neighbours, _stalls, _switching, _fp16, _cpu_nodes, _cold_start, _empty_caches, _copies):
+    for check in (
+        _neighbours,
+        _stalls,
+        _pictures,
+        _switching,
+        _fp16,
+        _cpu_nodes,
+        _cold_start,
+        _empty_caches,
+        _copies,
+    ):
         yield from (finding for finding in check(report.measured) if finding.rows)
 
 
@@ -80,6 +90,21 @@ def _stalls(rows: list[Row]) -> Iterator[Finding]:
         title="toolkit.load had a slow first call",
         cause="These sizes had already run, so other work on the machine likely delayed the call.",
         remedy="Compare again on an idle machine. A stall that stays at the same size is a fault in wtk.",
+    )
+
+
+def _pictures(rows: list[Row]) -> Iterator[Finding]:
+    yield _finding(
+        {
+            row.key: f"{each.slowest} takes {number(each.slowest_ms)} ms at batch {each.batch}, "
+            f"{times(each.slowest_ms / each.fastest_ms)} times as long as {each.fastest}"
+            for row in rows
+            if (each := row.uneven)
+        },
+        kind="pictures",
+        title="A call's time depends on what is in the picture",
+        cause="Likely NMS is finished on the CPU, which takes longer where many boxes overlap.",
+        remedy="Use toolkit.load on a GPU, which finishes NMS there, or raise the threshold.",
     )
 
 

@@ -9,6 +9,7 @@ from typer import Argument, Option
 from toolkit.cli.common import console, options, running
 from toolkit.errors import BadInput, CheckFailed
 from toolkit.package.batches import MAX_BATCH
+from toolkit.package.literals import DECODERS
 
 DEFAULT_OUTPUT = Path("detections.json")
 
@@ -16,12 +17,14 @@ DEFAULT_OUTPUT = Path("detections.json")
 def command(
     folder: running.Folder,
     images: Annotated[
-        Path | None, Argument(metavar="IMAGES", help="A folder of images, or one image.")
+        str | None, Argument(metavar="IMAGES", help="A folder of images, one image, a video or its URL.")
     ] = None,
     output: Annotated[
         str | None, Option("--output", "-o", metavar="FILE", help=f"The results. Default: {DEFAULT_OUTPUT}.")
     ] = None,
-    pictures: Annotated[Path | None, Option(metavar="DIR", help="Also draw each image's boxes here.")] = None,
+    pictures: Annotated[
+        Path | None, Option(metavar="DIR", help="Also draw the boxes, on images or a video, here.")
+    ] = None,
     annotations: Annotated[
         Path | None,
         Option(metavar="PATH", help="COCO JSON, YOLO labels or a data.yaml, whose ids the results take."),
@@ -34,23 +37,25 @@ def command(
     backend: running.Backend = None,
     precision: running.Precision = None,
     device: options.Device = "auto",
+    decode: Annotated[str, Option(metavar="auto|gpu|cpu", help="Where JPEG and video are decoded.")] = "auto",
     strict: Annotated[bool, Option("--strict", help="Exit 1 if an image could not be read.")] = False,
     json: Annotated[bool, Option("--json", help="Print the results instead of saving them.")] = False,
     verbose: options.Verbose = False,
 ) -> None:
-    """Run a package over images, and write COCO-style results."""
+    """Run a package over images or a video, and write COCO-style results."""
     with console.explaining(verbose):
-        from toolkit.detect import run
+        from toolkit.detect import clip, run
         from toolkit.detect.results import refuse_foreign_results
         from toolkit.package.folder import open_package
         from toolkit.records.formatting import counted
         from toolkit.runtime.detector import whole_number
-        from toolkit.runtime.loading import open_backend, warm_detector
+        from toolkit.runtime.loading import open_detector
         from toolkit.system.files import replacing
         from toolkit.system.threads import MAX_WORKERS, default_workers
 
         options.fraction("--threshold", threshold)
         threads = default_workers() if workers is None else whole_number("--workers", workers, MAX_WORKERS)
+        decoder = options.choice("--decode", decode, DECODERS)
         sizes = [] if batch is None else [whole_number("--batch", batch, MAX_BATCH)]
         if json and output:
             raise BadInput("--json prints the results and -o saves them. Drop one.")
@@ -60,29 +65,42 @@ def command(
         if not json:
             refuse_foreign_results(path)
         package = open_package(folder)
-        work = run.plan(package, images, annotations, pictures)
+        run.require_boxes(package)
+        work: clip.Clip | run.Plan
+        if images and clip.is_video(images):
+            work = clip.plan_clip(images, annotations, pictures)
+        else:
+            work = run.plan(package, Path(images) if images is not None else None, annotations, pictures)
         choice = running.choose_row(package, backend, precision, device, sizes)
+        is_clip = isinstance(work, clip.Clip)
         # A few images never fill the larger sizes.
-        needed = range(1, min(choice.max_batch, len(work.images)) + 1)
+        needed = () if isinstance(work, clip.Clip) else range(1, min(choice.max_batch, len(work.images)) + 1)
         with (
             nullcontext(sys.stdout.buffer) if json else replacing(path) as file,
             console.progress_bar() as progress,
-            warm_detector(open_backend(package, choice), package, choice, progress, needed) as detector,
+            open_detector(package, choice, "cpu" if is_clip else decoder, progress, needed) as detector,
         ):
             for note in detector.notes:
                 console.log.warning("%s", note)
-            outcome = run.detect(detector, work, file, threshold, threads, progress)
+            if isinstance(work, clip.Clip):
+                outcome = clip.detect_clip(detector, work, file, threshold, threads, decoder, progress)
+                numbering, pictures = clip.NUMBERING, work.drawn
+            else:
+                outcome, numbering = (
+                    run.detect(detector, work, file, threshold, threads, progress),
+                    work.numbering,
+                )
 
-        read = len(work.images) - outcome.unread
+        unit, read = "frame" if is_clip else "image", outcome.read
         lines = [
-            f"{counted(outcome.boxes, 'box', 'es')} in {counted(read, 'image')}, at "
-            f"{read / outcome.seconds:,.1f} images/s "
+            f"{counted(outcome.boxes, 'box', 'es')} in {counted(read, unit)}, at "
+            f"{read / outcome.seconds:,.1f} {unit}s/s "
             f"with {choice.backend} {choice.precision} on {choice.device}.",
-            work.numbering.how,
+            numbering.how,
             *[f"Results: {path}"] * (not json),
             *[f"Pictures: {pictures}"] * bool(pictures),
         ]
         (console.log.info if json else console.show)("\n".join(lines))
-        if outcome.unread:
-            console.log.warning("%d of %d images could not be read.", outcome.unread, len(work.images))
+        if outcome.unread and not is_clip:
+            console.log.warning("%d of %d images could not be read.", outcome.unread, read + outcome.unread)
         raise typer.Exit(CheckFailed.exit_status if outcome.undrawn or (strict and outcome.unread) else 0)

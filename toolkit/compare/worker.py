@@ -10,20 +10,20 @@ import numpy as np
 
 from toolkit.accuracy.matching import Result
 from toolkit.compare.baselines import open_plain
-from toolkit.images.decoding import ImageLike
 from toolkit.measure import inputs, sampling
 from toolkit.measure.jobs import RowJob
 from toolkit.measure.stopwatch import Stopwatch
 from toolkit.measure.telemetry import MemoryWatch
 from toolkit.package.manifest import Cold
 from toolkit.records import statistics
-from toolkit.records.schema import Replay, Row
+from toolkit.records.schema import Replay, Row, Uneven
 from toolkit.runtime.backends.interface import Backend
 from toolkit.runtime.detector import Detector
 from toolkit.runtime.loading import as_detector, open_backend, warm_detector
 from toolkit.system.progress import Progress
 
 WEAKEST = 0.001  # results keep boxes down to this score
+UNEVEN = 1.5  # the slowest image's time over the fastest's
 _DEVICE_SAMPLES = 20
 
 
@@ -46,7 +46,10 @@ class _Started:
 
     def __init__(self, job: CompareJob, progress: Progress) -> None:
         self.watch, self._job = Stopwatch(), job
-        self._pool, self.memory = np.load(job.pool), MemoryWatch(job.gpu_uuid, job.gpu_used_mb)
+        self.pool, self.memory = (
+            inputs.Pool(job.pool, job.batches[-1]),
+            MemoryWatch(job.gpu_uuid, job.gpu_used_mb),
+        )
         self.memory.look()
         self.watch.mark("reading inputs")
         progress("loading")
@@ -66,7 +69,7 @@ class _Started:
         self.watch.mark("prepare")
 
     def call(self, size: int) -> None:
-        self.detector(self._pool[:size], self._job.threshold)
+        self.detector(self.pool.take(size), self._job.threshold)
 
     def first_call(self) -> float:
         took_ms = sampling.timed_ms(self.call, self._job.batches[0])
@@ -111,6 +114,7 @@ def measure_row(job: CompareJob, progress: Progress) -> Row:
     alive()
     mixed = sampling.sample(started.call, job.batches, replace(budget, least=3, enough=30), alive)
     started.memory.look()
+    uneven = _uneven(started, job, progress)
 
     items = inputs.items(started.package.manifest, job.images)
     inputs.write_results(job.results, detect_all(started.detector, items, job.batches, progress))
@@ -122,8 +126,27 @@ def measure_row(job: CompareJob, progress: Progress) -> Row:
         gpu_memory=started.memory.peak(),
         batches=tuple(statistics.batch_times(size, first[size], *warm[size]) for size in job.batches),
         rotation=statistics.rotation(job.batches, mixed),
+        uneven=uneven,
         cpu_operators=started.runner.cpu_operators() if job.row.device == "cuda" else {},
     )
+
+
+def _uneven(started: _Started, job: CompareJob, progress: Progress) -> Uneven | None:
+    images, size = started.pool.images, job.batches[0]
+    if started.package.manifest.nms_iou is None:  # nothing else depends on what is in the picture
+        return None
+    alive = functools.partial(progress, "timing each image")
+    extremes = sampling.extremes(
+        lambda at: started.detector([images[at]] * size, job.threshold),
+        len(images),
+        0.5 if job.quick else 3,
+        alive,
+    )
+    (fast, fastest_ms), (slow, slowest_ms) = extremes
+    if slowest_ms < UNEVEN * fastest_ms:
+        return None
+    fastest, slowest = (Path(job.images[at]).name.encode(errors="replace").decode() for at in (fast, slow))
+    return Uneven(batch=size, fastest=fastest, fastest_ms=fastest_ms, slowest=slowest, slowest_ms=slowest_ms)
 
 
 def _looking(memory: MemoryWatch, progress: Progress) -> Progress:
@@ -141,7 +164,7 @@ def _device_samples(runner: Backend, size: int) -> list[float]:
 
 
 def detect_all(
-    detector: Detector, items: Sequence[ImageLike], sizes: Sequence[int], progress: Progress
+    detector: Detector, items: Sequence[str | np.ndarray], sizes: Sequence[int], progress: Progress
 ) -> Iterator[Result]:
     """Results for the items in order, over and over, until each item and each size has had its turn."""
     done, total, turns = 0, max(len(items), sum(sizes)), cycle(reversed(sizes))

@@ -33,18 +33,22 @@ class Plan:
 @dataclass(frozen=True)
 class Outcome:
     boxes: int
+    read: int
     unread: int
     undrawn: int
     seconds: float
 
 
-def plan(package: Package, source: Path | None, annotations: Path | None, drawn: Path | None) -> Plan:
-    """Everything that can be refused before the model is loaded."""
+def require_boxes(package: Package) -> None:
     if package.manifest.head == "raw":
         raise BadInput(
             f"{package.folder} has a raw head, which gives no boxes. Export it with another --head, "
             "or read its outputs with Detector.stream."
         )
+
+
+def plan(package: Package, source: Path | None, annotations: Path | None, drawn: Path | None) -> Plan:
+    """Everything that can be refused before the model is loaded."""
     if source is None:
         if annotations is None:
             raise BadInput("No images were named. Give an image or a folder, or --annotations data.yaml.")
@@ -53,7 +57,7 @@ def plan(package: Package, source: Path | None, annotations: Path | None, drawn:
     elif source.exists():
         folder, images = (source, find_images(source)) if source.is_dir() else (source.parent, [source])
     else:
-        raise BadInput(f"{source} does not exist. Give an image or a folder of images.")
+        raise BadInput(f"{source} does not exist. Give an image, a folder of images or a video.")
     # An earlier run's pictures are no input, unless they are all that there is.
     images = [image for image in images if not is_drawn(image)] or images
     names = [image.relative_to(folder) for image in images]
@@ -91,4 +95,4 @@ def detect(
     boxes = results.write_entries(file, entries())
     if unread == len(work.images):
         raise BadInput("No image could be read, so there are no results. The warnings above say why.")
-    return Outcome(boxes, unread, len(undrawn), time.monotonic() - started)
+    return Outcome(boxes, len(work.images) - unread, unread, len(undrawn), time.monotonic() - started)

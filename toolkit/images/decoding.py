@@ -1,21 +1,32 @@
 """Decoding image files and PIL images to upright RGB."""
 
+import io
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from toolkit.errors import BadInput, summarise
 
 MAX_PIXELS = 170_000_000  # just under the size at which Pillow itself refuses
+_MOST_READ_AHEAD = 64 << 20
 
 # Ultralytics replaces Image.open with one that answers a corrupt file by installing a HEIF plugin.
 _open = Image.open
 
-ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray
+
+class Encoded(NamedTuple):
+    """The content of an image file."""
+
+    name: str
+    content: bytes
+
+
+ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray | Encoded
 
 
 def read_image(image: ImageLike) -> np.ndarray:
@@ -37,12 +48,32 @@ def decoded(image: ImageLike) -> Iterator[Image.Image]:
         yield _decode(opened, _name(image))
 
 
-def detached(image: ImageLike) -> ImageLike | BadInput:
-    """Safe for another thread. A PIL image reads lazily, from a file that its owner may close or seek."""
-    try:
-        return read_image(image) if isinstance(image, Image.Image) else image
-    except BadInput as error:
-        return error
+def read_file(path: str | os.PathLike[str]) -> Encoded | str | os.PathLike[str]:
+    """In memory. A huge file, a pipe and any failure are left to the decoder."""
+    with suppress(OSError, ValueError), open(path, "rb", buffering=0) as file:  # noqa: PTH123 (Path is slow)
+        if (size := os.fstat(file.fileno()).st_size) and size <= _MOST_READ_AHEAD:
+            return Encoded(os.fspath(path), file.read(size))
+    return path
+
+
+def orientation(file: Encoded) -> int:
+    with _opened(file) as image:
+        return image.getexif().get(ExifTags.Base.Orientation, 1)
+
+
+def read_as_stored(file: ImageLike) -> tuple[np.ndarray, int]:
+    """`read_image`, with the EXIF orientation that is still to apply.
+
+    A JPEG goes straight into the array, since Pillow's copies hold the GIL against other decoders.
+    """
+    with _opened(file) as image:
+        if isinstance(file, Encoded) and image.format in ("JPEG", "MPO") and image.mode == "RGB":
+            pixels = np.empty((image.height, image.width, 4), np.uint8)
+            with suppress(ValueError):  # decoding it again below gives the usual message
+                target = Image.frombuffer("RGBX", image.size, pixels, "raw", "RGBX", 0, 1)
+                target.frombytes(file.content, "jpeg", "RGBX", "")
+                return pixels[..., :3], image.getexif().get(ExifTags.Base.Orientation, 1)
+        return np.asarray(_decode(image, _name(file))), 1
 
 
 def upright_size(path: Path) -> tuple[int, int]:
@@ -58,22 +89,28 @@ def upright_size(path: Path) -> tuple[int, int]:
 
 
 def _name(image: object) -> str:
+    if isinstance(image, Encoded):
+        return image.name
     return os.fspath(image) if isinstance(image, str | os.PathLike) else "A PIL image"
 
 
 @contextmanager
 def _opened(image: object) -> Iterator[Image.Image]:
-    if not isinstance(image, str | os.PathLike | Image.Image):
+    if not isinstance(image, str | os.PathLike | Image.Image | Encoded):
         raise BadInput(
-            f"Unsupported image type: {type(image).__name__}. Pass a path, a PIL image or a uint8 array."
+            f"Unsupported image type: {type(image).__name__}. Pass a path, bytes, a binary file, "
+            "a PIL image, or a uint8 array or tensor."
         )
     try:
         with ExitStack() as stack:
-            # Not by its path: Pillow would map an uncompressed TIFF with its turned size, scrambling it.
-            is_open = isinstance(image, Image.Image)
-            opened = (
-                image if is_open else stack.enter_context(_open(stack.enter_context(Path(image).open("rb"))))
-            )
+            if isinstance(image, Image.Image):
+                opened = image
+            else:
+                # Not by its path: Pillow would map an uncompressed TIFF with its turned size, scrambling it.
+                file: BinaryIO = (
+                    io.BytesIO(image.content) if isinstance(image, Encoded) else Path(image).open("rb")  # noqa: SIM115
+                )
+                opened = stack.enter_context(_open(stack.enter_context(file)))
             if opened.width * opened.height > MAX_PIXELS:
                 raise _too_large(_name(image))
             yield opened
@@ -81,6 +118,10 @@ def _opened(image: object) -> Iterator[Image.Image]:
         raise
     except FileNotFoundError as error:
         raise BadInput(f"The image {image} does not exist. Check the path.") from error
+    except UnidentifiedImageError as error:
+        raise BadInput(
+            f"{_name(image)} cannot be read as an image (its format is unknown). Replace or remove it."
+        ) from error
     except Image.DecompressionBombError as error:
         raise _too_large(_name(image)) from error
     except (OSError, SyntaxError, ValueError, EOFError, ImportError, RuntimeError) as error:

@@ -28,7 +28,7 @@ class Placement:
         """New boxes in the image's own pixels, clipped to it."""
         return to_images(boxes[None], [self])[0]
 
-    @property
+    @functools.cached_property
     def inner(self) -> tuple[int, int]:
         """Its width and height on the canvas."""
         return round(self.width * self.scale_x), round(self.height * self.scale_y)
@@ -68,7 +68,7 @@ def fit(pixels: np.ndarray, canvas: Canvas) -> tuple[np.ndarray, Placement]:
     return np.require(fitted, requirements="W"), placement
 
 
-@functools.lru_cache(256)
+@functools.lru_cache(4096)
 def place(width: int, height: int, canvas: Canvas) -> Placement:
     inner_w, inner_h = canvas.width, canvas.height
     if canvas.resize == "letterbox":

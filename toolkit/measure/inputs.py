@@ -10,16 +10,18 @@ import numpy as np
 from toolkit.accuracy.matching import Result
 from toolkit.accuracy.reference import random_inputs
 from toolkit.errors import BadInput
-from toolkit.images.decoding import ImageLike, read_image
+from toolkit.images.decoding import read_image
 from toolkit.package.manifest import Manifest
 from toolkit.runtime.detections import Detections
-from toolkit.runtime.detector import prepare_input
+from toolkit.runtime.preparing import prepare_input
 from toolkit.system.files import sha256
 from toolkit.system.progress import Progress
 from toolkit.system.threads import ahead, default_workers
 
+TIMED_IMAGES = 80
 
-def items(manifest: Manifest, paths: Sequence[str]) -> Sequence[ImageLike]:
+
+def items(manifest: Manifest, paths: Sequence[str]) -> Sequence[str | np.ndarray]:
     """What the rows' results are compared on."""
     return paths if manifest.canvas else list(random_inputs(manifest.input, len(paths)))
 
@@ -39,14 +41,27 @@ def readable(images: Sequence[Path], progress: Progress) -> tuple[dict[str, int]
 
 
 def write_pool(path: Path, manifest: Manifest, paths: Sequence[str], count: int) -> str:
-    """Save the `count` inputs that calls are timed on. Returns a hash of them and of all the images."""
-    fitted = [prepare_input(item, manifest)[0] for item in items(manifest, paths)[:count]]
-    pool = np.stack(list(islice(cycle(fitted), count)))
+    """Save the inputs that calls of up to `count` are timed on. Returns a hash of all the images."""
+    fitted = [prepare_input(item, manifest)[0] for item in items(manifest, paths)[: max(count, TIMED_IMAGES)]]
+    # The first ones come again, so that a batch from any start is one slice.
+    pool = np.stack(list(islice(cycle(fitted), len(fitted) + count - 1)))
     np.save(path, pool)
-    digest = hashlib.sha256(pool.data)
+    digest = hashlib.sha256(pool[:count].data)
     for image in paths:
         digest.update(sha256(Path(image)).encode())
     return digest.hexdigest()
+
+
+class Pool:
+    """What `write_pool` saved, a batch at a time and in turn."""
+
+    def __init__(self, path: Path, count: int) -> None:
+        self._inputs, self._next = np.load(path), 0
+        self.images = self._inputs[: len(self._inputs) - count + 1]
+
+    def take(self, size: int) -> np.ndarray:
+        start, self._next = self._next, (self._next + size) % len(self.images)
+        return self._inputs[start : start + size]
 
 
 def write_results(path: Path, results: Iterable[Result]) -> None:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from statistics import median
 
 FIRST_CALLS = 3
 
@@ -62,6 +63,23 @@ def sample(
                 alive()
                 reported = clock()
     return samples
+
+
+def extremes(
+    call: Callable[[int], object],
+    count: int,
+    limit_s: float,
+    alive: Callable[[], None],
+    clock: Clock = time.perf_counter,
+) -> list[tuple[int, float]]:
+    """The fastest and the slowest of `count` inputs, with their times. Time may run out before the last."""
+    start, times = clock(), list[float]()
+    while len(times) < count and (not times or clock() - start < limit_s):
+        times.append(min(timed_ms(call, len(times), clock) for _ in range(2)))
+    # The extremes of many are partly luck, so those two are timed anew, by turns.
+    pair = [times.index(min(times)), times.index(max(times))]
+    again = sample(call, pair, Budget(least=3, enough=15, most=15, settle_s=0, limit_s=limit_s), alive, clock)
+    return [(index, median(again[turn::2])) for turn, index in enumerate(pair)]
 
 
 def windows(

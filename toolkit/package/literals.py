@@ -5,6 +5,7 @@ from typing import Literal, get_args
 BackendName = Literal["torch", "ort", "trt"]
 # Corners, centre and size, or top left corner and size; in pixels, or with an n from 0 to 1.
 BoxFormat = Literal["xyxy", "cxcywh", "xywh", "xyxyn", "cxcywhn", "xywhn"]
+Decode = Literal["auto", "gpu", "cpu"]
 Device = Literal["cuda", "cpu"]
 Head = Literal["yolov5", "yolov8", "yolox", "detr", "detr-sigmoid", "boxes", "raw"]
 Library = Literal["tensorrt", "tensorrt-rtx"]
@@ -19,3 +20,6 @@ HEADS: tuple[Head | Literal["auto"], ...] = ("auto", *get_args(Head))
 MODES: tuple[Mode, ...] = get_args(Mode)
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 RESIZES: tuple[Resize, ...] = get_args(Resize)
+
+
+DECODERS: tuple[Decode, ...] = get_args(Decode)

@@ -16,12 +16,13 @@ _SHADES = LinearSegmentedColormap.from_list("rate", ["#f4f6f9", "#9fd6c0", "#006
 
 
 def heat_map(sweep: Sweep, width: int) -> Figure:
-    figure, axes = framed(width, 42 * len(sweep.workers), 34, 34, 6)
-    cells = [[sweep.cell(workers, batch) for batch in sweep.batches] for workers in sweep.workers]
+    lanes = [(workers, decode) for decode in sweep.decoders for workers in sweep.workers]
+    has_both = len(sweep.decoders) > 1
+    figure, axes = framed(width, 42 * len(lanes), left := 62 if has_both else 34, 34, 6)
+    cells = [[sweep.cell(workers, batch, decode) for batch in sweep.batches] for workers, decode in lanes]
     rates = np.array([[cell.rate if cell else np.nan for cell in row] for row in cells])
-    best, room = np.nanmax(rates), (width - 42) / len(sweep.batches)
+    best, room = np.nanmax(rates), (width - left - 8) / len(sweep.batches)
     axes.pcolormesh(rates, cmap=_SHADES, vmin=0, vmax=best, edgecolors="white", linewidth=1.5)
-    chosen = sweep.recommended and sweep.cell(sweep.recommended.workers, sweep.recommended.batch)
     for row, column in np.argwhere(~np.isnan(rates)).tolist():
         cell = cells[row][column]
         assert cell
@@ -35,12 +36,13 @@ def heat_map(sweep: Sweep, width: int) -> Figure:
             axes.text(column + 0.5, row + 0.38, number(cell.rate), size=min(11, room / 4), **style)
         label = bound if room >= 38 else bound[0].upper()
         axes.text(column + 0.5, row + 0.72, label, size=min(8, room / 5.4) if room >= 38 else 7, **style)
-        if cell is chosen:
+        if cell is sweep.chosen:
             outline = Rectangle((column, row), 1, 1, fill=False, color="#e69f00", linewidth=3, clip_on=False)
             axes.add_patch(outline)
     axes.set_xticks(np.arange(len(sweep.batches)) + 0.5, map(str, sweep.batches))
-    axes.set_yticks(np.arange(len(sweep.workers)) + 0.5, map(str, sweep.workers))
-    axes.set(xlabel="batch size", ylabel="workers", ylim=(len(sweep.workers), 0))
+    names = [f"{decode.upper()} " * has_both + str(workers) for workers, decode in lanes]
+    axes.set_yticks(np.arange(len(lanes)) + 0.5, names)
+    axes.set(xlabel="batch size", ylabel="decoder, workers" if has_both else "workers", ylim=(len(lanes), 0))
     axes.xaxis.set_label_position("top")
     axes.tick_params(length=0, labeltop=True, labelbottom=False)
     axes.spines[:].set_visible(False)

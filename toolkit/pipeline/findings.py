@@ -24,17 +24,20 @@ def assess(sweep: Sweep) -> Sweep:
     # Fewest workers first: cores are dearer than a larger batch.
     chosen = min(
         (cell for cell in cells if cell.rate >= (1 - WITHIN) * best.rate),
-        key=lambda cell: (cell.workers, cell.batch),
+        key=lambda cell: (cell.workers, cell.batch, -cell.rate),
     )
     rank = f"within {WITHIN:.0%} of the best ({number(best.rate)} with {_named(best)})"
     summary = (
         f"{opening}Use {_named(chosen)}: {number(chosen.rate)} images/s, bound by {bound_by(chosen)}. "
         f"It is the {'best setting' if chosen is best else f'smallest setting {rank}'}."
     )
+    if others := [cell.rate for cell in cells if cell.decode != chosen.decode]:
+        other = "CPU" if chosen.decode == "gpu" else "GPU"
+        summary += f" Decoding on the {other} gives {number(max(others))} at best."
     return sweep.model_copy(
         update={
-            "best": Setting(workers=best.workers, batch=best.batch),
-            "recommended": Setting(workers=chosen.workers, batch=chosen.batch),
+            "best": Setting(workers=best.workers, batch=best.batch, decode=best.decode),
+            "recommended": Setting(workers=chosen.workers, batch=chosen.batch, decode=chosen.decode),
             "summary": summary,
             "findings": (*_starved(sweep, best), *_contention(sweep, best), *_unreadable(sweep)),
         }
@@ -44,7 +47,9 @@ def assess(sweep: Sweep) -> Sweep:
 def _rated(cell: Cell, sweep: Sweep) -> Cell:
     waiting = sum(each.waited_s for each in cell.passes) / sum(each.seconds for each in cell.passes)
     # Waiting for the GIL behind busy decoders is not counted as waiting, so the halves alone decide too.
-    slower = sweep.decoding_alone.get(cell.workers, math.inf) < sweep.inference_alone.get(cell.batch, 0)
+    slower = (sweep.decoded_alone(cell.workers, cell.decode) or math.inf) < sweep.inference_alone.get(
+        cell.batch, 0
+    )
     bound = "decoding" if waiting >= STARVED or slower else "gpu" if sweep.row.device == "cuda" else "model"
     return cell.model_copy(
         update={"images_per_s": round(cell.rate, 3), "waiting": round(waiting, 3), "bound": bound}
@@ -56,12 +61,17 @@ def bound_by(cell: Cell) -> str:
 
 
 def _named(cell: Cell) -> str:
-    return f"{counted(cell.workers, 'worker')} at batch {cell.batch}"
+    return f"{counted(cell.workers, 'worker')} at batch {cell.batch}" + " with decoding on the GPU" * (
+        cell.decode == "gpu"
+    )
 
 
 def _starved(sweep: Sweep, best: Cell) -> Iterator[Finding]:
     runner = "GPU" if sweep.row.device == "cuda" else "model"
-    fewest = min((cell for cell in sweep.cells if cell.batch == best.batch), key=lambda cell: cell.workers)
+    fewest = min(
+        (cell for cell in sweep.cells if (cell.batch, cell.decode) == (best.batch, best.decode)),
+        key=lambda cell: cell.workers,
+    )
     if fewest.bound == "decoding" and best.rate > 1.2 * fewest.rate:
         yield Finding(
             kind="starved",
@@ -80,7 +90,9 @@ def _starved(sweep: Sweep, best: Cell) -> Iterator[Finding]:
         evidence += [
             f"On decoded images it does {number(alone)} a second, against {number(best.rate)}."
         ] * bool(alone)
-        if best.workers == max(sweep.workers) < cores:
+        if best.decode == "gpu":
+            remedy = "Use a GPU with more JPEG engines, or pass frames that are decoded already."
+        elif best.workers == max(sweep.workers) < cores:
             remedy = f"Try more workers: this machine has {cores} cores."
         else:
             remedy = "Run several processes on more cores, or pass frames that are decoded already."
@@ -94,7 +106,10 @@ def _starved(sweep: Sweep, best: Cell) -> Iterator[Finding]:
 
 
 def _contention(sweep: Sweep, best: Cell) -> Iterator[Finding]:
-    decoding, inference = sweep.decoding_alone.get(best.workers), sweep.inference_alone.get(best.batch)
+    decoding, inference = (
+        sweep.decoded_alone(best.workers, best.decode),
+        sweep.inference_alone.get(best.batch),
+    )
     if decoding and inference and best.rate < CONTENDED * min(decoding, inference):
         crowded = sweep.row.device == "cpu" or best.workers >= sweep.environment.cores
         yield Finding(

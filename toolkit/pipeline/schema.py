@@ -5,8 +5,11 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
+from toolkit.package.formats import since_format_2
 from toolkit.records.schema import RowStudy
 from toolkit.system.record import Record
+
+Decoder = Literal["cpu", "gpu"]
 
 
 class Pass(Record):
@@ -22,6 +25,7 @@ class Pass(Record):
 class Setting(Record):
     workers: PositiveInt
     batch: PositiveInt
+    decode: Decoder = since_format_2("cpu")
 
 
 class Cell(Setting):
@@ -43,10 +47,23 @@ class Sweep(RowStudy):
     megapixels: float  # their median
     unreadable: tuple[str, ...] = ()
     decoding_alone: dict[int, PositiveFloat] = {}  # images/s by workers
+    gpu_decoding_alone: dict[int, PositiveFloat] = since_format_2({})
     inference_alone: dict[int, PositiveFloat] = {}  # images/s by batch
     cells: tuple[Cell, ...] = ()
     best: Setting | None = None
     recommended: Setting | None = None  # the smallest within 5% of the best
 
-    def cell(self, workers: int, batch: int) -> Cell | None:
-        return next((each for each in self.cells if (each.workers, each.batch) == (workers, batch)), None)
+    @property
+    def decoders(self) -> tuple[Decoder, ...]:
+        return ("cpu", "gpu") if self.gpu_decoding_alone else ("cpu",)
+
+    def cell(self, workers: int, batch: int, decode: Decoder = "cpu") -> Cell | None:
+        wanted = workers, batch, decode
+        return next((each for each in self.cells if (each.workers, each.batch, each.decode) == wanted), None)
+
+    def decoded_alone(self, workers: int, decode: Decoder) -> float | None:
+        return (self.gpu_decoding_alone if decode == "gpu" else self.decoding_alone).get(workers)
+
+    @property
+    def chosen(self) -> Cell | None:
+        return self.cell(**dict(self.recommended)) if self.recommended else None

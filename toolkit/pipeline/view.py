@@ -1,7 +1,7 @@
 """A sweep's grid, as a table."""
 
 from toolkit.pipeline.findings import STARVED
-from toolkit.pipeline.schema import Sweep
+from toolkit.pipeline.schema import Decoder, Sweep
 from toolkit.records import formatting
 from toolkit.records.formatting import NONE, counted, number
 from toolkit.report.document import Chart, Document, Table, of_study
@@ -20,12 +20,13 @@ def document(sweep: Sweep) -> Document:
         return [chart("Workers against batch size", note, heat_map, sweep)] if sweep.cells else []
 
     title = f"Pipeline of {formatting.heading(sweep)}, {sweep.row.backend} {sweep.row.precision}"
-    grids = [_grid(sweep, start) for start in range(0, len(sweep.batches), _COLUMNS)] if sweep.cells else []
+    starts = range(0, len(sweep.batches), _COLUMNS) if sweep.cells else ()
+    grids = [_grid(sweep, decode, start) for decode in sweep.decoders for start in starts]
     remarks = list(sweep.notes)
-    if chosen := sweep.recommended:
-        remarks.append(f"In Python: detector.stream(paths, workers={chosen.workers}, batch={chosen.batch})")
-        cell = sweep.cell(chosen.workers, chosen.batch)
-        passes = [each.images_per_s for each in cell.passes] if cell else []
+    if chosen := sweep.chosen:
+        load = f'toolkit.load(folder, decode="{chosen.decode}")' if len(sweep.decoders) > 1 else "detector"
+        remarks.append(f"In Python: {load}.stream(paths, workers={chosen.workers}, batch={chosen.batch})")
+        passes = [each.images_per_s for each in chosen.passes]
         if len(passes) > 1:
             remarks.append(
                 f"Its {len(passes)} passes gave {number(min(passes))} to {number(max(passes))} images/s."
@@ -33,19 +34,19 @@ def document(sweep: Sweep) -> Document:
     return of_study(sweep, title, grids, remarks, charts)
 
 
-def _grid(sweep: Sweep, start: int) -> Table:
+def _grid(sweep: Sweep, decode: Decoder, start: int) -> Table:
     batches = sweep.batches[start : start + _COLUMNS]
 
     def text(workers: int, batch: int) -> str:
-        cell, chosen = sweep.cell(workers, batch), sweep.recommended
-        mark = "*" if chosen and (chosen.workers, chosen.batch) == (workers, batch) else ""
+        cell = sweep.cell(workers, batch, decode)
+        mark = "*" * (cell is sweep.chosen)
         return f"{mark}{number(cell.rate)} {(cell.bound or ' ')[0].upper()}" if cell else NONE
 
     rows = [
         [
             str(workers),
             *(text(workers, batch) for batch in batches),
-            number(sweep.decoding_alone.get(workers)),
+            number(sweep.decoded_alone(workers, decode)),
         ]
         for workers in sweep.workers
     ]
@@ -58,4 +59,9 @@ def _grid(sweep: Sweep, start: int) -> Table:
     note = f"D: bound by decoding, the slower half alone or waited for {STARVED:.0%} of the time. {other}. "
     note += f"* is recommended. On {counted(sweep.images, 'file')}, from the page cache."
     headers = ["Workers", *(f"Batch {batch}" for batch in batches), "Decoding alone"]
-    return Table("Images/s from files to results", headers, rows, note * (batches[-1] == sweep.batches[-1]))
+    title = "Images/s from files to results" + f", decoded on the {decode.upper()}" * (
+        len(sweep.decoders) > 1
+    )
+    return Table(
+        title, headers, rows, note * ((batches[-1], decode) == (sweep.batches[-1], sweep.decoders[-1]))
+    )

@@ -11,11 +11,14 @@ from itertools import cycle, islice, product
 
 from toolkit.accuracy.matching import THRESHOLD
 from toolkit.measure import sampling
-from toolkit.measure.jobs import RowJob, open_tuned
-from toolkit.pipeline.schema import Cell, Pass, Sweep
+from toolkit.measure.jobs import RowJob
+from toolkit.pipeline.schema import Cell, Decoder, Pass, Sweep
+from toolkit.runtime.conveyor import Conveyor
 from toolkit.runtime.detections import unread
-from toolkit.runtime.detector import prepare_input
-from toolkit.runtime.streaming import Prepared, Results, Started
+from toolkit.runtime.frame import Frame
+from toolkit.runtime.loading import open_detector
+from toolkit.runtime.preparing import Prepared, prepare_input
+from toolkit.runtime.streaming import Results, Started
 from toolkit.system.progress import Progress
 from toolkit.system.threads import THREAD_NAME
 
@@ -31,31 +34,45 @@ class SweepJob(RowJob):
 
 def sweep_row(job: SweepJob, progress: Progress) -> Iterator[Sweep]:
     """Yields the sweep so far after each pass."""
-    detector, _ = open_tuned(job, progress)
-    prepare = functools.partial(prepare_input, manifest=job.open().manifest)
+    progress("loading")
+    package = job.open()
+    detector = open_detector(package, job.choice, "auto", progress, job.batches)
+    detectors = {detector.decode: detector}
+    if "cpu" not in detectors:
+        detectors = {"cpu": open_detector(package, job.choice, "cpu", progress, job.batches), **detectors}
+    # A list, as a folder's files are, and longer than any pass.
+    files = job.images * (1_000_000 // len(job.images))
     pass_s, largest = _PASS_S[job.quick], job.batches[-1]
-    pool = [prepare(image)[0] for image in islice(cycle(job.images), largest)]
+    pool = [prepare_input(image, package.manifest)[0] for image in islice(cycle(job.images), largest)]
     budget = sampling.Budget(least=3, enough=3, most=10_000, settle_s=pass_s / 2, limit_s=pass_s)
-    inference, decoding = {}, {}
+    inference, decoding = {}, defaultdict[str, dict[int, float]](dict)
     for batch in job.batches:
         alive = functools.partial(progress, f"timing inference alone at batch {batch}")
         alive()
         samples = sampling.sample(lambda size: detector(pool[:size], THRESHOLD), [batch], budget, alive)
         inference[batch] = round(1000 * batch * len(samples) / sum(samples), 3)
-    for workers in job.sweep.workers:
-        alive = functools.partial(progress, f"timing decoding alone on {workers}")
-        results = Results(cycle(job.images), prepare, _no_inference, workers, largest)
-        decoding[workers] = round(_time(results, largest, pass_s, alive).images_per_s, 3)
-    found = {"notes": detector.notes, "inference_alone": inference, "decoding_alone": decoding}
+    for decode, workers in product(detectors, job.sweep.workers):
+        alive = functools.partial(progress, f"timing {decode} decoding alone on {workers}")
+        conveyor = Conveyor(map(Frame, files), detectors[decode]._preparer, workers, largest, is_live=False)
+        results = Results(conveyor, _no_inference)
+        decoding[decode][workers] = round(_time(results, largest, pass_s, alive).images_per_s, 3)
+    found = {
+        "notes": detector.notes,
+        "inference_alone": inference,
+        "decoding_alone": decoding["cpu"],
+        "gpu_decoding_alone": decoding["gpu"],
+    }
 
     # The whole grid, then again: a slow spell of the machine then costs a cell one pass, not all.
-    turns = list(product(range(_PASSES[job.quick]), job.sweep.workers, job.batches))
-    passes: dict[tuple[int, int], list[Pass]] = defaultdict(list)
-    for done, (_turn, workers, batch) in enumerate(turns):
+    turns = list(product(range(_PASSES[job.quick]), detectors, job.sweep.workers, job.batches))
+    passes: dict[tuple[Decoder, int, int], list[Pass]] = defaultdict(list)
+    for done, (_turn, decode, workers, batch) in enumerate(turns):
         alive = functools.partial(progress, f"timing workers {workers}, batch {batch}", done / len(turns))
-        results = detector.stream(cycle(job.images), THRESHOLD, workers=workers, batch=batch)
-        passes[workers, batch].append(_time(results, batch, pass_s, alive))
-        cells = tuple(Cell(workers=key[0], batch=key[1], passes=each) for key, each in passes.items())
+        results = detectors[decode].stream(files, THRESHOLD, workers=workers, batch=batch)
+        passes[decode, workers, batch].append(_time(results, batch, pass_s, alive))
+        cells = tuple(
+            Cell(decode=key[0], workers=key[1], batch=key[2], passes=each) for key, each in passes.items()
+        )
         yield job.sweep.model_copy(update={**found, "cells": cells})
 
 

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, StringConstraints
 
+from toolkit.package.formats import since_format_2
 from toolkit.package.literals import BackendName, Device, Head, Mode, Precision
 from toolkit.package.manifest import Canvas, Cold, Gpu
 from toolkit.system.record import Record
@@ -12,7 +13,9 @@ from toolkit.system.record import Record
 Interval = tuple[float, float]  # 95% confidence
 Budget = Literal["p99", "cold-start", "max-memory", "min-matched", "max-map-drop"]
 MemoryScope = Literal["process", "device"]  # device: the rise in the whole GPU's use
-CompareFinding = Literal["stall", "switching", "fp16", "cpu-nodes", "cold-start", "copies", "neighbours"]
+CompareFinding = Literal[
+    "stall", "switching", "fp16", "cpu-nodes", "cold-start", "copies", "neighbours", "pictures"
+]
 SoakFinding = Literal["drop", "drift", "leak", "freeze", "idle"]
 PipelineFinding = Literal["starved", "contention", "unreadable"]
 DoctorFinding = Literal[
@@ -95,6 +98,16 @@ class Neighbours(Record):
     memory_mb: int
 
 
+class Uneven(Record):
+    """The two images whose times are furthest apart."""
+
+    batch: int
+    fastest: str
+    fastest_ms: float
+    slowest: str
+    slowest_ms: float
+
+
 class Row(RowKey):
     """What was measured for one configuration."""
 
@@ -111,6 +124,7 @@ class Row(RowKey):
     replay: Replay | None = None
     cpu_operators: dict[str, int] = {}  # nodes that a GPU row left on the CPU
     neighbours: Neighbours | None = None
+    uneven: Uneven | None = since_format_2(None)  # only where time depends on the picture
     machine: str | None = None  # in a fleet's report, the GPU type that it ran on
     dollars_per_million: float | None = None  # images, at its best size for the budgets
 

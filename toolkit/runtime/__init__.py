@@ -2,6 +2,8 @@
 
 from toolkit.runtime.detections import Detections
 from toolkit.runtime.detector import Detector
+from toolkit.runtime.frame import Frame
 from toolkit.runtime.loading import load
+from toolkit.runtime.video import frames
 
-__all__ = ["Detections", "Detector", "load"]
+__all__ = ["Detections", "Detector", "Frame", "frames", "load"]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from toolkit.errors import BadInput
 from toolkit.package.batches import DEFAULT_BATCHES, MAX_BATCH
 from toolkit.package.folder import Package
-from toolkit.package.literals import BACKENDS, DEVICES, PRECISIONS, BackendName, Device, Precision
+from toolkit.package.literals import BACKENDS, DECODERS, DEVICES, PRECISIONS, BackendName, Device, Precision
 from toolkit.package.manifest import Manifest
 from toolkit.package.stored_verdict import StoredVerdict, stored_verdict
 from toolkit.runtime.backends import trt_library
@@ -122,3 +122,8 @@ def lacks(backend: BackendName, device: Device) -> str | None:
     if is_installed(backend):
         return None
     return trt_library.NOT_INSTALLED if backend == "trt" else f"{PACKAGES[backend]} is not installed."
+
+
+def check_decode(decode: str) -> None:
+    if decode not in DECODERS:
+        raise BadInput(f"decode is {decode!r}. Use auto, gpu or cpu.")

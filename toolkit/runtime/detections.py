@@ -1,10 +1,14 @@
 """From a graph's fixed-size outputs to one image's detections."""
 
-from collections.abc import Sequence
+import difflib
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from operator import index
+from typing import NamedTuple, SupportsIndex
 
 import numpy as np
 
+from toolkit.errors import BadInput
 from toolkit.images.fitting import Placement, to_images
 from toolkit.package.manifest import Manifest
 
@@ -25,6 +29,13 @@ class Detections:
         """Why `Detector.stream` could not read the image, if it could not."""
         return None
 
+    def __getitem__(self, key: int | slice | Sequence[int] | Sequence[bool] | np.ndarray) -> "Detections":
+        """Some of the boxes: by a mask, a slice, indices or one index."""
+        if isinstance(key, slice):
+            return self.take(key)
+        which = np.atleast_1d(np.asarray(key))
+        return self.take(which if which.size else slice(0))
+
     def take(self, which: np.ndarray | slice) -> "Detections":
         return Detections(self.boxes[which], self.scores[which], self.labels[which])
 
@@ -36,6 +47,9 @@ class _Unread(Detections):
     @property
     def error(self) -> str:
         return self.reason
+
+    def take(self, which: np.ndarray | slice) -> Detections:
+        return _Unread(self.boxes[which], self.scores[which], self.labels[which], self.reason)
 
 
 def unread(reason: str) -> Detections:
@@ -64,6 +78,37 @@ def box_iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return np.divide(shared, union, out=np.zeros_like(shared), where=union > 0)
 
 
+class Selection(NamedTuple):
+    """Which boxes the caller wants."""
+
+    threshold: float
+    labels: Sequence[int] | None = None
+
+
+def select(
+    manifest: Manifest, threshold: float, classes: Iterable[int | str] | int | str | None
+) -> Selection:
+    if not 0 <= threshold <= 1:
+        raise BadInput(f"threshold is {threshold}. Use a score from 0 to 1.")
+    if classes is None:
+        return Selection(threshold)
+    if manifest.head == "raw":
+        raise BadInput("classes needs boxes, and this package has a raw head. Drop it.")
+    names, labels = manifest.labels, []
+    for each in classes if isinstance(classes, Iterable) and not isinstance(classes, str) else [classes]:
+        if isinstance(each, str) and each in names:
+            labels += [label for label, name in enumerate(names) if name == each]
+        elif isinstance(each, SupportsIndex) and 0 <= index(each) < (len(names) or 1 << 31):
+            labels.append(index(each))
+        else:
+            near = difflib.get_close_matches(str(each), names, 1)
+            raise BadInput(
+                f"classes has {each!r}, which is not one of the model's {len(names)}. "
+                f"Use names or indices from detector.labels{f', such as {near[0]!r}' if near else ''}."
+            )
+    return Selection(threshold, labels)
+
+
 def unpack(padded: Detections, threshold: float, nms_iou: float | None) -> Detections:
     """The boxes that score at least `threshold`. The result may be a view of `padded`."""
     count = np.count_nonzero(padded.scores >= threshold if threshold > 0 else padded.scores > 0)
@@ -75,14 +120,18 @@ def unpack(padded: Detections, threshold: float, nms_iou: float | None) -> Detec
 
 
 def unpack_batch(
-    outputs: Sequence[np.ndarray], placements: Sequence[Placement], threshold: float, manifest: Manifest
+    outputs: Sequence[np.ndarray], placements: Sequence[Placement], selection: Selection, manifest: Manifest
 ) -> list[Detections]:
     """New arrays, in each image's pixels. NumPy's cost is by the call, so the images share the calls."""
     count, limit = len(placements), manifest.max_detections
     boxes, scores, labels = outputs
-    if manifest.nms_iou is not None and min(labels[:count, -1].tolist()) < 0:
+    threshold, wanted = selection
+    if wanted is not None or (manifest.nms_iou is not None and min(labels[:count, -1].tolist()) < 0):
         padded = (Detections(*parts) for parts in zip(boxes[:count], scores, labels, strict=False))
-        found = (unpack(each, threshold, manifest.nms_iou).take(slice(limit)) for each in padded)
+        found = (unpack(each, threshold, manifest.nms_iou) for each in padded)
+        if wanted is not None:
+            found = (each.take(np.isin(each.labels, wanted)) for each in found)
+        found = (each.take(slice(limit)) for each in found)
         return [
             Detections(placement.to_image(each.boxes), each.scores.copy(), each.labels.copy())
             for each, placement in zip(found, placements, strict=True)
@@ -100,10 +149,23 @@ def unpack_batch(
 
 def _finish_nms(found: Detections, final: int, iou: float) -> Detections:
     # The graph keeps every box that greedy NMS keeps, in order, so greedy NMS on them is exact.
-    boxes, labels = found.boxes, found.labels
-    clashes = (box_iou(boxes[final:], boxes) > np.float32(iou)) & (labels[final:, None] == labels)
-    clashes = np.tril(clashes, final - 1)
-    keep = np.ones(len(found), bool)
-    for row in np.flatnonzero(clashes.any(axis=1)):
-        keep[final + row] = not (clashes[row] & keep).any()
-    return found.take(keep)
+    # Few pairs touch at all, and comparisons find those far sooner than the IoU of every pair would.
+    (x1, y1, x2, y2), labels = np.ascontiguousarray(found.boxes.T), found.labels
+    touch = labels[final:, None] == labels
+    for low, high in (x1, x2), (y1, y2):
+        touch &= low[final:, None] < high
+        touch &= high[final:, None] > low
+    worse, better = np.divmod(np.flatnonzero(touch), len(found))
+    worse, better = worse[is_pair := worse + final > better] + final, better[is_pair]
+    width, height = (
+        np.minimum(high[worse], high[better]) - np.maximum(low[worse], low[better])
+        for low, high in ((x1, x2), (y1, y2))
+    )
+    shared, area = width * height, (x2 - x1) * (y2 - y1)
+    with np.errstate(all="ignore"):
+        clash = shared / (area[worse] + area[better] - shared) > np.float32(iou)
+    keep = [True] * len(found)
+    for loser, winner in zip(worse[clash].tolist(), better[clash].tolist(), strict=True):
+        if keep[winner]:
+            keep[loser] = False
+    return found.take(np.array(keep))

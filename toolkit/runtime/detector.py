@@ -3,21 +3,24 @@
 import functools
 from collections.abc import Iterable, Sequence
 from itertools import islice
-from typing import Any, Self, SupportsIndex, TypeGuard
+from typing import Any, Literal, Self, SupportsIndex
 
 import numpy as np
 
 from toolkit.errors import BadInput
-from toolkit.images.decoding import ImageLike
-from toolkit.images.fitting import Placement, normalise, place, read_fitted
 from toolkit.package.literals import BackendName, Device, Precision
 from toolkit.package.manifest import Manifest
 from toolkit.runtime.backends.interface import Backend, Batch
-from toolkit.runtime.detections import Detections, unpack_batch
-from toolkit.runtime.gpu.resizing import can_resize
-from toolkit.runtime.streaming import Prepared, Results, Started
+from toolkit.runtime.conveyor import Conveyor
+from toolkit.runtime.detections import Detections, Selection, select, unpack_batch
+from toolkit.runtime.frame import Frame, Input, as_frames, is_one
+from toolkit.runtime.gpu.jpeg import JpegDecoder
+from toolkit.runtime.preparing import Prepared, Preparer
+from toolkit.runtime.streaming import Results, Started, is_bound_to_thread, on_callers_cuda_stream
 from toolkit.runtime.turns import Turns
 from toolkit.system.threads import MAX_WORKERS, default_workers
+
+Classes = Iterable[int | str] | int | str | None
 
 
 class Detector:
@@ -32,6 +35,7 @@ class Detector:
         precision: Precision,
         device: Device,
         max_batch: int,
+        decoder: JpegDecoder | None = None,
     ) -> None:
         self.backend = backend
         self.precision = precision
@@ -39,107 +43,103 @@ class Detector:
         self.max_batch = max_batch
         self.labels = manifest.labels
         self.notes = tuple(runner.notes)
-        self._turns = Turns(runner)
+        self.decode: Literal["cpu", "gpu"] = "gpu" if decoder else "cpu"  # where JPEG files are decoded
+        self._turns = Turns(runner, decoder.close if decoder else tuple)
         self._manifest = manifest
-        # An array of this type and shape is the graph's input already, and fills the canvas.
-        self._input_type = np.dtype(manifest.input.dtype), manifest.input.shape
-        canvas = manifest.canvas
-        self._gpu_canvas = canvas if runner.resizes else None
-        self._whole = Placement(canvas.width, canvas.height) if canvas else None
+        self._preparer = Preparer(manifest, runner.resizes, decoder)
 
-    def __call__(self, images: Iterable[ImageLike] | ImageLike, threshold: float = 0.5) -> list[Detections]:
+    def __call__(
+        self,
+        images: Iterable[Input] | Input,
+        threshold: float = 0.5,
+        *,
+        bgr: bool = False,
+        classes: Classes = None,
+    ) -> list[Detections]:
         """One `Detections` for each image, in that image's pixels.
+
+        bgr: arrays and tensors are in OpenCV's order of colours. Files and `Frame`s are not affected.
+        classes: the names or numbers of the labels to keep.
 
         A package exported with `--head raw` gives a dict of the model's outputs for each instead.
         """
-        _check_threshold(threshold)
-        many, step = self._as_many(images), self.max_batch
+        selection, preparer = select(self._manifest, threshold, classes), self._preparer
+        (many, is_held), step = self._as_many(images), self.max_batch
         results: list[Detections] = []
-        if isinstance(many, np.ndarray) and (many.dtype, many.shape[1:]) == self._input_type:
+        if isinstance(many, np.ndarray) and (many.dtype, many.shape[1:]) == preparer.input_type and not bgr:
             # Whole, so that one copy uploads it.
             for start in range(0, len(many), step):
                 batch = many[start : start + step]
-                results += self._run(batch, [self._whole] * len(batch), threshold)
+                results += self._run(batch, [preparer.whole] * len(batch), selection)
             return results
         # A batch at a time, so that a long list of paths is never all in memory.
-        remaining, prepare = iter(many), self._prepare_held if self._gpu_resizes(many) else self._prepare
-        while prepared := list(map(prepare, islice(remaining, step))):
-            inputs, placements = zip(*prepared, strict=True)
-            results += self._run(inputs, placements, threshold)
+        remaining = as_frames(many, bgr, is_held)
+        while frames := list(islice(remaining, step)):
+            inputs, placements = zip(*self._prepare(frames), strict=True)
+            results += self._run(inputs, placements, selection)
         return results
 
     def stream(
         self,
-        images: Iterable[ImageLike] | ImageLike,
+        images: Iterable[Input] | Input,
         threshold: float = 0.5,
         *,
         workers: int | None = None,
         batch: int | None = None,
+        bgr: bool = False,
+        classes: Classes = None,
     ) -> Results:
         """Yield each image's result in order, while `workers` threads decode a few batches ahead.
 
         An image that cannot be read is logged, and gives `Detections` with no boxes and an `error`.
+        An iterator is read on another thread, and what it has given never waits for a batch to fill.
         """
-        _check_threshold(threshold)
-        many = self._as_many(images)
-        on_gpu = self._gpu_resizes(many)
-        return Results(
-            many,
-            self._prepare_held if on_gpu else self._prepare,
-            functools.partial(self._start, threshold=threshold),
-            default_workers() if workers is None else whole_number("workers", workers, MAX_WORKERS),
-            self.max_batch if batch is None else whole_number("batch", batch, self.max_batch),
-            (lambda image: self._is_ready(image) or can_resize(image)) if on_gpu else self._is_ready,
-        )
+        start = functools.partial(self._start, selection=select(self._manifest, threshold, classes))
+        workers = default_workers() if workers is None else whole_number("workers", workers, MAX_WORKERS)
+        batch = self.max_batch if batch is None else whole_number("batch", batch, self.max_batch)
+        self._turns.refuse_fork()
+        many, is_held = self._as_many(images)
+        frames, is_live = as_frames(many, bgr, is_held), not (is_held or is_bound_to_thread(many))
+        frames = on_callers_cuda_stream(frames) if is_live else frames
+        return Results(Conveyor(frames, self._preparer, workers, batch, is_live), start)
 
-    def _gpu_resizes(self, many: Iterable[ImageLike]) -> bool:
-        """Only arrays that the caller holds: a generator may reuse its buffer, or pile up whole frames."""
-        if self._gpu_canvas is None:
-            return False
-        if isinstance(many, list | tuple):
-            return all(isinstance(image, np.ndarray) for image in many)
-        return isinstance(many, np.ndarray)
+    def _as_many(self, images: Any) -> tuple[Iterable[Input], bool]:
+        """With whether the caller holds them all."""
+        if isinstance(images, list | tuple):
+            return images, True
+        if isinstance(images, np.ndarray):
+            return images if images.ndim > len(self._manifest.input.shape) else [images], True
+        return ([images], True) if is_one(images) else (images, False)
 
-    def _is_ready(self, image: object) -> TypeGuard[np.ndarray]:
-        return type(image) is np.ndarray and (image.dtype, image.shape) == self._input_type
+    def _prepare(self, inputs: Sequence[Frame | BadInput]) -> list[Prepared]:
+        frames = _raising(inputs)
+        ready = [each for frame in frames if (each := self._preparer.at_once(frame))]
+        if len(ready) == len(frames):
+            return ready
+        self._turns.refuse_fork()
+        return _raising(self._preparer(frames))
 
-    def _prepare(self, image: ImageLike) -> Prepared:
-        return (image, self._whole) if self._is_ready(image) else prepare_input(image, self._manifest)
-
-    def _prepare_held(self, image: Any) -> Prepared:
-        if not self._is_ready(image) and can_resize(image):
-            return image, place(image.shape[1], image.shape[0], self._gpu_canvas)
-        return self._prepare(image)
-
-    def _run(self, inputs: Batch, placements: Sequence[Any], threshold: float) -> list[Detections]:
+    def _run(self, inputs: Batch, placements: Sequence[Any], selection: Selection) -> list[Detections]:
         with self._turns as runner:
-            return self._results(runner.run(inputs), placements, threshold)
+            return self._results(runner.run(inputs), placements, selection)
 
-    def _start(self, prepared: Sequence[Prepared], threshold: float) -> Started:
+    def _start(self, prepared: Sequence[Prepared], selection: Selection) -> Started:
         inputs, placements = zip(*prepared, strict=True)
         with self._turns as runner:
             pending = runner.submit(inputs)
 
         def finish() -> list[Detections]:
             with self._turns:  # closing frees the outputs' memory
-                return self._results(pending.outputs(), placements, threshold)
+                return self._results(pending.outputs(), placements, selection)
 
         return Started(finish, pending.release)
 
-    def _as_many(self, images: Iterable[ImageLike] | ImageLike) -> Iterable[ImageLike]:
-        if isinstance(images, np.ndarray):
-            return images if images.ndim > len(self._manifest.input.shape) else [images]
-        if isinstance(images, str | bytes) or not isinstance(images, Iterable):
-            return [images]
-        # Anything but a list may hand over the same buffer again, with the next frame in it.
-        return images if isinstance(images, list | tuple) else map(_own, images)
-
     def _results(
-        self, outputs: Sequence[np.ndarray], placements: Sequence[Any], threshold: float
+        self, outputs: Sequence[np.ndarray], placements: Sequence[Any], selection: Selection
     ) -> list[Any]:
         manifest = self._manifest
         if manifest.head != "raw":
-            return unpack_batch(outputs, placements, threshold, manifest)
+            return unpack_batch(outputs, placements, selection, manifest)
         named = list(zip(manifest.outputs, outputs, strict=True))
         return [{spec.name: np.array(out[slot]) for spec, out in named} for slot in range(len(placements))]
 
@@ -161,35 +161,14 @@ class Detector:
         return f"<Detector {self.backend} {self.precision} on {self.device}, max_batch={self.max_batch}>"
 
 
-def _own(image: ImageLike) -> ImageLike:
-    return image.copy("K") if isinstance(image, np.ndarray) else image
-
-
-def _check_threshold(threshold: float) -> None:
-    if not 0 <= threshold <= 1:
-        raise BadInput(f"threshold is {threshold}. Use a score from 0 to 1.")
+def _raising(outcomes: Sequence[Any]) -> Any:
+    for outcome in outcomes:
+        if isinstance(outcome, BadInput):
+            raise outcome
+    return outcomes
 
 
 def whole_number(name: str, value: SupportsIndex, most: int) -> int:
     if not (isinstance(value, SupportsIndex) and 1 <= int(value) <= most):
         raise BadInput(f"{name} is {value!r}. Use a whole number from 1 to {most}.")
     return int(value)
-
-
-def prepare_input(image: ImageLike, manifest: Manifest) -> Prepared:
-    """One image as the graph takes it, and where it lies on the canvas."""
-    spec, canvas = manifest.input, manifest.canvas
-    if (
-        manifest.head == "raw"
-        and isinstance(image, np.ndarray)
-        and (image.dtype, image.shape)
-        == (
-            spec.dtype,
-            spec.shape,
-        )
-    ):
-        return image, None
-    if canvas is None:
-        raise BadInput(f"This graph takes no images. Pass {spec.dtype} arrays of shape {list(spec.shape)}.")
-    fitted, placement = read_fitted(image, canvas)
-    return (normalise(fitted, canvas) if manifest.head == "raw" else fitted), placement

@@ -4,6 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Literal
@@ -12,15 +13,17 @@ import numpy as np
 
 from toolkit.errors import BadInput, Unavailable
 from toolkit.package.folder import Package, open_package
-from toolkit.package.literals import BackendName, Device, Precision
+from toolkit.package.literals import BackendName, Decode, Device, Precision
 from toolkit.runtime.backends import trt_library
 from toolkit.runtime.backends.interface import Backend
-from toolkit.runtime.choice import Choice, choose, is_installed
+from toolkit.runtime.choice import Choice, check_decode, choose, is_installed
 from toolkit.runtime.detector import Detector
 from toolkit.runtime.engines import ALL_EXACT, incompatibility, unusable, whole_engine
 from toolkit.runtime.gpu import cuda
+from toolkit.runtime.gpu.jpeg import JpegDecoder, sample_file
 from toolkit.runtime.turns import FORKED
 from toolkit.system.progress import Progress, silent
+from toolkit.system.threads import submit
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +39,7 @@ def load(
     precision: Precision | None = None,
     device: Device | Literal["auto"] = "auto",
     max_batch: int | None = None,
+    decode: Decode = "auto",
 ) -> Detector:
     """Load a package, and return once every batch size up to `max_batch` has run.
 
@@ -43,22 +47,50 @@ def load(
     precision: "fp16" or "fp32". By default the recommendation's, else FP16 on a GPU and FP32 on a CPU.
     device: "cuda", "cpu" or "auto", which warns if it finds no GPU.
     max_batch: longer lists are split. By default the engine's largest size, else 8.
+    decode: where JPEG files are decoded: "gpu", "cpu" or "auto", which notes it if the GPU cannot.
     """
     opened = open_package(Path(package))
     choice = choose(opened, backend, precision, device, max_batch)
     _refuse_fork(choice)
-    with cuda.LOADING if choice.device == "cuda" else nullcontext():
-        try:
-            runner = open_backend(opened, choice)
-        except BadInput:
-            # Another command may have replaced the files since the manifest was read.
-            if open_package(opened.folder) == opened:
-                raise
-            return load(package, backend, precision=precision, device=device, max_batch=max_batch)
-        detector = warm_detector(runner, opened, choice)
+    try:
+        detector = open_detector(opened, choice, decode)
+    except BadInput:
+        # Another command may have replaced the files since the manifest was read.
+        if open_package(opened.folder) == opened:
+            raise
+        return load(package, backend, precision=precision, device=device, max_batch=max_batch, decode=decode)
     for note in detector.notes:
         log.warning("%s", note)
     return detector
+
+
+def open_detector(
+    package: Package, choice: Choice, decode: Decode, progress: Progress = silent, sizes: Sequence[int] = ()
+) -> Detector:
+    """Warm at `sizes`, or at every size."""
+    check_decode(decode)
+    is_on_gpu, takes_images = choice.device == "cuda", package.manifest.head != "raw"
+    if decode == "gpu" and not (is_on_gpu and takes_images):
+        why = "this package has a raw head" if is_on_gpu else "the model runs on the CPU"
+        raise (BadInput if is_on_gpu else Unavailable)(
+            f"Decoding on the GPU was asked for, and {why}. Decode on the cpu."
+        )
+    with cuda.LOADING if is_on_gpu else nullcontext(), ThreadPoolExecutor(1, "wtk-load") as pool:
+        # Mostly a wait, so it overlaps reading the model. It must end before any capture begins.
+        starting = (
+            submit(pool, lambda make: make(), JpegDecoder)
+            if is_on_gpu and takes_images and decode != "cpu"
+            else None
+        )
+        runner, decoder = open_backend(package, choice), None
+        try:
+            decoder = starting.result() if starting else None
+        except Unavailable as error:
+            if decode == "gpu":
+                runner.close()
+                raise Unavailable(f"Files cannot be decoded on the GPU: {error}.") from error
+            runner.notes.append(f"Files are decoded on the CPU, which is slower: {error}.")
+        return warm_detector(runner, package, choice, progress, sizes, decoder)
 
 
 def _refuse_fork(choice: Choice) -> None:
@@ -138,12 +170,19 @@ def _open_torch(package: Package, choice: Choice, mark: Mark) -> Backend:
     return runner
 
 
-def as_detector(runner: Backend, package: Package, choice: Choice) -> Detector:
-    return Detector(runner, package.manifest, **vars(choice))
+def as_detector(
+    runner: Backend, package: Package, choice: Choice, decoder: JpegDecoder | None = None
+) -> Detector:
+    return Detector(runner, package.manifest, **vars(choice), decoder=decoder)
 
 
 def warm_detector(
-    runner: Backend, package: Package, choice: Choice, progress: Progress = silent, sizes: Sequence[int] = ()
+    runner: Backend,
+    package: Package,
+    choice: Choice,
+    progress: Progress = silent,
+    sizes: Sequence[int] = (),
+    decoder: JpegDecoder | None = None,
 ) -> Detector:
     """With `sizes`, the detector must be called with no others."""
     sizes = sizes or range(1, choice.max_batch + 1)
@@ -152,7 +191,7 @@ def warm_detector(
     except BaseException:
         runner.close()
         raise
-    detector = as_detector(runner, package, choice)
+    detector = as_detector(runner, package, choice, decoder)
     spec = package.manifest.input
     blank = np.full([side or 1 for side in spec.shape], 114 if spec.dtype == "uint8" else 0, spec.dtype)
     # Through the public call, since a graph's first launch and Python's own paths are slow once too.
@@ -168,4 +207,6 @@ def warm_detector(
         detector(np.stack([blank] * sizes[0]))  # a stacked batch takes a path of its own
         if package.manifest.head != "raw":  # and so does a camera's frame
             detector([np.zeros((1080, 1920, 3), np.uint8), *[blank] * (sizes[0] - 1)])
+            if decoder:  # and a file
+                detector([sample_file()] * sizes[0])
     return detector

@@ -1,24 +1,24 @@
 """`Detector.stream`: threads decode the next batches while this one runs."""
 
-import functools
+import gc
 import logging
-import time
+import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-
-import numpy as np
+from itertools import islice
+from types import GeneratorType, ModuleType
+from typing import TypeVar
 
 from toolkit.errors import BadInput
-from toolkit.images.decoding import ImageLike, detached
-from toolkit.images.fitting import Placement
+from toolkit.runtime.conveyor import Conveyor
 from toolkit.runtime.detections import Detections, unread
-from toolkit.system.threads import Outcome, ahead
+from toolkit.runtime.preparing import Prepared
 
 log = logging.getLogger(__name__)
 
-Prepared = tuple[np.ndarray, Placement | None]
-_Entry = Prepared | Detections  # an image, or the result that stands for an unreadable one
+Item = TypeVar("Item")
+_Entry = Prepared | BaseException
 
 
 @dataclass(frozen=True)
@@ -35,26 +35,14 @@ Start = Callable[[Sequence[Prepared]], Started]
 class Results(Iterator[Detections]):
     """One result for each image, in order."""
 
-    def __init__(
-        self,
-        images: Iterable[ImageLike],
-        prepare: Callable[[ImageLike], Prepared],
-        start: Start,
-        workers: int,
-        batch: int,
-        is_ready: Callable[[object], bool] | None = None,
-    ) -> None:
-        # A cell of its own: a generator that held `self` would outlive a loop that breaks off.
-        self._waited = [0.0]
-        work = functools.partial(_prepare, prepare)
-        # Enough ahead that every worker stays busy while one batch runs and the next one waits.
-        futures = ahead(work, map(detached, images), workers, batch + 2 * workers, is_ready)
-        self._results = _results(_batches(futures, batch, self._waited), start)
+    def __init__(self, conveyor: Conveyor, start: Start) -> None:
+        # A generator that held `self` would outlive a loop that breaks off.
+        self._conveyor, self._results = conveyor, _results(conveyor, start)
 
     @property
     def waited_s(self) -> float:
         """How long inference has stood still for want of decoded images."""
-        return self._waited[0]
+        return self._conveyor.waited_s
 
     def __next__(self) -> Detections:
         return next(self._results)
@@ -64,35 +52,39 @@ class Results(Iterator[Detections]):
         self._results.close()
 
 
-def _prepare(prepare: Callable[[ImageLike], Prepared], image: ImageLike | BadInput) -> Prepared:
-    if isinstance(image, BadInput):
-        raise image
-    return prepare(image)
-
-
-def _results(batches: Generator[list[_Entry], None, None], start: Start) -> Generator[Detections, None, None]:
+def _results(conveyor: Conveyor, start: Start) -> Generator[Detections, None, None]:
     """Each batch is started before the one ahead of it is collected, so the GPU never waits for Python."""
-    running: deque[tuple[list[_Entry], Started]] = deque()
+    running: deque[tuple[list[BaseException | None], Started]] = deque()
 
-    def collect() -> list[Detections]:
-        entries, started = running.popleft()
+    def collect() -> Iterator[Detections]:
+        errors, started = running.popleft()
         try:
             found = iter(started.finish())
         finally:
             started.release()
-        return [next(found) if isinstance(entry, tuple) else entry for entry in entries]
+        for error in errors:
+            if error and not isinstance(error, BadInput):
+                raise error
+            if error:
+                log.warning("%s", error)
+            yield unread(str(error)) if error else next(found)
+
+    def begin(entries: list[_Entry]) -> bool:
+        if entries:
+            readable = [entry for entry in entries if isinstance(entry, tuple)]
+            errors = [None if isinstance(entry, tuple) else entry for entry in entries]
+            running.append((errors, start(readable) if readable else Started(list)))
+        return bool(entries)
 
     failure: Exception | None = None
     try:
         while True:
             try:
-                entries = next(batches)
-                readable = [entry for entry in entries if isinstance(entry, tuple)]
-                running.append((entries, start(readable) if readable else Started(list)))
+                has_begun = begin(conveyor.take(may_wait=not running))
             except Exception as error:
                 failure = error  # it waits for the results of the batch before it
                 break
-            if len(running) > 1:
+            if len(running) > has_begun:
                 yield from collect()
         if running:
             yield from collect()
@@ -100,32 +92,38 @@ def _results(batches: Generator[list[_Entry], None, None], start: Start) -> Gene
             raise failure
     finally:
         failure = None  # its traceback holds this frame
-        batches.close()
+        conveyor.close()
         for _, started in running:
             started.release()
 
 
-def _batches(
-    futures: Generator[Outcome[Prepared], None, None], batch: int, waited: list[float]
-) -> Generator[list[_Entry], None, None]:
-    entries: list[_Entry] = []
-    try:
-        for future in futures:
-            if not future.done():
-                started = time.perf_counter()
-                future.exception()
-                waited[0] += time.perf_counter() - started
-            try:
-                entries.append(future.result())
-            except BadInput as error:
-                log.warning("%s", error)
-                entries.append(unread(str(error)))
-            if len(entries) == batch:
-                yield entries
-                entries = []
-    except Exception:
-        yield entries  # the images before the failure still get their results
-        raise
-    finally:
-        futures.close()
-    yield entries
+def is_bound_to_thread(source: Iterable[object]) -> bool:
+    """Whether it reads from SQLite, whose connections refuse any thread but their maker's."""
+    if (sqlite := sys.modules.get("sqlite3")) is None:
+        return False
+    level: list[object] = [source]
+    for _ in range(5):
+        names = [
+            (each.gi_frame.f_globals, each.gi_code)
+            for each in level
+            if isinstance(each, GeneratorType) and each.gi_frame
+        ]
+        level += [scope.get(name) for scope, code in names for name in code.co_names]
+        if any(isinstance(each, sqlite.Connection | sqlite.Cursor) for each in level):
+            return True
+        data = (each for each in level if not (callable(each) or isinstance(each, ModuleType)))
+        level = [held for each in islice(data, 1000) for held in gc.get_referents(each)[:100]]
+    return False
+
+
+def on_callers_cuda_stream(items: Iterable[Item]) -> Iterator[Item]:
+    """PyTorch's current stream belongs to a thread, and another thread is to read `items`."""
+    torch = sys.modules.get("torch")
+    current = torch.cuda.current_stream() if torch and torch.cuda.is_initialized() else None
+
+    def read() -> Iterator[Item]:
+        if torch and current:
+            torch.cuda.set_stream(current)
+        yield from items
+
+    return read()

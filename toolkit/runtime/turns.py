@@ -3,6 +3,7 @@
 import ctypes
 import os
 import threading
+from collections.abc import Callable
 
 from toolkit.errors import BadInput, Unavailable
 from toolkit.runtime.backends.interface import Backend
@@ -16,16 +17,19 @@ FORKED = (
 class Turns:
     """`with turns as backend` holds the backend against other threads."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, also_close: Callable[[], object] = tuple) -> None:
         self._backend: Backend | None = backend
-        self._pid = os.getpid()
+        self._pid, self._also_close = os.getpid(), also_close
         # Re-entrant, since a signal handler runs on a thread that may hold it.
         self._lock = threading.RLock()
         self._is_busy = self._is_closed = False
 
-    def __enter__(self) -> Backend:
+    def refuse_fork(self) -> None:
         if os.getpid() != self._pid:
             raise Unavailable(f"This detector was loaded {FORKED}")
+
+    def __enter__(self) -> Backend:
+        self.refuse_fork()
         self._lock.acquire()
         if self._is_busy:
             self._lock.release()
@@ -48,12 +52,13 @@ class Turns:
             backend, self._backend = self._backend, None
             if backend:
                 backend.close()
+                self._also_close()
 
     def close(self) -> None:
         """From inside a turn, as in a signal handler, this takes effect when the turn ends."""
         if os.getpid() != self._pid:
             # Its destructors would wait for threads that only the parent has.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._backend))
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
             return
         with self._lock:
             self._is_closed = True

@@ -8,10 +8,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from toolkit.accuracy.matching import THRESHOLD
 from toolkit.measure import sampling, telemetry
+from toolkit.measure.inputs import Pool
 from toolkit.measure.jobs import RowJob, open_tuned
 from toolkit.soak.schema import Idle, Sample
 from toolkit.system.progress import Progress
@@ -37,11 +36,11 @@ class Ready:
 
 
 def soak_row(job: SoakJob, progress: Progress) -> Iterator[Ready | Idle | Sample]:
-    pool = np.load(job.pool)
+    pool = Pool(job.pool, job.batches[-1])
     detector, runner = open_tuned(job, progress)
 
     def call(size: int) -> None:
-        detector(pool[:size], THRESHOLD)
+        detector(pool.take(size), THRESHOLD)
 
     if job.gaps_s:
         warm = sampling.sample(

@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 Item = TypeVar("Item")
 Done = TypeVar("Done")
@@ -37,26 +37,7 @@ def join_briefly(threads: Iterable[threading.Thread]) -> None:
             thread.join(5)
 
 
-class _Ready(Generic[Done]):
-    """A finished future, without the locks."""
-
-    def __init__(self, value: Done) -> None:
-        self._value = value
-
-    def done(self) -> bool:
-        return True
-
-    def exception(self) -> None:
-        return None
-
-    def result(self) -> Done:
-        return self._value
-
-
-Outcome = Future[Done] | _Ready[Done]
-
-
-def _submit(pool: ThreadPoolExecutor, work: Callable[[Item], Done], item: Item) -> Future[Done]:
+def submit(pool: ThreadPoolExecutor, work: Callable[[Item], Done], item: Item) -> Future[Done]:
     try:
         return pool.submit(work, item)
     except RuntimeError:  # a pool takes no work once the program's main thread has returned
@@ -69,28 +50,16 @@ def _submit(pool: ThreadPoolExecutor, work: Callable[[Item], Done], item: Item) 
 
 
 def ahead(
-    work: Callable[[Item], Done],
-    items: Iterable[Item],
-    workers: int,
-    window: int,
-    is_light: Callable[[Item], bool] | None = None,
-) -> Generator[Outcome[Done], None, None]:
-    """A future for each item, with at most `window` more begun.
-
-    `items` is read on the caller's thread, which also does the light ones: handing those over costs more.
-    """
+    work: Callable[[Item], Done], items: Iterable[Item], workers: int, window: int
+) -> Generator[Future[Done], None, None]:
+    """A future for each item, with at most `window` more begun. `items` is read on the caller's thread."""
     pool = ThreadPoolExecutor(workers, THREAD_NAME)
-    pending: deque[Outcome[Done]] = deque()
+    pending: deque[Future[Done]] = deque()
     try:
-        try:
-            for item in items:
-                is_inline = is_light and is_light(item)
-                pending.append(_Ready(work(item)) if is_inline else _submit(pool, work, item))
-                if len(pending) > window:
-                    yield pending.popleft()
-        except Exception:
-            yield from pending  # what `items` gave before it failed
-            raise
+        for item in items:
+            pending.append(submit(pool, work, item))
+            if len(pending) > window:
+                yield pending.popleft()
         while pending:
             yield pending.popleft()
     finally:

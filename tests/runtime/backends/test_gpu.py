@@ -32,7 +32,7 @@ from toolkit.engine.run import build_engine
 from toolkit.package.folder import open_package
 from toolkit.package.manifest import Canvas, ProfileGoal
 from toolkit.runtime.backends.graph_runner import GraphRunner
-from toolkit.runtime.gpu import copier, resizing, uploading
+from toolkit.runtime.gpu import copier, kernels, resizing, uploading
 from toolkit.runtime.gpu.cuda import CudaError, Stream, call, primary_context
 
 pytestmark = pytest.mark.gpu
@@ -142,18 +142,20 @@ def test_frames_of_any_size_give_the_boxes_that_resizing_on_the_cpu_gives(built,
     frames += layouts(frames[1]) + layouts(scene(0).pixels)
     on_the_cpu, resize = [], Image.Image.resize
     with toolkit.load(built, backend, precision="fp32", max_batch=4) as detector:
-        expected = detector([Image.fromarray(frame) for frame in frames])
+        detector._preparer._gpu_canvas, canvas = None, detector._preparer._gpu_canvas
+        expected = detector(frames)
+        detector._preparer._gpu_canvas = canvas
         monkeypatch.setattr(Image.Image, "resize", lambda *a: on_the_cpu.append(a[0].width) or resize(*a))
         for results in detector(frames), detector.stream(frames):
             for found, want in zip(results, expected, strict=True):
                 assert len(want) and found.labels.tolist() == want.labels.tolist()
                 np.testing.assert_array_equal(found.boxes, want.boxes)
-    assert sorted(on_the_cpu) == [3 * SIZE] * 2 + [36 * SIZE] * 2  # one has gaps where its alpha was
+    assert on_the_cpu == [36 * SIZE] * 2
 
 
 def test_a_driver_that_refuses_the_kernel_is_named_and_the_cpu_resizes(built, tmp_path, monkeypatch):
-    monkeypatch.setattr(resizing, "PTX", tmp_path / "resize.ptx")
-    resizing.PTX.write_text(".version 99.0\n.target sm_75\n")
+    monkeypatch.setattr(kernels, "FOLDER", tmp_path)
+    (tmp_path / "resize.ptx").write_text(".version 99.0\n.target sm_75\n")
     with toolkit.load(built, "trt") as detector:
         assert "resized on the CPU" in detector.notes[0]
         assert_finds(detector([scene(3).pixels.repeat(2, 0).repeat(2, 1)])[0], scene(3), 2)

@@ -1,72 +1,26 @@
 """The resizing kernel against Pillow. It is compiled here for the CPU; test_gpu.py runs the PTX."""
 
-import ctypes
-import shutil
-import subprocess
-from contextlib import nullcontext
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageOps
 
-from tests.runtime.gpu.host import upload_to_host
+from tests.runtime.gpu.emulation import HostStream, emulate
 from tests.support import SIZE, fitted, layouts, noise
 from toolkit.package.folder import open_package
 from toolkit.package.manifest import Canvas
 from toolkit.runtime import Detector
 from toolkit.runtime.backends.interface import Backend
-from toolkit.runtime.gpu import resizing, uploading
+from toolkit.runtime.gpu import kernels, resizing, uploading
+from toolkit.runtime.gpu.pixels import DevicePixels, upright
 from toolkit.system.files import sha256
-
-SOURCE = resizing.PTX.with_suffix(".cu")
-AS_A_LOOP = f"""
-#define __global__
-#define __device__
-struct {{ int x, y; }} blockIdx, blockDim = {{1, 1}}, threadIdx;
-#include "{SOURCE}"
-extern "C" void launch(int width, int height, Job** job) {{
-    for (blockIdx.y = 0; blockIdx.y < height; blockIdx.y++)
-        for (blockIdx.x = 0; blockIdx.x < width; blockIdx.x++) fit(**job);
-}}
-"""
-
-
-class HostStream(nullcontext):
-    def __init__(self, launch):
-        super().__init__()
-        self.launch, self.blocks = launch, []
-
-    def kernel(self, ptx, name):
-        return self.launch
-
-    def pinned_memory(self, size):
-        self.blocks.append(np.empty(size, np.uint8))
-        return self.blocks[-1]
-
-    def device_memory(self, size):
-        return self.pinned_memory(size).ctypes.data
-
-
-def call(name, *arguments):
-    if name == "cuLaunchKernel":
-        launch, columns, rows, _, width, height, _, _, _, job, _ = arguments
-        launch(columns * width, rows * height, ctypes.c_void_p(job))
-    else:
-        assert name == "cuStreamSynchronize"
 
 
 @pytest.fixture(scope="module")
-def resize(tmp_path_factory):
-    if not shutil.which("c++"):
-        pytest.skip("needs a C++ compiler")
-    library = tmp_path_factory.mktemp("kernel") / "resize.so"
-    command = ["c++", "-O2", "-shared", "-fPIC", "-x", "c++", "-", "-o", library]
-    subprocess.run(command, input=AS_A_LOOP, text=True, check=True)
-
+def resize():
     def run(images, canvas):
-        stream = HostStream(ctypes.CDLL(str(library)).launch)
+        stream = HostStream()
         device = np.zeros((len(images) + 1, canvas.height, canvas.width, 3), np.uint8)
         uploader = uploading.Uploader(stream, device.copy(), resizing.room_bytes(canvas))
         try:
@@ -77,8 +31,7 @@ def resize(tmp_path_factory):
         return device[:-1]
 
     with pytest.MonkeyPatch.context() as patch:
-        upload_to_host(patch)
-        patch.setattr(resizing, "call", call)
+        emulate(patch)
         yield run
 
 
@@ -86,8 +39,10 @@ def assert_as_pillow(resize, images, canvas):
     np.testing.assert_array_equal(resize(images, canvas), [fitted(image, canvas) for image in images])
 
 
-def test_the_ptx_is_that_of_the_source():
-    assert sha256(SOURCE) in resizing.PTX.read_text().splitlines()[0], "run scripts/make-resize"
+@pytest.mark.parametrize("name", ["resize", "nms", "nv12"])
+def test_the_ptx_is_that_of_the_source(name):
+    heading = (kernels.FOLDER / f"{name}.ptx").read_text().splitlines()[0]
+    assert sha256(kernels.FOLDER / f"{name}.cu") in heading, "run scripts/make-kernels"
 
 
 sides = st.one_of(st.integers(1, 9), st.integers(1, 700))
@@ -109,6 +64,16 @@ def test_any_size_gives_pillows_bytes(resize, shapes, canvas):
 @pytest.mark.parametrize("shape", [(40, 56), (33, 91)])
 def test_any_layout_in_memory_gives_the_same(resize, shape):
     assert_as_pillow(resize, layouts(noise(*shape)), Canvas(height=40, width=56, resize="letterbox"))
+
+
+def test_pixels_on_the_device_are_turned_as_pillow_turns_them_and_mix_with_the_hosts(resize):
+    canvas, stored = Canvas(height=40, width=56, resize="letterbox"), noise(33, 91)
+    held, images, expected = DevicePixels(stored.ctypes.data, stored.shape, stored.strides, stored), [], []
+    for orientation in list(range(1, 9)) * 2:  # more than one launch takes
+        (picture := Image.fromarray(stored)).getexif()[274] = orientation
+        images += [upright(held, orientation), upright(stored, orientation)]
+        expected += [fitted(np.asarray(ImageOps.exif_transpose(picture)), canvas)] * 2
+    np.testing.assert_array_equal(resize(images, canvas), expected)
 
 
 def test_frames_that_overflow_the_room_go_in_turns(resize):
@@ -154,14 +119,15 @@ def handed_over(tiny, images, streaming=False):
 
 
 @pytest.mark.parametrize("streaming", [False, True])
-def test_only_whole_rows_of_arrays_that_the_caller_holds_go_to_the_gpu(tiny, streaming):
+def test_arrays_and_files_are_resized_on_the_gpu_unless_they_are_full_of_gaps(tiny, tmp_path, streaming):
     def widths(images):
         return [width for width, _ in handed_over(tiny, images, streaming)]
 
     frame = noise(150, 200)
     assert widths(frame) == [200] and widths(np.stack([frame] * 2)) == [200] * 2
-    assert widths(layouts(frame)) == [200] * 6 + [SIZE]
-    assert widths(iter([frame])) == widths([Image.fromarray(frame)]) == [SIZE]
+    assert widths(layouts(frame)) == [200] * 7 and widths([frame[:, ::2]]) == [SIZE]
+    Image.fromarray(frame).save(tmp_path / "a.jpg")
+    assert widths(iter([frame, Image.fromarray(frame), tmp_path / "a.jpg"])) == [200] * 3
 
 
 def test_a_generator_may_reuse_its_buffer(tiny):

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tests.runtime.gpu.host import require_copier, upload_to_host
-from toolkit.runtime.gpu import copier, cuda, uploading
+from toolkit.runtime.gpu import copier, cuda, native, uploading
 
 BATCH = np.random.default_rng(0).integers(1, 255, (7, 501, 499, 3), np.uint8)  # 5 MB, on no boundary
 
@@ -97,7 +97,7 @@ def test_a_batch_of_more_chunks_than_the_copier_has_flags_arrives_whole(uploads)
 
 def test_a_build_of_other_source_is_not_loaded(monkeypatch, tmp_path):
     require_copier()
-    built, text = copier.library_path(), copier.SOURCE.read_text()
+    built, text = native.library_path(copier.SOURCE), copier.SOURCE.read_text()
     (tmp_path / built.name).write_bytes(built.read_bytes())
     monkeypatch.setattr(copier, "SOURCE", tmp_path / "copier.c")
     copier.SOURCE.write_text(text)

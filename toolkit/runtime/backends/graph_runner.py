@@ -13,6 +13,7 @@ from toolkit.package.manifest import Manifest
 from toolkit.runtime.backends.interface import Backend, Batch, Outputs, Pending
 from toolkit.runtime.gpu.buffers import Binding, Buffers
 from toolkit.runtime.gpu.cuda import CudaError, Stream, call
+from toolkit.runtime.gpu.nms import NmsFinisher, needs_finishing
 from toolkit.runtime.gpu.resizing import Resizer, room_bytes
 from toolkit.runtime.gpu.uploading import Uploader
 from toolkit.system.progress import Progress
@@ -34,7 +35,7 @@ class GraphRunner(Backend):
 
     @abstractmethod
     def capture(self, source: Binding, targets: Sequence[Binding]) -> Launch:
-        """Record one run from `source` to `targets`, at their batch size."""
+        """Record one run from `source` to `targets`, at their batch size, and then `finish`."""
 
     @abstractmethod
     def release(self) -> None:
@@ -54,11 +55,16 @@ class GraphRunner(Backend):
             self._output = Buffers(stream, manifest.outputs, self._sizes)
             self._staged, self._uploads = self._input.bindings[self._sizes[-1]][0].host, stream.sibling()
             self._uploader = Uploader(stream, self._staged, room_bytes(canvas) if canvas else 0)
-            self._resizer = None
+            self._resizer = self._finisher = None
             try:
                 self._resizer = Resizer(stream, canvas, self._uploader) if canvas else None
+                if needs_finishing(manifest):
+                    self._finisher = NmsFinisher(stream, manifest.nms_iou or 0)
             except CudaError as error:
-                self.notes.append(f"Images are resized on the CPU, which is slower: {error}. Run wtk doctor.")
+                self.notes.append(
+                    f"Images are resized on the CPU, and NMS is finished there, which is slower: {error}. "
+                    "Run wtk doctor."
+                )
             finally:
                 stream.on_close(self._uploader.close)
             self.resizes = self._resizer is not None
@@ -70,6 +76,11 @@ class GraphRunner(Backend):
         for done, size in enumerate(reversed(self._sizes)):
             progress(f"capturing batch {size}", done / len(self._sizes))
             self.launches[size] = self.capture(self._input.bindings[size][0], self._output.bindings[size])
+
+    def finish(self, targets: Sequence[Binding], handle: int) -> None:
+        """Enqueue what follows the model in every run."""
+        if self._finisher:
+            self._finisher.enqueue(targets, handle)
 
     def record(self, enqueue: Launch, capture: Callable[[Launch], Launch] | None = None) -> Launch:
         """`enqueue` as a CUDA graph.
@@ -131,7 +142,9 @@ class GraphRunner(Backend):
         shape = self.manifest.input.shape
         if isinstance(batch, np.ndarray) and batch.flags.c_contiguous:
             return batch.shape[1:] == shape
-        return all(image.shape == shape and image.flags.c_contiguous for image in batch)
+        return all(
+            isinstance(each, np.ndarray) and each.shape == shape and each.flags.c_contiguous for each in batch
+        )
 
     def device_ms(self, size: int) -> float | None:
         with self.stream:

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from toolkit.runtime.gpu.pixels import Pixels
 from toolkit.system.progress import Progress
 
-Batch = Sequence[np.ndarray] | np.ndarray
+Batch = Sequence[Pixels] | np.ndarray
 Outputs = Sequence[np.ndarray]
 
 
@@ -23,7 +24,7 @@ class Pending:
 class Backend(ABC):
     """Making one loads the model. It need not be thread-safe: `Detector` holds a lock."""
 
-    resizes = False  # once prepared: whether a batch may hold any image that `resizing.can_resize`
+    resizes = False  # once prepared: whether a batch may hold images on the GPU, and any that `can_resize`
 
     def __init__(self) -> None:
         self.notes: list[str] = []  # where it runs less well than it could, and why

@@ -1,6 +1,5 @@
 """ONNX Runtime: on the GPU, IOBinding and a CUDA graph for each batch size."""
 
-import functools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -85,7 +84,11 @@ class OrtCudaBackend(GraphRunner):
         options.add_run_config_entry("disable_synchronize_execution_providers", "1")
         # Its own capture is in CUDA's global mode, which breaks other threads' calls, and is kept by thread.
         options.add_run_config_entry("gpu_graph_id", "-1")
-        enqueue = functools.partial(self._session.run_with_iobinding, io, options)
+
+        def enqueue() -> None:
+            self._session.run_with_iobinding(io, options)
+            self.finish(targets, self.stream.handle)
+
         for _ in range(3):  # the first run plans its memory, and the second allocates it
             enqueue()
         self.stream.wait()

@@ -53,7 +53,9 @@ class TorchModuleBackend(Backend):
 
     @torch.no_grad()
     def run(self, batch: Batch) -> Outputs:
-        outputs = self._forward(torch.from_numpy(np.require(batch, requirements=["C", "W"])).to(self._device))
+        outputs = self._forward(
+            torch.from_numpy(np.require(np.asarray(batch), requirements=["C", "W"])).to(self._device)
+        )
         return [output.cpu().numpy() for output in outputs]
 
     def close(self) -> None:
@@ -90,6 +92,7 @@ class TorchCudaBackend(GraphRunner):
         def work() -> None:
             for target, output in zip(outputs, self._forward(images), strict=True):
                 target.copy_(output)
+            self.finish(targets, torch.cuda.current_stream(0).cuda_stream)
 
         with torch.cuda.stream(self._capture_stream):
             work()

@@ -70,6 +70,7 @@ class TrtBackend(GraphRunner):
 
         def enqueue() -> None:
             self._check(context.execute_async_v3(stream.handle), "run the engine")
+            self.finish(targets, stream.handle)
 
         enqueue()  # the first run at a shape does work that a graph must not record
         stream.wait()

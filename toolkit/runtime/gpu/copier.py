@@ -3,13 +3,12 @@
 import ctypes
 import functools
 import struct
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from toolkit.runtime.gpu import cuda
+from toolkit.runtime.gpu import cuda, native
 from toolkit.system.threads import daemons, join_briefly
 
 SOURCE = Path(__file__).with_name("copier.c")
@@ -18,16 +17,9 @@ THREAD_NAME = "wtk-copy"
 Piece = tuple[int, np.ndarray]  # bytes, and their offset in the batch
 
 
-def library_path() -> Path:
-    """Named for its source, as in hatch_build.py, so that a checkout never runs a stale build."""
-    return SOURCE.with_name(f"copier-{zlib.crc32(SOURCE.read_bytes()):08x}.so")
-
-
 @functools.cache
 def library() -> ctypes.CDLL | None:
-    try:
-        loaded = ctypes.CDLL(str(library_path()))
-    except OSError:
+    if (loaded := native.installed(SOURCE)) is None:
         return None
     pointer = ctypes.c_void_p
     loaded.pool_bytes.restype = ctypes.c_size_t

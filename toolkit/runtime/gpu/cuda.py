@@ -110,6 +110,22 @@ def primary_context() -> object:
 
 
 @contextmanager
+def context() -> Iterator[None]:
+    """As `with stream`, for code that has none."""
+    call("cuCtxPushCurrent", primary_context())
+    try:
+        yield
+    finally:
+        call("cuCtxPopCurrent")
+
+
+def device_of(address: int) -> int:
+    return call(
+        "cuPointerGetAttribute", _driver().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address
+    )
+
+
+@contextmanager
 def starting() -> Iterator[None]:
     """Start CUDA while the block runs: it is mostly a wait. The next call to it reports any failure."""
 

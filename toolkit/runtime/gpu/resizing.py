@@ -1,22 +1,22 @@
 """Fitting image arrays to the canvas on the GPU. On the CPU, that takes many times as long as detecting."""
 
-import functools
 import math
-from pathlib import Path
 
 import numpy as np
 
 from toolkit.images.fitting import PADDING, place
 from toolkit.package.manifest import Canvas
 from toolkit.runtime.backends.interface import Batch
+from toolkit.runtime.gpu import cuda
 from toolkit.runtime.gpu.copier import Piece
-from toolkit.runtime.gpu.cuda import Stream, call
+from toolkit.runtime.gpu.kernels import Kernel
+from toolkit.runtime.gpu.pixels import DevicePixels
 from toolkit.runtime.gpu.uploading import Uploader
 
-PTX = Path(__file__).with_name("resize.ptx")
-MAX_BYTES = 32 << 20  # a 4K frame has 25 MB
+MAX_BYTES = 32 << 20  # of an image in host memory. A 4K frame has 25 MB, or 33 with alpha.
 MAX_SIDE = 16384
-_BLOCK = 32, 8
+_BLOCK, _WEIGHERS = (32, 8), 128
+_JOBS, _FIELDS = 16, 13  # a launch's images, and each one's numbers, as in resize.cu
 
 
 def can_resize(image: object) -> bool:
@@ -24,41 +24,29 @@ def can_resize(image: object) -> bool:
         return False
     height, width, channels = image.shape
     fits = channels == 3 and max(height, width) <= MAX_SIDE and 0 < image.size <= MAX_BYTES
-    return fits and (image.flags.c_contiguous or _has_whole_rows(image))
+    return fits and (image.flags.c_contiguous or _is_nearly_dense(image) or _has_whole_rows(image))
+
+
+def _span(image: np.ndarray) -> int:
+    return (
+        sum(abs(stride) * (count - 1) for stride, count in zip(image.strides, image.shape, strict=True)) + 1
+    )
+
+
+def _is_nearly_dense(image: np.ndarray) -> bool:
+    """As `rgba[..., :3]` is. Uploading its gaps is faster than closing them."""
+    return _span(image) <= min(MAX_BYTES, image.size * 4 // 3)
 
 
 def _has_whole_rows(image: np.ndarray) -> bool:
-    """Closing gaps between pixels, as in `rgba[..., :3]`, takes about as long as resizing."""
+    """Closing gaps between pixels takes about as long as resizing."""
     (step, count), (next_step, _), _ = sorted(zip(map(abs, image.strides), image.shape, strict=True))
     return step == 1 and next_step == count
 
 
 def room_bytes(canvas: Canvas) -> int:
-    """Enough for any one image and its tables."""
-    # An axis has at most 2 numbers for each pixel of the image, and 5 for each of the canvas.
-    weights = 8 * (2 * MAX_SIDE + 5 * max(canvas.height, canvas.width))
-    return max(MAX_BYTES, canvas.height * canvas.width * 3) + weights + 4
-
-
-def _axis(source: int, target: int) -> np.ndarray:
-    """A triangle filter as wide as the reduction, in the layout and the fixed point of resize.cu."""
-    scale = source / target
-    reach = max(scale, 1.0)
-    centres = (np.arange(target) + 0.5) * scale
-    first = np.maximum((centres - reach + 0.5).astype(int), 0)
-    ends = np.minimum((centres + reach + 0.5).astype(int), source)
-    pixels = first + np.arange((ends - first).max())[:, None]
-    weights = np.maximum(1 - np.abs((pixels - centres + 0.5) * (1 / reach)), 0) * (pixels < ends)
-    weights = weights / weights.cumsum(axis=0)[-1] * (1 << 22) + 0.5
-    return np.vstack([first, ends - first, weights]).astype(np.int32).ravel()
-
-
-@functools.lru_cache(64)
-def _weights(height: int, width: int, canvas: Canvas) -> tuple[np.ndarray, int, tuple[int, ...]]:
-    """Both axes' tables, where the second begins, and the image's rectangle on the canvas."""
-    placement = place(width, height, canvas)
-    columns, rows = _axis(width, placement.inner[0]), _axis(height, placement.inner[1])
-    return np.concatenate([columns, rows]), columns.nbytes, (placement.left, placement.top, *placement.inner)
+    """Enough for any one image."""
+    return max(MAX_BYTES, canvas.height * canvas.width * 3)
 
 
 def _as_stored(image: np.ndarray) -> tuple[np.ndarray, int, tuple[int, ...]]:
@@ -66,52 +54,63 @@ def _as_stored(image: np.ndarray) -> tuple[np.ndarray, int, tuple[int, ...]]:
     if image.flags.c_contiguous:
         return image, 0, image.strides
     flips = tuple(slice(None, None, -1 if stride < 0 else 1) for stride in image.strides)
-    order = sorted(range(3), key=lambda axis: -abs(image.strides[axis]))
-    memory = np.ascontiguousarray(image[flips].transpose(order))
-    view = memory.transpose([order.index(axis) for axis in range(3)])[flips]
+    if _is_nearly_dense(image):
+        memory, view = np.lib.stride_tricks.as_strided(image[flips], (_span(image),), (1,)), image
+    else:
+        order = sorted(range(3), key=lambda axis: -abs(image.strides[axis]))
+        memory = np.ascontiguousarray(image[flips].transpose(order))
+        view = memory.transpose([order.index(axis) for axis in range(3)])[flips]
     return memory, view.ctypes.data - memory.ctypes.data, view.strides
 
 
 class Resizer:
-    def __init__(self, stream: Stream, canvas: Canvas, uploader: Uploader) -> None:
+    def __init__(self, stream: cuda.Stream, canvas: Canvas, uploader: Uploader) -> None:
         self._canvas, self._uploader, self._room = canvas, uploader, room_bytes(canvas)
-        self._kernel = stream.kernel(PTX.read_bytes(), "fit")
-        self._landing = stream.device_memory(self._room)
+        self._weigh, self._fit = (
+            Kernel(stream, "resize", name, 3 + _JOBS * _FIELDS) for name in ("weigh", "fit")
+        )
+        self._landing, self._written = stream.device_memory(self._room), stream.event()
+        longest = max(canvas.height, canvas.width)
+        # An axis has at most 2 numbers for each pixel of the image, and 5 for each of the canvas.
+        self._table_bytes = 4 * (2 * MAX_SIDE + 5 * longest)
+        self._tables = stream.device_memory(2 * _JOBS * self._table_bytes)
+        self._weighers = math.ceil(longest / _WEIGHERS), 2
         self._grid = math.ceil(canvas.width / _BLOCK[0]), math.ceil(canvas.height / _BLOCK[1])
-        self._job = np.zeros(14, np.int64)
-        self._arguments = np.array([self._job.ctypes.data], np.uint64)
 
     def send(self, batch: Batch, address: int, handle: int) -> None:
-        """As `Uploader.send`, for images that `can_resize` or that have the canvas's size."""
+        """As `Uploader.send`, for images that are on the GPU, have the canvas's size or `can_resize`."""
         canvas, used = self._canvas, 0
         pieces: list[Piece] = []
-        jobs: list[tuple[int, ...]] = []
-        tables: dict[tuple[int, ...], int] = {}
+        jobs: list[int] = []
+        for other in {image.stream for image in batch if isinstance(image, DevicePixels)} - {None}:
+            cuda.call("cuEventRecord", self._written, other)
+            cuda.call("cuStreamWaitEvent", handle, self._written, 0)
         for index, image in enumerate(batch):
-            memory, start, strides = _as_stored(image)
-            table, split, rectangle = _weights(*image.shape[:2], canvas)
-            padded = -(-memory.nbytes // 4) * 4
-            if padded + table.nbytes > self._room or image.dtype != np.uint8 or image.shape[2] != 3:
-                raise ValueError(f"an image of {image.dtype} {image.shape} cannot be resized on the GPU")
-            if used + padded + table.nbytes > self._room:
+            height, width, channels = image.shape
+            memory, source, strides = (
+                (None, image.address, image.strides) if isinstance(image, DevicePixels) else _as_stored(image)
+            )
+            size = 0 if memory is None else memory.nbytes
+            is_bytes = memory is None or memory.dtype == np.uint8
+            if size > self._room or not is_bytes or channels != 3 or max(height, width) > MAX_SIDE:
+                raise ValueError(f"an image of {image.shape} cannot be resized on the GPU")
+            if used + size > self._room or len(jobs) == _JOBS * _FIELDS:
                 self._enqueue(pieces, jobs, handle)
-                call("cuStreamSynchronize", handle)  # the next images take the same memory
-                pieces, jobs, tables, used = [], [], {}, 0
-            source = self._landing + used + start
-            pieces.append((used, memory))
-            used += padded
-            if image.shape not in tables:
-                tables[image.shape] = self._landing + used
-                pieces.append((used, table))
-                used += table.nbytes
-            columns, slot = tables[image.shape], address + index * canvas.height * canvas.width * 3
-            target = slot, canvas.width, canvas.height, PADDING
-            jobs.append((source, *strides, *target, columns, columns + split, *rectangle))
+                if pieces:
+                    cuda.call("cuStreamSynchronize", handle)  # the next images take the same memory
+                pieces, jobs, used = [], [], 0
+            if memory is not None:
+                pieces.append((used, memory))
+                source, used = source + self._landing + used, used + size
+            placement, slot = place(width, height, canvas), address + index * canvas.height * canvas.width * 3
+            columns = self._tables + 2 * self._table_bytes * (len(jobs) // _FIELDS)
+            jobs += (source, *strides, width, height, slot, columns, columns + self._table_bytes)
+            jobs += (placement.left, placement.top, *placement.inner)
         self._enqueue(pieces, jobs, handle)
 
-    def _enqueue(self, pieces: list[Piece], jobs: list[tuple[int, ...]], handle: int) -> None:
-        self._uploader.copy(pieces, self._landing, handle)
-        arguments = self._arguments.ctypes.data
-        for job in jobs:
-            self._job[:] = job
-            call("cuLaunchKernel", self._kernel, *self._grid, 1, *_BLOCK, 1, 0, handle, arguments, 0)
+    def _enqueue(self, pieces: list[Piece], jobs: list[int], handle: int) -> None:
+        fields, count = [self._canvas.width, self._canvas.height, PADDING, *jobs], len(jobs) // _FIELDS
+        self._weigh.launch(fields, (*self._weighers, count), (_WEIGHERS, 1), handle)
+        if pieces:
+            self._uploader.copy(pieces, self._landing, handle)
+        self._fit.launch(fields, (*self._grid, count), _BLOCK, handle)

@@ -1,0 +1,76 @@
+"""Which files the GPU may decode, and that it decodes them as Pillow does."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from tests.runtime.media import jpeg
+from tests.support import noise
+from toolkit import Unavailable
+from toolkit.images.decoding import Encoded, read_as_stored, read_image
+from toolkit.images.finding import find_images
+from toolkit.runtime.gpu.jpeg import JpegCheck, JpegDecoder
+from toolkit.runtime.gpu.pixels import on_host, upright
+
+PHOTO = read_image(find_images(None)[0])[:301, :333]
+WHOLE = [
+    *(jpeg(PHOTO, subsampling=sampling) for sampling in (0, 1, 2)),
+    *(jpeg(PHOTO, orientation=turn) for turn in range(1, 9)),
+    jpeg(PHOTO, "L"),
+    jpeg(PHOTO, optimize=True, quality=20),
+    jpeg(noise(64, 64), quality=100, subsampling=0),
+    jpeg(PHOTO, restart_marker_blocks=3),
+    jpeg(PHOTO[:2, :3], subsampling=0),
+    jpeg(PHOTO) + b"a phone's trailer \xff\xd9",
+]
+FILE = WHOLE[2]
+DAMAGED = [
+    FILE[:-3],
+    FILE[:9000],
+    FILE[:9000] + b"\xff\xd9",
+    FILE[:5000] + FILE[9000:],
+    FILE[:9000] + FILE[5000:],
+]
+OTHER = [jpeg(PHOTO, progressive=True), jpeg(PHOTO, "CMYK"), jpeg(PHOTO, keep_rgb=True), b"", b"\x89PNG"]
+
+
+@pytest.fixture(scope="module")
+def check():
+    try:
+        return JpegCheck()
+    except Unavailable:
+        pytest.skip("needs a C compiler")
+
+
+def test_only_whole_baseline_files_pass(check):
+    assert all(check.are_whole(WHOLE)) and not any(check.are_whole(DAMAGED + OTHER))
+    assert [check.orientation(Encoded("", each)) for each in WHOLE[2:11]] == [1, *range(1, 9)]
+    assert not any(check.orientation(Encoded("", each)) for each in OTHER)
+
+
+def test_no_cut_passes_and_random_damage_is_survived(check):
+    file, random = jpeg(PHOTO[:48, :48], optimize=True), np.random.default_rng(0)
+    assert not any(check.are_whole([file[:end] + b"\xff\xd9" for end in range(len(file) - 3)]))
+    changed = np.tile(np.frombuffer(file, np.uint8), (5000, 1))
+    changed[np.arange(5000), random.integers(0, len(file), 5000)] = random.integers(0, 256, 5000)
+    passed = changed[check.are_whole([each.tobytes() for each in changed])]
+    assert 100 < len(passed) < 4000
+
+
+@pytest.mark.parametrize("index", range(len(WHOLE) + 3))
+def test_decoding_into_an_array_gives_pillows_pixels(index):
+    file = Encoded("", (WHOLE + OTHER)[index])
+    np.testing.assert_array_equal(upright(*read_as_stored(file)), read_image(file))
+
+
+@pytest.mark.gpu
+def test_the_gpu_gives_pillows_pixels_or_leaves_the_file_to_the_cpu():
+    files = [Encoded("", each) for each in DAMAGED + WHOLE + OTHER]
+    with closing(JpegDecoder()) as decoder:
+        for decoded in decoder.decode(files), [decoder.decode([file])[0] for file in files]:
+            assert [pixels is not None for pixels in decoded] == [file.content in WHOLE for file in files]
+            for at, (file, pixels) in enumerate(zip(files, decoded, strict=True)):
+                if pixels is not None:
+                    error = np.abs(on_host(pixels).astype(int) - read_image(file))
+                    assert error.mean() < 0.6, at

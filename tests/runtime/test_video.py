@@ -1,0 +1,105 @@
+import functools
+import http.server
+import json
+import threading
+
+import numpy as np
+import pytest
+
+import toolkit
+from tests.runtime.media import large, write_clip
+from tests.support import assert_finds, scene, wtk
+from toolkit.images.decoding import read_image
+from toolkit.images.finding import find_images
+
+COUNT = 12
+PICTURES = [large(seed) for seed in range(COUNT)]
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def decode(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def clip(tmp_path_factory):
+    return write_clip(tmp_path_factory.mktemp("clip") / "a: clip.mp4", PICTURES, movflags="faststart")
+
+
+@pytest.mark.parametrize(
+    ("name", "codec"),
+    [("a.mp4", "h264"), ("a.mkv", "hevc"), ("a.ts", "h264"), ("a.h264", "h264"), ("a.webm", "libvpx-vp9")],
+)
+def test_frames_come_in_order_with_their_times_and_boxes(tiny, tmp_path, decode, name, codec):
+    frames = list(toolkit.frames(write_clip(tmp_path / name, PICTURES, codec), decode=decode))
+    assert [frame.index for frame in frames] == list(range(COUNT))
+    assert [frame.time for frame in frames] == pytest.approx(np.arange(COUNT) / 10)
+    assert isinstance(frames[0].content, np.ndarray) == (decode == "cpu")
+    with toolkit.load(tiny, "ort", device="cpu", max_batch=1) as detector:
+        for seed, found in zip(range(COUNT), detector.stream(frames, bgr=True), strict=True):
+            assert_finds(found, scene(seed), 4)
+
+
+@pytest.mark.parametrize(
+    "form", [{}, {"space": 1}, {"pixel_format": "yuvj420p"}, *({"rotation": turn} for turn in (90, 180, -90))]
+)
+def test_colours_and_rotation_are_the_originals(tmp_path, decode, form):
+    photo = read_image(find_images(None)[0])[:250, :334] // 2 + np.uint8([100, 0, 20])
+    stored = np.rot90(photo, -form.get("rotation", 0) // 90)
+    for frame in toolkit.frames(write_clip(tmp_path / "a.mp4", [stored] * 3, **form), decode=decode):
+        assert np.abs(frame.array().astype(int) - photo).mean() < 3
+    assert frame.index == 2
+
+
+def test_a_cut_file_gives_its_frames_and_then_says_so(clip, tmp_path, decode):
+    (tmp_path / "cut.mp4").write_bytes(clip.read_bytes()[: clip.stat().st_size * 3 // 4])
+    got = []
+    with pytest.raises(toolkit.BadInput, match=r"cut short, after \d+ of its 12 frames"):
+        got.extend(toolkit.frames(tmp_path / "cut.mp4", decode=decode))
+    assert 3 < len(got) < COUNT
+
+
+@pytest.mark.gpu
+def test_a_format_that_the_gpu_lacks_is_warned_of_or_refused(tmp_path, caplog):
+    path = write_clip(tmp_path / "a.mp4", PICTURES[:2], pixel_format="yuv444p")
+    assert len(list(toolkit.frames(path))) == 2 and "decoded on the CPU: it is h264 in yuv444p" in caplog.text
+    with pytest.raises(toolkit.Unavailable, match="cannot be decoded on the GPU"):
+        list(toolkit.frames(path, decode="gpu"))
+
+
+def test_a_url_is_read_and_its_secrets_stay_out_of_messages(tmp_path):
+    write_clip(tmp_path / "a.ts", PICTURES)
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        address = f"127.0.0.1:{server.server_port}"
+        assert len(list(toolkit.frames(f"http://{address}/a.ts", decode="cpu"))) == COUNT
+        with pytest.raises(toolkit.BadInput, match=f"^http://{address}/b.ts cannot be read.*404"):
+            toolkit.frames(f"http://me:secret@{address}/b.ts?token=secret")
+        server.shutdown()
+
+
+def test_what_is_no_video_is_refused_at_once(tmp_path):
+    pytest.importorskip("av")
+    (tmp_path / "a.mp4").write_text("not a video")
+    for name, complaint in ("a.mp4", "cannot be read as a video"), ("b.mp4", "does not exist"):
+        with pytest.raises(toolkit.BadInput, match=complaint):
+            toolkit.frames(tmp_path / name)
+
+
+def test_detect_numbers_the_frames_and_draws_a_video(tiny, clip, tmp_path, decode):
+    device = "cuda" if decode == "gpu" else "cpu"
+    command = "detect", tiny, clip, "--json", "--backend", "ort", "--device", device, "--decode", decode
+    for _ in range(2):  # it replaces its own video
+        result = wtk(*command, "--pictures", tmp_path)
+        assert result.exit_code == 0, result.stderr
+    entries = json.loads(result.stdout)
+    for index in range(COUNT):
+        labels = [entry["category_id"] for entry in entries if entry["frame"] == index]
+        assert sorted(labels) == sorted(scene(index).labels)
+    drawn = list(toolkit.frames(tmp_path / clip.name, decode="cpu"))
+    assert [frame.time for frame in drawn] == pytest.approx(np.arange(COUNT) / 10)
+    changed = np.abs(drawn[5].array().astype(int) - PICTURES[5]).max(2) > 60
+    assert 0.005 < changed.mean() < 0.1
+    refused = wtk(*command, "--pictures", clip.parent)
+    assert refused.exit_code == 2 and "another folder" in refused.stderr

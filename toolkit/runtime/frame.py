@@ -1,0 +1,107 @@
+"""`Frame`: every kind of input, in one form."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, BinaryIO, Protocol
+
+import numpy as np
+from PIL import Image
+
+from toolkit.errors import BadInput
+from toolkit.images.decoding import Encoded, read_image
+from toolkit.runtime.gpu.pixels import DevicePixels, Pixels, Pool, flipped, on_host, snapshot
+from toolkit.runtime.gpu.tensors import images_in, is_tensor
+
+MAX_BYTES = 1 << 30  # of a file object
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Frame:
+    """One picture: a file, or RGB pixels in the host's memory or the GPU's."""
+
+    content: Pixels | Encoded | str | os.PathLike[str]
+    index: int | None = None  # in its video, from 0
+    time: float | None = None  # in seconds, from its video's first frame
+
+    def array(self) -> np.ndarray:
+        """uint8 RGB `[height, width, 3]` in the host's memory."""
+        return on_host(self.content) if isinstance(self.content, DevicePixels) else read_image(self.content)
+
+    def __repr__(self) -> str:
+        return f"<Frame {self.index} at {self.time} s>"
+
+
+class _DlPack(Protocol):
+    def __dlpack_device__(self) -> Any: ...
+
+
+class _CudaArray(Protocol):
+    @property
+    def __cuda_array_interface__(self) -> Any: ...
+
+
+_File = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO
+Input = Frame | _File | Image.Image | np.ndarray | _DlPack | _CudaArray
+
+
+def is_one(images: object) -> bool:
+    """Whether this is one input, though it may be iterable. A tensor may hold several images."""
+    is_content = isinstance(images, str | bytes | bytearray | memoryview) or hasattr(images, "read")
+    return is_content or not isinstance(images, Iterable) or is_tensor(images)
+
+
+def as_frames(inputs: Iterable[Any], bgr: bool, is_held: bool) -> Iterator[Frame | BadInput]:
+    """Frames that another thread may read later, or why an input is none.
+
+    Unless the caller's inputs are held in a list, their memory may be used again for the next one.
+    """
+    pool = None if is_held else Pool()
+    for item in inputs:
+        try:
+            if not isinstance(item, np.ndarray) and (frame := _file(item)):
+                yield frame
+                continue
+            images = [item] if isinstance(item, np.ndarray) else images_in(item)
+            if bgr:
+                images = [flipped(read_image(each) if each is item else each, 2) for each in images]
+        except BadInput as error:
+            yield error
+            continue
+        for pixels in images:
+            if pool:
+                pixels = pixels.copy("K") if isinstance(pixels, np.ndarray) else snapshot(pixels, pool)
+            yield Frame(pixels)
+
+
+def _file(item: Any) -> Frame | None:
+    """None for a tensor."""
+    if isinstance(item, Frame):
+        return item
+    if isinstance(item, str | os.PathLike):
+        return Frame(item)
+    if isinstance(item, bytes | bytearray | memoryview):
+        return Frame(Encoded(f"A file of {len(item):,} bytes", bytes(item)))
+    if hasattr(item, "read"):
+        return Frame(_read(item))
+    # A PIL image reads lazily, from a file that its owner may close or seek.
+    return None if is_tensor(item) else Frame(read_image(item))
+
+
+def _read(file: Any) -> Encoded:
+    name = file.name if isinstance(getattr(file, "name", None), str) else "A file object"
+    parts, size = [], 0
+    try:
+        # A socket or a pipe gives less than it is asked for.
+        while size <= MAX_BYTES and isinstance(part := file.read(1 << 20), bytes) and part:
+            parts.append(part)
+            size += len(part)
+    except (OSError, ValueError, TypeError) as error:
+        raise BadInput(
+            f"{name} cannot be read ({error}). Pass a file that is open in binary mode."
+        ) from error
+    if size > MAX_BYTES:
+        raise BadInput(f"{name} has over {MAX_BYTES >> 30} GB. Pass one image; toolkit.frames reads video.")
+    if not size:
+        raise BadInput(f"{name} gave no bytes. Open it in binary mode, or seek to its start.")
+    return Encoded(name, b"".join(parts))

@@ -1,0 +1,28 @@
+"""The end of NMS on the GPU, so that a crowded picture costs what an empty one does."""
+
+import struct
+from collections.abc import Sequence
+
+from toolkit.package.manifest import Manifest
+from toolkit.runtime.gpu.buffers import Binding
+from toolkit.runtime.gpu.cuda import Stream
+from toolkit.runtime.gpu.kernels import Kernel
+
+_MOST = 1024  # boxes, as in nms.cu
+
+
+def needs_finishing(manifest: Manifest) -> bool:
+    types = [output.dtype for output in manifest.outputs]
+    fits = types == ["float32", "float32", "int32"] and (manifest.outputs[0].shape[0] or 0) <= _MOST
+    return manifest.nms_iou is not None and fits
+
+
+class NmsFinisher:
+    def __init__(self, stream: Stream, iou: float) -> None:
+        self._kernel = Kernel(stream, "nms", "finish", 5)
+        (self._iou,) = struct.unpack("q", struct.pack("d", iou))
+
+    def enqueue(self, outputs: Sequence[Binding], handle: int) -> None:
+        images, count = outputs[1].host.shape
+        fields = [*(output.address for output in outputs), count, self._iou]
+        self._kernel.launch(fields, (images, 1, 1), (_MOST, 1), handle)

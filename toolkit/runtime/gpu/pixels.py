@@ -1,0 +1,101 @@
+"""Images in the GPU's memory."""
+
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from toolkit.runtime.gpu import cuda
+
+
+class DevicePixels(NamedTuple):
+    """uint8 `[H, W, 3]`, with any strides."""
+
+    address: int  # of the first element
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    owner: object  # keeps the memory alive
+    stream: int | None = None  # whose queued work may still write it
+
+    def transpose(self, order: Sequence[int]) -> "DevicePixels":
+        shape, strides = (tuple(each[axis] for axis in order) for each in (self.shape, self.strides))
+        return self._replace(shape=shape, strides=strides)
+
+    def span(self) -> tuple[int, int]:
+        """The lowest address, and the bytes from there to the highest."""
+        reaches = [(count - 1) * stride for count, stride in zip(self.shape, self.strides, strict=True)]
+        return self.address + sum(min(reach, 0) for reach in reaches), sum(map(abs, reaches)) + 1
+
+
+Pixels = np.ndarray | DevicePixels
+
+
+def flipped(pixels: Pixels, axis: int) -> Pixels:
+    if isinstance(pixels, np.ndarray):
+        return pixels[(*[slice(None)] * axis, slice(None, None, -1))]
+    strides = tuple(-stride if at == axis else stride for at, stride in enumerate(pixels.strides))
+    last = pixels.address + (pixels.shape[axis] - 1) * pixels.strides[axis]
+    return pixels._replace(address=last, strides=strides)
+
+
+def upright(pixels: Pixels, orientation: int) -> Pixels:
+    """A view with an EXIF orientation applied."""
+    if orientation in (5, 6, 7, 8):
+        pixels = pixels.transpose((1, 0, 2))
+    if orientation in (2, 3, 6, 7):
+        pixels = flipped(pixels, 1)
+    return flipped(pixels, 0) if orientation in (3, 4, 7, 8) else pixels
+
+
+def on_host(pixels: Pixels) -> np.ndarray:
+    if isinstance(pixels, np.ndarray):
+        return pixels
+    low, size = pixels.span()
+    memory = np.empty(size, np.uint8)
+    with cuda.context():
+        cuda.call("cuMemcpyDtoHAsync", memory.ctypes.data, low, size, pixels.stream or 0)
+        cuda.call("cuStreamSynchronize", pixels.stream or 0)
+    return np.ndarray(pixels.shape, np.uint8, memory, pixels.address - low, pixels.strides)
+
+
+class Pool:
+    """Memory that is handed out again once it is dropped. Freeing it would make the whole device wait."""
+
+    def __init__(self) -> None:
+        self.idle: dict[int, list[int]] = defaultdict(list)
+        self._pid = os.getpid()
+
+    def __del__(self) -> None:
+        if self.idle and os.getpid() == self._pid:
+            with suppress(Exception), cuda.context():  # the interpreter may be ending
+                for addresses in self.idle.values():
+                    for address in addresses:
+                        cuda.call("cuMemFree", address)
+
+
+class Block:
+    """At least `size` bytes from a pool. Make one inside the CUDA context."""
+
+    def __init__(self, pool: Pool, size: int) -> None:
+        step = 1 << max(0, size.bit_length() - 2)  # few sizes, so that the pool stops growing
+        rounded = -(-size // step) * step
+        idle = pool.idle[rounded]
+        self._pool, self._idle = pool, idle
+        self.address = idle.pop() if idle else int(cuda.call("cuMemAlloc", rounded))
+
+    def __del__(self) -> None:
+        if hasattr(self, "address"):
+            self._idle.append(self.address)
+
+
+def snapshot(pixels: DevicePixels, pool: Pool) -> DevicePixels:
+    """A copy on the GPU, which its maker cannot overwrite."""
+    (low, size), stream = pixels.span(), pixels.stream or 0
+    with cuda.context():
+        block = Block(pool, size)
+        cuda.call("cuMemcpyDtoDAsync", block.address, low, size, stream)
+        cuda.call("cuStreamSynchronize", stream)
+    return DevicePixels(block.address + pixels.address - low, pixels.shape, pixels.strides, block)

@@ -1,0 +1,153 @@
+"""`toolkit.frames`: a video's frames, from a file or a URL."""
+
+import logging
+import os
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from toolkit.errors import BadInput, Unavailable, summarise
+from toolkit.images.decoding import MAX_PIXELS
+from toolkit.package.literals import Decode
+from toolkit.runtime.choice import check_decode
+from toolkit.runtime.frame import Frame
+from toolkit.runtime.gpu import cuda
+from toolkit.runtime.gpu.nvdec import VideoDecoder
+from toolkit.runtime.gpu.pixels import Pixels, upright
+
+log = logging.getLogger(__name__)
+
+SUFFIXES = {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".ts", ".mts", ".mpg", ".mpeg", ".flv", ".wmv"}
+SUFFIXES |= {".h264", ".264", ".h265", ".hevc", ".3gp"}
+TIMEOUT_S = 30  # for a URL that gives nothing
+_ORIENTATIONS = {90: 8, 180: 3, 270: 6}  # EXIF's, by the turn anticlockwise
+
+
+def is_url(source: str | os.PathLike[str]) -> bool:
+    return isinstance(source, str) and "://" in source
+
+
+def name_of(source: str | os.PathLike[str]) -> str:
+    """Without a camera's password or a link's token."""
+    if not is_url(source):
+        return os.fspath(source)
+    scheme, _, rest = str(source).partition("://")
+    return f"{scheme}://{rest.partition('?')[0].rpartition('@')[2]}"
+
+
+def import_av() -> Any:
+    try:
+        import av
+    except ImportError as error:
+        raise Unavailable("Video needs PyAV. Install it: pip install 'wtk[video]'") from error
+    return av
+
+
+def frames(source: str | os.PathLike[str], *, decode: Decode = "auto") -> Generator[Frame, None, None]:
+    """Yield a video's frames, upright, each with its `index` and `time`.
+
+    decode: "gpu", "cpu" or "auto", which warns if a GPU is there and cannot decode this video.
+    """
+    check_decode(decode)
+    if decode == "gpu":
+        cuda.require_gpu("Decoding video on the gpu")
+    opened = _frames(source, decode)
+    next(opened)  # a bad source is refused now, and not at the first frame
+    return opened
+
+
+@contextmanager
+def open_video(source: str | os.PathLike[str]) -> Iterator[Any]:
+    """Its video stream. FFmpeg's errors inside the block become `BadInput`."""
+    av, name = import_av(), name_of(source)
+    if not is_url(source) and not Path(source).exists():
+        raise BadInput(f"The video {name} does not exist. Check the path.")
+    try:
+        # Absolute, or FFmpeg takes what comes before a colon for a protocol.
+        where, timeout = (source, TIMEOUT_S) if is_url(source) else (str(Path(source).absolute()), None)
+        with av.open(where, timeout=timeout, metadata_errors="replace") as container:
+            stream = container.streams.best("video")
+            if stream is None or stream.codec_context is None:
+                raise BadInput(f"{name} holds no video that can be decoded. Give a video file.")
+            if stream.width * stream.height > MAX_PIXELS:
+                raise BadInput(
+                    f"{name} has over {MAX_PIXELS // 10**6} million pixels a frame. Scale it down."
+                )
+            yield stream
+    except av.FFmpegError as error:
+        remedy = "Check the address and the connection" if is_url(source) else "Replace it, or save it anew"
+        raise BadInput(f"{name} cannot be read as a video ({error.strerror}). {remedy}.") from None
+
+
+def _frames(source: str | os.PathLike[str], decode: Decode) -> Generator[Any, None, None]:
+    name = name_of(source)
+    with open_video(source) as stream:
+        yield None
+        # Frame threads hold back a frame for each, which a live source cannot afford.
+        stream.thread_type = "SLICE" if is_url(source) or Path(source).is_fifo() else "AUTO"
+        packets, read, decoded = _whole_packets(stream, name), [], []
+        # Only a decoded frame tells the colours and the rotation.
+        for packet in packets:
+            read.append(packet)
+            if decoded := stream.decode(packet):
+                break
+        if not decoded:
+            raise BadInput(f"{name} has no frame that can be decoded. Replace it.")
+        first = decoded[0]
+        if decoder := _gpu_decoder(stream, first, decode, name):
+            timed = _on_gpu(decoder, chain(read, packets), name)
+        else:
+            rest = (frame for packet in packets for frame in stream.decode(packet))
+            timed = ((frame.to_ndarray(format="rgb24"), frame.pts) for frame in chain(decoded, rest))
+        orientation, rate = _ORIENTATIONS.get(first.rotation % 360, 1), stream.guessed_rate or 25
+        with closing(timed):
+            for index, (pixels, stamp) in enumerate(timed):
+                time = index / rate if None in (stamp, first.pts) else (stamp - first.pts) * stream.time_base
+                yield Frame(upright(pixels, orientation), index, float(time))
+
+
+def _whole_packets(stream: Any, name: str) -> Iterator[Any]:
+    """FFmpeg ends a file that is cut short as it ends a whole one. The last packet, an empty one, flushes."""
+    count, is_cut = 0, False
+    for packet in stream.container.demux(stream):
+        count += bool(packet.size)
+        if packet.is_corrupt and count <= stream.frames:
+            count, is_cut = count - 1, True
+        else:
+            yield packet
+    # Other containers count frames that they do not store.
+    if is_cut or (
+        count < stream.frames and "mp4" in stream.container.format.name and _ends_early(stream, count)
+    ):
+        raise BadInput(f"{name} is cut short, after {count:,} of its {stream.frames:,} frames. Replace it.")
+
+
+def _ends_early(stream: Any, count: int) -> bool:
+    """An edit list leaves frames out too, and shortens the duration to match."""
+    return bool(count + 1 < (stream.duration or 0) * stream.time_base * (stream.average_rate or 0))
+
+
+def _gpu_decoder(stream: Any, first: Any, decode: Decode, name: str) -> VideoDecoder | None:
+    if decode == "cpu" or cuda.probe()[0] is None:
+        return None
+    try:
+        return VideoDecoder(stream, first)
+    except Unavailable as error:
+        if decode == "gpu":
+            raise Unavailable(f"{name} cannot be decoded on the GPU: {error}. Decode on the cpu.") from error
+        log.warning("%s is decoded on the CPU: %s.", name, error)
+        return None
+
+
+def _on_gpu(
+    decoder: VideoDecoder, packets: Iterator[Any], name: str
+) -> Generator[tuple[Pixels, Any], None, None]:
+    with closing(decoder):
+        try:
+            yield from decoder.decode(packets)
+        except decoder.failure as error:
+            raise BadInput(
+                f"{name} cannot be read on the GPU ({summarise(error)}). Decode on the cpu."
+            ) from error
