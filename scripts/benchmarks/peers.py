@@ -25,7 +25,7 @@ def polygraphy(package: Package):
     return as_detector(open_plain(package, _choice("trt"), silent, False), package, _choice("trt"))
 
 
-class _RunnerForEachProfile(PolygraphyBackend):
+class RunnerForEachProfile(PolygraphyBackend):
     def __init__(self, package: Package):
         self.notes, self._manifest, record = [], package.manifest, package.manifest.engine("fp16")
         library = trt_library.import_library(record.library)
@@ -36,15 +36,15 @@ class _RunnerForEachProfile(PolygraphyBackend):
         self._contexts = trt_library.Contexts(library, self._engine)
         if library.compiles_at_load:
             self._contexts.load_kernels((package.folder / record.cache.file).read_bytes())
-        scratch, self._runners = self._stream.device_memory(self._engine.device_memory_size_v2), {}
+        scratch, self.runners = self._stream.device_memory(self._engine.device_memory_size_v2), {}
         for index, profile in enumerate(record.profiles):
             context = self._contexts.create()
-            self._runners[profile.opt] = backend.TrtRunner(context, optimization_profile=index)
-            self._runners[profile.opt].activate()
+            self.runners[profile.opt] = backend.TrtRunner(context, optimization_profile=index)
+            self.runners[profile.opt].activate()
             context.set_device_memory(scratch, self._engine.device_memory_size_v2)
 
     def run(self, batch):
-        self._runner = self._runners[len(batch)]
+        self._runner = self.runners[len(batch)]
         return super().run(batch)
 
     def close(self):
@@ -52,7 +52,7 @@ class _RunnerForEachProfile(PolygraphyBackend):
 
 
 def polygraphy_on_wtks_engine(package: Package):
-    return as_detector(_RunnerForEachProfile(package), package, _choice("trt"))
+    return as_detector(RunnerForEachProfile(package), package, _choice("trt"))
 
 
 def onnx_runtime(package: Package):

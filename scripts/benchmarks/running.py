@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
-from benchmarks import workers
+from benchmarks import media, workers
 from benchmarks.peers import PEERS
 from toolkit.accuracy.matching import match_results
 from toolkit.engine.run import build_engine
@@ -75,7 +75,7 @@ class Contest:
         self._entered = {}
         shutil.rmtree(self._scratch, ignore_errors=True)
         self._scratch.mkdir()
-        samples = list(map(str, find_images(None)))
+        samples = list(map(str, find_images(images)))
         inputs.write_pool(self._scratch / "pool.npy", self._package.manifest, samples, 8)
 
     def _contest(self, name):
@@ -140,6 +140,27 @@ def warm_up(contests, work):
         contest.enter(name for name in PEERS if name != _WARMS_ALONE)
     for contest in contests:
         contest.wait_until_warm()
+
+
+def from_media(work, images, annotations, calls):
+    """YOLOv5s 640 from files, video and GPU memory. With annotations, DETR's mAP by each decoder."""
+    folder, found = export("yolo640", work), {"failures": []}
+    build_engine(folder, "fp16", range(1, 9))
+    media.make_inputs(images, work / "media")
+    job = {
+        "folder": folder,
+        "images": images,
+        "inputs": work / "media",
+        "annotations": annotations,
+        "calls": calls,
+    }
+    job["detr"] = annotations and export("detr", work)
+    for part in media.own, media.peers, *[media.accuracy] * bool(annotations):
+        try:
+            follow_worker(part, job, lambda item: found.update(item) or say(item), patience_s=900)
+        except WtkError as error:
+            found["failures"].append(str(error))
+    return found
 
 
 def ranges(work):

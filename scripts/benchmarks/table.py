@@ -1,5 +1,6 @@
 """The results as Markdown: the timings, then each target and whether it was met."""
 
+from benchmarks import media_table
 from benchmarks.running import MODELS
 from toolkit.records.formatting import number
 
@@ -93,6 +94,7 @@ def _targets(key, found):
 def targets(results):
     for key, found in results["models"].items():
         yield from _targets(key, found)
+    yield from media_table.targets(results.get("media", {}))
     for figure, short in results.get("ranges", {}).get("8", {}).items():
         ratio = results["ranges"]["80"][figure] / short
         yield f"Batches 1-80 over 1-8, {figure}", f"{ratio:.1f}x", "3x", ratio <= 3
@@ -111,4 +113,6 @@ def render(results):
     ]
     timings = [row for key, found in results["models"].items() for row in _timings(key, found)]
     verdicts = [[*cells, "yes" if met else "**no**"] for *cells, met in targets(results)]
-    return "\n\n".join([_table(headers, timings), _table(["", "Measured", "Target", "Met"], verdicts)])
+    tables = [(headers, timings), (media_table.HEADERS, list(media_table.rows(results.get("media", {}))))]
+    tables.append((["", "Measured", "Target", "Met"], verdicts))
+    return "\n\n".join(_table(headers, rows) for headers, rows in tables if rows)

@@ -19,6 +19,18 @@ def _pool(job):
     return np.load(job["pool"])
 
 
+def _in_turn(detect, pool):
+    """A call at any size, on the next of the pool's images. Its last 7 are its first again."""
+    start = 0
+
+    def call(size):
+        nonlocal start
+        detect(pool[start : start + size])
+        start = (start + size) % (len(pool) - 7)
+
+    return call
+
+
 def _timings(call, alive):
     rounds = sampling.Budget(least=5, enough=30, most=200, settle_s=0.5, limit_s=2)
     ms = {str(size): median(sampling.sample(call, [size], _BUDGET, alive)) for size in (1, 8)}
@@ -48,7 +60,10 @@ def _check(detect, pool, job):
     from toolkit.measure.inputs import write_results
     from toolkit.package.folder import open_package
 
-    write_results(Path(job["results"]), detect(pool))
+    write_results(
+        Path(job["results"]),
+        (found for start in range(0, len(pool), 8) for found in detect(pool[start : start + 8])),
+    )
     if not job["annotations"]:
         return {}
     images = find_images(Path(job["images"]))
@@ -74,15 +89,15 @@ def peer(job, progress):
     while not Path(job["turn"]).exists():
         progress("waiting")
         time.sleep(0.2)
-    yield _timings(lambda size: detect(pool[:size]), lambda: progress("timing"))
+    yield _timings(_in_turn(detect, pool), lambda: progress("timing"))
     if is_ultralytics:  # the only peer that resizes by itself
         yield _frame_ms(detect, _frame()[..., ::-1].copy(), lambda: progress("timing"))
     yield _check(detect, pool, job)
 
 
 def start(folder, progress):
-    """Seconds from process start until every size is ready."""
-    toolkit.load(folder, "trt", precision="fp16")
+    """Seconds from process start until every size is ready for arrays."""
+    toolkit.load(folder, "trt", precision="fp16", decode="cpu")
     return time.monotonic() - birth.spawned_at
 
 
@@ -92,8 +107,7 @@ def own(job, progress):
     pool = _pool(job)
     detector = toolkit.load(job["folder"], "trt", precision="fp16")
 
-    def call(size):
-        detector(pool[:size])
+    call = _in_turn(detector, pool)
 
     def alive():
         progress("timing")
@@ -108,7 +122,7 @@ def own(job, progress):
     yield _timings(call, alive) | _frame_ms(detector, frame, alive)
     yield {"cpu_resize": _frame_ms(lambda frames: detector([fit(frames[0], canvas)[0]]), frame, alive)}
     apart = [image.copy() for image in pool]
-    yield {"list": _timings(lambda size: detector(apart[:size]), alive)}
+    yield {"list": _timings(_in_turn(detector, apart), alive)}
 
     with detector._turns as runner:
         stream, launch = runner.stream, runner.launches
@@ -116,7 +130,7 @@ def own(job, progress):
     with stream:
         pinned = stream.pinned_memory(pool.nbytes).reshape(pool.shape)
     pinned[:] = pool
-    yield {"pinned": _timings(lambda size: detector(pinned[:size]), alive)}
+    yield {"pinned": _timings(_in_turn(detector, pinned), alive)}
 
     def replay(size, times=1):
         """The floor: the captured graphs, on inputs that the GPU already holds."""

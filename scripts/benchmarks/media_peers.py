@@ -1,0 +1,101 @@
+"""Other ways from files to boxes, and the decoders alone."""
+
+import io
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from PIL import Image
+
+from benchmarks.peers import MAX_BATCH, RunnerForEachProfile
+from toolkit.accuracy.matching import THRESHOLD
+from toolkit.images.fitting import PADDING, place
+from toolkit.runtime.detections import Selection, unpack_batch
+from toolkit.runtime.gpu import cuda
+from toolkit.system.threads import cores
+
+
+def _chunks(items, size):
+    return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def opencv_pool(paths):
+    import cv2
+
+    with ThreadPoolExecutor(cores()) as pool:
+        yield from pool.map(lambda path: cv2.imread(str(path)).shape, paths)
+
+
+def pillow_or_none(content):
+    try:
+        return np.asarray(Image.open(io.BytesIO(content)))
+    except OSError:
+        return None
+
+
+def nvdec_alone(clip):
+    """How many frames PyNvVideoCodec decodes, with its own demuxer, to RGB on the GPU."""
+    import PyNvVideoCodec as library
+
+    demuxer, stream = library.CreateDemuxer(str(clip)), cuda.Stream()
+    with stream:
+        decoder = library.CreateDecoder(
+            codec=demuxer.GetNvCodecId(),
+            cudacontext=int(cuda.primary_context()),
+            cudastream=stream.handle,
+            usedevicememory=True,
+            outputColorType=library.OutputColorType.RGB,
+        )
+        return sum(len(decoder.Decode(packet)) for packet in demuxer)
+
+
+def ultralytics(package):
+    from ultralytics import YOLO
+
+    manifest = package.manifest
+    model = YOLO(manifest.recipe.model)
+    options = {"imgsz": manifest.canvas.height, "conf": THRESHOLD, "iou": manifest.nms_iou}
+
+    def run(paths):
+        for batch in _chunks(paths, MAX_BATCH):
+            for result in model.predict(list(map(str, batch)), half=True, device=0, verbose=False, **options):
+                yield result.boxes.data.cpu()
+
+    return run
+
+
+def torchvision_into_polygraphy(package):
+    """nvJPEG in batches of 64, letterboxing in PyTorch, and wtk's engine. No pixel visits the host."""
+    import torch
+    from torchvision.io import ImageReadMode, decode_jpeg, read_file
+
+    manifest, runner = package.manifest, RunnerForEachProfile(package).runners[MAX_BATCH]
+
+    def detect(images):
+        canvas = torch.full((MAX_BATCH, *manifest.input.shape), PADDING, dtype=torch.uint8, device="cuda")
+        placements = [place(image.shape[2], image.shape[1], manifest.canvas) for image in images]
+        for slot, image, at in zip(canvas, images, placements, strict=False):
+            width, height = at.inner
+            resized = torch.nn.functional.interpolate(image[None].half(), (height, width), mode="bilinear")
+            slot[at.top : at.top + height, at.left : at.left + width] = resized[0].permute(1, 2, 0)
+        torch.cuda.synchronize()
+        outputs = runner.infer({manifest.input.name: canvas})
+        return unpack_batch(
+            [np.asarray(outputs[each.name]) for each in manifest.outputs],
+            placements,
+            Selection(THRESHOLD),
+            manifest,
+        )
+
+    def run(paths):
+        for chunk in _chunks(paths, 64):
+            decoded = decode_jpeg([read_file(str(path)) for path in chunk], ImageReadMode.RGB, "cuda")
+            for images in _chunks(decoded, MAX_BATCH):
+                yield from detect(images)
+
+    return run
+
+
+PEERS = {
+    "Ultralytics predict": ultralytics,
+    "torchvision's nvJPEG into Polygraphy": torchvision_into_polygraphy,
+}
