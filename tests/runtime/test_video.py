@@ -51,6 +51,15 @@ def test_colours_and_rotation_are_the_originals(tmp_path, decode, form):
     assert frame.index == 2
 
 
+@pytest.mark.parametrize("sides", [(512, 256, 512), (256, 512, 256)])
+def test_frames_keep_their_own_size_when_it_changes(tmp_path, decode, sides):
+    parts = [write_clip(tmp_path / "a.h264", [PICTURES[0][:n, :n]] * 6).read_bytes() for n in sides]
+    (tmp_path / "a.h264").write_bytes(b"".join(parts))
+    frames = toolkit.frames(tmp_path / "a.h264", decode=decode)
+    for side, frame in zip(np.repeat(sides, 6), frames, strict=True):
+        assert np.abs(frame.array().astype(int) - PICTURES[0][:side, :side]).mean() < 3
+
+
 def test_a_cut_file_gives_its_frames_and_then_says_so(clip, tmp_path, decode):
     (tmp_path / "cut.mp4").write_bytes(clip.read_bytes()[: clip.stat().st_size * 3 // 4])
     got = []
@@ -67,13 +76,16 @@ def test_a_format_that_the_gpu_lacks_is_warned_of_or_refused(tmp_path, caplog):
         list(toolkit.frames(path, decode="gpu"))
 
 
-def test_a_url_is_read_and_its_secrets_stay_out_of_messages(tmp_path):
+def test_a_url_is_read_and_its_secrets_stay_out_of_messages(tmp_path, decode):
     write_clip(tmp_path / "a.ts", PICTURES)
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         address = f"127.0.0.1:{server.server_port}"
-        assert len(list(toolkit.frames(f"http://{address}/a.ts", decode="cpu"))) == COUNT
+        frames = toolkit.frames(f"http://{address}/a.ts", decode=decode)
+        for index, (frame, picture) in enumerate(zip(frames, PICTURES, strict=True)):
+            assert frame.time == pytest.approx(index / 10)
+            assert np.abs(frame.array().astype(int) - picture).mean() < 3
         with pytest.raises(toolkit.BadInput, match=f"^http://{address}/b.ts cannot be read.*404"):
             toolkit.frames(f"http://me:secret@{address}/b.ts?token=secret")
         server.shutdown()

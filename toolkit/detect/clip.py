@@ -60,7 +60,7 @@ def plan_clip(source: str, annotations: Path | None, pictures: Path | None) -> C
             lambda path: _is_drawn(path) and path.resolve() != Path(source).resolve(),
             "give --pictures another folder",
         )
-    if video.is_url(source) or Path(source).is_fifo():  # it may not be opened twice
+    if video.is_live(source):
         video.import_av()
         return Clip(source, 0, Fraction(25), drawn)
     with video.open_video(source) as stream:

@@ -24,12 +24,19 @@ SUFFIXES |= {".h264", ".264", ".h265", ".hevc", ".3gp"}
 TIMEOUT_S = 30  # for a URL that gives nothing
 _ORIENTATIONS = {90: 8, 180: 3, 270: 6}  # EXIF's, by the turn anticlockwise
 
+Source = str | os.PathLike[str]
 
-def is_url(source: str | os.PathLike[str]) -> bool:
+
+def is_url(source: Source) -> bool:
     return isinstance(source, str) and "://" in source
 
 
-def name_of(source: str | os.PathLike[str]) -> str:
+def is_live(source: Source) -> bool:
+    """Whether it may give frames only as they happen, and cannot be opened twice."""
+    return is_url(source) or Path(source).is_fifo()
+
+
+def name_of(source: Source) -> str:
     """Without a camera's password or a link's token."""
     if not is_url(source):
         return os.fspath(source)
@@ -45,7 +52,7 @@ def import_av() -> Any:
     return av
 
 
-def frames(source: str | os.PathLike[str], *, decode: Decode = "auto") -> Generator[Frame, None, None]:
+def frames(source: Source, *, decode: Decode = "auto") -> Generator[Frame, None, None]:
     """Yield a video's frames, upright, each with its `index` and `time`.
 
     decode: "gpu", "cpu" or "auto", which warns if a GPU is there and cannot decode this video.
@@ -59,7 +66,7 @@ def frames(source: str | os.PathLike[str], *, decode: Decode = "auto") -> Genera
 
 
 @contextmanager
-def open_video(source: str | os.PathLike[str]) -> Iterator[Any]:
+def open_video(source: Source) -> Iterator[Any]:
     """Its video stream. FFmpeg's errors inside the block become `BadInput`."""
     av, name = import_av(), name_of(source)
     if not is_url(source) and not Path(source).exists():
@@ -81,12 +88,12 @@ def open_video(source: str | os.PathLike[str]) -> Iterator[Any]:
         raise BadInput(f"{name} cannot be read as a video ({error.strerror}). {remedy}.") from None
 
 
-def _frames(source: str | os.PathLike[str], decode: Decode) -> Generator[Any, None, None]:
+def _frames(source: Source, decode: Decode) -> Generator[Any, None, None]:
     name = name_of(source)
     with open_video(source) as stream:
         yield None
         # Frame threads hold back a frame for each, which a live source cannot afford.
-        stream.thread_type = "SLICE" if is_url(source) or Path(source).is_fifo() else "AUTO"
+        stream.thread_type = "SLICE" if is_live(source) else "AUTO"
         packets, read, decoded = _whole_packets(stream, name), [], []
         # Only a decoded frame tells the colours and the rotation.
         for packet in packets:
@@ -96,7 +103,7 @@ def _frames(source: str | os.PathLike[str], decode: Decode) -> Generator[Any, No
         if not decoded:
             raise BadInput(f"{name} has no frame that can be decoded. Replace it.")
         first = decoded[0]
-        if decoder := _gpu_decoder(stream, first, decode, name):
+        if decoder := _gpu_decoder(stream, first, decode, source):
             timed = _on_gpu(decoder, chain(read, packets), name)
         else:
             rest = (frame for packet in packets for frame in stream.decode(packet))
@@ -129,12 +136,13 @@ def _ends_early(stream: Any, count: int) -> bool:
     return bool(count + 1 < (stream.duration or 0) * stream.time_base * (stream.average_rate or 0))
 
 
-def _gpu_decoder(stream: Any, first: Any, decode: Decode, name: str) -> VideoDecoder | None:
+def _gpu_decoder(stream: Any, first: Any, decode: Decode, source: Source) -> VideoDecoder | None:
     if decode == "cpu" or cuda.probe()[0] is None:
         return None
     try:
-        return VideoDecoder(stream, first)
+        return VideoDecoder(stream, first, is_live(source))
     except Unavailable as error:
+        name = name_of(source)
         if decode == "gpu":
             raise Unavailable(f"{name} cannot be decoded on the GPU: {error}. Decode on the cpu.") from error
         log.warning("%s is decoded on the CPU: %s.", name, error)
@@ -147,7 +155,7 @@ def _on_gpu(
     with closing(decoder):
         try:
             yield from decoder.decode(packets)
-        except decoder.failure as error:
+        except decoder.failures as error:
             raise BadInput(
                 f"{name} cannot be read on the GPU ({summarise(error)}). Decode on the cpu."
             ) from error

@@ -183,8 +183,9 @@ class Stream:
         flags = _driver().CUstream_flags.CU_STREAM_NON_BLOCKING
         return int(self._own(call("cuStreamCreate", int(flags)), "cuStreamDestroy"))
 
-    def event(self) -> object:
-        return self._own(call("cuEventCreate", 0), "cuEventDestroy")
+    def event(self, sleeps: bool = False) -> object:
+        """A thread that waits for an event spins, unless it `sleeps`, which frees a core and wakes later."""
+        return self._own(call("cuEventCreate", int(sleeps)), "cuEventDestroy")
 
     def device_memory(self, size: int) -> int:
         return int(self._own(call("cuMemAlloc", max(size, 1)), "cuMemFree"))

@@ -27,7 +27,7 @@ def colour_fields(space: int, is_full_range: bool) -> list[int]:
 class VideoDecoder:
     """For a PyAV stream, of which `first` is a frame. Raises `Unavailable` if the GPU cannot decode it."""
 
-    def __init__(self, stream: Any, first: Any) -> None:
+    def __init__(self, stream: Any, first: Any, is_live: bool) -> None:
         codec = stream.codec_context.codec.canonical_name
         is_even = not (first.width % 2 or first.height % 2)
         if codec not in _CODECS or first.format.name not in ("yuv420p", "yuvj420p") or not is_even:
@@ -39,7 +39,10 @@ class VideoDecoder:
                 f"PyNvVideoCodec does not load ({summarise(error)}); install wtk[gpu-decode]"
             ) from error
         self._library, kind = library, getattr(library.cudaVideoCodec, _CODECS[codec])
-        self.failure: type[Exception] = library.PyNvVCException
+        self.failures = library.PyNvVCException, library.PyNvVCExceptionUnsupported, RuntimeError
+        # By default it works four frames behind, which is faster, and which a camera cannot afford.
+        latency = getattr(library.DisplayDecodeLatencyType, "LOW" if is_live else "NATIVE")
+        self._flag = int(library.VideoPacketFlag.ENDOFPICTURE) * is_live
         self._filter = self._start_codes(stream, codec)
         self._colours = colour_fields(first.colorspace, first.color_range == _FULL_RANGE)
         self._pool, self._stream = Pool(), cuda.Stream()
@@ -53,6 +56,7 @@ class VideoDecoder:
                     cudacontext=int(cuda.primary_context()),  # type: ignore[call-overload]
                     cudastream=self._stream.handle,
                     usedevicememory=True,
+                    latency=latency,
                 )
         except Exception as error:
             self._stream.close()
@@ -81,6 +85,7 @@ class VideoDecoder:
                 for part in self._filter.filter(packet):
                     data = self._library.PacketData()
                     data.bsl_data, data.bsl, data.pts = part.buffer_ptr, part.size, number
+                    data.decode_flag = self._flag
                     yield from self._frames(data, stamps)
         yield from self._frames(self._library.PacketData(), stamps)
 
