@@ -48,3 +48,15 @@ def test_cpu_nodes_and_other_processes_are_found_and_no_cause_is_stated_as_fact(
     assert report.findings[0].evidence == ("trt fp16 tuned: 2 other processes held 1,500 MB",)
     assert found(detr(), "cpu-nodes") == found(detr(), "neighbours") == []
     assert all(each.remedy and ("likely" in each.cause.lower() or not each.cause) for each in report.findings)
+
+
+def test_time_that_depends_on_the_picture_names_both_images(tmp_path):
+    def plant(_, by_name):
+        times = {"fastest": "sky.jpg", "fastest_ms": 2, "slowest": "crowd.jpg", "slowest_ms": 9}
+        by_name["ort fp32 plain"]["uneven"] = {"batch": 1, **times}
+
+    (finding,) = found(open_report(edited(tmp_path, plant)), "pictures")
+    assert rows(finding) == ["ort fp32 plain"] and found(detr(), "pictures") == []
+    assert (
+        "crowd.jpg takes 9" in finding.evidence[0] and "4.5 times as long as sky.jpg" in finding.evidence[0]
+    )

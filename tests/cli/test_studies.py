@@ -111,6 +111,7 @@ def test_each_backend_soaks_and_sweeps_on_the_gpu(package, scenes, backend):
     )
     result = wtk("pipeline", package, *options, "--workers", "2", "--quick")
     assert result.exit_code == 0, result.output
-    assert len(saved(package, "pipeline")["cells"]) == 2
+    cells = saved(package, "pipeline")["cells"]
+    assert [cell.get("decode", "cpu") for cell in cells] == ["cpu", "cpu", "gpu", "gpu"]
     found = json.loads(wtk("detect", package, scenes, *options[:4], "--json", "--batch", 2).stdout)
     assert len(found) == 12

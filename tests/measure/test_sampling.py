@@ -1,4 +1,4 @@
-from toolkit.measure.sampling import Budget, replay, sample
+from toolkit.measure.sampling import Budget, extremes, replay, sample
 from toolkit.measure.stopwatch import Stopwatch
 from toolkit.system.subprocesses import Birth
 
@@ -29,6 +29,15 @@ def test_fast_calls_get_more_samples_and_slow_ones_fewer_but_never_too_few():
     assert len(Machine().sample([1], settle_s=5)) == 100
     assert len(Machine().sample([2100])) == 5
     assert len(Machine().sample([60_000])) == 3
+
+
+def test_the_fastest_and_the_slowest_input_are_found_and_one_slow_call_is_not_blamed_on_its_input():
+    machine, costs, hiccups = Machine(), [2, 1, 9, 3], {3: 50}
+
+    def call(index):
+        machine.now += (costs[index] + hiccups.pop(index, 0)) / 1000
+
+    assert extremes(call, 4, 10, lambda: None, lambda: machine.now) == [(1, 1), (2, 9)]
 
 
 def test_phases_add_up_and_leave_out_what_is_not_start_up():

@@ -142,6 +142,15 @@ def test_a_generator_over_sqlite_stays_on_its_thread(detector):
         assert_finds(found, scene(seed), 4)
 
 
+def test_a_stack_of_the_input_size_gives_the_boxes_of_its_arrays(detector):
+    arrays = np.stack([scene(seed).pixels for seed in range(6)])
+    stack = torch.from_numpy(arrays).to(detector.device)
+    for form in stack, stack.permute(0, 3, 1, 2).contiguous():
+        for results in detector(form), detector.stream(form):
+            for found, expected in zip(results, detector(arrays), strict=True):
+                assert len(expected) and found.boxes == pytest.approx(expected.boxes, abs=0.01)
+
+
 def test_a_generator_may_reuse_its_tensor(detector):
     def camera():
         frame = torch.empty(large(0).shape, dtype=torch.uint8, device=detector.device)

@@ -51,11 +51,13 @@ def test_colours_and_rotation_are_the_originals(tmp_path, decode, form):
     assert frame.index == 2
 
 
+@pytest.mark.parametrize("codec", ["h264", "hevc", "libvpx-vp9"])
 @pytest.mark.parametrize("sides", [(512, 256, 512), (256, 512, 256)])
-def test_frames_keep_their_own_size_when_it_changes(tmp_path, decode, sides):
-    parts = [write_clip(tmp_path / "a.h264", [PICTURES[0][:n, :n]] * 6).read_bytes() for n in sides]
-    (tmp_path / "a.h264").write_bytes(b"".join(parts))
-    frames = toolkit.frames(tmp_path / "a.h264", decode=decode)
+def test_frames_keep_their_own_size_when_it_changes(tmp_path, decode, sides, codec):
+    path, header = (tmp_path / "a.ivf", 32) if "vp9" in codec else (tmp_path / f"a.{codec}", 0)
+    parts = [write_clip(path, [PICTURES[0][:n, :n]] * 6, codec).read_bytes() for n in sides]
+    path.write_bytes(parts[0][:header] + b"".join(part[header:] for part in parts))
+    frames = toolkit.frames(path, decode=decode)
     for side, frame in zip(np.repeat(sides, 6), frames, strict=True):
         assert np.abs(frame.array().astype(int) - PICTURES[0][:side, :side]).mean() < 3
 

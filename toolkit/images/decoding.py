@@ -26,6 +26,13 @@ class Encoded(NamedTuple):
     content: bytes
 
 
+class JpegHeader(NamedTuple):
+    width: int
+    height: int
+    components: int
+    orientation: int
+
+
 ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray | Encoded
 
 
@@ -61,19 +68,20 @@ def orientation(file: Encoded) -> int:
         return image.getexif().get(ExifTags.Base.Orientation, 1)
 
 
-def read_as_stored(file: ImageLike) -> tuple[np.ndarray, int]:
+def read_as_stored(file: ImageLike, header: JpegHeader | None = None) -> tuple[np.ndarray, int]:
     """`read_image`, with the EXIF orientation that is still to apply.
 
-    A JPEG goes straight into the array, since Pillow's copies hold the GIL against other decoders.
+    Pillow's copies and its reading of headers hold the GIL against other decoders. So a colour JPEG whose
+    header is known goes straight into the array.
     """
-    with _opened(file) as image:
-        if isinstance(file, Encoded) and image.format in ("JPEG", "MPO") and image.mode == "RGB":
-            pixels = np.empty((image.height, image.width, 4), np.uint8)
-            with suppress(ValueError):  # decoding it again below gives the usual message
-                target = Image.frombuffer("RGBX", image.size, pixels, "raw", "RGBX", 0, 1)
-                target.frombytes(file.content, "jpeg", "RGBX", "")
-                return pixels[..., :3], image.getexif().get(ExifTags.Base.Orientation, 1)
-        return np.asarray(_decode(image, _name(file))), 1
+    is_direct = header and header.components == 3 and header.width * header.height <= MAX_PIXELS
+    if is_direct and header and isinstance(file, Encoded):
+        pixels = np.empty((header.height, header.width, 4), np.uint8)
+        with suppress(ValueError):  # decoding it again below gives the usual message
+            target = Image.frombuffer("RGBX", header[:2], pixels, "raw", "RGBX", 0, 1)
+            target.frombytes(file.content, "jpeg", "RGBX", "")
+            return pixels[..., :3], header.orientation
+    return read_image(file), 1
 
 
 def upright_size(path: Path) -> tuple[int, int]:

@@ -42,13 +42,15 @@ class Placement:
 
 def to_images(boxes: np.ndarray, placements: Sequence[Placement]) -> np.ndarray:
     """`Placement.to_image` for `[images, n, 4]` at once."""
-    first = placements[0]
+    # The frames are repeated for each box: NumPy is several times slower along an axis of four.
+    first, count = placements[0], boxes.shape[1]
     if any(each is not first for each in placements):
-        offset, scale, limit = np.array([each.frame for each in placements]).swapaxes(0, 1)[:, :, None]
+        frames = np.array([each.frame for each in placements]).swapaxes(0, 1)[:, :, None]
     elif (first.left, first.top, first.scale_x, first.scale_y) == (0, 0, 1, 1):
-        return np.minimum(np.maximum(boxes, 0), first.frame[2])
+        return boxes.clip(0, first.frame[2:].repeat(count, 0))
     else:
-        offset, scale, limit = first.frame
+        frames = first.frame[:, None, None]
+    offset, scale, limit = frames.repeat(count, 2)
     return np.minimum(np.maximum((boxes - offset) / scale, 0), limit)
 
 

@@ -11,6 +11,7 @@ from toolkit.images.fitting import Placement, normalise, place, read_fitted
 from toolkit.package.manifest import Manifest
 from toolkit.runtime.frame import Frame
 from toolkit.runtime.gpu import jpeg
+from toolkit.runtime.gpu.jpeg_check import jpeg_check
 from toolkit.runtime.gpu.pixels import DevicePixels, Pixels, on_host, upright
 from toolkit.runtime.gpu.resizing import can_resize
 
@@ -25,6 +26,7 @@ class Preparer:
     ) -> None:
         self._manifest, self._decoder = manifest, decoder
         self._gpu_canvas = manifest.canvas if gpu_resizes else None
+        self._check = jpeg_check() if gpu_resizes else None
         # An array of this type and shape is the graph's input already, and fills the canvas.
         self.input_type = np.dtype(manifest.input.dtype), manifest.input.shape
         self.whole = Placement(manifest.canvas.width, manifest.canvas.height) if manifest.canvas else None
@@ -60,7 +62,7 @@ class Preparer:
 
     def _on_cpu(self, content: Pixels | Encoded | str | os.PathLike[str]) -> Prepared:
         if self._gpu_canvas and not isinstance(content, Pixels):
-            content = upright(*read_as_stored(content))
+            content = upright(*read_as_stored(content, self._check.header(content) if self._check else None))
         return self.at_once(Frame(content)) or prepare_input(
             on_host(content) if isinstance(content, DevicePixels) else content, self._manifest
         )

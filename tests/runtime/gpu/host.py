@@ -21,7 +21,7 @@ def upload_to_host(patch):
         return uploads.status
 
     def call(name, *arguments):
-        if name != "cuMemcpyHtoDAsync":
+        if name not in ("cuMemcpyHtoDAsync", "cuMemcpyDtoDAsync"):
             raise cuda.CudaError(name)
         cuda.check(name, upload(*arguments))
 

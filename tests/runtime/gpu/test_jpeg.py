@@ -7,10 +7,10 @@ import pytest
 
 from tests.runtime.media import jpeg
 from tests.support import noise
-from toolkit import Unavailable
 from toolkit.images.decoding import Encoded, read_as_stored, read_image
 from toolkit.images.finding import find_images
-from toolkit.runtime.gpu.jpeg import JpegCheck, JpegDecoder
+from toolkit.runtime.gpu.jpeg import JpegDecoder
+from toolkit.runtime.gpu.jpeg_check import jpeg_check
 from toolkit.runtime.gpu.pixels import on_host, upright
 
 PHOTO = read_image(find_images(None)[0])[:301, :333]
@@ -37,16 +37,13 @@ OTHER = [jpeg(PHOTO, progressive=True), jpeg(PHOTO, "CMYK"), jpeg(PHOTO, keep_rg
 
 @pytest.fixture(scope="module")
 def check():
-    try:
-        return JpegCheck()
-    except Unavailable:
-        pytest.skip("needs a C compiler")
+    return jpeg_check() or pytest.skip("needs a C compiler")
 
 
 def test_only_whole_baseline_files_pass(check):
     assert all(check.are_whole(WHOLE)) and not any(check.are_whole(DAMAGED + OTHER))
-    assert [check.orientation(Encoded("", each)) for each in WHOLE[2:11]] == [1, *range(1, 9)]
-    assert not any(check.orientation(Encoded("", each)) for each in OTHER)
+    assert [check.header(Encoded("", each)).orientation for each in WHOLE[2:11]] == [1, *range(1, 9)]
+    assert not any(check.header(Encoded("", each)) for each in OTHER)
 
 
 def test_no_cut_passes_and_random_damage_is_survived(check):
@@ -58,10 +55,19 @@ def test_no_cut_passes_and_random_damage_is_survived(check):
     assert 100 < len(passed) < 4000
 
 
+@pytest.mark.parametrize("picture", [PHOTO, np.zeros((900, 900, 3), np.uint8)], ids=["photo", "flat"])
+def test_damage_is_found_in_each_part_of_a_long_scan(check, picture):
+    file = jpeg(picture)
+    places = range(700, len(file) - 100, len(file) // 200)
+    assert check.are_whole([file]) == [True]
+    assert not any(check.are_whole([file[:at] + b"\xff\x00" * 4 + file[at:] for at in places]))
+    assert not any(check.are_whole([file[:at] + file[at + 900 :] for at in places]))
+
+
 @pytest.mark.parametrize("index", range(len(WHOLE) + 3))
-def test_decoding_into_an_array_gives_pillows_pixels(index):
+def test_decoding_into_an_array_gives_pillows_pixels(check, index):
     file = Encoded("", (WHOLE + OTHER)[index])
-    np.testing.assert_array_equal(upright(*read_as_stored(file)), read_image(file))
+    np.testing.assert_array_equal(upright(*read_as_stored(file, check.header(file))), read_image(file))
 
 
 @pytest.mark.gpu

@@ -76,6 +76,15 @@ def test_pixels_on_the_device_are_turned_as_pillow_turns_them_and_mix_with_the_h
     np.testing.assert_array_equal(resize(images, canvas), expected)
 
 
+@pytest.mark.parametrize("order", [[0, 1, 2], [1, 2], [0, 2], [2, 1, 0]])
+def test_a_stack_on_the_device_with_the_canvass_size_arrives_in_its_order(resize, order):
+    stack = np.stack([noise(40, 56, seed) for seed in range(3)])
+    images = [DevicePixels(stack[at].ctypes.data, stack[at].shape, stack[at].strides, stack) for at in order]
+    np.testing.assert_array_equal(
+        resize(images, Canvas(height=40, width=56, resize="letterbox")), stack[order]
+    )
+
+
 def test_frames_that_overflow_the_room_go_in_turns(resize):
     shapes = [(2160, 3840), (1080, 1920), (1080, 1920), (2160, 3840), (682, 16384), (1080, 1920)]
     images = [noise(*shape, seed) for seed, shape in enumerate(shapes)]

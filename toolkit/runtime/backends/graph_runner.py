@@ -131,7 +131,7 @@ class GraphRunner(Backend):
         return (
             stream.device_memory(self._staged.nbytes),
             Buffers(stream, outputs, self._sizes),
-            stream.event(),
+            stream.event(sleeps=True),  # the next batch is queued already, so waking late costs nothing
         )
 
     def _upload(self, batch: Batch, address: int, handle: int) -> None:

@@ -5,11 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { FAST = 11, END_OF_BLOCK = 64, SLACK = 1024 };  // a block takes under SLACK bytes
-
 typedef struct {
-    int32_t width, height, has_metadata;  // jpeg.py reads these three
-    int32_t components, interval, across[3], down[3];
+    int32_t width, height, has_metadata, components;  // jpeg_check.py reads these four
+    int32_t interval, across[3], down[3];
     const uint8_t *tables[2][4], *chosen[3][2], *scan;
 } Header;
 
@@ -67,90 +65,151 @@ static int read_header(const uint8_t* at, const uint8_t* end, Header* header) {
     return 0;
 }
 
-// Returns 0 for a file that is not for the GPU. Else `facts` gets the first three numbers of its Header.
+// Returns 0 for a file that is not for the GPU. Else `facts` gets the first four numbers of its Header.
 int jpeg_header(const uint8_t* file, size_t size, int32_t* facts) {
     Header header;
     if (!read_header(file, file + size, &header)) return 0;
-    memcpy(facts, &header, 3 * sizeof *facts);
+    memcpy(facts, &header, 4 * sizeof *facts);
     return 1;
 }
 
-// How far one or more symbols move: in the scan, and in the block's 64 coefficients.
-typedef struct {
-    uint8_t bits, places;
-} Step;
+// A walk through the scan is one number: the blocks that have ended, the bit, and the state.
+// The state is the block's place in its MCU times PLACES, plus the coefficient that is due.
+typedef uint64_t Walk;
+enum { STATE_BITS = 10, BLOCKS_SHIFT = 40, PLACES = 160, END_OF_BLOCK = 80 };
+enum { FAST = 11, LONGEST_STEP = 31, MOST_SKIPPED = 8, LANES = 4, SLACK = 16, MOST_BYTES = 1 << 26 };
 
+static inline uint32_t state_of(Walk walk) { return walk & ((1 << STATE_BITS) - 1); }
+static inline Walk position_of(Walk walk) { return walk & ((1ull << BLOCKS_SHIFT) - 1); }
+static inline size_t bit_of(Walk walk) { return position_of(walk) >> STATE_BITS; }
+
+// What the next FAST bits add to a walk. 0 where the code is longer.
 typedef struct {
-    Step one[1 << FAST], several[1 << FAST];  // by the next FAST bits; no bits where the code is longer
+    uint16_t steps[1 << FAST];
     const uint8_t* counts;
     int is_ac;
 } Table;
 
-static Step step_of(int length, int symbol, int is_ac) {
+typedef struct {
+    // By the state after a step: what to add to start the next block if this one has ended, and the table due.
+    Walk carry[6 * PLACES];
+    const Table* due[6 * PLACES];
+    Table dc[3], one[3], several[3], overrun;
+    const uint8_t* scan;
+} Rules;
+
+static uint16_t step_of(int length, int symbol, int is_ac) {
     const int extra = symbol & 15, run = symbol >> 4;
-    return (Step){length + extra, !is_ac ? 1 : extra || run == 15 ? run + 1 : END_OF_BLOCK};
+    return (length + extra) << STATE_BITS | (!is_ac ? 1 : extra || run == 15 ? run + 1 : END_OF_BLOCK);
 }
 
-static int fill(Table* table, const uint8_t* counts, int is_ac) {
-    uint8_t lengths[1 << FAST];
+static int fill(Table* table, uint8_t* lengths, const uint8_t* counts, int is_ac) {
     memset(table, 0, sizeof *table);
+    memset(lengths, FAST + 1, 1 << FAST);
     table->counts = counts, table->is_ac = is_ac;
     const uint8_t* symbol = counts + 16;
-    int at = 0;
-    for (int length = 1; length <= FAST; length++)
+    for (int length = 1, at = 0; length <= FAST; length++)
         for (int i = 0; i < counts[length - 1]; i++, symbol++) {
             const int end = at + (1 << (FAST - length));
             if (end > 1 << FAST) return 0;
-            const Step step = step_of(length, *symbol, is_ac);
-            for (; at < end; at++) table->one[at] = step, lengths[at] = length;
+            for (; at < end; at++) table->steps[at] = step_of(length, *symbol, is_ac), lengths[at] = length;
         }
-    for (int index = 0; is_ac && index < at; index++) {
-        Step sum = table->one[index];
-        while (sum.bits < FAST && sum.places < 32) {
-            const int next = index << sum.bits & ((1 << FAST) - 1);
-            if (next >= at || sum.bits + lengths[next] > FAST) break;
-            sum.bits += table->one[next].bits, sum.places += table->one[next].places;
-        }
-        table->several[index] = sum;
-    }
     return 1;
 }
 
-static Step one_symbol(const Table* table, uint64_t next) {
-    if (table->one[next >> (64 - FAST)].bits) return table->one[next >> (64 - FAST)];
-    const uint8_t* symbols = table->counts + 16;
-    for (uint32_t length = 1, first = 0; length <= 16; length++) {
-        const uint32_t code = next >> (64 - length), count = table->counts[length - 1];
-        if (code - first < count) return step_of(length, symbols[code - first], table->is_ac);
-        symbols += count, first = (first + count) * 2;
-    }
-    return (Step){0, 0};
-}
-
-static inline uint64_t peek(const uint8_t* scan, size_t bit) {
-    uint64_t bytes;
-    memcpy(&bytes, scan + bit / 8, 8);
-    return __builtin_bswap64(bytes) << bit % 8;
-}
-
-// The bit after the block that starts at `bit`, or SIZE_MAX if there is no such block.
-static inline size_t skip_block(const uint8_t* scan, size_t bit, const Table* dc, const Table* ac) {
-    uint64_t next = peek(scan, bit);
-    Step step = one_symbol(dc, next);
-    for (unsigned place = 1; step.bits;) {
-        // A step takes at most 31 of the 57 bits held, so the next lookup need not wait for this load.
-        const unsigned index = next << step.bits >> (64 - FAST);
-        bit += step.bits;
-        if (place >= 64) return bit;
-        next = peek(scan, bit);
-        step = ac->several[index];
-        if (!step.bits || place + step.places % END_OF_BLOCK > 63) {
-            step = one_symbol(ac, next);
-            if (step.places != END_OF_BLOCK && place + step.places > 64) break;
+// Adds to each step the AC symbols whose codes also lie in its FAST bits.
+static void lengthen(Table* table, const Table* ac, const uint8_t* lengths) {
+    for (int index = 0; index < 1 << FAST && table->steps[index]; index++)
+        for (uint16_t* sum = table->steps + index; bit_of(*sum) < FAST && state_of(*sum) <= MOST_SKIPPED;) {
+            const int next = index << bit_of(*sum) & ((1 << FAST) - 1);
+            if (bit_of(*sum) + lengths[next] > FAST) break;
+            *sum += ac->steps[next];
         }
-        place += step.places;
+}
+
+static int make_rules(Rules* rules, const Header* header) {
+    int owners[6], count = 0;
+    for (int c = 0; c < header->components; c++) {
+        const int same = c == 2 && !memcmp(header->chosen[1], header->chosen[2], sizeof header->chosen[2]);
+        for (int i = 0; i < header->across[c] * header->down[c]; i++) owners[count++] = c - same;
+        if (same) break;
+        uint8_t lengths[1 << FAST];
+        if (!fill(rules->dc + c, lengths, header->chosen[c][0], 0)) return 0;
+        if (!fill(rules->one + c, lengths, header->chosen[c][1], 1)) return 0;
+        rules->several[c] = rules->one[c];
+        lengthen(rules->dc + c, rules->one + c, lengths);
+        lengthen(rules->several + c, rules->one + c, lengths);
     }
-    return SIZE_MAX;
+    memset(&rules->overrun, 0, sizeof rules->overrun);
+    for (int state = 0; state < count * PLACES; state++) {
+        const int place = state % PLACES, has_ended = place >= 64, block = (state / PLACES + has_ended) % count;
+        const Table* kind = has_ended || !place ? rules->dc : place < 64 - MOST_SKIPPED ? rules->several : rules->one;
+        rules->due[state] = place > 64 && place <= END_OF_BLOCK ? &rules->overrun : kind + owners[block];
+        rules->carry[state] = has_ended ? (1ull << BLOCKS_SHIFT) + block * PLACES - state : 0;
+    }
+    return count;
+}
+
+// A code of over FAST bits. Where there is none, this notes the bit after the fault and moves on.
+__attribute__((noinline, cold)) static uint16_t long_step(const Table* table, uint64_t next, Walk walk, size_t* fault) {
+    const uint8_t* counts = table->counts;
+    for (uint32_t length = 1, first = 0, at = 16; counts && length <= 16; length++) {
+        const uint32_t code = next >> (64 - length), count = counts[length - 1];
+        if (code - first < count) return step_of(length, counts[at + code - first], table->is_ac);
+        at += count, first = (first + count) * 2;
+    }
+    *fault = bit_of(walk) + 1;
+    return 1 << STATE_BITS;
+}
+
+static inline Walk carried(const Rules* rules, Walk walk) { return walk + rules->carry[state_of(walk)]; }
+
+static inline Walk step(const Rules* rules, Walk walk, size_t* fault) {
+    const Table* table = rules->due[state_of(walk)];
+    uint64_t next;
+    memcpy(&next, rules->scan + bit_of(walk) / 8, 8);
+    next = __builtin_bswap64(next) << bit_of(walk) % 8;
+    const uint16_t known = table->steps[next >> (64 - FAST)];
+    return carried(rules, walk) + (known ? known : long_step(table, next, walk, fault));
+}
+
+// Walks to about bit `end`. Each step waits for the one before, so LANES walks run at once, each from its
+// own share of the scan. A walk that starts in the middle of a code soon falls into step with the true one.
+static Walk walk_in_lanes(const Rules* rules, size_t end, size_t* fault) {
+    const size_t share = end / LANES;
+    size_t faults[LANES] = {0};
+    Walk lanes[LANES];
+    for (int lane = 0; lane < LANES; lane++) lanes[lane] = lane * share << STATE_BITS;
+    for (;;) {
+        size_t left = share;
+        for (int lane = 0; lane < LANES; lane++)
+            if ((lane + 1) * share - bit_of(lanes[lane]) < left) left = (lane + 1) * share - bit_of(lanes[lane]);
+        if (left < LONGEST_STEP) break;
+        for (left /= LONGEST_STEP; left; left--)
+#pragma GCC unroll LANES
+            for (int lane = 0; lane < LANES; lane++) lanes[lane] = step(rules, lanes[lane], faults + lane);
+    }
+    Walk truth = 0;
+    for (int lane = 0; lane < LANES; lane++) {
+        size_t ignored;
+        Walk again = lane * share << STATE_BITS;
+        while (position_of(truth) != position_of(again) && bit_of(truth) < bit_of(lanes[lane]))
+            if (position_of(truth) < position_of(again)) truth = step(rules, truth, fault);
+            else again = step(rules, again, &ignored);
+        if (bit_of(truth) >= bit_of(lanes[lane])) continue;
+        if (faults[lane] > bit_of(truth)) *fault = faults[lane];
+        truth += lanes[lane] - again;
+    }
+    return truth;
+}
+
+// Whether the `size` bytes hold exactly so many blocks.
+static int holds(const Rules* rules, size_t size, size_t blocks) {
+    size_t fault = 0;
+    Walk walk = size > 1024 ? walk_in_lanes(rules, 8 * (size - 1), &fault) : 0;
+    while (carried(rules, walk) >> BLOCKS_SHIFT < blocks && bit_of(walk) < 8 * size) walk = step(rules, walk, &fault);
+    const int has_ended = rules->carry[state_of(walk)] && rules->due[state_of(walk)] != &rules->overrun;
+    return !fault && has_ended && walk >> BLOCKS_SHIFT == blocks - 1 && (bit_of(walk) + 7) / 8 == size;
 }
 
 // Copies up to the next marker, without the zeros that follow 0xFF. Returns that marker's code, or NULL.
@@ -165,29 +224,21 @@ static const uint8_t* unstuff(const uint8_t* at, const uint8_t* end, uint8_t* sc
     }
 }
 
-static int walk(const Header* header, const uint8_t* end, uint8_t* scan) {
-    Table tables[3][2];
-    const Table* blocks[6];
-    int count = 0;
-    for (int c = 0; c < header->components; c++) {
-        const int same = c == 2 && !memcmp(header->chosen[1], header->chosen[2], sizeof header->chosen[2]);
-        for (int is_ac = 0; is_ac < 2 && !same; is_ac++)
-            if (!fill(&tables[c][is_ac], header->chosen[c][is_ac], is_ac)) return 0;
-        for (int i = 0; i < header->across[c] * header->down[c]; i++) blocks[count++] = tables[c - same];
-    }
-    const int wide = 8 * header->across[0], high = 8 * header->down[0];
+static int is_whole(const Header* header, const uint8_t* end, Rules* rules) {
+    uint8_t* scan = (uint8_t*)(rules + 1);
+    const int blocks = make_rules(rules, header), wide = 8 * header->across[0], high = 8 * header->down[0];
     int left = ((header->width + wide - 1) / wide) * ((header->height + high - 1) / high);
     const uint8_t* at = header->scan;
-    for (int restart = 0; left; restart++, at++) {
-        size_t size, bit = 0;
+    rules->scan = scan;
+    for (int restart = 0; blocks && left; restart++, at++) {
+        const int units = header->interval && header->interval < left ? header->interval : left;
+        size_t size;
         if (!(at = unstuff(at, end, scan, &size))) return 0;
         memset(scan + size, 0, SLACK);
-        for (int done = 0; left && (!header->interval || done < header->interval); done++, left--)
-            for (int i = 0; i < count; i++)
-                if ((bit = skip_block(scan, bit, blocks[i], blocks[i] + 1)) > 8 * size) return 0;
-        if (8 * size - bit >= 8 || *at != (left ? 0xD0 + restart % 8 : 0xD9)) return 0;
+        left -= units;
+        if (!holds(rules, size, (size_t)units * blocks) || *at != (left ? 0xD0 + restart % 8 : 0xD9)) return 0;
     }
-    return 1;
+    return !left;
 }
 
 // Sets `whole` for each file whose scan holds exactly its blocks.
@@ -195,8 +246,8 @@ void jpeg_check(size_t count, const uint8_t* const* files, const size_t* sizes, 
     for (size_t i = 0; i < count; i++) {
         Header header;
         const uint8_t* end = files[i] + sizes[i];
-        uint8_t* scan = malloc(sizes[i] + SLACK);
-        whole[i] = scan && read_header(files[i], end, &header) && walk(&header, end, scan);
-        free(scan);
+        Rules* rules = sizes[i] <= MOST_BYTES ? malloc(sizeof *rules + sizes[i] + SLACK) : NULL;
+        whole[i] = rules && read_header(files[i], end, &header) && is_whole(&header, end, rules);
+        free(rules);
     }
 }

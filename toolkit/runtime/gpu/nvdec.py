@@ -1,5 +1,7 @@
 """Decoding video on the GPU's NVDEC engine, with PyNvVideoCodec."""
 
+import functools
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -8,7 +10,13 @@ from toolkit.runtime.gpu import cuda
 from toolkit.runtime.gpu.kernels import Kernel
 from toolkit.runtime.gpu.pixels import Block, DevicePixels, Pool
 
-_CODECS = {"h264": "H264", "hevc": "HEVC", "vp9": "VP9", "av1": "AV1"}
+_CODECS = {"h264": "H264", "hevc": "HEVC", "vp9": "VP9"}
+# The bytes of a key frame that hold its size and format: the sequence parameter set, or VP9's own header.
+_FORMATS = {
+    "h264": re.compile(rb"\x00\x00\x01[\x27\x47\x67](.*?)\x00+\x00\x01", re.DOTALL),
+    "hevc": re.compile(rb"\x00\x00\x01\x42\x01(.*?)\x00+\x00\x01", re.DOTALL),
+    "vp9": re.compile(rb"\x49\x83\x42(.{5})", re.DOTALL),
+}
 # The shares of red and blue in luma, by FFmpeg's number for the colour space. BT.601 is the default.
 _SHARES = {1: (0.2126, 0.0722), 9: (0.2627, 0.0593)}
 _FULL_RANGE = 2
@@ -24,69 +32,91 @@ def colour_fields(space: int, is_full_range: bool) -> list[int]:
     return [black, *(round(factor * 65536) for factor in factors)]
 
 
+def stated_format(packet: Any, codec: str) -> bytes | None:
+    """Bytes that change when the video's size or colours do, if this packet states them."""
+    found = _FORMATS[codec].search(memoryview(packet)[:4096]) if packet.is_keyframe else None
+    return bytes(found[1]) if found else None
+
+
+def decoded_alone(key_frame: Any, codec: str) -> Any:
+    import av
+
+    decoder: Any = av.CodecContext.create(codec, "r")
+    for frame in [*decoder.decode(av.Packet(bytes(key_frame))), *decoder.decode()]:
+        return frame
+    raise Unavailable("its format changes at a frame that cannot be decoded")
+
+
+@functools.cache
+def _limits(library: Any, kind: object) -> Any:
+    return library.GetDecoderCaps(0, kind, library.cudaVideoChromaFormat(1), 8)
+
+
 class VideoDecoder:
     """For a PyAV stream, of which `first` is a frame. Raises `Unavailable` if the GPU cannot decode it."""
 
     def __init__(self, stream: Any, first: Any, is_live: bool) -> None:
-        codec = stream.codec_context.codec.canonical_name
-        is_even = not (first.width % 2 or first.height % 2)
-        if codec not in _CODECS or first.format.name not in ("yuv420p", "yuvj420p") or not is_even:
-            raise Unavailable(f"it is {codec} in {first.format.name}, {first.width}x{first.height}")
+        from av.bitstream import BitStreamFilterContext
+
+        self._codec = codec = stream.codec_context.codec.canonical_name
+        if codec not in _CODECS:
+            raise Unavailable(f"it is {codec}")
         try:
             import PyNvVideoCodec as library
         except (ImportError, RuntimeError) as error:
             raise Unavailable(
                 f"PyNvVideoCodec does not load ({summarise(error)}); install wtk[gpu-decode]"
             ) from error
-        self._library, kind = library, getattr(library.cudaVideoCodec, _CODECS[codec])
-        self.failures = library.PyNvVCException, library.PyNvVCExceptionUnsupported, RuntimeError
-        # By default it works four frames behind, which is faster, and which a camera cannot afford.
-        latency = getattr(library.DisplayDecodeLatencyType, "LOW" if is_live else "NATIVE")
-        self._flag = int(library.VideoPacketFlag.ENDOFPICTURE) * is_live
-        self._filter = self._start_codes(stream, codec)
-        self._colours = colour_fields(first.colorspace, first.color_range == _FULL_RANGE)
+        self._library, self._is_live = library, is_live
+        self.failures = library.PyNvVCException, library.PyNvVCExceptionUnsupported, RuntimeError, Unavailable
+        # NVDEC takes H.264 and HEVC with start codes, where MP4 and Matroska store lengths.
+        self._filter = BitStreamFilterContext("null" if codec == "vp9" else f"{codec}_mp4toannexb", stream)
         self._pool, self._stream = Pool(), cuda.Stream()
         try:
             with self._stream:
-                self._require_support(kind, codec, first.width, first.height)
                 self._kernel = Kernel(self._stream, "nv12", "to_rgb", 11)
-                self._decoder = library.CreateDecoder(
-                    gpuid=0,
-                    codec=kind,
-                    cudacontext=int(cuda.primary_context()),  # type: ignore[call-overload]
-                    cudastream=self._stream.handle,
-                    usedevicememory=True,
-                    latency=latency,
-                )
+            self._start(first)
         except Exception as error:
             self._stream.close()
             raise error if isinstance(error, Unavailable) else Unavailable(summarise(error)) from None
 
-    def _require_support(self, kind: object, codec: str, width: int, height: int) -> None:
-        limits = self._library.GetDecoderCaps(0, kind, self._library.cudaVideoChromaFormat(1), 8)
-        sides = ("width", width), ("height", height)
-        if not all(limits[f"{side}_min"] <= n <= limits[f"{side}_max"] for side, n in sides):
-            raise Unavailable(f"this GPU does not decode {codec} at {width}x{height}")
-
-    @staticmethod
-    def _start_codes(stream: Any, codec: str) -> Any:
-        """NVDEC takes H.264 and HEVC with start codes, where MP4 and Matroska store lengths."""
-        from av.bitstream import BitStreamFilterContext
-
-        return BitStreamFilterContext(f"{codec}_mp4toannexb" if codec in ("h264", "hevc") else "null", stream)
+    def _start(self, first: Any) -> None:
+        """A new decoder, for frames like this one."""
+        library, codec, width, height = self._library, self._codec, first.width, first.height
+        if first.format.name not in ("yuv420p", "yuvj420p") or width % 2 or height % 2:
+            raise Unavailable(f"it is {codec} in {first.format.name}, {width}x{height}")
+        kind = getattr(library.cudaVideoCodec, _CODECS[codec])
+        self._colours = colour_fields(first.colorspace, first.color_range == _FULL_RANGE)
+        with self._stream:
+            limits, sides = _limits(library, kind), (("width", width), ("height", height))
+            if not all(limits[f"{side}_min"] <= n <= limits[f"{side}_max"] for side, n in sides):
+                raise Unavailable(f"this GPU does not decode {codec} at {width}x{height}")
+            self._decoder = library.CreateDecoder(
+                gpuid=0,
+                codec=kind,
+                cudacontext=int(cuda.primary_context()),  # type: ignore[call-overload]
+                cudastream=self._stream.handle,
+                usedevicememory=True,
+                # By default it works four frames behind, which is faster, and which a camera cannot afford.
+                latency=getattr(library.DisplayDecodeLatencyType, "LOW" if self._is_live else "NATIVE"),
+            )
 
     def decode(self, packets: Iterable[Any]) -> Iterator[tuple[DevicePixels, int | None]]:
         """Frames in the order of display, each with its timestamp."""
         # NVDEC carries a number from each packet to its frame.
         stamps: dict[int, tuple[int | None, bool]] = {}
-        for number, packet in enumerate(packets):
-            if packet.size:
-                stamps[number] = packet.pts, packet.is_discard
-                for part in self._filter.filter(packet):
-                    data = self._library.PacketData()
-                    data.bsl_data, data.bsl, data.pts = part.buffer_ptr, part.size, number
-                    data.decode_flag = self._flag
-                    yield from self._frames(data, stamps)
+        known = None
+        for number, packet in enumerate(each for each in packets if each.size):
+            stamps[number] = packet.pts, packet.is_discard
+            for part in self._filter.filter(packet):
+                stated = stated_format(part, self._codec) or known
+                if known and stated != known:  # one decoder scales every frame to the first size, or fails
+                    yield from self._frames(self._library.PacketData(), stamps)
+                    self._start(decoded_alone(part, self._codec))
+                known, data = stated, self._library.PacketData()
+                data.bsl_data, data.bsl, data.pts = part.buffer_ptr, part.size, number
+                data.decode_flag = int(self._library.VideoPacketFlag.ENDOFPICTURE) * self._is_live
+                yield from self._frames(data, stamps)
         yield from self._frames(self._library.PacketData(), stamps)
 
     def _frames(

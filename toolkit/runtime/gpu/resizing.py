@@ -24,7 +24,20 @@ def can_resize(image: object) -> bool:
         return False
     height, width, channels = image.shape
     fits = channels == 3 and max(height, width) <= MAX_SIDE and 0 < image.size <= MAX_BYTES
-    return fits and (image.flags.c_contiguous or _is_nearly_dense(image) or _has_whole_rows(image))
+    return fits and (
+        image.flags.c_contiguous or _is_rgbx(image) or _is_nearly_dense(image) or _has_whole_rows(image)
+    )
+
+
+def _is_rgbx(image: np.ndarray) -> bool:
+    """As a JPEG from the CPU's decoder is. This spares each of those the slower, general tests."""
+    whole = image.base
+    return (
+        isinstance(whole, np.ndarray)
+        and whole.shape == (*image.shape[:2], 4)
+        and whole.strides == image.strides == (whole.shape[1] * 4, 4, 1)
+        and whole.nbytes <= MAX_BYTES
+    )
 
 
 def _span(image: np.ndarray) -> int:
@@ -53,6 +66,8 @@ def _as_stored(image: np.ndarray) -> tuple[np.ndarray, int, tuple[int, ...]]:
     """A run of memory, and the image's start and strides in it. NumPy is slow to copy `bgr[..., ::-1]`."""
     if image.flags.c_contiguous:
         return image, 0, image.strides
+    if _is_rgbx(image) and isinstance(whole := image.base, np.ndarray):
+        return whole, image.ctypes.data - whole.ctypes.data, image.strides
     flips = tuple(slice(None, None, -1 if stride < 0 else 1) for stride in image.strides)
     if _is_nearly_dense(image):
         memory, view = np.lib.stride_tricks.as_strided(image[flips], (_span(image),), (1,)), image
@@ -85,6 +100,11 @@ class Resizer:
         for other in {image.stream for image in batch if isinstance(image, DevicePixels)} - {None}:
             cuda.call("cuEventRecord", self._written, other)
             cuda.call("cuStreamWaitEvent", handle, self._written, 0)
+        if (start := self._start_if_laid_out(batch)) is not None:
+            cuda.call(
+                "cuMemcpyDtoDAsync", address, start, len(batch) * canvas.height * canvas.width * 3, handle
+            )
+            return
         for index, image in enumerate(batch):
             height, width, channels = image.shape
             memory, source, strides = (
@@ -107,6 +127,20 @@ class Resizer:
             jobs += (source, *strides, width, height, slot, columns, columns + self._table_bytes)
             jobs += (placement.left, placement.top, *placement.inner)
         self._enqueue(pieces, jobs, handle)
+
+    def _start_if_laid_out(self, batch: Batch) -> int | None:
+        """The address of a dense stack on the GPU that has the canvas's size."""
+        first, height, width = batch[0], self._canvas.height, self._canvas.width
+        if not isinstance(first, DevicePixels):
+            return None
+        layout = (height, width, 3), (width * 3, 3, 1)
+        for at, each in enumerate(batch):
+            if not isinstance(each, DevicePixels) or each[:3] != (
+                first.address + at * height * width * 3,
+                *layout,
+            ):
+                return None
+        return first.address
 
     def _enqueue(self, pieces: list[Piece], jobs: list[int], handle: int) -> None:
         fields, count = [self._canvas.width, self._canvas.height, PADDING, *jobs], len(jobs) // _FIELDS
