@@ -80,11 +80,13 @@ def own(job, progress):
     yield {"bytes_ms": median(_each_ms(lambda at: detector(contents[at]), len(contents)))}
     for name, items in {"arrays": arrays, **sets}.items():
         yield {name: rate(detector.stream, items, 4000)}
+    for name, paths in sets.items():
+        yield {f"{name} on 3": rate(functools.partial(detector.stream, workers=3), paths, 4000)}
     yield {"on_gpu": _on_gpu(detector, arrays)}
     with toolkit.load(job["folder"], "trt", precision="fp16", decode="cpu") as on_cpu:
         for name, paths in sets.items():
-            yield {f"{name} on cpu": rate(functools.partial(on_cpu.stream, workers=cores()), paths, 1000)}
-            yield {f"{name} by opencv": rate(media_peers.opencv_pool, paths, 1000)}
+            yield {f"{name} on cpu": rate(functools.partial(on_cpu.stream, workers=cores()), paths, 2000)}
+            yield {f"{name} by opencv": rate(media_peers.opencv_pool, paths, 2000)}
     clip = Path(job["inputs"], "clip.mp4")
     for clips in (1, 4):
         ours = _clips_rate(lambda: sum(1 for _ in detector.stream(toolkit.frames(clip, decode="gpu"))), clips)

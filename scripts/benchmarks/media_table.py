@@ -6,7 +6,8 @@ from toolkit.records.formatting import number
 HEADERS = ["YOLOv5s 640, from JPEG files", "Photographs a second", "Cores busy", "At 1080p", "Cores busy"]
 _ROWS = {
     "": "**`stream`**",
-    " on cpu": 'the same, with `decode="cpu"`',
+    " on 3": "the same, with `workers=3`",
+    " on cpu": 'the same, with `decode="cpu"` and a worker for each core',
     " by opencv": "OpenCV threads, decoding alone",
 }
 _ROWS |= {f" by {name}": name for name in PEERS}
@@ -36,19 +37,14 @@ def targets(found):
                 f"The slowest photograph over the fastest, at threshold {threshold}",
             )
             yield name, f"{ratio:.2f} ({pair[0]:.2f} to {pair[1]:.2f} ms)", "1.5", ratio <= 1.5
+    for key, name, least in ("files", "JPEG files to boxes", 3500), ("1080p", "The same at 1080p", 2500):
+        if runs := [found[each] for each in (key, f"{key} on 3") if each in found]:
+            rate, cores = max(runs, key=lambda run: (run[1] <= 4, run[0]))
+            measured = f"{rate:,.0f} a second on {cores:.1f} cores"
+            yield name, measured, f"{least:,} on 4", rate >= least and cores <= 4
     if "files" in found:
-        (rate, cores), share = found["files"], found["files"][0] / found["arrays"][0]
-        measured = f"{rate:,.0f} a second on {cores:.1f} cores"
-        yield "JPEG files to boxes", measured, "3,500 on 4", rate >= 3500 and cores <= 4
-        yield "The same, of `stream` on arrays", f"{share:.0%}", "75%", share >= 0.75
-    if "1080p" in found:
-        rate, cores = found["1080p"]
-        yield (
-            "The same at 1080p",
-            f"{rate:,.0f} a second on {cores:.1f} cores",
-            "2,500 on 4",
-            rate >= 2500 and cores <= 4,
-        )
+        share = found["files"][0] / found["arrays"][0]
+        yield "`stream` on files, of `stream` on arrays", f"{share:.0%}", "75%", share >= 0.75
     if ms := found.get("bytes_ms"):
         yield "One JPEG's bytes, one call", f"{ms:.2f} ms", "1.6 ms", ms <= 1.6
     if pair := found.get("on_gpu"):

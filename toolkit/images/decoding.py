@@ -14,6 +14,7 @@ from toolkit.errors import BadInput, summarise
 
 MAX_PIXELS = 170_000_000  # just under the size at which Pillow itself refuses
 _MOST_READ_AHEAD = 64 << 20
+CUT_SHORT = "the file is truncated"
 
 # Ultralytics replaces Image.open with one that answers a corrupt file by installing a HEIF plugin.
 _open = Image.open
@@ -24,13 +25,6 @@ class Encoded(NamedTuple):
 
     name: str
     content: bytes
-
-
-class JpegHeader(NamedTuple):
-    width: int
-    height: int
-    components: int
-    orientation: int
 
 
 ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray | Encoded
@@ -66,22 +60,6 @@ def read_file(path: str | os.PathLike[str]) -> Encoded | str | os.PathLike[str]:
 def orientation(file: Encoded) -> int:
     with _opened(file) as image:
         return image.getexif().get(ExifTags.Base.Orientation, 1)
-
-
-def read_as_stored(file: ImageLike, header: JpegHeader | None = None) -> tuple[np.ndarray, int]:
-    """`read_image`, with the EXIF orientation that is still to apply.
-
-    Pillow's copies and its reading of headers hold the GIL against other decoders. So a colour JPEG whose
-    header is known goes straight into the array.
-    """
-    is_direct = header and header.components == 3 and header.width * header.height <= MAX_PIXELS
-    if is_direct and header and isinstance(file, Encoded):
-        pixels = np.empty((header.height, header.width, 4), np.uint8)
-        with suppress(ValueError):  # decoding it again below gives the usual message
-            target = Image.frombuffer("RGBX", header[:2], pixels, "raw", "RGBX", 0, 1)
-            target.frombytes(file.content, "jpeg", "RGBX", "")
-            return pixels[..., :3], header.orientation
-    return read_image(file), 1
 
 
 def upright_size(path: Path) -> tuple[int, int]:
@@ -127,15 +105,16 @@ def _opened(image: object) -> Iterator[Image.Image]:
     except FileNotFoundError as error:
         raise BadInput(f"The image {image} does not exist. Check the path.") from error
     except UnidentifiedImageError as error:
-        raise BadInput(
-            f"{_name(image)} cannot be read as an image (its format is unknown). Replace or remove it."
-        ) from error
+        raise unreadable(_name(image), "its format is unknown") from error
     except Image.DecompressionBombError as error:
         raise _too_large(_name(image)) from error
     except (OSError, SyntaxError, ValueError, EOFError, ImportError, RuntimeError) as error:
-        raise BadInput(
-            f"{_name(image)} cannot be read as an image ({summarise(error)}). Replace or remove it."
-        ) from error
+        is_cut = str(error).startswith("image file is truncated")
+        raise unreadable(_name(image), CUT_SHORT if is_cut else summarise(error)) from error
+
+
+def unreadable(name: str, why: str) -> BadInput:
+    return BadInput(f"{name} cannot be read as an image ({why}). Replace or remove it.")
 
 
 def _too_large(name: str) -> BadInput:

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from toolkit.errors import BadInput
-from toolkit.images.decoding import Encoded, ImageLike, read_as_stored, read_file
+from toolkit.images.decoding import Encoded, ImageLike, read_file, read_image
 from toolkit.images.fitting import Placement, normalise, place, read_fitted
+from toolkit.images.jpeg import DirectDecoder
 from toolkit.package.manifest import Manifest
 from toolkit.runtime.frame import Frame
 from toolkit.runtime.gpu import jpeg
@@ -26,11 +27,12 @@ class Preparer:
     ) -> None:
         self._manifest, self._decoder = manifest, decoder
         self._gpu_canvas = manifest.canvas if gpu_resizes else None
-        self._check = jpeg_check() if gpu_resizes else None
+        self._check, self._direct = jpeg_check() if gpu_resizes else None, DirectDecoder()
         # An array of this type and shape is the graph's input already, and fills the canvas.
         self.input_type = np.dtype(manifest.input.dtype), manifest.input.shape
         self.whole = Placement(manifest.canvas.width, manifest.canvas.height) if manifest.canvas else None
-        self.chunk = jpeg.CHUNK if decoder else 1  # how many frames a worker should take at once
+        # How many frames a worker takes at once. Where the GPU waits, handing out each is too slow.
+        self.chunk = jpeg.CHUNK if decoder else 4 if gpu_resizes else 1
 
     def at_once(self, frame: Frame) -> Prepared | None:
         """If there is no work in it."""
@@ -57,15 +59,22 @@ class Preparer:
             try:
                 results.append(self._on_cpu(content))
             except BadInput as error:
-                results.append(error)
+                results.append(error.with_traceback(None))  # or a cycle would keep the batch's pixels
         return results
 
     def _on_cpu(self, content: Pixels | Encoded | str | os.PathLike[str]) -> Prepared:
         if self._gpu_canvas and not isinstance(content, Pixels):
-            content = upright(*read_as_stored(content, self._check.header(content) if self._check else None))
+            content = self._decoded(content)
         return self.at_once(Frame(content)) or prepare_input(
             on_host(content) if isinstance(content, DevicePixels) else content, self._manifest
         )
+
+    def _decoded(self, file: Encoded | str | os.PathLike[str]) -> Pixels:
+        if self._check and isinstance(file, Encoded) and (header := self._check.header(file)):
+            stored = self._direct.decode(file, header)
+            if stored is not None:
+                return upright(stored, header.orientation)
+        return read_image(file)
 
 
 def prepare_input(image: ImageLike, manifest: Manifest) -> tuple[np.ndarray, Placement | None]:

@@ -7,8 +7,10 @@ import pytest
 
 from tests.runtime.media import jpeg
 from tests.support import noise
-from toolkit.images.decoding import Encoded, read_as_stored, read_image
+from toolkit import BadInput
+from toolkit.images.decoding import Encoded, read_image
 from toolkit.images.finding import find_images
+from toolkit.images.jpeg import DirectDecoder
 from toolkit.runtime.gpu.jpeg import JpegDecoder
 from toolkit.runtime.gpu.jpeg_check import jpeg_check
 from toolkit.runtime.gpu.pixels import on_host, upright
@@ -64,10 +66,21 @@ def test_damage_is_found_in_each_part_of_a_long_scan(check, picture):
     assert not any(check.are_whole([file[:at] + file[at + 900 :] for at in places]))
 
 
-@pytest.mark.parametrize("index", range(len(WHOLE) + 3))
-def test_decoding_into_an_array_gives_pillows_pixels(check, index):
-    file = Encoded("", (WHOLE + OTHER)[index])
-    np.testing.assert_array_equal(upright(*read_as_stored(file, check.header(file))), read_image(file))
+def test_decoding_into_reused_memory_gives_pillows_pixels_and_spares_those_in_use(check):
+    decoder, files = DirectDecoder(), [Encoded("", each) for each in WHOLE if each != jpeg(PHOTO, "L")]
+    for _ in range(2):
+        held = [decoder.decode(file, check.header(file)) for file in files]
+        for file, stored in zip(files, held, strict=True):
+            np.testing.assert_array_equal(upright(stored, check.header(file).orientation), read_image(file))
+        del held
+
+
+@pytest.mark.parametrize("end", [700, 9000, -5, -2, -1])
+def test_a_cut_file_gets_one_message_from_both_cpu_decoders(check, end):
+    file = Encoded("a.jpg", FILE[:end])
+    for decode in read_image, lambda file: DirectDecoder().decode(file, check.header(file)):
+        with pytest.raises(BadInput, match=r"^a.jpg cannot be read as an image \(the file is truncated\)"):
+            decode(file)
 
 
 @pytest.mark.gpu

@@ -243,11 +243,13 @@ static int is_whole(const Header* header, const uint8_t* end, Rules* rules) {
 
 // Sets `whole` for each file whose scan holds exactly its blocks.
 void jpeg_check(size_t count, const uint8_t* const* files, const size_t* sizes, uint8_t* whole) {
+    size_t room = 0;
+    for (size_t i = 0; i < count; i++) room = sizes[i] > room && sizes[i] <= MOST_BYTES ? sizes[i] : room;
+    Rules* rules = malloc(sizeof *rules + room + SLACK);
     for (size_t i = 0; i < count; i++) {
         Header header;
         const uint8_t* end = files[i] + sizes[i];
-        Rules* rules = sizes[i] <= MOST_BYTES ? malloc(sizeof *rules + sizes[i] + SLACK) : NULL;
-        whole[i] = rules && read_header(files[i], end, &header) && is_whole(&header, end, rules);
-        free(rules);
+        whole[i] = rules && sizes[i] <= room && read_header(files[i], end, &header) && is_whole(&header, end, rules);
     }
+    free(rules);
 }

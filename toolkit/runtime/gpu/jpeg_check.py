@@ -7,7 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from toolkit.errors import BadInput
-from toolkit.images.decoding import Encoded, JpegHeader, orientation
+from toolkit.images.decoding import Encoded, orientation
+from toolkit.images.jpeg import JpegHeader
 from toolkit.runtime.gpu import native
 
 SOURCE = Path(__file__).with_name("jpeg_check.c")
