@@ -171,7 +171,7 @@ def peers(job, progress):
     for name, make in media_peers.PEERS.items():
         progress(name)
         run = make(package)
-        yield {f"{key} by {name}": rate(run, paths, 400) for key, paths in _sets(job).items()}
+        yield {f"{key} by {name}": rate(run, paths, 160) for key, paths in _sets(job).items()}
 
 
 def accuracy(job, progress):

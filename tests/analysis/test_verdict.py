@@ -90,7 +90,7 @@ def test_rows_and_sizes_whose_intervals_overlap_are_a_tie():
 def test_too_few_samples_for_a_p99_are_said_to_be_so():
     few, enough = (decide([row("trt fp16 tuned", 1, count=count)], within(p99_ms=5)) for count in (99, 100))
     assert "99 samples are too few for a p99" in few.caveats[0] and "p99 1" not in few.reason
-    assert enough.caveats == () and "p99 1.12 ms (budget 5)" in enough.reason
+    assert enough.caveats == () and "p99 1.12 ms (budget 5 ms)" in enough.reason
 
 
 def test_a_budget_that_could_not_be_measured_is_not_met():

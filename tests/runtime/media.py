@@ -22,7 +22,9 @@ def large(seed, scale=4):
     return scene(seed).pixels.repeat(scale, 0).repeat(scale, 1)
 
 
-def write_clip(path, pictures, codec="h264", rotation=0, pixel_format="yuv420p", space=None, **options):
+def write_clip(
+    path, pictures, codec="h264", rotation=0, pixel_format="yuv420p", space=None, hflip=False, **options
+):
     """At 10 frames a second."""
     av = pytest.importorskip("av")
     with av.open(str(path), "w", options=options) as container:
@@ -30,8 +32,8 @@ def write_clip(path, pictures, codec="h264", rotation=0, pixel_format="yuv420p",
         stream.height, stream.width, stream.pix_fmt = *pictures[0].shape[:2], pixel_format
         if space:
             stream.codec_context.colorspace = space
-        if rotation:
-            stream.set_display_rotation(rotation)
+        if rotation or hflip:
+            stream.set_display_rotation(rotation, hflip=hflip)
         for index, pixels in enumerate(pictures):
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
             frame = frame.reformat(format=pixel_format, dst_colorspace=space)

@@ -1,9 +1,11 @@
 """Every kind of input gives the scene's boxes, on the CPU and on the GPU."""
 
 import io
+import itertools
 import queue
 import sqlite3
 import threading
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,6 +16,7 @@ from PIL import Image
 import toolkit
 from tests.runtime.media import jpeg, large
 from tests.support import assert_finds, scene
+from toolkit.runtime.gpu.jpeg_check import JpegCheck
 
 ON_BOTH = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -140,6 +143,49 @@ def test_a_generator_over_sqlite_stays_on_its_thread(detector):
 
     for seed, found in zip(range(3), detector.stream(files()), strict=True):
         assert_finds(found, scene(seed), 4)
+
+
+def test_a_camera_behind_a_tee_is_not_held_back(detector):
+    given = []
+
+    def camera():
+        for seed in range(12):
+            time.sleep(0.03)
+            given.append(seed)
+            yield large(seed)
+
+    kept, passed = itertools.tee(camera())
+    for seed, (_, found) in enumerate(zip(kept, detector.stream(passed), strict=True)):
+        assert_finds(found, scene(seed), 4)
+        assert len(given) <= seed + 2
+
+
+def test_a_source_is_the_callers_again_once_the_stream_is_closed(detector):
+    def camera():
+        while not time.sleep(0.02):
+            yield large(3)
+
+    for found in detector.stream(source := camera()):
+        assert_finds(found, scene(3), 4)
+        break
+    assert next(source).shape == large(3).shape
+
+
+def test_an_iterable_with_a_read_method_is_no_file_and_results_fit_an_array(detector):
+    class Camera:
+        read = __iter__ = [large(0), large(1)].__iter__
+
+    results = np.array(detector(Camera()))
+    assert results.shape == (2,)
+    assert_finds(results[1], scene(1), 4)
+
+
+@pytest.mark.gpu
+def test_closing_from_inside_the_decoder_as_a_signal_handler_would_does_not_hang(tiny, monkeypatch):
+    detector = toolkit.load(tiny, "ort", max_batch=1, decode="gpu")
+    monkeypatch.setattr(JpegCheck, "are_whole", lambda _, files: detector.close() or [True])
+    with pytest.raises(toolkit.BadInput, match="closed"):
+        detector(jpeg(large(0)))
 
 
 def test_a_stack_of_the_input_size_gives_the_boxes_of_its_arrays(detector):

@@ -80,7 +80,7 @@ def test_no_later_result_takes_the_place_of_a_batch_that_failed(detector):
         return Started(lambda: [1 // (2 not in numbers) * number for number in numbers])
 
     frames = (toolkit.Frame(np.full_like(scene(0).pixels, number)) for number in range(8))
-    results = Results(Conveyor(frames, detector._preparer, workers=2, batch=2, is_live=False), start)
+    results = Results(Conveyor(frames, detector._preparer, workers=2, batch=2, source="held"), start)
     assert [next(results), next(results)] == [0, 1]
     with pytest.raises(ZeroDivisionError):
         next(results)

@@ -1,6 +1,9 @@
+import copy
 import functools
 import http.server
+import itertools
 import json
+import pickle
 import threading
 
 import numpy as np
@@ -8,7 +11,7 @@ import pytest
 
 import toolkit
 from tests.runtime.media import large, write_clip
-from tests.support import assert_finds, scene, wtk
+from tests.support import assert_finds, noise, scene, wtk
 from toolkit.images.decoding import read_image
 from toolkit.images.finding import find_images
 
@@ -65,9 +68,48 @@ def test_frames_keep_their_own_size_when_it_changes(tmp_path, decode, sides, cod
 def test_a_cut_file_gives_its_frames_and_then_says_so(clip, tmp_path, decode):
     (tmp_path / "cut.mp4").write_bytes(clip.read_bytes()[: clip.stat().st_size * 3 // 4])
     got = []
-    with pytest.raises(toolkit.BadInput, match=r"cut short, after \d+ of its 12 frames"):
+    with pytest.raises(toolkit.BadInput, match=r"cut short, after \d+ of its 12 frames") as caught:
         got.extend(toolkit.frames(tmp_path / "cut.mp4", decode=decode))
-    assert 3 < len(got) < COUNT
+    assert 3 < len(got) < COUNT and f"after {len(got)} of" in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "form"), [("a.mkv", {}), ("a.mp4", {"movflags": "frag_every_frame+empty_moov"})]
+)
+def test_a_cut_file_that_does_not_count_its_frames_says_so_too(tmp_path, name, form):
+    path = write_clip(tmp_path / name, [noise(64, 64, seed) for seed in range(40)], **form)
+    assert len(list(toolkit.frames(path, decode="cpu"))) == 40
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 3 // 5])
+    with pytest.raises(toolkit.BadInput, match=r"cut short, after \d+ frames"):
+        list(toolkit.frames(path, decode="cpu"))
+
+
+def test_frames_pair_with_their_results_through_tee_and_never_without(tiny, clip, decode):
+    with toolkit.load(tiny, "ort", device="cpu", max_batch=2) as detector:
+        kept, given = itertools.tee(toolkit.frames(clip, decode=decode))
+        for frame, found in zip(kept, detector.stream(given), strict=True):
+            assert_finds(found, scene(frame.index), 4)
+        assert frame.index == COUNT - 1
+        frames = toolkit.frames(clip, decode=decode)
+        with pytest.raises(toolkit.BadInput, match="only once"):
+            list(zip(frames, detector.stream(frames), strict=True))
+
+
+def test_a_copied_frame_has_pixels_of_its_own(clip, decode):
+    frames = toolkit.frames(clip, decode=decode)
+    copies = copy.deepcopy(first := next(frames)), pickle.loads(pickle.dumps(first))
+    expected = first.array().copy()
+    del first
+    assert len(list(frames)) == COUNT - 1
+    assert all(np.array_equal(each.array(), expected) for each in copies)
+
+
+@pytest.mark.parametrize("turn", [0, 90, 180, 270])
+def test_a_mirrored_video_is_shown_as_its_file_says(tmp_path, turn):
+    path = write_clip(tmp_path / "a.mp4", PICTURES[:1], rotation=turn, hflip=True)
+    (frame,) = toolkit.frames(path, decode="cpu")
+    assert np.abs(frame.array().astype(int) - np.rot90(PICTURES[0], turn // 90)[:, ::-1]).mean() < 3
+    assert frame.array().flags.c_contiguous
 
 
 @pytest.mark.gpu

@@ -71,11 +71,11 @@ def _why(winner: Option, settings: Settings) -> str:
     row, budgets, kept = winner.row, settings.budgets, []
     if budgets.p99_ms:
         tail = "p99" if winner.timing.p99_interval_ms else "slowest call"
-        kept.append(f"{tail} {number(winner.tail_ms)} ms (budget {budgets.p99_ms:g})")
+        kept.append(f"{tail} {number(winner.tail_ms)} ms (budget {budgets.p99_ms:g} ms)")
     if budgets.cold_start_s and row.cold:
-        kept.append(f"cold start {number(row.cold.ready_s)} s (budget {budgets.cold_start_s:g})")
+        kept.append(f"cold start {number(row.cold.ready_s)} s (budget {budgets.cold_start_s:g} s)")
     if budgets.memory_mb and row.gpu_memory:
-        kept.append(f"GPU memory {row.gpu_memory.peak_mb:,} MB (budget {budgets.memory_mb:,.0f})")
+        kept.append(f"GPU memory {row.gpu_memory.peak_mb:,} MB (budget {budgets.memory_mb:,.0f} MB)")
     what = (
         f"{row.name}, in batches of up to {winner.batch}"
         if settings.traffic

@@ -136,7 +136,9 @@ def _drawing(
             if last < 0:
                 stream.width, stream.height = image.size
             picture = av.VideoFrame.from_image(image)
-            picture.pts = last = max(last + 1, round((frame.time or 0) / _TICK))
+            # Times start again where recordings were joined.
+            stated = round((frame.time or 0) / _TICK)
+            picture.pts = last = stated if stated > last else last + round(1 / rate / _TICK)
             picture.time_base = _TICK
             container.mux(stream.encode(picture))
 

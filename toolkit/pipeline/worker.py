@@ -53,7 +53,7 @@ def sweep_row(job: SweepJob, progress: Progress) -> Iterator[Sweep]:
         inference[batch] = round(1000 * batch * len(samples) / sum(samples), 3)
     for decode, workers in product(detectors, job.sweep.workers):
         alive = functools.partial(progress, f"timing {decode} decoding alone on {workers}")
-        conveyor = Conveyor(map(Frame, files), detectors[decode]._preparer, workers, largest, is_live=False)
+        conveyor = Conveyor(map(Frame, files), detectors[decode]._preparer, workers, largest, "held")
         results = Results(conveyor, _no_inference)
         decoding[decode][workers] = round(_time(results, largest, pass_s, alive).images_per_s, 3)
     found = {

@@ -45,7 +45,7 @@ def _whole(title: str, summary: Sequence[Statement], report: Report) -> Document
     rejected = [f"{each.row.name}: {each.reason}" for each in report.verdict.losers]
     reasons = [
         *_fastest(report),
-        *[Statement("Not recommended", lines=rejected, folded=True)] * bool(rejected),
+        *[Statement("Why the others lose", lines=rejected, folded=True)] * bool(rejected),
     ]
     modes: dict[str, dict[str, str]] = {}
     for row in report.rows:

@@ -1,6 +1,7 @@
 """Frames on their way from a source, through decoding threads, to batches in the source's order."""
 
 import contextvars
+import sys
 import threading
 import time
 from collections import deque
@@ -8,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
+from typing import Literal
 
 from toolkit.errors import BadInput
 from toolkit.runtime.frame import Frame
@@ -15,6 +17,11 @@ from toolkit.runtime.preparing import Prepared, Preparer
 from toolkit.system.threads import THREAD_NAME
 
 READER_NAME = "wtk-reader"
+_LIVE_S = 0.01  # a source that takes this long for one frame may be a camera
+_LAST_READ_S = 1.0
+
+# In memory already; an iterator that any thread may read; one that only the caller's thread may.
+Source = Literal["held", "free", "bound"]
 
 
 @dataclass(slots=True)
@@ -24,10 +31,10 @@ class _Slot:
 
 
 class Conveyor:
-    """A live source is read on a thread of its own, since it may block while results are due."""
+    """An iterator is read on a thread of its own if it can be, since it may block while results are due."""
 
     def __init__(
-        self, frames: Iterator[Frame | BadInput], preparer: Preparer, workers: int, batch: int, is_live: bool
+        self, frames: Iterator[Frame | BadInput], preparer: Preparer, workers: int, batch: int, source: Source
     ) -> None:
         self._frames, self._preparer, self._batch = frames, preparer, batch
         # Enough ahead that every worker stays busy while one batch runs and the next one waits.
@@ -37,7 +44,8 @@ class Conveyor:
         self._slots: deque[_Slot] = deque()
         self._jobs: deque[_Slot] = deque()
         self._most_workers, self._workers, self._idle = workers, 0, 0
-        self._is_live, self._has_reader, self._is_closed = is_live, False, False
+        self._source, self._is_slow, self._is_closed = source, False, False
+        self._reader: threading.Thread | None = None
         self._end: BaseException | None = None
         self.waited_s = 0.0
 
@@ -46,9 +54,11 @@ class Conveyor:
 
         It is empty only if a live source has nothing yet, and this may not wait for it.
         """
-        if self._is_live and not self._has_reader:
-            self._has_reader = self._is_live = _start(READER_NAME, self._read_all)
-        if not self._is_live:
+        if self._source == "free" and not self._reader:
+            self._reader = _start(READER_NAME, self._read_all)
+            self._source = "free" if self._reader else "bound"
+        # What a slow source has given is finished before this thread waits for more of it.
+        if not (self._reader or (self._is_slow and (self._slots or not may_wait))):
             self._read(self._window - len(self._slots))
         while self._jobs and not self._workers:
             self._work_once()
@@ -78,6 +88,9 @@ class Conveyor:
             self._jobs.clear()
             self._has_room.notify_all()
             self._has_jobs.notify_all()
+        # The caller may use or close the source next. A camera that has stopped is not waited for.
+        if self._reader and self._reader is not threading.current_thread() and not sys.is_finalizing():
+            self._reader.join(_LAST_READ_S)
 
     def _read_all(self) -> None:
         while not self._end:
@@ -89,14 +102,17 @@ class Conveyor:
         slots, end = [], self._end
         try:
             for _ in range(0 if end else count):
-                frame = next(self._frames)
+                started, frame = time.perf_counter(), next(self._frames)
                 if isinstance(frame, BadInput):
                     slots.append(_Slot(None, frame))
                 else:
                     ready = self._preparer.at_once(frame)
                     slots.append(_Slot(None if ready else frame, ready))
+                self._is_slow = self._source == "bound" and time.perf_counter() - started > _LIVE_S
+                if self._is_slow:
+                    break
         except BaseException as error:
-            if not (self._is_live or isinstance(error, Exception)):
+            if not (self._source == "free" or isinstance(error, Exception)):
                 raise  # Ctrl-C waits for nothing
             end = error  # the images before it still get their results
         with self._has_news:
@@ -108,7 +124,7 @@ class Conveyor:
             self._jobs += jobs
             self._has_jobs.notify(wanted := -(-len(jobs) // self._preparer.chunk))
             for _ in range(min(wanted - self._idle, self._most_workers - self._workers)):
-                self._workers += _start(THREAD_NAME, self._work)
+                self._workers += bool(_start(THREAD_NAME, self._work))
             self._idle = max(0, self._idle - wanted)
             self._has_news.notify()
 
@@ -135,10 +151,9 @@ class Conveyor:
                 self._has_news.notify()
 
 
-def _start(name: str, target: Callable[[], None]) -> bool:
+def _start(name: str, target: Callable[[], None]) -> threading.Thread | None:
+    thread = threading.Thread(target=contextvars.copy_context().run, args=(target,), name=name, daemon=True)
     with suppress(RuntimeError):  # no thread starts once the interpreter is ending
-        threading.Thread(
-            target=contextvars.copy_context().run, args=(target,), name=name, daemon=True
-        ).start()
-        return True
-    return False
+        thread.start()
+        return thread
+    return None

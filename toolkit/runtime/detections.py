@@ -36,6 +36,12 @@ class Detections:
         which = np.atleast_1d(np.asarray(key))
         return self.take(which if which.size else slice(0))
 
+    def __array__(self, dtype: object = None, copy: object = None) -> np.ndarray:
+        """One object, so that `np.array(results)` does not take it for a sequence."""
+        holder = np.empty((), object)
+        holder[()] = self
+        return holder
+
     def take(self, which: np.ndarray | slice) -> "Detections":
         return Detections(self.boxes[which], self.scores[which], self.labels[which])
 

@@ -11,9 +11,9 @@ from toolkit.errors import BadInput
 from toolkit.package.literals import BackendName, Device, Precision
 from toolkit.package.manifest import Manifest
 from toolkit.runtime.backends.interface import Backend, Batch
-from toolkit.runtime.conveyor import Conveyor
+from toolkit.runtime.conveyor import Conveyor, Source
 from toolkit.runtime.detections import Detections, Selection, select, unpack_batch
-from toolkit.runtime.frame import Frame, Input, as_frames, is_one
+from toolkit.runtime.frame import Frame, Frames, Input, as_frames, is_one
 from toolkit.runtime.gpu.jpeg import JpegDecoder
 from toolkit.runtime.preparing import Prepared, Preparer
 from toolkit.runtime.streaming import Results, Started, is_bound_to_thread, on_callers_cuda_stream
@@ -99,9 +99,10 @@ class Detector:
         batch = self.max_batch if batch is None else whole_number("batch", batch, self.max_batch)
         self._turns.refuse_fork()
         many, is_held = self._as_many(images)
-        frames, is_live = as_frames(many, bgr, is_held), not (is_held or is_bound_to_thread(many))
-        frames = on_callers_cuda_stream(frames) if is_live else frames
-        return Results(Conveyor(frames, self._preparer, workers, batch, is_live), start)
+        source: Source = "held" if is_held else "bound" if is_bound_to_thread(many) else "free"
+        frames = as_frames(many.for_stream() if isinstance(many, Frames) else many, bgr, is_held)
+        frames = on_callers_cuda_stream(frames) if source == "free" else frames
+        return Results(Conveyor(frames, self._preparer, workers, batch, source), start)
 
     def _as_many(self, images: Any) -> tuple[Iterable[Input], bool]:
         """With whether the caller holds them all."""

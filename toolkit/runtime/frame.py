@@ -1,7 +1,7 @@
 """`Frame`: every kind of input, in one form."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO, Protocol
 
@@ -26,10 +26,36 @@ class Frame:
 
     def array(self) -> np.ndarray:
         """uint8 RGB `[height, width, 3]` in the host's memory."""
-        return on_host(self.content) if isinstance(self.content, DevicePixels) else read_image(self.content)
+        content = self.content
+        return np.ascontiguousarray(
+            on_host(content) if isinstance(content, DevicePixels) else read_image(content)
+        )
 
     def __repr__(self) -> str:
         return f"<Frame {self.index} at {self.time} s>"
+
+
+class Frames(Iterator[Frame]):
+    """A video's frames. Once a stream has them, any other reader would take some away from it."""
+
+    def __init__(self, frames: Generator[Frame, None, None]) -> None:
+        self._frames, self._is_streamed = frames, False
+
+    def __next__(self) -> Frame:
+        if self._is_streamed:
+            raise BadInput(
+                "These frames were given to stream, and each can be read only once. "
+                "For frames beside their results, give stream one half of itertools.tee(frames)."
+            )
+        return next(self._frames)
+
+    def for_stream(self) -> Iterator[Frame]:
+        self._is_streamed = True
+        return self._frames
+
+    def close(self) -> None:
+        """Close the file or the connection. Dropping the last reference does the same."""
+        self._frames.close()
 
 
 class _DlPack(Protocol):
@@ -47,7 +73,8 @@ Input = Frame | _File | Image.Image | np.ndarray | _DlPack | _CudaArray
 
 def is_one(images: object) -> bool:
     """Whether this is one input, though it may be iterable. A tensor may hold several images."""
-    is_content = isinstance(images, str | bytes | bytearray | memoryview) or hasattr(images, "read")
+    # A file has lines to iterate over. A camera may have a `read` too.
+    is_content = isinstance(images, str | bytes | bytearray | memoryview) or hasattr(images, "readline")
     return is_content or not isinstance(images, Iterable) or is_tensor(images)
 
 

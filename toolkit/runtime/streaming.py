@@ -6,7 +6,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, tee
 from types import GeneratorType, ModuleType
 from typing import TypeVar
 
@@ -98,9 +98,9 @@ def _results(conveyor: Conveyor, start: Start) -> Generator[Detections, None, No
 
 
 def is_bound_to_thread(source: Iterable[object]) -> bool:
-    """Whether it reads from SQLite, whose connections refuse any thread but their maker's."""
-    if (sqlite := sys.modules.get("sqlite3")) is None:
-        return False
+    """Whether it reads from SQLite or from a `tee`, which fail when a second thread uses them."""
+    sqlite = sys.modules.get("sqlite3")
+    bound: tuple[type, ...] = (type(tee(())[0]), *((sqlite.Connection, sqlite.Cursor) if sqlite else ()))
     level: list[object] = [source]
     for _ in range(5):
         names = [
@@ -109,7 +109,7 @@ def is_bound_to_thread(source: Iterable[object]) -> bool:
             if isinstance(each, GeneratorType) and each.gi_frame
         ]
         level += [scope.get(name) for scope, code in names for name in code.co_names]
-        if any(isinstance(each, sqlite.Connection | sqlite.Cursor) for each in level):
+        if any(isinstance(each, bound) for each in level):
             return True
         data = (each for each in level if not (callable(each) or isinstance(each, ModuleType)))
         level = [held for each in islice(data, 1000) for held in gc.get_referents(each)[:100]]

@@ -8,11 +8,13 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from toolkit.errors import BadInput, Unavailable, summarise
 from toolkit.images.decoding import MAX_PIXELS
 from toolkit.package.literals import Decode
 from toolkit.runtime.choice import check_decode
-from toolkit.runtime.frame import Frame
+from toolkit.runtime.frame import Frame, Frames
 from toolkit.runtime.gpu import cuda
 from toolkit.runtime.gpu.nvdec import VideoDecoder
 from toolkit.runtime.gpu.pixels import Pixels, upright
@@ -22,7 +24,9 @@ log = logging.getLogger(__name__)
 SUFFIXES = {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".ts", ".mts", ".mpg", ".mpeg", ".flv", ".wmv"}
 SUFFIXES |= {".h264", ".264", ".h265", ".hevc", ".3gp"}
 TIMEOUT_S = 30  # for a URL that gives nothing
-_ORIENTATIONS = {90: 8, 180: 3, 270: 6}  # EXIF's, by the turn anticlockwise
+# EXIF's, by the signs of the display matrix's top left four.
+_ORIENTATIONS = {(-1, 0, 0, 1): 2, (-1, 0, 0, -1): 3, (1, 0, 0, -1): 4, (0, 1, 1, 0): 5}
+_ORIENTATIONS |= {(0, 1, -1, 0): 6, (0, -1, -1, 0): 7, (0, -1, 1, 0): 8}
 
 Source = str | os.PathLike[str]
 
@@ -52,17 +56,19 @@ def import_av() -> Any:
     return av
 
 
-def frames(source: Source, *, decode: Decode = "auto") -> Generator[Frame, None, None]:
+def frames(source: Source, *, decode: Decode = "auto") -> Frames:
     """Yield a video's frames, upright, each with its `index` and `time`.
 
     decode: "gpu", "cpu" or "auto", which warns if a GPU is there and cannot decode this video.
     """
     check_decode(decode)
+    if not isinstance(source, str | os.PathLike):
+        raise BadInput(f"Unsupported video type: {type(source).__name__}. Pass a path or a URL.")
     if decode == "gpu":
         cuda.require_gpu("Decoding video on the gpu")
     opened = _frames(source, decode)
     next(opened)  # a bad source is refused now, and not at the first frame
-    return opened
+    return Frames(opened)
 
 
 @contextmanager
@@ -108,27 +114,41 @@ def _frames(source: Source, decode: Decode) -> Generator[Any, None, None]:
         else:
             rest = (frame for packet in packets for frame in stream.decode(packet))
             timed = ((frame.to_ndarray(format="rgb24"), frame.pts) for frame in chain(decoded, rest))
-        orientation, rate = _ORIENTATIONS.get(first.rotation % 360, 1), stream.guessed_rate or 25
+        orientation, rate = _orientation(first), stream.guessed_rate or 25
         with closing(timed):
             for index, (pixels, stamp) in enumerate(timed):
                 time = index / rate if None in (stamp, first.pts) else (stamp - first.pts) * stream.time_base
                 yield Frame(upright(pixels, orientation), index, float(time))
 
 
+def _orientation(frame: Any) -> int:
+    if (stated := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return 1
+    corner = np.frombuffer(bytes(stated), np.int32)[[0, 1, 3, 4]]
+    return _ORIENTATIONS.get(tuple(np.sign(corner).tolist()), 1)
+
+
 def _whole_packets(stream: Any, name: str) -> Iterator[Any]:
     """FFmpeg ends a file that is cut short as it ends a whole one. The last packet, an empty one, flushes."""
-    count, is_cut = 0, False
-    for packet in stream.container.demux(stream):
-        count += bool(packet.size)
-        if packet.is_corrupt and count <= stream.frames:
-            count, is_cut = count - 1, True
+    container, count, reach_s, is_cut = stream.container, 0, 0.0, False
+    is_mp4, is_matroska = (kind in container.format.name for kind in ("mp4", "matroska"))
+    # Matroska states only the length of its longest stream.
+    for packet in container.demux() if is_matroska else container.demux(stream):
+        if packet.pts is not None and is_matroska:
+            reach_s = max(reach_s, float((packet.pts + (packet.duration or 0)) * packet.time_base))
+        if packet.stream.index != stream.index:
+            continue
+        if packet.is_corrupt and (is_mp4 or count < stream.frames):
+            is_cut = True
         else:
+            count += bool(packet.size)
             yield packet
+    if is_matroska:
+        is_cut = reach_s + max(0.5, 2 / (stream.average_rate or 1)) < (container.duration or 0) / 1e6
     # Other containers count frames that they do not store.
-    if is_cut or (
-        count < stream.frames and "mp4" in stream.container.format.name and _ends_early(stream, count)
-    ):
-        raise BadInput(f"{name} is cut short, after {count:,} of its {stream.frames:,} frames. Replace it.")
+    if is_cut or (is_mp4 and count < stream.frames and _ends_early(stream, count)):
+        stated = f" of its {stream.frames:,}" * (stream.frames > count)
+        raise BadInput(f"{name} is cut short, after {count:,}{stated} frames. Replace it.")
 
 
 def _ends_early(stream: Any, count: int) -> bool:
@@ -141,7 +161,7 @@ def _gpu_decoder(stream: Any, first: Any, decode: Decode, source: Source) -> Vid
         return None
     try:
         return VideoDecoder(stream, first, is_live(source))
-    except Unavailable as error:
+    except (Unavailable, cuda.CudaError) as error:
         name = name_of(source)
         if decode == "gpu":
             raise Unavailable(f"{name} cannot be decoded on the GPU: {error}. Decode on the cpu.") from error

@@ -29,6 +29,7 @@ WHOLE = [
 FILE = WHOLE[2]
 DAMAGED = [
     FILE[:-3],
+    FILE.replace(b"\xff\xdb", b"\xff\xfe", 1),  # a quantization table has become a comment
     FILE[:9000],
     FILE[:9000] + b"\xff\xd9",
     FILE[:5000] + FILE[9000:],

@@ -3,7 +3,7 @@
 import functools
 import io
 import os
-import queue
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -48,7 +48,8 @@ class JpegDecoder:
         if check is None:
             raise Unavailable("wtk's check for damaged files is not compiled. Install a C compiler")
         self._check = check
-        self._idle: queue.LifoQueue[tuple[Any, cuda.Stream] | None] = queue.LifoQueue()
+        self._idle: list[tuple[Any, cuda.Stream]] = []
+        self._turns, self._is_closed = threading.Semaphore(DECODERS), False
         kinds = library.BackendKind
         backends = [
             library.Backend(kind) for kind in (kinds.HW_GPU_ONLY, kinds.GPU_ONLY, kinds.HYBRID_CPU_GPU)
@@ -57,12 +58,12 @@ class JpegDecoder:
             self._settings = library.DecodeParams(apply_exif_orientation=False)
             for _ in range(DECODERS):
                 decoder = library.Decoder(device_id=0, max_num_cpu_threads=1, backends=backends)
-                self._idle.put((decoder, cuda.Stream()))
+                self._idle.append((decoder, cuda.Stream()))
                 # The first use of each takes tenths of a second.
                 if None in self._decode([sample_file()] * CHUNK):
                     raise RuntimeError("it decoded nothing")
         except (RuntimeError, cuda.CudaError) as error:
-            self._free(self._idle.qsize())
+            self.close()
             raise Unavailable(f"nvImageCodec does not start ({summarise(error)}). Run wtk doctor") from error
 
     def decode(self, files: Sequence[object]) -> list[Pixels | None]:
@@ -77,7 +78,7 @@ class JpegDecoder:
         ]
         results: list[Pixels | None] = [None] * len(files)
         if chosen:
-            with suppress(RuntimeError):  # such as a file that it cannot parse, or no memory
+            with suppress(RuntimeError, IndexError):  # such as a file that it cannot parse, or no memory
                 images = self._decode([content for _, content, _ in chosen])
                 for (at, _, turn), image in zip(chosen, images, strict=True):
                     if image is not None:
@@ -85,30 +86,26 @@ class JpegDecoder:
         return results
 
     def _decode(self, contents: list[bytes]) -> list[Any]:
-        held = self._idle.get()
-        try:
-            if held is None:
-                raise RuntimeError("closed")
-            decoder, stream = held
-            with stream:
-                images = decoder.decode(contents, params=self._settings, cuda_stream=stream.handle)
-                are_whole = self._check.are_whole(contents)  # while the GPU works
-                stream.wait()
-        finally:
-            self._idle.put(held)
+        with self._turns:
+            decoder, stream = held = self._idle.pop()  # an IndexError once closed
+            try:
+                with stream:
+                    images = decoder.decode(contents, params=self._settings, cuda_stream=stream.handle)
+                    are_whole = self._check.are_whole(contents)  # while the GPU works
+                    stream.wait()
+            finally:
+                if not self._is_closed:
+                    self._idle.append(held)
         if len(images) != len(contents):  # it may drop a file that failed, and nothing says which
             return [None] * len(contents)
         return [image if is_whole else None for image, is_whole in zip(images, are_whole, strict=True)]
 
     def close(self) -> None:
-        self._free(DECODERS)
-
-    def _free(self, count: int) -> None:
+        """It waits for no decoder, since a signal handler may have interrupted one."""
+        self._is_closed = True
         # The streams stay: an image that a stopped stream still holds is freed on its own.
         with cuda.context():
-            for _ in range(count):
-                self._idle.get()
-        self._idle.put(None)
+            self._idle.clear()
 
 
 def _pixels(image: Any) -> DevicePixels:

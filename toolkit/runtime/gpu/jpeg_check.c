@@ -18,16 +18,28 @@ static int read_tables(const uint8_t* at, const uint8_t* end, Header* header) {
         header->tables[at[0] >> 4][at[0] & 3] = at + 1;
         int symbols = 0;
         for (int length = 1; length <= 16; length++) symbols += at[length];
-        if (symbols > end - at - 17) return 0;
+        if (symbols > end - at - 17 || symbols > 256) return 0;
+        int codes = 0;
+        for (int length = 1; length <= 16; length++) codes += at[length] << (16 - length);
+        for (int i = 0; i < symbols; i++)
+            if (codes >= 1 << 16 || (at[0] < 16 && at[17 + i] > 15)) return 0;
         at += 17 + symbols;
     }
     return at == end;
+}
+
+// Returns a bit for each table that is defined, or -1.
+static int read_quantizers(const uint8_t* at, const uint8_t* end) {
+    int defined = 0;
+    for (; end - at >= 65 && at[0] < 4; at += 65) defined |= 1 << at[0];
+    return at == end ? defined : -1;
 }
 
 // Only baseline grey or YCbCr in one scan. Decoders differ on the rest.
 static int read_header(const uint8_t* at, const uint8_t* end, Header* header) {
     memset(header, 0, sizeof *header);
     const uint8_t* frame = NULL;
+    int quantizers = 0;
     if (end - at < 4 || word(at) != 0xFFD8) return 0;
     for (at += 2; end - at >= 4 && at[0] == 0xFF; at += 2 + word(at + 2)) {
         const int marker = at[1], size = word(at + 2) - 2;
@@ -39,6 +51,8 @@ static int read_header(const uint8_t* at, const uint8_t* end, Header* header) {
             if (*(frame = body + 6) == 'R') return 0;
         } else if (marker == 0xC4) {
             if (!read_tables(body, body + size, header)) return 0;
+        } else if (marker == 0xDB) {
+            if ((quantizers |= read_quantizers(body, body + size)) < 0) return 0;
         } else if (marker == 0xDD && size == 2) {
             header->interval = word(body);
         } else if (marker == 0xDA) {
@@ -47,6 +61,8 @@ static int read_header(const uint8_t* at, const uint8_t* end, Header* header) {
             for (int c = 0; c < count; c++) {
                 const int sampling = count == 1 ? 0x11 : frame[3 * c + 1], pick = body[2 + 2 * c];
                 if (body[1 + 2 * c] != frame[3 * c] || pick & ~0x33) return 0;
+                if (frame[3 * c + 2] > 3 || !(quantizers >> frame[3 * c + 2] & 1)) return 0;
+                if (c ? frame[3 * c] <= frame[3 * c - 3] : count == 1 && frame[1] != 0x11 && frame[1] != 0x22) return 0;
                 if (sampling != 0x11 && (c || (sampling != 0x21 && sampling != 0x22))) return 0;
                 header->across[c] = sampling >> 4, header->down[c] = sampling & 15;
                 if (!(header->chosen[c][0] = header->tables[0][pick >> 4])) return 0;
@@ -58,7 +74,7 @@ static int read_header(const uint8_t* at, const uint8_t* end, Header* header) {
             header->has_metadata = 1;
         } else if (marker == 0xEE) {  // Adobe's, which may say that the colours are RGB
             if (size >= 12 && body[11] != 1) return 0;
-        } else if (marker != 0xDB && marker != 0xFE && (marker & 0xF0) != 0xE0) {
+        } else if (marker != 0xFE && (marker & 0xF0) != 0xE0) {
             return 0;
         }
     }

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from toolkit.errors import Unavailable, summarise
+from toolkit.errors import BadInput, Unavailable, summarise
 from toolkit.runtime.gpu import cuda
 from toolkit.runtime.gpu.kernels import Kernel
 from toolkit.runtime.gpu.pixels import Block, DevicePixels, Pool
@@ -21,6 +21,8 @@ _FORMATS = {
 _SHARES = {1: (0.2126, 0.0722), 9: (0.2627, 0.0593)}
 _FULL_RANGE = 2
 _BLOCK = 32, 8
+# NVDEC carries a number from each packet to its frame. By that: the timestamp, and whether it is hidden.
+_Stamps = dict[int, tuple[int | None, bool]]
 
 
 def colour_fields(space: int, is_full_range: bool) -> list[int]:
@@ -103,8 +105,15 @@ class VideoDecoder:
 
     def decode(self, packets: Iterable[Any]) -> Iterator[tuple[DevicePixels, int | None]]:
         """Frames in the order of display, each with its timestamp."""
-        # NVDEC carries a number from each packet to its frame.
-        stamps: dict[int, tuple[int | None, bool]] = {}
+        stamps: _Stamps = {}
+        try:
+            yield from self._feed(packets, stamps)
+        except BadInput:  # a file that is cut short still gives the frames that the decoder holds
+            yield from self._frames(self._library.PacketData(), stamps)
+            raise
+        yield from self._frames(self._library.PacketData(), stamps)
+
+    def _feed(self, packets: Iterable[Any], stamps: _Stamps) -> Iterator[tuple[DevicePixels, int | None]]:
         known = None
         for number, packet in enumerate(each for each in packets if each.size):
             stamps[number] = packet.pts, packet.is_discard
@@ -117,11 +126,8 @@ class VideoDecoder:
                 data.bsl_data, data.bsl, data.pts = part.buffer_ptr, part.size, number
                 data.decode_flag = int(self._library.VideoPacketFlag.ENDOFPICTURE) * self._is_live
                 yield from self._frames(data, stamps)
-        yield from self._frames(self._library.PacketData(), stamps)
 
-    def _frames(
-        self, data: object, stamps: dict[int, tuple[int | None, bool]]
-    ) -> list[tuple[DevicePixels, int | None]]:
+    def _frames(self, data: object, stamps: _Stamps) -> list[tuple[DevicePixels, int | None]]:
         frames = []
         with self._stream:
             for surface in self._decoder.Decode(data):

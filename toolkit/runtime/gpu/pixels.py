@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -23,6 +23,10 @@ class DevicePixels(NamedTuple):
     def transpose(self, order: Sequence[int]) -> "DevicePixels":
         shape, strides = (tuple(each[axis] for axis in order) for each in (self.shape, self.strides))
         return self._replace(shape=shape, strides=strides)
+
+    def __reduce__(self) -> tuple[Callable[..., np.ndarray], tuple[np.ndarray]]:
+        """A deep copy or a pickle is an array in the host's memory. A copied owner would free this memory."""
+        return np.asarray, (on_host(self),)
 
     def span(self) -> tuple[int, int]:
         """The lowest address, and the bytes from there to the highest."""
