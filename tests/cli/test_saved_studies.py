@@ -1,4 +1,4 @@
-"""What is derived from studies that were measured on an H100."""
+"""What is derived from studies that were measured on a GPU."""
 
 import pytest
 
@@ -47,6 +47,15 @@ def test_a_page_keeps_users_text_as_text(name):
     named = study.model_copy(update={"model": study.model.model_copy(update={"name": "<script>"})})
     text = html.render(assess_study(named)[1])
     assert "&lt;script&gt;" in text and "<script" not in text and text.count("<svg") == 2
+
+
+def test_a_sweep_of_both_decoders_recommends_the_faster_and_says_how_to_ask_for_it():
+    path = ROOT / "tests/records/pipeline-yolov5s-h200.json"
+    study = assess_study(open_study(path))[0]
+    assert dict(study.recommended) == {"workers": 4, "batch": 8, "decode": "gpu"}
+    assert study.chosen.bound == "gpu" and "Decoding on the CPU gives 1,769 at best" in study.summary
+    assert [finding.title for finding in study.findings] == ["With 1 worker the GPU starves"]
+    assert 'decode="gpu").stream(paths, workers=4, batch=8)' in wtk("report", path).stdout
 
 
 def test_a_study_is_not_gated_or_set_beside_a_comparison():

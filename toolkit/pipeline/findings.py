@@ -47,10 +47,11 @@ def assess(sweep: Sweep) -> Sweep:
 def _rated(cell: Cell, sweep: Sweep) -> Cell:
     waiting = sum(each.waited_s for each in cell.passes) / sum(each.seconds for each in cell.passes)
     # Waiting for the GIL behind busy decoders is not counted as waiting, so the halves alone decide too.
-    slower = (sweep.decoded_alone(cell.workers, cell.decode) or math.inf) < sweep.inference_alone.get(
-        cell.batch, 0
-    )
-    bound = "decoding" if waiting >= STARVED or slower else "gpu" if sweep.row.device == "cuda" else "model"
+    inference = sweep.inference_alone.get(cell.batch)
+    slower = (sweep.decoded_alone(cell.workers, cell.decode) or math.inf) < (inference or 0)
+    # A stream that keeps up with inference alone had the next batch running while it waited.
+    starves = waiting >= STARVED and cell.rate < (inference or math.inf)
+    bound = "decoding" if starves or slower else "gpu" if sweep.row.device == "cuda" else "model"
     return cell.model_copy(
         update={"images_per_s": round(cell.rate, 3), "waiting": round(waiting, 3), "bound": bound}
     )
@@ -61,7 +62,7 @@ def bound_by(cell: Cell) -> str:
 
 
 def _named(cell: Cell) -> str:
-    return f"{counted(cell.workers, 'worker')} at batch {cell.batch}" + " with decoding on the GPU" * (
+    return f"{counted(cell.workers, 'worker')} at batch {cell.batch}" + " and the GPU's decoder" * (
         cell.decode == "gpu"
     )
 
@@ -90,10 +91,10 @@ def _starved(sweep: Sweep, best: Cell) -> Iterator[Finding]:
         evidence += [
             f"On decoded images it does {number(alone)} a second, against {number(best.rate)}."
         ] * bool(alone)
-        if best.decode == "gpu":
-            remedy = "Use a GPU with more JPEG engines, or pass frames that are decoded already."
-        elif best.workers == max(sweep.workers) < cores:
+        if best.workers == max(sweep.workers) < cores:
             remedy = f"Try more workers: this machine has {cores} cores."
+        elif best.decode == "gpu":
+            remedy = "Save the files as baseline JPEGs, the only kind that the GPU decodes."
         else:
             remedy = "Run several processes on more cores, or pass frames that are decoded already."
         yield Finding(
