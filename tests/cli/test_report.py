@@ -43,7 +43,8 @@ import toolkit.__main__
     page = Page(tmp_path / "report.html")
     order = ["Deploy trt fp16 tuned at batch 5", "First calls", "7.0s", "Cold start", "Latency against"]
     order += ["budget 8 ms", "Accuracy", "Findings", "Environment", f"wtk compare {HOSTILE}"]
-    places = [page.text.index(text) for text in order]
+    # The verdict names the budget too, before the chart does.
+    places = [(page.text.rindex if "budget" in text else page.text.index)(text) for text in order]
     assert places == sorted(places)
     assert page.tags.count("svg") == 6 and not {"script", "link", "img"} & set(page.tags)
     assert len(set(page.ids)) == len(page.ids) and {link[1:] for link in page.links} <= set(page.ids)
