@@ -18,7 +18,8 @@ toolkit.laod("x")
 
 
 @pytest.mark.slow
-def test_mypy_rejects_misspelt_arguments_and_fields():
+def test_mypy_rejects_misspelt_arguments_and_fields(tmp_path):
     pytest.importorskip("mypy")
-    out, _ = python("-m", "mypy", "-c", PROGRAM, cwd=ROOT).communicate()
-    assert re.findall(r"<string>:(\d+): error", out) == ["5", "6", "7", "8"], out
+    (tmp_path / "program.py").write_text(PROGRAM)
+    out, err = python("-m", "mypy", str(tmp_path / "program.py"), cwd=ROOT).communicate()
+    assert re.findall(r"program.py:(\d+): error", out) == ["5", "6", "7", "8"], out + err
