@@ -7,13 +7,15 @@ import pytest
 
 from tests.runtime.media import jpeg
 from tests.support import noise
-from toolkit import BadInput
+from toolkit import BadInput, Frame
 from toolkit.images.decoding import Encoded, read_image
 from toolkit.images.finding import find_images
 from toolkit.images.jpeg import DirectDecoder
+from toolkit.package.folder import open_package
 from toolkit.runtime.gpu.jpeg import JpegDecoder
 from toolkit.runtime.gpu.jpeg_check import jpeg_check
 from toolkit.runtime.gpu.pixels import on_host, upright
+from toolkit.runtime.preparing import Preparer
 
 PHOTO = read_image(find_images(None)[0])[:301, :333]
 WHOLE = [
@@ -65,6 +67,13 @@ def test_damage_is_found_in_each_part_of_a_long_scan(check, picture):
     assert check.are_whole([file]) == [True]
     assert not any(check.are_whole([file[:at] + b"\xff\x00" * 4 + file[at:] for at in places]))
     assert not any(check.are_whole([file[:at] + file[at + 900 :] for at in places]))
+
+
+@pytest.mark.parametrize("index", range(len(WHOLE) + 3))
+def test_a_file_that_is_decoded_on_the_cpu_for_the_gpu_has_pillows_pixels(tiny, index):
+    file = Encoded("", (WHOLE + OTHER)[index])
+    [(pixels, _)] = Preparer(open_package(tiny).manifest, gpu_resizes=True)([Frame(file)])
+    np.testing.assert_array_equal(pixels, read_image(file))
 
 
 def test_decoding_into_reused_memory_gives_pillows_pixels_and_spares_those_in_use(check):
