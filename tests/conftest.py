@@ -5,7 +5,7 @@ import signal
 import pytest
 from PIL import Image
 
-from tests.support import ECHO_IOU, TINY, export_model, scene, zoo
+from tests.support import ECHO_IOU, TALL, TINY, WIDE, export_model, scene, shaped_scene, zoo
 from toolkit.runtime.backends import trt_library
 from toolkit.runtime.gpu.cuda import probe
 
@@ -53,6 +53,21 @@ def tiny(tmp_path_factory, scenes):
 @pytest.fixture
 def package(tiny, tmp_path):
     return shutil.copytree(tiny, tmp_path / "my package")
+
+
+@pytest.fixture(scope="session")
+def shaped_scenes(tmp_path_factory):
+    """Four wide and two tall."""
+    folder = tmp_path_factory.mktemp("shaped")
+    for seed in range(6):
+        Image.fromarray(shaped_scene(seed, TALL if seed % 3 == 1 else WIDE)).save(folder / f"{seed}.png")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def two_sizes(tmp_path_factory, shaped_scenes):
+    folder = tmp_path_factory.mktemp("two")
+    return export_model(TINY, folder, shaped_scenes, size=WIDE, further_sizes=(TALL,)).folder
 
 
 @pytest.fixture(scope="session")

@@ -29,17 +29,23 @@ CLASSES = ["ant", "bee", "cat", "dog", "eel"]
 class Family:
     model: str
     side: int
-    answer: Callable  # uint8 images of the canvas's size to the family's own `Detections`
+    answer: Callable  # uint8 images of one shape to the family's own `Detections`
     options: dict = field(default_factory=dict)
     labels: tuple = ()
+    frames: tuple = ()  # the shapes of image to try, if not the canvas's
+
+    def results(self, detector):
+        """The family's own, and the detector's."""
+        stacks = [photographs(*shape) for shape in self.frames or [(self.side,)]]
+        expected = [found for images in stacks for found in self.answer(images)]
+        return expected, [found for images in stacks for found in detector(images, 0.3)]
 
     def agreement(self, detector):
-        images = photographs(self.side)
-        return match_results(self.answer(images), detector(images, 0.3))
+        return match_results(*self.results(detector))
 
 
-def photographs(side):
-    canvas = Canvas(height=side, width=side, resize="stretch")
+def photographs(height, width=None):
+    canvas = Canvas(height=height, width=width or height, resize="stretch")
     return np.stack([fit(read_image(path), canvas)[0] for path in find_images(None)])
 
 
@@ -47,8 +53,9 @@ def floats(images):
     return torch.from_numpy(images).permute(0, 3, 1, 2) / 255
 
 
-def detections(boxes, scores, labels, side):
-    return Detections(boxes.clamp(0, side).numpy(), scores.numpy(), labels.int().numpy())
+def detections(boxes, scores, labels, images):
+    limits = images.shape[2:0:-1] * 2
+    return Detections(boxes.numpy().clip(0, limits), scores.numpy(), labels.int().numpy())
 
 
 @torch.no_grad()
@@ -94,14 +101,14 @@ def _once(hook, seen, layer, *rest):
         return hook(layer, *rest)
 
 
-def torchvision_family(name, side, folder):
+def torchvision_family(name, side, folder, short=None, frames=()):
     from torchvision.models import get_model
 
     torch.manual_seed(0)
-    sizes = {} if "ssd" in name else {"min_size": side, "max_size": side}
+    sizes = {} if "ssd" in name else {"min_size": short or side, "max_size": side}
     sizes |= {"rpn_post_nms_top_n_test": 100} if "rcnn" in name else {}
     arguments = {"weights_backbone": None, "num_classes": 5, **sizes}
-    model, images = get_model(name, **arguments), list(floats(photographs(side)))
+    model, images = get_model(name, **arguments), list(floats(photographs(*frames[0] if frames else [side])))
     if "rcnn" in name:
         liven(model, partial(model, images), [model.rpn.head.cls_logits])
         scorers, classes = [model.roi_heads.box_predictor.cls_score], (5, 0)
@@ -121,9 +128,11 @@ def torchvision_family(name, side, folder):
 
     @torch.no_grad()
     def answer(images):
-        return [detections(**found, side=side) for found in model(list(floats(images)))]
+        return [detections(**found, images=images) for found in model(list(floats(images)))]
 
-    return Family(f"{folder / 'net.py'}:build", side, answer, {"weights": str(folder / "weights.pth")})
+    return Family(
+        f"{folder / 'net.py'}:build", side, answer, {"weights": str(folder / "weights.pth")}, frames=frames
+    )
 
 
 def _narrowed(config):
@@ -136,7 +145,7 @@ def _narrowed(config):
     return config
 
 
-def ultralytics_family(config, side, form, folder):
+def ultralytics_family(config, side, form, folder, frames=()):
     ultralytics = pytest.importorskip("ultralytics")
     from ultralytics.nn import tasks
 
@@ -167,11 +176,11 @@ def ultralytics_family(config, side, form, folder):
     def answer(images):
         bgr = list(images[..., ::-1].copy())
         results = load(str(folder / "model.pt")).predict(
-            bgr, imgsz=side, conf=0.3, iou=0.45, device="cpu", **mode
+            bgr, imgsz=side, conf=0.3, rect=False, device="cpu", **mode
         )
-        return [detections(found.boxes.xyxy, found.boxes.conf, found.boxes.cls, side) for found in results]
+        return [detections(found.boxes.xyxy, found.boxes.conf, found.boxes.cls, images) for found in results]
 
-    return Family(str(path), side, answer, {"trust_pickle": form == "pt"}, tuple(CLASSES))
+    return Family(str(path), side, answer, {"trust_pickle": form == "pt"}, tuple(CLASSES), frames)
 
 
 def _small_config(transformers, name):
@@ -213,23 +222,29 @@ def _small_config(transformers, name):
     return {"backbone_config": backbone, "freeze_backbone_batch_norms": False, **common, **layers, **channels}
 
 
-def huggingface_family(name, processor_name, folder):
+def huggingface_family(name, processor_name, folder, frames=(), **settings):
     transformers = pytest.importorskip("transformers")
 
     torch.manual_seed(0)
     side, config = 128, transformers.AutoConfig.for_model(name, **_small_config(transformers, name))
     model = transformers.AutoModelForObjectDetection.from_config(config)
-    processor = getattr(transformers, processor_name)(size={"height": side, "width": side})
+    processor = getattr(transformers, processor_name)(**{"size": {"height": side, "width": side}, **settings})
 
     def run(images):
-        return model(pixel_values=processor(list(images), return_tensors="pt").pixel_values)
+        inputs = processor(list(images), return_tensors="pt")
+        return model(pixel_values=inputs.pixel_values) if name == "yolos" else model(**inputs)
 
     if hasattr(model, "class_labels_classifier"):
         scorers = [[*model.class_labels_classifier.modules()][-1]]
     else:
         scorers = [model.model.enc_score_head, model.model.decoder.class_embed[-1]]
     is_softmax = name in ("detr", "table-transformer", "yolos")
-    liven(model, partial(run, photographs(side)), scorers, classes=(6, 5) if is_softmax else None)
+    liven(
+        model,
+        partial(run, photographs(*frames[0] if frames else [side])),
+        scorers,
+        classes=(6, 5) if is_softmax else None,
+    )
     if is_softmax:
         scorers[0].bias.data[-1] -= 1.5  # its queries are so alike that few would stand out
     model.save_pretrained(folder / "model")
@@ -237,10 +252,12 @@ def huggingface_family(name, processor_name, folder):
 
     @torch.no_grad()
     def answer(images):
-        results = processor.post_process_object_detection(run(images), 0.3, [(side, side)] * len(images))
-        return [detections(**found, side=side) for found in results]
+        # RT-DETR pays no heed to the mask, so its boxes are shares of the padded square.
+        extent = [max(images.shape[1:3])] * 2 if name == "rt_detr" else images.shape[1:3]
+        results = processor.post_process_object_detection(run(images), 0.3, [extent] * len(images))
+        return [detections(**found, images=images) for found in results]
 
-    return Family(str(folder / "model"), side, answer, labels=tuple(CLASSES))
+    return Family(str(folder / "model"), side, answer, labels=tuple(CLASSES), frames=frames)
 
 
 FAMILIES = {
@@ -266,4 +283,32 @@ FAMILIES = {
     "hf-rt-detr": partial(huggingface_family, "rt_detr", "RTDetrImageProcessor"),
     "hf-rt-detr-v2": partial(huggingface_family, "rt_detr_v2", "RTDetrImageProcessor"),
     "hf-d-fine": partial(huggingface_family, "d_fine", "RTDetrImageProcessor"),
+}
+
+# Other shapes and sizes than the canvas's, so that wtk's resizing and padding are held to the library's.
+_FRAMES = {"frames": ((270, 480), (480, 270))}
+_PADDED = {
+    "size": {"max_height": 128, "max_width": 128},
+    "do_pad": True,
+    "pad_size": {"height": 128, "width": 128},
+    **_FRAMES,
+}
+FITS = {
+    "retinanet": partial(torchvision_family, "retinanet_resnet50_fpn", 160, short=96, **_FRAMES),
+    "faster-rcnn": partial(torchvision_family, "fasterrcnn_resnet50_fpn", 160, short=96, **_FRAMES),
+    "yolo11": partial(ultralytics_family, "yolo11n.yaml", 160, "pt", frames=((1080, 1920), (333, 250))),
+    "hf-detr-padded": partial(huggingface_family, "detr", "DetrImageProcessor", **_PADDED),
+    "hf-conditional-detr-padded": partial(
+        huggingface_family, "conditional_detr", "ConditionalDetrImageProcessor", **_PADDED
+    ),
+    "hf-table-transformer-padded": partial(
+        huggingface_family, "table-transformer", "DetrImageProcessor", **_PADDED
+    ),
+    "hf-rt-detr-padded": partial(huggingface_family, "rt_detr", "RTDetrImageProcessor", **_PADDED),
+    "hf-detr-bicubic-unscaled": partial(
+        huggingface_family, "detr", "DetrImageProcessor", resample=3, do_rescale=False, **_FRAMES
+    ),
+    "hf-yolos-nearest-rescaled": partial(
+        huggingface_family, "yolos", "YolosImageProcessor", resample=0, rescale_factor=1 / 128, **_FRAMES
+    ),
 }

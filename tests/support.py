@@ -9,18 +9,18 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from PIL import Image
 from typer.testing import CliRunner
 
 from toolkit.cli import app
 from toolkit.export.run import export
-from toolkit.images.fitting import PADDING, fit
+from toolkit.images.fitting import fit
 from toolkit.package.manifest import Recipe
 from toolkit.runtime.detections import box_iou
 
 ROOT = Path(__file__).parent.parent
 TINY = f"{ROOT / 'models' / 'tiny.py'}:yolov8"
 SIZE = 96
+SIZES = WIDE, TALL = (96, 160), (160, 96)
 ECHO_IOU = 0.4321  # no ratio of small whole numbers falls on it
 
 
@@ -49,6 +49,13 @@ def scene(seed):
         pixels[y : y + side, x : x + side] = np.eye(3)[label] * 255
         boxes.append([x, y, x + side, y + side])
     return Scene(pixels, np.array(boxes, np.float32), labels)
+
+
+def shaped_scene(seed, size):
+    """A scene with grey added below or to the right, at twice `size`. Its boxes are twice the scene's."""
+    pixels = np.full((*size, 3), 114, np.uint8)
+    pixels[:SIZE, :SIZE] = scene(seed).pixels
+    return pixels.repeat(2, 0).repeat(2, 1)
 
 
 def assert_finds(found, truth, scale=1, min_iou=0.9):
@@ -114,14 +121,7 @@ def noise(height, width, seed=0):
 
 
 def fitted(pixels, canvas):
-    """`fit`, with Pillow held to resizing across first. Some releases turn that round for tall images."""
-    usual, placement = fit(pixels, canvas)
-    image, whole = Image.fromarray(pixels), Image.new("RGB", (canvas.width, canvas.height), (PADDING,) * 3)
-    for size in (placement.inner[0], image.height), placement.inner:
-        image = image.resize(size, Image.Resampling.BILINEAR)
-    whole.paste(image, (placement.left, placement.top))
-    np.testing.assert_allclose(whole, usual.astype(int), atol=1)
-    return np.asarray(whole)
+    return fit(pixels, canvas)[0]
 
 
 def layouts(pixels):

@@ -72,7 +72,7 @@ def _sets(job):
 def own(job, progress):
     detector, sets = toolkit.load(job["folder"], "trt", precision="fp16", decode="gpu"), _sets(job)
     manifest = open_package(Path(job["folder"])).manifest
-    arrays = [prepare_input(path, manifest)[0] for path in sets["files"]]
+    arrays = [prepare_input(path, [manifest])[0] for path in sets["files"]]
     for threshold in (0.5, 0.001):
         times = _each_ms(lambda at, threshold=threshold: detector([arrays[at]], threshold), len(arrays))
         yield {f"pictures {threshold}": (times.min(), times.max())}

@@ -8,7 +8,7 @@ from PIL import Image
 
 from benchmarks.peers import MAX_BATCH, RunnerForEachProfile
 from toolkit.accuracy.matching import THRESHOLD
-from toolkit.images.fitting import PADDING, place
+from toolkit.images.fitting import place
 from toolkit.runtime.detections import Selection, unpack_batch
 from toolkit.runtime.gpu import cuda
 from toolkit.system.threads import cores
@@ -71,7 +71,7 @@ def torchvision_into_polygraphy(package):
     manifest, runner = package.manifest, RunnerForEachProfile(package).runners[MAX_BATCH]
 
     def detect(images):
-        canvas = torch.full((MAX_BATCH, *manifest.input.shape), PADDING, dtype=torch.uint8, device="cuda")
+        canvas = torch.full((MAX_BATCH, *manifest.input.shape), 114, dtype=torch.uint8, device="cuda")
         placements = [place(image.shape[2], image.shape[1], manifest.canvas) for image in images]
         for slot, image, at in zip(canvas, images, placements, strict=False):
             width, height = at.inner

@@ -28,6 +28,7 @@ def polygraphy(package: Package):
 class RunnerForEachProfile(PolygraphyBackend):
     def __init__(self, package: Package):
         self.notes, self._manifest, record = [], package.manifest, package.manifest.engine("fp16")
+        self._smallest = 1
         library = trt_library.import_library(record.library)
         backend, self._stream = library.polygraphy(), Stream()
         expose_cudart()

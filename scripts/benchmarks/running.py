@@ -76,7 +76,7 @@ class Contest:
         shutil.rmtree(self._scratch, ignore_errors=True)
         self._scratch.mkdir()
         samples = list(map(str, find_images(images)))
-        inputs.write_pool(self._scratch / "pool.npy", self._package.manifest, samples, 8)
+        inputs.write_pool(self._scratch / "pool.npz", self._package.manifest, samples, 8)
 
     def _contest(self, name):
         found, scratch = self._found[name], self._scratch
@@ -87,7 +87,7 @@ class Contest:
 
         # Untrained YOLO has no mAP. Both of these run one engine, so they show what the runtime does to it.
         is_scored = self._annotations and self.key == "detr" and name in ("wtk", "Polygraphy, wtk's engine")
-        job = {"folder": self._package.folder, "pool": scratch / "pool.npy", "images": self._images}
+        job = {"folder": self._package.folder, "pool": scratch / "pool.npz", "images": self._images}
         job |= {"name": name, "results": scratch / f"{name}.boxes", "turn": scratch / f"{name}.turn"}
         job = {key: str(value) for key, value in job.items()}
         job |= {"annotations": str(self._annotations) if is_scored else None, "calls": self._calls}

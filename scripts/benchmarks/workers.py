@@ -14,9 +14,9 @@ _BUDGET = sampling.Budget(least=30, enough=100, most=1000, settle_s=0.5, limit_s
 
 
 def _pool(job):
-    import numpy as np
+    from toolkit.measure.inputs import Pool
 
-    return np.load(job["pool"])
+    return Pool(job["pool"]).inputs[0]
 
 
 def _in_turn(detect, pool):

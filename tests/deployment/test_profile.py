@@ -14,7 +14,7 @@ def profile(folder, text, **flags):
 def test_a_profile_states_a_deployment_and_flags_override_it(tmp_path):
     text = "batch: [1-2, 8]\nsize: 384x640\nprecision: FP16\nP99: 0.01 s\ncold_start: 2m\nmax-memory: 1.5GB\n"
     wanted = profile(tmp_path, text + "min-matched: 99%\nmax-map-drop: 0")
-    assert (wanted.batches, wanted.size, wanted.precisions) == ((1, 2, 8), (384, 640), ("fp16",))
+    assert (wanted.batches, *wanted.sizes, wanted.precisions) == ((1, 2, 8), (384, 640), ("fp16",))
     assert wanted.budgets == Budgets(p99_ms=10, cold_start_s=120, memory_mb=1536)
     assert (wanted.min_matched, wanted.max_map_drop) == (0.99, 0)
     assert profile(tmp_path, text, p99="500us").budgets == Budgets(

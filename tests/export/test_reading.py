@@ -24,7 +24,7 @@ def model(name):
 
 def read(name, scenes, **flags):
     recipe = Recipe(model=model(name), size=(96, 96), **flags)
-    return assemble(load_source(recipe), recipe, scenes)
+    return assemble(load_source(recipe), recipe, scenes)[0]
 
 
 def assert_right(assembly, first_label=0):

@@ -76,7 +76,7 @@ def test_what_a_failing_source_gave_is_not_lost(detector):
 
 def test_no_later_result_takes_the_place_of_a_batch_that_failed(detector):
     def start(prepared):
-        numbers = [int(pixels[0, 0, 0]) for pixels, _ in prepared]
+        numbers = [int(pixels[0, 0, 0]) for pixels, *_ in prepared]
         return Started(lambda: [1 // (2 not in numbers) * number for number in numbers])
 
     frames = (toolkit.Frame(np.full_like(scene(0).pixels, number)) for number in range(8))

@@ -33,7 +33,10 @@ def test_a_family_exports_agrees_with_its_own_library_and_builds(name, tmp_path,
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_family_agrees_with_its_own_library_on_the_gpu(name, tmp_path, record_property, monkeypatch):
-    family, package = export_family(name, tmp_path)
+    assert_agrees_on_the_gpu(*export_family(name, tmp_path), record_property, monkeypatch)
+
+
+def assert_agrees_on_the_gpu(family, package, record_property, monkeypatch):
     build_and_check(package, [3], monkeypatch)
     wrong = []
     for backend in ["trt", "ort", "torch"] if package.manifest.torch else ["trt", "ort"]:

@@ -1,7 +1,7 @@
 """Box-matched agreement between a backend and the reference."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,11 +9,13 @@ from toolkit.package.literals import Precision
 from toolkit.runtime.detections import Detections, box_iou
 
 THRESHOLD = 0.5
+WEAKEST = 0.001  # results for mAP keep boxes down to this score
 MIN_IOU = 0.8
 SCORE_TOLERANCE = 0.1
 FLOOR: dict[Precision, float] = {"fp32": 0.98, "fp16": 0.95}
 MAX_MAP_DROP = 0.5
 RAW_TOLERANCE = 0.02  # relative error of a raw output
+_SAME_OBJECT_IOU = 0.5
 
 Result = Detections | Mapping[str, np.ndarray]
 
@@ -81,6 +83,23 @@ def match_boxes(
     score_tolerance: float = SCORE_TOLERANCE,
 ) -> Agreement:
     return pair_boxes(reference, found, threshold, min_iou, score_tolerance).agreement
+
+
+def found_again(
+    library: Detections, found: Detections, width: int, height: int, threshold: float = THRESHOLD
+) -> Agreement:
+    """How many of a library's boxes are in `found`.
+
+    The two saw different pixels, so this asks only for the same object, at half the threshold or more.
+    """
+    wanted, found = library.take(library.scores >= threshold), found.take(found.scores >= threshold / 2)
+    clipped = replace(wanted, boxes=wanted.boxes.clip(0, (width, height) * 2))
+    return replace(match_boxes(clipped, found, 0, _SAME_OBJECT_IOU, 1), extra=0)
+
+
+def loses_too_many(share: float, has_remedy: bool) -> bool:
+    """Of a library's boxes. DETR swaps about a tenth at any change of pixels, with no loss in mAP."""
+    return share > (0.05 if has_remedy else 0.2)
 
 
 def pair_boxes(

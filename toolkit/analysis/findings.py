@@ -5,10 +5,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from toolkit.analysis.stalls import slowest_first_calls
+from toolkit.accuracy.matching import MAX_MAP_DROP, loses_too_many
+from toolkit.analysis.stalls import slowest_first_calls, stalled_sizes
 from toolkit.package.batches import format_batches
+from toolkit.package.sizes import format_sizes
 from toolkit.records import statistics
-from toolkit.records.formatting import number, phases, times
+from toolkit.records.formatting import counted, number, phases, times
 from toolkit.records.schema import Finding, Report, Row, RowKey
 
 SWITCHING = 1.15  # the time with mixed sizes, over that with each size repeated
@@ -34,6 +36,7 @@ _PHASE_REMEDIES = {
 
 
 def find(report: Report) -> Iterator[Finding]:
+    yield from _canvas(report)
     for check in (
         _neighbours,
         _stalls,
@@ -51,6 +54,37 @@ def find(report: Report) -> Iterator[Finding]:
 def _finding(evidence: LinesByRow, **words: str) -> Finding:
     lines = [f"{key.name}: {text}" for key, text in evidence.items()]
     return Finding.model_validate({"rows": list(evidence), "evidence": lines, **words})
+
+
+def _canvas(report: Report) -> Iterator[Finding]:
+    inputs, source = report.inputs, report.inputs.source
+    if source is None:
+        return
+    here = f"at {format_sizes(report.model.sizes)}"
+    # Annotations tell whether the boxes that changed were right, so they outweigh the count.
+    if inputs.source_map is not None and inputs.reference_map is not None:
+        loss = inputs.source_map - inputs.reference_map
+        is_costly, cost = loss > MAX_MAP_DROP, f"{loss:.2f} mAP"
+        evidence = (
+            f"mAP is {inputs.source_map:.2f} in {source.library}, and {inputs.reference_map:.2f} {here}"
+        )
+    else:
+        lost = (source.boxes - source.matched) / max(source.boxes, 1)
+        is_costly, cost = loses_too_many(lost, bool(source.better_flags)), f"{lost:.0%} of its boxes"
+        evidence = (
+            f"{source.library} finds {source.boxes:,} boxes; {source.matched:,} of them are found {here}"
+        )
+    if is_costly:
+        yield Finding(
+            kind="canvas",
+            title=f"Fitting images to the input size costs the model {cost}",
+            evidence=(f"{evidence}, on {counted(inputs.count, 'image')}",),
+            cause="The model likely sees images in other shapes or at other scales than in its own library.",
+            remedy=f"Export with {source.better_flags}."
+            if source.better_flags
+            else "These sizes suit the images already. Add others to --size, or export again if an "
+            "earlier wtk made this package. On few images, part of the gap is chance.",
+        )
 
 
 def _neighbours(rows: list[Row]) -> Iterator[Finding]:
@@ -72,9 +106,12 @@ def _stalls(rows: list[Row]) -> Iterator[Finding]:
     for row in rows:
         if stalls := [call for call in slowest_first_calls(row) if call.stalls]:
             worst = max(stalls, key=lambda call: call.ms)
+            every = f" of {format_sizes(stalled_sizes(row))}" if worst.size else ""
+            one = f" of {format_sizes([worst.size])}" if worst.size else ""
             found[row.mode][row.key] = (
-                f"at batch {format_batches(call.batch for call in stalls)}; call {worst.call} at batch "
-                f"{worst.batch} took {number(worst.ms)} ms, {times(worst.ratio)} times the warm median"
+                f"at batch {format_batches(call.batch for call in stalls)}{every}; call {worst.call} "
+                f"at batch {worst.batch}{one} took {number(worst.ms)} ms, "
+                f"{times(worst.ratio)} times the warm median"
             )
     causes = dict.fromkeys(_STALL_CAUSES[key.backend] for key in found["plain"] if key.device == "cuda")
     yield _finding(
@@ -198,7 +235,8 @@ def _empty_caches(rows: list[Row]) -> Iterator[Finding]:
 def _copies(rows: list[Row]) -> Iterator[Finding]:
     evidence = {}
     for row in rows:
-        shares = [(1 - t.device_p50_ms / t.p50_ms, t.batch, t.p50_ms) for t in row.batches if t.device_p50_ms]
+        timed = [*row.batches, *(times for each in row.sizes for times in each.batches)]
+        shares = [(1 - t.device_p50_ms / t.p50_ms, t.batch, t.p50_ms) for t in timed if t.device_p50_ms]
         if shares and max(shares)[0] >= OUTSIDE_GPU:
             share, batch, whole = max(shares)
             evidence[row.key] = (

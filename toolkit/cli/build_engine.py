@@ -1,4 +1,5 @@
 import json as jsonlib
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -33,9 +34,9 @@ def command(
         flags = {"batch": batch, "precision": precision, "traffic": traffic, "max_profiles": max_profiles}
         wanted = deployment.resolve(profile, **flags)
         package, precisions = _resolve(target, wanted.precisions)
-        wanted.refuse_other_size(package.manifest.canvas, package.folder)
+        wanted.refuse_other_sizes(package.manifest.sizes, package.folder)
         results = []
-        for each in precisions:
+        for each, variant in product(precisions, range(len(package.split()))):
             earlier = package.manifest.engine(each)
             sizes = wanted.batches or (earlier.batches if earlier else DEFAULT_BATCHES)
             if earlier and wanted.batches_are_traffics:
@@ -43,7 +44,7 @@ def command(
                 sizes = tuple(sorted({*sizes, *earlier.batches}))
             with console.progress_bar() as progress:
                 engine, built = build_engine(
-                    package.folder, each, sizes, progress=progress, demand=wanted.demand
+                    package.folder, each, sizes, progress=progress, demand=wanted.demand, variant=variant
                 )
             results.append({"built": built, **engine.model_dump(mode="json")})
             if not json:
@@ -65,7 +66,7 @@ def _resolve(target: Path, asked: tuple[Precision, ...]) -> tuple["Package", tup
         return package, asked or (min(package.manifest.graphs),)
     if read_own_json(target.parent / MANIFEST):
         package = open_package(target.parent)
-        for precision, graph in package.manifest.graphs.items():
+        for precision, graph in (pair for each in package.manifest.split() for pair in each.graphs.items()):
             if graph.onnx.file == target.name:
                 return package, asked or (precision,)
     from toolkit.export.from_onnx import adopt

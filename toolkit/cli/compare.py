@@ -137,18 +137,19 @@ def command(
                     raise BadInput(
                         f"{target} is exported already. Drop the export options, or name the model."
                     )
-                wanted.refuse_other_size(package.manifest.canvas, package.folder)
+                wanted.refuse_other_sizes(package.manifest.sizes, package.folder)
                 path = (output or package.folder) / REPORT
             else:
-                recipe = options.make_recipe(target, *export_options).model_copy(update={"size": wanted.size})
+                recipe = options.make_recipe(target, *export_options).at_sizes(wanted.sizes)
+                if wanted.auto_size:
+                    options.require_images(images or annotations)
                 path = (output or Path("build", short_name(target))) / REPORT
                 refuse_foreign_report(path)
                 progress("importing PyTorch")
                 from toolkit.export.run import export
 
-                package = export(
-                    recipe, path.parent, wanted.precisions or ("fp32", "fp16"), found, progress, reuse=True
-                )
+                precisions = wanted.precisions or ("fp32", "fp16")
+                package = export(recipe, path.parent, precisions, found, progress, True, wanted.auto_size)
                 console.log.info("%s", summary(package))
             built = next((e.batches for e in package.manifest.engines if e.mode == "tuned"), DEFAULT_BATCHES)
             request = Request(

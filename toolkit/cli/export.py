@@ -1,3 +1,4 @@
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,6 +9,7 @@ from toolkit.package.literals import PRECISIONS
 
 if TYPE_CHECKING:
     from toolkit.package.folder import Package
+    from toolkit.package.manifest import Manifest
 
 
 def command(
@@ -37,11 +39,13 @@ def command(
             model, size, weights, head, resize, iou, mean, std, trust_pickle, model_output, box_format
         )
         find_images(images)
+        if auto_size := options.is_auto(size):
+            options.require_images(images)
         with console.progress_bar() as progress:
             progress("importing PyTorch")
             from toolkit.export.run import export
 
-            package = export(recipe, output, precisions, images, progress)
+            package = export(recipe, output, precisions, images, progress, auto_size=auto_size)
         if json:
             console.log.info("%s", summary(package))
             print(package.manifest.model_dump_json())
@@ -55,17 +59,23 @@ def summary(package: "Package") -> str:
 
     manifest = package.manifest
     lines = [f"Exported to {package.folder}", f"  {describe_reading(manifest)}"]
-    for role, tensor in [("in", manifest.input), *(("out", output) for output in manifest.outputs)]:
-        lines.append(
-            f"  {role:<4}{tensor.name:<8} {tensor.dtype} [{', '.join(map(str, ['batch', *tensor.shape]))}]"
-        )
-    for graph in manifest.graphs.values():
-        verdict = "not verified" if graph.matched is None else f"{graph.matched:.0%} matched with the model"
-        megabytes = (graph.onnx.bytes + (graph.data.bytes if graph.data else 0)) / 1e6
-        kept = f"; {len(graph.kept_fp32)} nodes kept in FP32 for their range" if graph.kept_fp32 else ""
-        lines.append(f"  {graph.onnx.file}  {megabytes:,.1f} MB, {verdict}{kept}")
+    for variant in manifest.split():
+        lines += _variant_lines(variant, is_alone=not manifest.variants)
+    for graph in manifest.graphs.values() if manifest.variants else ():
+        if data := graph.data:
+            lines.append(f"  {data.file}  {data.bytes / 1e6:,.1f} MB, the weights of every size")
     sizes = ", ".join(map(str, manifest.proven_batches))
     lines.append(f"  Batch axis proven at sizes {sizes}, on batches of different images.")
     if is_drawn(preview := package.folder / PREVIEW):
         lines.append(f"  Look at {preview} to see that the boxes are right.")
     return "\n".join(lines)
+
+
+def _variant_lines(variant: "Manifest", is_alone: bool) -> Iterator[str]:
+    for role, tensor in [("in", variant.input), *(("out", output) for output in variant.outputs)]:
+        yield f"  {role:<4}{tensor.name:<8} {tensor.dtype} [{', '.join(map(str, ['batch', *tensor.shape]))}]"
+    for graph in variant.graphs.values():
+        verdict = "not verified" if graph.matched is None else f"{graph.matched:.0%} matched with the model"
+        megabytes = (graph.onnx.bytes + (graph.data.bytes if graph.data and is_alone else 0)) / 1e6
+        kept = f"; {len(graph.kept_fp32)} nodes kept in FP32 for their range" if graph.kept_fp32 else ""
+        yield f"  {graph.onnx.file}  {megabytes:,.1f} MB, {verdict}{kept}"

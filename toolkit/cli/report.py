@@ -140,7 +140,7 @@ def _publish(
 def _judged(file: Path, report: "Report", wanted: deployment.Deployment) -> "Report":
     from toolkit.analysis.assessment import rejudge
 
-    wanted.refuse_other_size(report.model.canvas, file)
+    wanted.refuse_other_sizes(report.model.sizes, file)
     replayed, lacking = report.settings.traffic, set(wanted.batches or ()) - set(report.settings.batches)
     remedy = "Measure it with wtk compare --profile, or give only the budgets, as flags."
     if lacking:

@@ -2,7 +2,7 @@ import json as jsonlib
 import shlex
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -10,6 +10,9 @@ from toolkit.cli.common import console, options, running
 from toolkit.deployment import units
 from toolkit.package.batches import parse_batches
 from toolkit.package.literals import BACKENDS, DEVICES, PRECISIONS
+
+if TYPE_CHECKING:
+    from toolkit.triton.serving import Serving
 
 
 def command(
@@ -38,7 +41,7 @@ def command(
     """Write a Triton Inference Server model repository for the recommended configuration."""
     with console.explaining(verbose):
         from toolkit.package.folder import open_package
-        from toolkit.triton.repository import model_name, write_model
+        from toolkit.triton.repository import model_name, write_models
         from toolkit.triton.serving import Overrides, plan_serving
 
         where = options.choice("--device", device, DEVICES)
@@ -50,25 +53,40 @@ def command(
             p99_ms=None if p99 is None else round(1000 * units.parse_seconds("--p99", p99), 9),
         )
         package = open_package(folder)
-        serving = plan_serving(package, flags)
-        written = write_model(package, serving, output, model_name(name, package))
-        batching, engine = serving.batching, serving.engine
+        plans = plan_serving(package, flags)
+        written = dict(
+            zip(write_models(package, plans, output, model_name(name, package)), plans, strict=True)
+        )
         if json:
-            row = {key: getattr(serving, key) for key in ("backend", "precision", "device")}
-            print(jsonlib.dumps({"model": str(written), **row, **asdict(batching)}))
+            first, *further = (_as_json(*pair) for pair in written.items())
+            print(jsonlib.dumps(first | ({"further_sizes": further} if further else {})))
             return
-        if engine:
+        serving = plans[0]
+        if engine := serving.engine:
             gpu = engine.gpu.name if engine.gpu else "the same GPU"
             needs = f"The server needs TensorRT {engine.version} and {gpu}."
         else:
             needs = "Triton runs ONNX Runtime without CUDA graphs, so expect the warm latency of plain mode."
         lines = [
-            f"Wrote {written}: {serving.backend} {serving.precision} on {serving.device}",
-            f"  Batches of up to {batching.max_batch}, each size warmed{' and captured' if engine else ''}."
-            + (f" Batch {batching.preferred} has the best throughput." if batching.preferred else ""),
-            f"  {batching.reason}",
+            *(line for pair in written.items() for line in _summary(*pair)),
             *[f"  {needs}"] * (serving.device == "cuda"),
             "  Clients must fit images to the input size and scale boxes back; the parameter wtk says how.",
+            *["  They also choose the model whose input size is nearest in shape."] * (len(plans) > 1),
             f"Serve it: tritonserver --model-repository={shlex.quote(str(output.resolve()))}",
         ]
         console.show("\n".join(lines))
+
+
+def _as_json(model: Path, serving: "Serving") -> dict[str, object]:
+    row = {key: getattr(serving, key) for key in ("backend", "precision", "device")}
+    return {"model": str(model), **row, **asdict(serving.batching)}
+
+
+def _summary(model: Path, serving: "Serving") -> list[str]:
+    batching, readied = serving.batching, "warmed and captured" if serving.engine else "warmed"
+    return [
+        f"Wrote {model}: {serving.backend} {serving.precision} on {serving.device}",
+        f"  Batches of up to {batching.max_batch}, each size {readied}."
+        + (f" Batch {batching.preferred} has the best throughput." if batching.preferred else ""),
+        f"  {batching.reason}",
+    ]

@@ -17,10 +17,10 @@ class AccuracyCheck:
         self, manifest: Manifest, reference: Path | None, truth: GroundTruth | None, threshold: float
     ) -> None:
         self._manifest, self._reference, self._truth, self._threshold = manifest, reference, truth, threshold
-        self.reference_map = self._map(reference) if reference else None
+        self.reference_map = self.map(reference)
 
-    def _map(self, results: Path) -> float | None:
-        return self._truth.mean_ap(read_results(results, self._manifest)) if self._truth else None
+    def map(self, results: Path | None) -> float | None:
+        return self._truth.mean_ap(read_results(results, self._manifest)) if self._truth and results else None
 
     def _expected(self, reference: Path) -> Iterator[Result]:
         """Over and over, as a row goes through the images until it has run every batch size."""
@@ -29,7 +29,7 @@ class AccuracyCheck:
 
     def accuracy(self, results: Path, seen: Callable[[int, Pairing], None] | None = None) -> Accuracy:
         """`seen` is given each result's place and its boxes beside the reference's."""
-        agreement, score = Agreement(), self._map(results)
+        agreement, score = Agreement(), self.map(results)
         expectations = self._expected(self._reference) if self._reference else ()
         pairs = zip(read_results(results, self._manifest), expectations, strict=False)
         for index, (found, expected) in enumerate(pairs):

@@ -9,6 +9,7 @@ import numpy as np
 from toolkit.package.folder import Package
 from toolkit.runtime.backends import trt_library
 from toolkit.runtime.backends.interface import Backend, Batch
+from toolkit.runtime.backends.variants import open_each
 from toolkit.runtime.choice import Choice
 from toolkit.runtime.engines import whole_engine
 from toolkit.runtime.gpu import cuda
@@ -18,7 +19,8 @@ from toolkit.runtime.loading import Mark, start_device
 def open_plain(package: Package, choice: Choice, mark: Mark, from_source: bool) -> Backend:
     if choice.backend == "torch":
         return _open_torch(package, choice, mark, from_source)
-    return (_open_ort if choice.backend == "ort" else PolygraphyBackend)(package, choice, mark)
+    open_one = _open_ort if choice.backend == "ort" else PolygraphyBackend
+    return open_each(package, lambda each: open_one(each, choice, mark))
 
 
 def _open_torch(package: Package, choice: Choice, mark: Mark, from_source: bool) -> Backend:
@@ -29,16 +31,20 @@ def _open_torch(package: Package, choice: Choice, mark: Mark, from_source: bool)
     from toolkit.sources.loading import load_source
 
     start_device(choice, mark, start_cuda)
-    manifest = package.manifest
-    if not from_source:
-        assert manifest.torch
-        forward = packaged_forward(package.exported(manifest.torch), choice.device, choice.precision)
-        return TorchModuleBackend(forward, choice.device)
-    pipeline = reassemble(load_source(manifest.recipe, choice.device), manifest).to(choice.device)
-    if choice.precision == "fp16":
-        pipeline.network.half()
-        pipeline.input_dtype = torch.float16
-    return TorchModuleBackend(pipeline, choice.device)
+    source = load_source(package.manifest.recipe, choice.device) if from_source else None
+
+    def open_one(each: Package) -> Backend:
+        if source is None:
+            assert each.manifest.torch
+            forward = packaged_forward(each.exported(each.manifest.torch), choice.device, choice.precision)
+            return TorchModuleBackend(forward, choice.device)
+        pipeline = reassemble(source, each.manifest).to(choice.device)
+        if choice.precision == "fp16":
+            pipeline.network.half()
+            pipeline.input_dtype = torch.float16
+        return TorchModuleBackend(pipeline, choice.device)
+
+    return open_each(package, open_one)
 
 
 def _open_ort(package: Package, choice: Choice, mark: Mark) -> Backend:
@@ -58,6 +64,7 @@ class PolygraphyBackend(Backend):
         self._manifest = package.manifest
         mark("imports")
         record = whole_engine(package, choice.precision, "plain")
+        self._smallest = record.batches[0]
         mark("load")
         polygraphy = trt_library.import_library(record.library).polygraphy()
         start_device(choice, mark, expose_cudart)
@@ -66,6 +73,8 @@ class PolygraphyBackend(Backend):
         self._runner.activate()
 
     def run(self, batch: Batch) -> Sequence[np.ndarray]:
+        if len(batch) < self._smallest:  # a call of mixed shapes was split
+            batch = [*batch, *[batch[0]] * (self._smallest - len(batch))]
         outputs = self._runner.infer({self._manifest.input.name: np.asarray(batch)})
         return [outputs[spec.name] for spec in self._manifest.outputs]
 

@@ -3,14 +3,23 @@
 import importlib.util
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from toolkit.accuracy.matching import Agreement, found_again
 from toolkit.compare.baselines import open_plain
 from toolkit.compare.worker import CompareJob, detect_all
-from toolkit.errors import WtkError
+from toolkit.errors import WtkError, summarise
+from toolkit.images.decoding import upright_size
 from toolkit.measure import inputs
 from toolkit.package.folder import Package
+from toolkit.package.manifest import Manifest
+from toolkit.records.schema import SourceRun
+from toolkit.runtime.detections import Detections
 from toolkit.runtime.loading import as_detector
 from toolkit.system.progress import Progress, silent
+
+if TYPE_CHECKING:
+    from toolkit.sources.source import Source
 
 
 @dataclass(frozen=True)
@@ -18,36 +27,69 @@ class Reference:
     name: str  # what ran, in words
     from_source: bool  # the user's own model can still be run
     results: Path | None
+    source: SourceRun | None = None
+    source_results: Path | None = None
+    source_failure: str | None = None  # why the model's own library did not run
 
 
 def produce_reference(job: CompareJob, progress: Progress) -> Reference:
     package, choice = job.open(), replace(job.choice, max_batch=1)
+    manifest, source = package.manifest, None
     progress("loading")
-    from_source = False
-    if package.manifest.torch and importlib.util.find_spec("torch"):
+    has_torch = importlib.util.find_spec("torch")
+    if has_torch and (manifest.torch or manifest.head != "raw"):
+        source = _unchanged_source(package)
+    if has_torch and manifest.torch:
         import torch
 
         # cuDNN rounds FP32 to TF32 by default.
         torch.backends.cudnn.allow_tf32 = False
-        from_source = _source_is_unchanged(package)
         device = choice.device if torch.cuda.is_available() else "cpu"
         choice, name = replace(choice, backend="torch", precision="fp32", device=device), "PyTorch FP32"
     else:
-        precision = max(package.manifest.graphs)
+        precision = max(manifest.graphs)
         choice = replace(choice, backend="ort", precision=precision, device="cpu")
         name = f"ONNX Runtime {precision.upper()} on the CPU"
-    detector = as_detector(open_plain(package, choice, silent, from_source), package, choice)
-    inputs.write_results(
-        job.results, detect_all(detector, inputs.items(package.manifest, job.images), [1], progress)
-    )
-    return Reference(name, from_source, job.results)
+    from_source = bool(source and manifest.torch)
+    with as_detector(open_plain(package, choice, silent, from_source), package, choice) as detector:
+        inputs.write_results(
+            job.results, detect_all(detector, inputs.items(manifest, job.images), [1], progress)
+        )
+    reference = Reference(name, from_source, job.results)
+    if not (source and source.library) or manifest.head == "raw" or manifest.recipe.overrules_reading:
+        return reference
+    results = job.results.with_name("source")
+    try:
+        run = _run_library(source, manifest, job, choice.device, results, progress)
+    except Exception as error:
+        return replace(reference, source_failure=f"{source.library.name} fails on it: {summarise(error)}")
+    return replace(reference, source=run, source_results=results)
 
 
-def _source_is_unchanged(package: Package) -> bool:
+def _unchanged_source(package: Package) -> "Source | None":
     from toolkit.export.freshness import is_exported_model
     from toolkit.sources.loading import load_source
 
     try:
-        return is_exported_model(load_source(package.manifest.recipe), package)
+        source = load_source(package.manifest.recipe)
+        return source if is_exported_model(source, package) else None
     except WtkError:
-        return False
+        return None
+
+
+def _run_library(
+    source: "Source", manifest: Manifest, job: CompareJob, device: str, results: Path, progress: Progress
+) -> SourceRun:
+    from toolkit.export.library_check import library_results
+    from toolkit.export.sizes import better_flags
+
+    assert source.library
+    paths, total = list(map(Path, job.images)), Agreement()
+    flags = better_flags(source, manifest.recipe, manifest.sizes, paths)
+    source.module.to(device)
+    inputs.write_results(results, library_results(source, manifest.recipe, paths, device, progress))
+    sides = (inputs.read_results(each, manifest) for each in (results, job.results))
+    for path, theirs, ours in zip(paths, *sides, strict=True):
+        assert isinstance(theirs, Detections) and isinstance(ours, Detections)
+        total += found_again(theirs, ours, *upright_size(path), job.threshold)
+    return SourceRun(library=source.library.name, boxes=total.total, matched=total.paired, better_flags=flags)

@@ -21,6 +21,7 @@ from toolkit.images.finding import find_images
 from toolkit.measure import inputs, telemetry
 from toolkit.measure.environment import describe_machine, describe_model
 from toolkit.measure.sampling import REPLAY_CALLS
+from toolkit.measure.stopwatch import first_start_of_all
 from toolkit.package.folder import Package, open_package
 from toolkit.package.manifest import Cold
 from toolkit.records.formatting import device, outcome
@@ -57,7 +58,8 @@ def compare(package: Package, request: Request, path: Path, progress: Progress =
     refuse_foreign_report(path)
     refuse_unbatched(package)
     for precision in request.precisions or package.manifest.graphs:
-        package.onnx(precision)
+        for each in package.split():
+            each.onnx(precision)
     planned = plan_rows(package, request)
     todo = to_measure(planned, request)
     if not todo:
@@ -71,13 +73,13 @@ def compare(package: Package, request: Request, path: Path, progress: Progress =
     earlier = _earlier_verdict(path, package, request)
 
     with scratch_folder() as scratch:
-        digest = inputs.write_pool(scratch / "pool.npy", package.manifest, images, request.batches[-1])
+        digest = inputs.write_pool(scratch / "pool.npz", package.manifest, images, request.batches[-1])
         job = CompareJob(
             folder=package.folder,
             row=todo[0],
             batches=request.batches,
             onnx_sha256=package.manifest.onnx_sha256,
-            pool=scratch / "pool.npy",
+            pool=scratch / "pool.npz",
             images=images,
             results=scratch / "reference",
             threshold=request.threshold,
@@ -98,6 +100,9 @@ def compare(package: Package, request: Request, path: Path, progress: Progress =
                 reference=reference.name,
                 annotated=len(request.annotations.boxes) if request.annotations else 0,
                 reference_map=check.reference_map,
+                source_map=check.map(reference.source_results),
+                source=reference.source,
+                size_mix=inputs.size_mix(package.manifest, images),
             ),
             command=request.command,
             verdict=earlier,
@@ -137,10 +142,13 @@ def _settings(request: Request) -> Settings:
 
 def _reference(job: CompareJob, request: Request, progress: Progress) -> Reference:
     try:
-        return run_worker(produce_reference, job, progress, request.patience_s)
+        reference = run_worker(produce_reference, job, progress, request.patience_s)
     except WorkerFailed as error:
         log.warning("No result can be verified, because the reference failed: %s", error)
         return Reference("no reference", from_source=False, results=None)
+    if reference.source_failure:
+        log.warning("What the canvas costs the model is not measured, since %s", reference.source_failure)
+    return reference
 
 
 def _row(run: _Run, key: RowKey, title: str) -> Row:
@@ -186,14 +194,20 @@ def _measure(run: _Run, key: RowKey, progress: Progress) -> Row:
 def _ensure_engine(run: _Run, key: RowKey, progress: Progress) -> Cold | None:
     """Build what is missing or stale. Returns the build's own first start, if it is this row's too."""
     folder, batches = run.job.folder, run.request.batches
-    earlier = open_package(folder).manifest.engine(key.precision, key.mode)
+    package = open_package(folder)
+    earlier = package.manifest.engine(key.precision, key.mode)
     if earlier and key.mode == "tuned":
         # A comparison must not narrow an engine that is already deployed.
         batches = tuple(sorted({*batches, *earlier.batches}))
     demand = run.request.demand if key.mode == "tuned" else None
-    engine, _ = build_engine(
-        folder, key.precision, batches, key.mode, progress, run.request.patience_s, demand
+    engine, *others = (
+        build_engine(folder, key.precision, batches, key.mode, progress, run.request.patience_s, demand, at)[
+            0
+        ]
+        for at in range(len(package.split()))
     )
     # Compiling every kernel again, only to time it, would take minutes.
     same_start = engine.batches[-1] == run.request.batches[-1] and engine.gpu == probe()[0]
-    return engine.first_start if same_start else None
+    if not same_start:
+        return None
+    return first_start_of_all([each.first_start for each in (engine, *others)])

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from toolkit.accuracy.matching import Result
+from toolkit.accuracy.matching import WEAKEST, Result
 from toolkit.compare.baselines import open_plain
 from toolkit.measure import inputs, sampling
 from toolkit.measure.jobs import RowJob
@@ -16,15 +16,16 @@ from toolkit.measure.stopwatch import Stopwatch
 from toolkit.measure.telemetry import MemoryWatch
 from toolkit.package.manifest import Cold
 from toolkit.records import statistics
-from toolkit.records.schema import Replay, Row, Uneven
+from toolkit.records.schema import BatchTimes, Replay, Row, SizeTimes, Uneven
 from toolkit.runtime.backends.interface import Backend
 from toolkit.runtime.detector import Detector
 from toolkit.runtime.loading import as_detector, open_backend, warm_detector
 from toolkit.system.progress import Progress
 
-WEAKEST = 0.001  # results keep boxes down to this score
 UNEVEN = 1.5  # the slowest image's time over the fastest's
 _DEVICE_SAMPLES = 20
+
+FirstCalls = dict[int, list[float]]  # ms, by batch size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +48,7 @@ class _Started:
     def __init__(self, job: CompareJob, progress: Progress) -> None:
         self.watch, self._job = Stopwatch(), job
         self.pool, self.memory = (
-            inputs.Pool(job.pool, job.batches[-1]),
+            inputs.Pool(job.pool),
             MemoryWatch(job.gpu_uuid, job.gpu_used_mb),
         )
         self.memory.look()
@@ -68,11 +69,11 @@ class _Started:
             )
         self.watch.mark("prepare")
 
-    def call(self, size: int) -> None:
-        self.detector(self.pool.take(size), self._job.threshold)
+    def call(self, size: int, variant: int | None = None) -> None:
+        self.detector(self.pool.take(size, variant), self._job.threshold)
 
     def first_call(self) -> float:
-        took_ms = sampling.timed_ms(self.call, self._job.batches[0])
+        took_ms = sampling.timed_ms(functools.partial(self.call, variant=0), self._job.batches[0])
         self.watch.mark("first_result")
         return took_ms
 
@@ -92,24 +93,14 @@ def measure_traffic(job: CompareJob, progress: Progress) -> Replay:
 def measure_row(job: CompareJob, progress: Progress) -> Row:
     """The detections go to `job.results`, for the parent to judge."""
     started = _Started(job, progress)
-    first: dict[int, list[float]] = {size: [] for size in job.batches}
-    first[job.batches[0]].append(started.first_call())
-    for size, calls in first.items():
-        while len(calls) < sampling.FIRST_CALLS:
-            calls.append(sampling.timed_ms(started.call, size))
-        # Writing to the parent wakes it, which would disturb the next call unless calls are slow.
-        if sum(calls) > 200:
-            progress(f"making first calls at batch {size}")
+    first, sizes = _first_calls(started, job, progress), started.detector.sizes
     started.memory.look()
 
-    budget, warm = sampling.QUICK if job.quick else sampling.FULL, {}
-    for done, size in enumerate(job.batches):
-        alive = functools.partial(progress, f"timing batch {size}", done / len(job.batches))
-        alive()
-        warm[size] = (
-            sampling.sample(started.call, [size], budget, alive),
-            _device_samples(started.runner, size),
-        )
+    budget = sampling.QUICK if job.quick else sampling.FULL
+    # Each of several sizes is timed briefly, and the verdict rests on their mix.
+    brief = replace(budget, settle_s=0, limit_s=budget.limit_s / len(first)) if len(first) > 1 else budget
+    each_size = [_warm_calls(started, first[at], at, brief, progress) for at in range(len(first))]
+    batches = _warm_calls(started, first[0], None, budget, progress) if len(first) > 1 else each_size.pop()
     alive = functools.partial(progress, "timing mixed batch sizes")
     alive()
     mixed = sampling.sample(started.call, job.batches, replace(budget, least=3, enough=30), alive)
@@ -124,28 +115,61 @@ def measure_row(job: CompareJob, progress: Progress) -> Row:
         notes=started.detector.notes,
         cold=started.watch.cold(),
         gpu_memory=started.memory.peak(),
-        batches=tuple(statistics.batch_times(size, first[size], *warm[size]) for size in job.batches),
+        batches=batches,
+        sizes=tuple(SizeTimes(size=sizes[at], batches=times) for at, times in enumerate(each_size)),
         rotation=statistics.rotation(job.batches, mixed),
         uneven=uneven,
         cpu_operators=started.runner.cpu_operators() if job.row.device == "cuda" else {},
     )
 
 
+def _first_calls(started: _Started, job: CompareJob, progress: Progress) -> list[FirstCalls]:
+    """For each input size."""
+    first: list[FirstCalls] = [{size: [] for size in job.batches} for _ in started.pool.inputs]
+    first[0][job.batches[0]].append(started.first_call())
+    for variant, by_batch in enumerate(first):
+        for size, calls in by_batch.items():
+            while len(calls) < sampling.FIRST_CALLS:
+                calls.append(sampling.timed_ms(functools.partial(started.call, variant=variant), size))
+            # Writing to the parent wakes it, which would disturb the next call unless calls are slow.
+            if sum(calls) > 200:
+                progress(f"making first calls at batch {size}")
+    return first
+
+
+def _warm_calls(
+    started: _Started, first: FirstCalls, variant: int | None, budget: sampling.Budget, progress: Progress
+) -> tuple[BatchTimes, ...]:
+    """At one input size, or with None on the images' mix of them."""
+    call, warm = functools.partial(started.call, variant=variant), {}
+    for done, size in enumerate(first):
+        alive = functools.partial(progress, f"timing batch {size}", done / len(first))
+        alive()
+        warm[size] = (
+            sampling.sample(call, [size], budget, alive),
+            [] if variant is None else _device_samples(started.runner.at(variant), size),
+        )
+    return tuple(statistics.batch_times(size, calls, *warm[size]) for size, calls in first.items())
+
+
 def _uneven(started: _Started, job: CompareJob, progress: Progress) -> Uneven | None:
-    images, size = started.pool.images, job.batches[0]
+    pool, size = started.pool, job.batches[0]
+    images, places = pool.inputs[pool.busiest], pool.places[pool.busiest]
     if started.package.manifest.nms_iou is None:  # nothing else depends on what is in the picture
         return None
     alive = functools.partial(progress, "timing each image")
     extremes = sampling.extremes(
         lambda at: started.detector([images[at]] * size, job.threshold),
-        len(images),
+        len(places),
         0.5 if job.quick else 3,
         alive,
     )
     (fast, fastest_ms), (slow, slowest_ms) = extremes
     if slowest_ms < UNEVEN * fastest_ms:
         return None
-    fastest, slowest = (Path(job.images[at]).name.encode(errors="replace").decode() for at in (fast, slow))
+    fastest, slowest = (
+        Path(job.images[places[at]]).name.encode(errors="replace").decode() for at in (fast, slow)
+    )
     return Uneven(batch=size, fastest=fastest, fastest_ms=fastest_ms, slowest=slowest, slowest_ms=slowest_ms)
 
 

@@ -9,15 +9,16 @@ from pathlib import Path
 from toolkit.engine.build_worker import BuildJob, compile_plan
 from toolkit.engine.check_worker import CheckJob, check_engine
 from toolkit.engine.profiles import describe_plan, plan_profiles
-from toolkit.errors import Unavailable
-from toolkit.package.folder import Package, commit, describe, editing, open_package, refuse_foreign
+from toolkit.errors import BadInput, Unavailable
+from toolkit.package.folder import Package, commit, describe, editing, file_name, open_package, refuse_foreign
 from toolkit.package.literals import Mode, Precision
-from toolkit.package.manifest import Engine, Gpu, ProfileGoal
+from toolkit.package.manifest import Engine, Gpu, Manifest, ProfileGoal
+from toolkit.package.sizes import format_sizes
 from toolkit.runtime.backends import trt_library
 from toolkit.runtime.backends.trt_library import TensorRT
 from toolkit.runtime.engines import incompatibility, staleness
 from toolkit.runtime.gpu.cuda import old_driver, probe, require_gpu
-from toolkit.system.progress import Progress, silent
+from toolkit.system.progress import Progress, prefixed, silent
 from toolkit.system.subprocesses import run_worker
 
 log = logging.getLogger(__name__)
@@ -31,17 +32,25 @@ def build_engine(
     progress: Progress = silent,
     patience_s: float | None = None,
     demand: ProfileGoal | None = None,
+    variant: int = 0,
 ) -> tuple[Engine, bool]:
-    """The engine, and whether it had to be built. What `demand` leaves open stays as it was planned."""
+    """One input size's engine, and whether it had to be built.
+
+    What `demand` leaves open stays as it was planned.
+    """
     open_package(folder).require(precision)
     gpu = require_gpu("Building an engine") if old_driver() else probe()[0]
     with editing(folder) as staging:
-        package = open_package(folder)
+        whole = open_package(folder)
+        if variant > len(whole.manifest.variants):
+            raise BadInput(f"{folder} was exported again during this run. Run it again.")
+        package, sizes = whole.split()[variant], whole.manifest.sizes
+        progress = prefixed(progress, format_sizes([sizes[variant]])) if len(sizes) > 1 else progress
         engine = package.manifest.engine(precision, mode)
         library = trt_library.import_library(
             trt_library.choose(engine.library if engine else None, gpu is not None)
         )
-        stem = f"model.{precision}" if mode == "tuned" else f"baseline.{precision}"
+        stem = file_name("model" if mode == "tuned" else "baseline", precision, sizes, variant)
         plan, cache = staging / f"{stem}.engine", staging / f"{stem}.{library.cache_kind}"
         refuse_foreign(folder, [plan.name, cache.name])
 
@@ -83,7 +92,7 @@ def build_engine(
         else:
             if engine.demand != demand:  # other traffic, which the same profiles suit
                 engine = engine.model_copy(update={"demand": demand})
-                _record(package, engine, staging)
+                _record(whole, variant, engine, staging)
             return engine, False
         if gpu and mode == "tuned" and package.manifest.reference:
             alone = package.manifest.model_copy(update={"engines": (engine.model_copy(update={"gpu": gpu}),)})
@@ -91,13 +100,15 @@ def build_engine(
             empty_cache = {"CUDA_CACHE_PATH": str((staging / "driver-cache").resolve())}
             engine = run_worker(check_engine, check, progress, patience_s, empty_cache)
 
-        _record(package, engine, staging)
+        _record(whole, variant, engine, staging)
         return engine, True
 
 
-def _record(package: Package, engine: Engine, staging: Path) -> None:
-    others = [e for e in package.manifest.engines if (e.precision, e.mode) != (engine.precision, engine.mode)]
-    commit(package.folder, package.manifest.model_copy(update={"engines": (*others, engine)}), staging)
+def _record(package: Package, variant: int, engine: Engine, staging: Path) -> None:
+    parts = package.manifest.split()
+    others = [e for e in parts[variant].engines if (e.precision, e.mode) != (engine.precision, engine.mode)]
+    parts[variant] = parts[variant].model_copy(update={"engines": (*others, engine)})
+    commit(package.folder, Manifest.join(parts), staging)
 
 
 def _inherit(demand: ProfileGoal, earlier: Engine | None, batches: Sequence[int]) -> ProfileGoal:

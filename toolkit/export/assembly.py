@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -16,16 +17,16 @@ from toolkit.export.head_choice import choose_reading, is_background
 from toolkit.export.heads import Decoder, Reading, has_class_scores, make_decoder
 from toolkit.export.module import Pipeline, flatten
 from toolkit.export.output_roles import Outputs, describe_outputs, tables
+from toolkit.export.sizes import sizes_to_export
 from toolkit.images.decoding import read_image
 from toolkit.images.finding import ImageSource, find_images
 from toolkit.images.fitting import fit, normalise
-from toolkit.package.literals import Head
+from toolkit.package.literals import Head, Size
 from toolkit.package.manifest import Canvas, Recipe
 from toolkit.sources.source import Source
 
 log = logging.getLogger(__name__)
 
-DEFAULT_SIZE = (640, 640)
 CHECK_IMAGES = 5
 
 
@@ -38,19 +39,40 @@ class Assembly:
     labels: tuple[str, ...]
 
 
-def check_images(canvas: Canvas, images: ImageSource, least: int, most: int) -> Iterator[np.ndarray]:
-    """Images spread over the folder, fitted to the canvas."""
+def check_paths(images: ImageSource, most: int = CHECK_IMAGES) -> list[Path]:
+    """Spread over the folder."""
     paths = find_images(images)
-    spread = paths[:: max(1, len(paths) // most)][:most]
+    return paths[:: max(1, len(paths) // most)][:most]
+
+
+def check_images(canvas: Canvas, images: ImageSource, least: int, most: int) -> Iterator[np.ndarray]:
+    """Fitted to the canvas."""
+    spread = check_paths(images, most)
     for index, path in enumerate(islice(cycle(spread), max(least, len(spread)))):
         fitted, _ = fit(read_image(path), canvas)
         # With few images, shifted copies keep every image different.
         yield np.roll(fitted, index // len(spread) * (canvas.width // 8 + 1), axis=1)
 
 
-def assemble(source: Source, recipe: Recipe, images: ImageSource) -> Assembly:
-    """`source` is on the CPU."""
-    size = recipe.size or source.size or DEFAULT_SIZE
+def assemble(source: Source, recipe: Recipe, images: ImageSource) -> list[Assembly]:
+    """One for each input size. `source` is on the CPU."""
+    size, *further = sizes_to_export(source, recipe)
+    first = _assemble_first(source, recipe, images, size)
+    return [first, *(_at_size(first, source, recipe, each) for each in further)]
+
+
+def _at_size(first: Assembly, source: Source, recipe: Recipe, size: Size) -> Assembly:
+    """The outputs are read as they are at the first size."""
+    reading, outputs = first.reading, _run_on_noise(source, *size)
+    canvas, shapes = (
+        _canvas(reading.head, size, source, recipe),
+        [outputs[n].shape[1:] for n in reading.reads],
+    )
+    decoder = make_decoder(reading, shapes, canvas, source) if first.pipeline.decoder else None
+    return replace(first, canvas=canvas, pipeline=Pipeline(source.module, canvas, decoder, reading.reads))
+
+
+def _assemble_first(source: Source, recipe: Recipe, images: ImageSource, size: Size) -> Assembly:
     head, on_noise = recipe.head or source.head, _chosen(_run_on_noise(source, *size), recipe)
     if source.usually_normalised and not (recipe.mean or recipe.std):
         log.warning(
@@ -91,7 +113,7 @@ def assemble(source: Source, recipe: Recipe, images: ImageSource) -> Assembly:
     needs_nms = reading.head.startswith("yolo") or (
         reading.head == "boxes" and has_class_scores("boxes", shapes)
     )
-    ious = recipe.iou, source.nms_iou, plausibility.DEFAULT_IOU if needs_nms else None
+    ious = recipe.iou, source.nms_iou, (source.usual_iou or plausibility.DEFAULT_IOU) if needs_nms else None
     reading = replace(reading, nms_iou=next((iou for iou in ious if iou is not None), None))
     labels = _labels(decoder_of(reading), source)
     if not is_known:
@@ -125,19 +147,31 @@ def _plausible(
 
 
 def _canvas(head: Head | None, size: tuple[int, int], source: Source, recipe: Recipe) -> Canvas:
-    is_yolox = head == "yolox"
+    is_yolox, stretches = head == "yolox", head in ("detr", "detr-sigmoid", "raw")
+    resize = recipe.resize or source.resize or ("stretch" if stretches else "letterbox")
+    is_masked = resize == "letterbox" and source.takes_mask and head != "raw"
     return Canvas(
         height=size[0],
         width=size[1],
-        resize=recipe.resize
-        or source.resize
-        or ("stretch" if head in ("detr", "detr-sigmoid", "raw") else "letterbox"),
+        resize=resize,
         mean=recipe.mean or source.mean or (0, 0, 0),
         std=recipe.std or source.std or ((1 / 255,) * 3 if is_yolox and not recipe.mean else (1, 1, 1)),
-        centred=not is_yolox,
+        centred=not (is_yolox or is_masked),
+        filter=source.filter,
+        bounds=_bounds(size, source) if resize == "letterbox" else (),
+        masked=is_masked,
         # YOLOX's first weights took normalised RGB, and are the only ones to need --mean.
         bgr=is_yolox and not recipe.mean,
     )
+
+
+def _bounds(size: Size, source: Source) -> tuple[Size, ...]:
+    """The model's own, where they hold an image back from filling `size`."""
+    if not source.bounds or any(size[0] <= height and size[1] <= width for height, width in source.bounds):
+        return ()
+    # A --size that is longer than the model's library ever uses asks for larger images, not more padding.
+    longest = max(*(source.size or ()), *map(max, source.bounds))
+    return source.bounds if max(size) <= -(-longest // 32) * 32 else ()
 
 
 def _labels(decoder: Decoder, source: Source) -> tuple[str, ...]:

@@ -15,6 +15,7 @@ from toolkit.images.finding import ImageSource
 from toolkit.images.fitting import normalise
 from toolkit.package.manifest import Tensor
 from toolkit.runtime.detections import Detections
+from toolkit.sources.boxes import image_limits
 from toolkit.sources.source import Source
 
 TRACED = 2  # a batch of 1 lets exporters take the batch for a constant
@@ -118,8 +119,12 @@ def check_original(alone: SourceOutputs, source: Source) -> None:
     assert source.original
     total = Agreement()
     for image, ours in zip(alone.inputs, alone.results(alone.outputs), strict=True):
+        pixels = torch.from_numpy(image)
+        if padding := alone.assembly.pipeline.padding:
+            width, height, *_ = image_limits(padding(pixels[None])).int().flatten().tolist()
+            pixels = pixels[:height, :width]
         with torch.no_grad():
-            result = source.original(torch.from_numpy(image).permute(2, 0, 1) / 255)
+            result = source.original(pixels.permute(2, 0, 1) / 255, alone.assembly.canvas.size)
         theirs = Detections(*(result[name].numpy() for name in ("boxes", "scores", "labels")))
         assert isinstance(ours, Detections)
         # The best boxes, so that a model with no confident ones is checked too.
@@ -192,9 +197,9 @@ def _differs_by_rounding(run: Run, alone: SourceOutputs) -> bool:
 def amplifies(alone: SourceOutputs) -> bool:
     """Whether a change in the last bits of the input moves the outputs beyond the tolerance."""
     pipeline, images = alone.assembly.pipeline, torch.from_numpy(alone.inputs[:2])
-    pixels = pipeline.normalise(images) if pipeline.decoder else images
+    pixels, *mask = pipeline.feed(images)
     with torch.no_grad(), torch.jit.optimized_execution(False):
-        exact, nudged = (flatten(pipeline.network(pixels * factor)) for factor in (1, 1 + 2**-20))
+        exact, nudged = (flatten(pipeline.network(pixels * factor, *mask)) for factor in (1, 1 + 2**-20))
     return not all(_close(exact[name].numpy(), nudged[name].numpy()) for name in pipeline.reads or exact)
 
 

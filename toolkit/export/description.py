@@ -37,9 +37,7 @@ def _input(canvas: Canvas) -> str:
         {(1, 1, 1): "in 0..1", (1 / 255,) * 3: "in 0..255"}.get(canvas.std) if not any(canvas.mean) else None
     )
     mean, std = (",".join(f"{value:.3g}" for value in values) for values in (canvas.mean, canvas.std))
-    fit = (
-        "stretched"
-        if canvas.resize == "stretch"
-        else "letterboxed" + " at the top left" * (not canvas.centred)
-    )
+    fit = "stretched" if canvas.resize == "stretch" else "letterboxed"
+    fit += " at the top left" * (canvas.resize == "letterbox" and not canvas.centred)
+    fit += " with a mask" * canvas.masked + f" by the {canvas.filter} filter" * (canvas.filter != "bilinear")
     return f"{'BGR' if canvas.bgr else 'RGB'} {scale or f'with mean {mean} and deviation {std}'}, {fit}"

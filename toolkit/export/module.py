@@ -31,6 +31,31 @@ def flatten(output: object, name: str = "output") -> dict[str, Tensor]:
     return {key: tensor for label, part in parts.items() for key, tensor in flatten(part, label).items()}
 
 
+class Padding(torch.nn.Module):
+    """Gives float `[batch, H, W]`: 0 in the last rows and columns that hold only the padding's colour.
+
+    Read from the pixels, the mask needs no second input, which every backend and client would have to fill.
+    """
+
+    colour: Tensor
+    rows: Tensor
+    columns: Tensor
+
+    def __init__(self, canvas: Canvas) -> None:
+        super().__init__()
+        self.register_buffer("colour", torch.tensor(canvas.padding, dtype=torch.float32), persistent=False)
+        for name, count in ("rows", canvas.height), ("columns", canvas.width):
+            self.register_buffer(name, torch.arange(count, dtype=torch.float32), persistent=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        differs = (images.float() - self.colour).abs().amax(3).clamp(max=1)
+        down, across = (
+            (places <= (differs.amax(axis) * places).amax(1, keepdim=True)).float()
+            for axis, places in ((2, self.rows), (1, self.columns))
+        )
+        return down.unsqueeze(2) * across.unsqueeze(1)
+
+
 class Pipeline(torch.nn.Module):
     """With no decoder it is the bare network, on its own float input."""
 
@@ -51,6 +76,7 @@ class Pipeline(torch.nn.Module):
         self.centred = any(canvas.mean)
         for name, values in (("mean", canvas.mean), ("std", canvas.std)):
             self.register_buffer(name, torch.tensor(values).view(1, 3, 1, 1) * 255, persistent=False)
+        self.padding = Padding(canvas) if canvas.masked else None
         self.training = False
 
     def contains(self, kind: type[T]) -> T | None:
@@ -62,10 +88,17 @@ class Pipeline(torch.nn.Module):
         pixels = (pixels - self.mean if self.centred else pixels) / self.std
         return torch.cat(pixels.split(1, dim=1)[::-1], dim=1) if self.bgr else pixels
 
+    def feed(self, images: Tensor) -> tuple[Tensor, ...]:
+        """The network's arguments."""
+        pixels = self.normalise(images) if self.decoder else images.clone()  # some models work in place
+        if self.padding is None:
+            return (pixels.to(self.input_dtype),)
+        mask = self.padding(images)
+        return (pixels * mask.unsqueeze(1)).to(self.input_dtype), mask
+
     def dense(self, images: Tensor) -> list[Tensor]:
         """The network's own outputs, as far as they are used."""
-        pixels = self.normalise(images) if self.decoder else images.clone()  # some models work in place
-        outputs = flatten(self.network(pixels.to(self.input_dtype)))
+        outputs = flatten(self.network(*self.feed(images)))
         return [outputs[name] for name in self.reads or outputs]
 
     def finish(self, dense: list[Tensor]) -> tuple[Tensor, ...]:

@@ -1,37 +1,38 @@
-"""`wtk export`: capture, fold, prove, convert, and only then write the package."""
+"""`wtk export`: export and check each input size, and only then write the package."""
 
 import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-import onnx_ir as ir
-
 from toolkit.accuracy.matching import THRESHOLD
-from toolkit.accuracy.reference import REFERENCE, save_reference
-from toolkit.errors import CheckFailed, summarise
-from toolkit.export import batch_check, capture
-from toolkit.export.assembly import assemble
-from toolkit.export.attempts import proven_graph
-from toolkit.export.batch_check import SourceOutputs
-from toolkit.export.fp16_emulation import first_divergence, run_half
+from toolkit.errors import CheckFailed
+from toolkit.export import batch_check
+from toolkit.export.assembly import assemble, check_paths
 from toolkit.export.freshness import is_exported_model
-from toolkit.export.passes import graphs
-from toolkit.export.passes.fp16 import to_half
-from toolkit.export.passes.fp16_ranges import out_of_range
+from toolkit.export.library_check import warn_of_loss
+from toolkit.export.passes.shared_weights import share_weights
 from toolkit.export.preview import write_preview
+from toolkit.export.sizes import choose_sizes, sizes_to_export
+from toolkit.export.variant import export_variant
 from toolkit.images.finding import ImageSource, find_images
-from toolkit.package.folder import Package, commit, describe, editing, existing_package, refuse_foreign
+from toolkit.package.folder import (
+    Package,
+    commit,
+    describe,
+    editing,
+    existing_package,
+    file_name,
+    refuse_foreign,
+)
 from toolkit.package.literals import Precision
-from toolkit.package.manifest import Graph, Manifest, Recipe, Tensor
-from toolkit.runtime.backends.ort_session import cpu_session
+from toolkit.package.manifest import Artifact, Manifest, Recipe, Variant
+from toolkit.package.sizes import format_sizes
 from toolkit.sources.loading import load_source
 from toolkit.sources.source import Source
 from toolkit.system import versions
-from toolkit.system.progress import Progress, silent
+from toolkit.system.progress import Progress, prefixed, silent
 
 log = logging.getLogger(__name__)
-
-RANGE_IMAGES = 16
 
 
 def export(
@@ -41,12 +42,16 @@ def export(
     images: ImageSource = None,
     progress: Progress = silent,
     reuse: bool = False,
+    auto_size: bool = False,
 ) -> Package:
     """With `reuse`, a package that already holds this very model is returned as it is."""
     with editing(folder) as staging:
         refuse_foreign(folder, [f"model.{precision}.onnx" for precision in precisions])
         progress("loading the model")
         source = load_source(recipe)
+        if auto_size:
+            recipe = recipe.at_sizes(choose_sizes(source, recipe, find_images(images)))
+            log.info("--size auto chose %s.", format_sizes(recipe.sizes))
         before = existing_package(folder)
         if reuse and before:
             if _is_current(before, recipe, source, precisions):
@@ -54,23 +59,28 @@ def export(
                 return before
             # A step that only refreshes must not drop a graph.
             precisions = [*precisions, *before.manifest.graphs]
-        manifest = _export(source, recipe, precisions, images, staging, progress)
-        # Earlier engines stay on record: their ONNX hash tells whether they still hold.
-        engines = before.manifest.engines if before else ()
-        package = commit(folder, manifest.model_copy(update={"engines": engines}), staging)
-        write_preview(package, len(find_images(images)))
+        parts = _export(source, recipe, precisions, images, staging, progress)
+        package = commit(folder, _with_engines(parts, before), staging)
+        write_preview(package, check_paths(images))
         return package
 
 
 def _is_current(package: Package, recipe: Recipe, source: Source, precisions: Sequence[Precision]) -> bool:
     manifest = package.manifest
-    exported = manifest.model_copy(update={"engines": ()}).artifacts()
     return (
         manifest.recipe == recipe
         and set(precisions) <= set(manifest.graphs)
-        and not any(package.damage(artifact) for artifact in exported)
+        and not any(package.damage(artifact) for artifact in manifest.without_engines().artifacts())
         and is_exported_model(source, package)
     )
+
+
+def _with_engines(parts: Sequence[Manifest], before: Package | None) -> Manifest:
+    """Earlier engines stay on record: their ONNX hash tells whether they still hold."""
+    first, *further = before.manifest.split() if before else [parts[0]]
+    by_size = {each.sizes: each.engines for each in further}
+    engines = [first.engines, *(by_size.get(each.sizes, ()) for each in parts[1:])]
+    return Manifest.join([part.model_copy(update={"engines": engines[at]}) for at, part in enumerate(parts)])
 
 
 def _export(
@@ -80,87 +90,81 @@ def _export(
     images: ImageSource,
     staging: Path,
     progress: Progress,
-) -> Manifest:
+) -> list[Manifest]:
     progress("running the model in PyTorch")
-    fingerprint = source.fingerprint()
-    assembly = assemble(source, recipe, images)
-    alone = batch_check.run_source(assembly, images)
-    batch_check.check_source(alone)
-    if source.original and not (
-        recipe.head or recipe.mean or recipe.std or recipe.box_format or recipe.iou is not None
-    ):
-        batch_check.check_original(alone, source)
-    captured = proven_graph(alone, staging, progress)
-    model, program, agreement = captured.model, captured.program, alone.agreement(captured.outputs)
-    if captured.is_inexact:
-        log.warning(
-            "The graph's values differ from PyTorch's by more than rounding usually does, but its detections "
-            "match and its batch axis holds. Check it on more images with wtk compare."
-        )
-    if agreement.contradicts("fp32"):
-        raise CheckFailed(
-            f"The graph disagrees with the model ({agreement}). --verbose shows the exporter's output."
-        )
-    progress("writing fp32")
-    full = _write(model, staging / "model.fp32.onnx")
-    written: dict[Precision, Graph] = {"fp32": full.model_copy(update={"matched": agreement.matched})}
-    if "fp16" in precisions:
-        written["fp16"] = _write_half(model, alone, images, staging, progress)
-    written = {precision: graph for precision, graph in written.items() if precision in precisions}
-    if any(graph.matched is None for graph in written.values()):
+    fingerprint, sizes = source.fingerprint(), sizes_to_export(source, recipe)
+    assemblies, checked, variants = assemble(source, recipe, images), [], []
+    for index, assembly in enumerate(assemblies):
+        size = format_sizes([sizes[index]])
+        (folder := staging / size).mkdir()
+        told = prefixed(progress, size) if len(sizes) > 1 else progress
+        try:
+            told("running the model in PyTorch")
+            checked.append(alone := batch_check.run_source(assembly, images))
+            batch_check.check_source(alone)
+            if source.original and not (recipe.overrules_reading or recipe.iou is not None):
+                batch_check.check_original(alone, source)
+            variants.append(export_variant(alone, precisions, images, folder, told))
+        except CheckFailed as error:
+            if len(sizes) > 1:
+                raise CheckFailed(f"At {size}: {error}") from error
+            raise
+    if any(graph.matched is None for each in variants for graph in each.graphs.values()):
         log.warning(
             "Detections are not verified: the model finds nothing above %s in the check images. "
             "Give --images with things that it can find, and check --mean and --std.",
             THRESHOLD,
         )
-
-    save_reference(staging / REFERENCE, alone.inputs, alone.outputs)
-    return Manifest(
-        versions=versions.installed("torch", "onnx", "transformers"),
-        recipe=recipe,
-        fingerprint=fingerprint,
-        head=assembly.reading.head,
-        nms_iou=assembly.reading.nms_iou,
-        max_detections=source.max_detections,
-        canvas=assembly.canvas,
-        labels=assembly.labels,
-        input=Tensor(name=capture.INPUT, dtype=alone.inputs.dtype.name, shape=alone.inputs.shape[1:]),
-        outputs=alone.specs,
-        decoded_from=alone.dense_specs,
-        layout=assembly.reading.layout,
-        graphs=written,
-        proven_batches=batch_check.SIZES,
-        torch=describe(program.replace(staging / program.name)) if program else None,
-        reference=describe(staging / REFERENCE),
-    )
-
-
-def _write(model: ir.Model, path: Path) -> Graph:
-    data = graphs.save(model, path)
-    return Graph(onnx=describe(path), data=describe(data) if data else None)
-
-
-def _write_half(
-    model: ir.Model, alone: SourceOutputs, images: ImageSource, staging: Path, progress: Progress
-) -> Graph:
-    progress("measuring activation ranges")
-    inputs = batch_check.check_inputs(alone.assembly, images, 1, RANGE_IMAGES)
-    kept = out_of_range(model, (single[None] for single in inputs), staging)
-    progress("writing and checking fp16")
-    to_half(model, kept)
-    path = staging / "model.fp16.onnx"
-    graph = _write(model, path)
-    try:
-        cpu_session(path)
-        agreement = alone.agreement(run_half(path, alone.inputs, staging))
-    except Exception as error:
-        raise CheckFailed(
-            f"The fp16 graph does not run ({summarise(error)}). Export with --precision fp32."
-        ) from error
-    if agreement.contradicts("fp16"):
-        progress("finding where fp16 diverges")
-        where = first_divergence(staging / "model.fp32.onnx", path, alone.inputs, staging)
-        raise CheckFailed(
-            f"The fp16 graph disagrees with the model ({agreement}). {where} Export with --precision fp32."
+    warn_of_loss(source, recipe, checked, images, progress)
+    reading = assemblies[0].reading
+    return [
+        Manifest(
+            versions=versions.installed("torch", "onnx", "transformers"),
+            recipe=recipe,
+            fingerprint=fingerprint,
+            head=reading.head,
+            nms_iou=reading.nms_iou,
+            max_detections=source.max_detections,
+            labels=assemblies[0].labels,
+            layout=reading.layout,
+            proven_batches=batch_check.SIZES,
+            **dict(variant),
         )
-    return graph.model_copy(update={"matched": agreement.matched, "kept_fp32": kept})
+        for variant in _gather(variants, staging)
+    ]
+
+
+def _gather(variants: Sequence[Variant], staging: Path) -> list[Variant]:
+    """Bring each size's files out of its own folder, with one file of weights for each precision."""
+    sizes = [each.canvas.size for each in variants]
+    folders = [staging / format_sizes([size]) for size in sizes]
+    if len(variants) == 1:
+        for path in folders[0].iterdir():
+            path.replace(staging / path.name)
+        return list(variants)
+
+    def moved(artifact: Artifact | None, index: int) -> Artifact | None:
+        if artifact is None:
+            return None
+        stem, ending = artifact.file.split(".", 1)
+        path = (folders[index] / artifact.file).replace(staging / file_name(stem, ending, sizes, index))
+        return artifact.model_copy(update={"file": path.name})
+
+    graphs = [dict(each.graphs) for each in variants]
+    for precision in graphs[0]:
+        ending, weights = f"{precision}.onnx", staging / f"model.{precision}.onnx.data"
+        targets = [staging / file_name("model", ending, sizes, index) for index in range(len(sizes))]
+        share_weights([folder / f"model.{ending}" for folder in folders], targets, weights)
+        data = describe(weights) if weights.stat().st_size else None
+        for each, target in zip(graphs, targets, strict=True):
+            each[precision] = each[precision].model_copy(update={"onnx": describe(target), "data": data})
+    return [
+        each.model_copy(
+            update={
+                "graphs": graphs[at],
+                "torch": moved(each.torch, at),
+                "reference": moved(each.reference, at),
+            }
+        )
+        for at, each in enumerate(variants)
+    ]

@@ -1,6 +1,7 @@
 """Fitting an image to a model's canvas, and mapping boxes back to the image."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,9 +9,9 @@ import numpy as np
 from PIL import Image
 
 from toolkit.images.decoding import ImageLike, decoded, read_image
+from toolkit.images.filters import resize
+from toolkit.package.literals import Size
 from toolkit.package.manifest import Canvas
-
-PADDING = 114  # the grey that YOLO models are trained with
 
 
 @dataclass(frozen=True)
@@ -54,38 +55,68 @@ def to_images(boxes: np.ndarray, placements: Sequence[Placement]) -> np.ndarray:
     return np.minimum(np.maximum((boxes - offset) / scale, 0), limit)
 
 
-def read_fitted(image: ImageLike, canvas: Canvas) -> tuple[np.ndarray, Placement]:
-    """`fit(read_image(image))` without the full-size copies, which hold the GIL against other decoders."""
+def read_fitted(image: ImageLike, canvases: Sequence[Canvas]) -> tuple[np.ndarray, Placement, int]:
+    """`fit(read_image(image))` to the best of `canvases`, with its index.
+
+    It makes no full-size copies, which hold the GIL against other decoders.
+    """
+    sizes = [canvas.size for canvas in canvases]
     if isinstance(image, np.ndarray):
-        return fit(read_image(image), canvas)
+        height, width, _ = read_image(image).shape
+        best = best_size(width, height, sizes)
+        return *fit(image, canvases[best]), best
     with decoded(image) as rgb:
-        return _fit(rgb, canvas)
+        best = best_size(*rgb.size, sizes)
+        return *_fit(rgb, place(*rgb.size, canvases[best]), canvases[best]), best
 
 
 def fit(pixels: np.ndarray, canvas: Canvas) -> tuple[np.ndarray, Placement]:
     height, width = pixels.shape[:2]
     if (height, width) == (canvas.height, canvas.width):
         return pixels, Placement(width, height)
-    fitted, placement = _fit(Image.fromarray(pixels), canvas)
+    fitted, placement = _fit(pixels, place(width, height, canvas), canvas)
     return np.require(fitted, requirements="W"), placement
+
+
+def scale_to_fill(width: int, height: int, bounds: Sequence[Size]) -> float:
+    """The largest scale at which an image lies inside one of `bounds`."""
+    return max(min(across / width, down / height) for down, across in bounds)
 
 
 @functools.lru_cache(4096)
 def place(width: int, height: int, canvas: Canvas) -> Placement:
     inner_w, inner_h = canvas.width, canvas.height
-    if canvas.resize == "letterbox":
-        scale = min(canvas.width / width, canvas.height / height)
-        inner_w, inner_h = max(1, round(width * scale)), max(1, round(height * scale))
+    # An image of the canvas's size counts as fitted already.
+    if canvas.resize == "letterbox" and (height, width) != canvas.size:
+        scale = min(scale_to_fill(width, height, each) for each in ([canvas.size], canvas.bounds) if each)
+        whole = math.floor if canvas.masked else round
+        inner_w, inner_h = max(1, whole(width * scale)), max(1, whole(height * scale))
     left, top = ((canvas.width - inner_w) // 2, (canvas.height - inner_h) // 2) if canvas.centred else (0, 0)
     return Placement(width, height, inner_w / width, inner_h / height, left, top)
 
 
-def _fit(image: Image.Image, canvas: Canvas) -> tuple[np.ndarray, Placement]:
-    placement = place(*image.size, canvas)
+def best_size(width: int, height: int, sizes: Sequence[Size]) -> int:
+    """The index of the size that is nearest in shape.
+
+    Of two with one shape, it is the smallest that does not reduce the image, or else the largest.
+    """
+
+    def misfit(index: int) -> tuple[float, bool, int]:
+        down, across = sizes[index]
+        reduces, stretch = down < height or across < width, abs(math.log(across * height / (down * width)))
+        return round(stretch, 9), reduces, -down * across if reduces else down * across
+
+    return min(range(len(sizes)), key=misfit)
+
+
+def _fit(
+    image: Image.Image | np.ndarray, placement: Placement, canvas: Canvas
+) -> tuple[np.ndarray, Placement]:
     (inner_w, inner_h), left, top = placement.inner, placement.left, placement.top
-    fitted = inner = np.asarray(image.resize((inner_w, inner_h), Image.Resampling.BILINEAR))
-    if (inner_h, inner_w) != (canvas.height, canvas.width):
-        fitted = np.full((canvas.height, canvas.width, 3), PADDING, np.uint8)
+    fitted = inner = resize(image, inner_w, inner_h, canvas.filter)
+    if (inner_h, inner_w) != canvas.size:
+        fitted = np.empty((*canvas.size, 3), np.uint8)
+        fitted[:] = np.full((canvas.width, 3), canvas.padding, np.uint8)  # a row at a time is faster
         fitted[top : top + inner_h, left : left + inner_w] = inner
     return fitted, placement
 

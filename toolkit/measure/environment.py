@@ -32,7 +32,13 @@ def describe_machine() -> Environment:
 def describe_model(package: Package) -> Model:
     manifest, source = package.manifest, Path(package.manifest.recipe.model)
     name = source.name if source.is_absolute() else manifest.recipe.model
-    return Model(name=name, head=manifest.head, canvas=manifest.canvas, onnx_sha256=manifest.onnx_sha256)
+    return Model(
+        name=name,
+        head=manifest.head,
+        canvas=manifest.canvas,
+        onnx_sha256=manifest.onnx_sha256,
+        further_sizes=manifest.sizes[1:],
+    )
 
 
 def _cpu_name() -> str:

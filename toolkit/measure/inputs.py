@@ -1,6 +1,7 @@
 """The bytes that every row gets, and the files in which rows hand back their results."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import cycle, islice
 from pathlib import Path
@@ -10,7 +11,8 @@ import numpy as np
 from toolkit.accuracy.matching import Result
 from toolkit.accuracy.reference import random_inputs
 from toolkit.errors import BadInput
-from toolkit.images.decoding import read_image
+from toolkit.images.decoding import read_image, upright_size
+from toolkit.images.fitting import best_size
 from toolkit.package.manifest import Manifest
 from toolkit.runtime.detections import Detections
 from toolkit.runtime.preparing import prepare_input
@@ -19,6 +21,7 @@ from toolkit.system.progress import Progress
 from toolkit.system.threads import ahead, default_workers
 
 TIMED_IMAGES = 80
+_TURNS = 101  # a prime, so that no input size keeps meeting the same batch size
 
 
 def items(manifest: Manifest, paths: Sequence[str]) -> Sequence[str | np.ndarray]:
@@ -40,13 +43,32 @@ def readable(images: Sequence[Path], progress: Progress) -> tuple[dict[str, int]
     return pixels, tuple(errors)
 
 
+def size_mix(manifest: Manifest, paths: Sequence[str]) -> tuple[int, ...]:
+    """How many of the images go to each input size. Empty if there is only one."""
+    if not manifest.variants:
+        return ()
+    counts = Counter(best_size(*upright_size(Path(path)), manifest.sizes) for path in paths)
+    return tuple(counts[variant] for variant in range(len(manifest.sizes)))
+
+
 def write_pool(path: Path, manifest: Manifest, paths: Sequence[str], count: int) -> str:
     """Save the inputs that calls of up to `count` are timed on. Returns a hash of all the images."""
-    fitted = [prepare_input(item, manifest)[0] for item in items(manifest, paths)[: max(count, TIMED_IMAGES)]]
-    # The first ones come again, so that a batch from any start is one slice.
-    pool = np.stack(list(islice(cycle(fitted), len(fitted) + count - 1)))
-    np.save(path, pool)
-    digest = hashlib.sha256(pool[:count].data)
+    variants, timed = manifest.split(), items(manifest, paths)[: max(count, TIMED_IMAGES)]
+    prepared, arrays = [prepare_input(item, variants) for item in timed], {}
+    for variant, alone in enumerate(variants):
+        places = [place for place, each in enumerate(prepared) if each[2] == variant]
+        # A size that none of these images goes to is timed on some of the others.
+        fitted = [prepared[place][0] for place in places] or [
+            prepare_input(item, [alone])[0] for item in timed[:count]
+        ]
+        # The first ones come again, so that a batch from any start is one slice.
+        arrays[f"inputs{variant}"] = np.stack(list(islice(cycle(fitted), len(fitted) + count - 1)))
+        arrays[f"places{variant}"] = np.array(places or range(len(fitted)))
+    shares = np.cumsum(size_mix(manifest, paths) or [1])
+    turns = np.searchsorted(shares / shares[-1], (np.arange(_TURNS) + 0.5) / _TURNS)
+    with path.open("wb") as file:
+        np.savez(file, allow_pickle=False, turns=np.random.default_rng(0).permutation(turns), **arrays)
+    digest = hashlib.sha256(arrays["inputs0"][:count].data)
     for image in paths:
         digest.update(sha256(Path(image)).encode())
     return digest.hexdigest()
@@ -55,13 +77,21 @@ def write_pool(path: Path, manifest: Manifest, paths: Sequence[str], count: int)
 class Pool:
     """What `write_pool` saved, a batch at a time and in turn."""
 
-    def __init__(self, path: Path, count: int) -> None:
-        self._inputs, self._next = np.load(path), 0
-        self.images = self._inputs[: len(self._inputs) - count + 1]
+    def __init__(self, path: Path) -> None:
+        with np.load(path) as saved:
+            variants = range(len(saved) // 2)
+            self.inputs = [saved[f"inputs{variant}"] for variant in variants]
+            self.places = [saved[f"places{variant}"].tolist() for variant in variants]  # among the images
+            turns = saved["turns"].tolist()
+        self.busiest: int = max(variants, key=turns.count)
+        self._turns, self._next = cycle(turns), [0] * len(variants)
 
-    def take(self, size: int) -> np.ndarray:
-        start, self._next = self._next, (self._next + size) % len(self.images)
-        return self._inputs[start : start + size]
+    def take(self, batch: int, variant: int | None = None) -> np.ndarray:
+        """All of one input size. Unless it is given, each size comes as often as the images have it."""
+        variant = next(self._turns) if variant is None else variant
+        start = self._next[variant]
+        self._next[variant] = (start + batch) % len(self.places[variant])
+        return self.inputs[variant][start : start + batch]
 
 
 def write_results(path: Path, results: Iterable[Result]) -> None:

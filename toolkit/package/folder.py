@@ -2,15 +2,16 @@
 
 import re
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from toolkit.errors import BadInput
 from toolkit.package.formats import in_lowest_format, parse_own_json, read_own_json
-from toolkit.package.literals import Precision
+from toolkit.package.literals import Precision, Size
 from toolkit.package.manifest import Artifact, Manifest
+from toolkit.package.sizes import format_sizes
 from toolkit.system import journal
 from toolkit.system.files import refuse_overwrite, sha256
 
@@ -27,6 +28,10 @@ class Package:
     def quoted(self) -> str:
         """The folder as it goes into a suggested command."""
         return shlex.quote(str(self.folder))
+
+    def split(self) -> list["Package"]:
+        """The package at each input size alone."""
+        return [Package(self.folder, each) for each in self.manifest.split()]
 
     def damage(self, artifact: Artifact) -> str | None:
         """How a file differs from the one that wtk wrote, as the end of a sentence."""
@@ -81,6 +86,11 @@ def open_package(folder: Path) -> Package:
 def existing_package(folder: Path) -> Package | None:
     journal.finish(folder, MANIFEST)
     return open_package(folder) if (folder / MANIFEST).exists() else None
+
+
+def file_name(stem: str, ending: str, sizes: Sequence[Size], index: int) -> str:
+    """The files of the first input size have no size in their names."""
+    return f"{stem}.{format_sizes([sizes[index]])}.{ending}" if index else f"{stem}.{ending}"
 
 
 def describe(path: Path) -> Artifact:

@@ -7,19 +7,21 @@ BackendName = Literal["torch", "ort", "trt"]
 BoxFormat = Literal["xyxy", "cxcywh", "xywh", "xyxyn", "cxcywhn", "xywhn"]
 Decode = Literal["auto", "gpu", "cpu"]
 Device = Literal["cuda", "cpu"]
+# Pillow's filters, which widen as they reduce; and OpenCV's INTER_LINEAR, which does not.
+Filter = Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos", "opencv-linear"]
 Head = Literal["yolov5", "yolov8", "yolox", "detr", "detr-sigmoid", "boxes", "raw"]
 Library = Literal["tensorrt", "tensorrt-rtx"]
 Mode = Literal["plain", "tuned"]
 Precision = Literal["fp32", "fp16"]
 Resize = Literal["letterbox", "stretch"]
+Size = tuple[int, int]  # height and width
 
 BACKENDS: tuple[BackendName, ...] = get_args(BackendName)
 BOX_FORMATS: tuple[BoxFormat, ...] = get_args(BoxFormat)
+DECODERS: tuple[Decode, ...] = get_args(Decode)
 DEVICES: tuple[Device | Literal["auto"], ...] = ("auto", *get_args(Device))
+FILTERS: tuple[Filter, ...] = get_args(Filter)
 HEADS: tuple[Head | Literal["auto"], ...] = ("auto", *get_args(Head))
 MODES: tuple[Mode, ...] = get_args(Mode)
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 RESIZES: tuple[Resize, ...] = get_args(Resize)
-
-
-DECODERS: tuple[Decode, ...] = get_args(Decode)

@@ -1,11 +1,13 @@
 """The records in a package's manifest.json."""
 
+import hashlib
+from collections.abc import Sequence
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, StringConstraints, model_validator
 
 from toolkit.package.formats import since_format_2
-from toolkit.package.literals import BoxFormat, Head, Library, Mode, Precision, Resize
+from toolkit.package.literals import BoxFormat, Filter, Head, Library, Mode, Precision, Resize, Size
 from toolkit.system.record import Record
 
 Rgb = tuple[float, float, float]
@@ -35,6 +37,21 @@ class Canvas(Record):
     std: Rgb = (1.0, 1.0, 1.0)
     centred: bool = since_format_2(True)  # False: a letterboxed image lies at the top left
     bgr: bool = since_format_2(False)  # the graph reverses the channels for the network
+    filter: Filter = since_format_2("bilinear")
+    # A letterboxed image is scaled no further than to fill one of these heights and widths.
+    bounds: tuple[tuple[PositiveInt, PositiveInt], ...] = since_format_2(())
+    # As transformers and torchvision pad: the image's sides are rounded down, the padding is zero once
+    # normalised, and the network is told where the image ends. The graph finds the padding by its colour.
+    masked: bool = since_format_2(False)
+
+    @property
+    def size(self) -> Size:
+        return self.height, self.width
+
+    @property
+    def padding(self) -> tuple[int, int, int]:
+        """The grey that YOLO models are trained with, or one beside it that no JPEG decodes to."""
+        return 114, 114 + self.masked, 114
 
 
 class Layout(Record):
@@ -52,7 +69,7 @@ class Recipe(Record):
 
     model: str
     weights: str | None = None
-    size: tuple[int, int] | None = None
+    size: Size | None = None
     head: Head | None = None
     resize: Resize | None = None
     iou: float | None = None
@@ -61,11 +78,26 @@ class Recipe(Record):
     trust_pickle: bool = False
     box_format: BoxFormat | None = since_format_2(None)
     model_output: tuple[str, ...] | None = since_format_2(None)
+    further_sizes: tuple[Size, ...] = since_format_2(())
+
+    @property
+    def sizes(self) -> tuple[Size, ...]:
+        return (self.size, *self.further_sizes) if self.size else ()
+
+    @property
+    def overrules_reading(self) -> bool:
+        """Whether it changes how the model is fed or read, so that its own library is no yardstick."""
+        return bool(self.head or self.mean or self.std or self.box_format)
+
+    def at_sizes(self, sizes: Sequence[Size]) -> "Recipe":
+        return self.model_copy(
+            update={"size": sizes[0] if sizes else None, "further_sizes": tuple(sizes[1:])}
+        )
 
 
 class Graph(Record):
     onnx: Artifact
-    data: Artifact | None = None  # the weights, where they pass ONNX's 2 GB limit
+    data: Artifact | None = None  # the weights, where input sizes share them or they pass ONNX's 2 GB limit
     matched: float | None = None  # agreement with PyTorch at export; None: not verified
     kept_fp32: tuple[str, ...] = ()  # nodes whose values FP16 cannot hold
 
@@ -133,7 +165,22 @@ class Engine(Record):
         return self
 
 
+class Variant(Record):
+    """What a package holds for one input size."""
+
+    canvas: Canvas
+    input: Tensor
+    outputs: tuple[Tensor, ...]
+    decoded_from: tuple[Tensor, ...] = ()
+    graphs: Annotated[dict[Precision, Graph], Field(min_length=1)]
+    torch: Artifact | None = None
+    reference: Artifact | None = None
+    engines: tuple[Engine, ...] = ()
+
+
 class Manifest(Record):
+    """Its own fields hold the first input size, as in format 1. Code for one size takes one of `split()`."""
+
     format: int = 1
     tool: Literal["wtk"] = "wtk"
     versions: dict[str, str]
@@ -153,35 +200,59 @@ class Manifest(Record):
     torch: Artifact | None = None
     reference: Artifact | None = None
     engines: tuple[Engine, ...] = ()
+    variants: tuple[Variant, ...] = since_format_2(())  # the further sizes
 
     @model_validator(mode="after")
     def _check_tensors(self) -> Self:
-        if self.head != "raw":
-            canvas, names = self.canvas, [output.name for output in self.outputs]
-            if not canvas or (self.input.dtype, self.input.shape) != (
-                "uint8",
-                (canvas.height, canvas.width, 3),
-            ):
+        if len(set(self.sizes)) <= len(self.variants) > 0:
+            raise ValueError("an input size is missing or repeated")
+        if any(set(each.graphs) != set(self.graphs) for each in self.variants):
+            raise ValueError("the input sizes have different precisions")
+        for each in self.split() if self.head != "raw" else ():
+            if not each.canvas or (each.input.dtype, each.input.shape) != ("uint8", (*each.canvas.size, 3)):
                 raise ValueError("the canvas is not the size of the input. To change the size, export again")
-            if names != ["boxes", "scores", "labels"]:
+            if [output.name for output in each.outputs] != ["boxes", "scores", "labels"]:
                 raise ValueError("the outputs are not boxes, scores and labels")
         return self
 
     @property
+    def sizes(self) -> tuple[Size, ...]:
+        return (self.canvas.size, *(each.canvas.size for each in self.variants)) if self.canvas else ()
+
+    def split(self) -> list["Manifest"]:
+        """A manifest for each input size alone."""
+        return [self.model_copy(update={**dict(each), "variants": ()}) for each in (self, *self.variants)]
+
+    @staticmethod
+    def join(parts: Sequence["Manifest"]) -> "Manifest":
+        further = (
+            Variant(**{name: getattr(part, name) for name in Variant.model_fields}) for part in parts[1:]
+        )
+        return parts[0].model_copy(update={"variants": tuple(further)})
+
+    def without_engines(self) -> "Manifest":
+        return Manifest.join([each.model_copy(update={"engines": ()}) for each in self.split()])
+
+    @property
     def outgrows_fp16(self) -> bool:
         """Whether some values need FP32. The FP16 graph gives them that; PyTorch's FP16 cannot."""
-        return any(graph.kept_fp32 for graph in self.graphs.values())
+        return any(graph.kept_fp32 for each in self.split() for graph in each.graphs.values())
 
     @property
     def onnx_sha256(self) -> dict[Precision, str]:
         """What tells this export from any other."""
-        return {precision: graph.sha256 for precision, graph in self.graphs.items()}
+        digests = {key: "".join(each.graphs[key].sha256 for each in self.split()) for key in self.graphs}
+        if self.variants:
+            return {key: hashlib.sha256(text.encode()).hexdigest() for key, text in digests.items()}
+        return digests
 
     def engine(self, precision: Precision, mode: Mode = "tuned") -> Engine | None:
         return next((e for e in self.engines if (e.precision, e.mode) == (precision, mode)), None)
 
     def artifacts(self) -> list[Artifact]:
-        found = [self.torch, self.reference]
-        found += [part for graph in self.graphs.values() for part in (graph.onnx, graph.data)]
-        found += [part for engine in self.engines for part in (engine.plan, engine.cache)]
-        return [artifact for artifact in found if artifact]
+        found: list[Artifact | None] = []
+        for each in self.split():
+            found += [each.torch, each.reference]
+            found += [part for graph in each.graphs.values() for part in (graph.onnx, graph.data)]
+            found += [part for engine in each.engines for part in (engine.plan, engine.cache)]
+        return [artifact for artifact in dict.fromkeys(found) if artifact]

@@ -9,12 +9,15 @@ from contextlib import closing
 from dataclasses import dataclass
 from itertools import cycle, islice, product
 
+import numpy as np
+
 from toolkit.accuracy.matching import THRESHOLD
 from toolkit.measure import sampling
 from toolkit.measure.jobs import RowJob
 from toolkit.pipeline.schema import Cell, Decoder, Pass, Sweep
 from toolkit.runtime.conveyor import Conveyor
 from toolkit.runtime.detections import unread
+from toolkit.runtime.detector import Detector
 from toolkit.runtime.frame import Frame
 from toolkit.runtime.loading import open_detector
 from toolkit.runtime.preparing import Prepared, prepare_input
@@ -23,6 +26,7 @@ from toolkit.system.progress import Progress
 from toolkit.system.threads import THREAD_NAME
 
 _PASSES, _PASS_S = {False: 3, True: 1}, {False: 1.0, True: 0.3}  # by --quick
+_MIXED_BATCHES = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,13 +47,17 @@ def sweep_row(job: SweepJob, progress: Progress) -> Iterator[Sweep]:
     # A list, as a folder's files are, and longer than any pass.
     files = job.images * (1_000_000 // len(job.images))
     pass_s, largest = _PASS_S[job.quick], job.batches[-1]
-    pool = [prepare_input(image, package.manifest)[0] for image in islice(cycle(job.images), largest)]
+    variants = package.manifest.split()
+    # With several sizes, enough images that their shapes split batches as the folder's do.
+    count = largest * (_MIXED_BATCHES if len(variants) > 1 else 1)
+    pool = [prepare_input(image, variants)[0] for image in islice(cycle(job.images), count)]
     budget = sampling.Budget(least=3, enough=3, most=10_000, settle_s=pass_s / 2, limit_s=pass_s)
     inference, decoding = {}, defaultdict[str, dict[int, float]](dict)
     for batch in job.batches:
         alive = functools.partial(progress, f"timing inference alone at batch {batch}")
         alive()
-        samples = sampling.sample(lambda size: detector(pool[:size], THRESHOLD), [batch], budget, alive)
+        starts = cycle(range(0, count - batch + 1, batch))
+        samples = sampling.sample(functools.partial(_infer, detector, pool, starts), [batch], budget, alive)
         inference[batch] = round(1000 * batch * len(samples) / sum(samples), 3)
     for decode, workers in product(detectors, job.sweep.workers):
         alive = functools.partial(progress, f"timing {decode} decoding alone on {workers}")
@@ -74,6 +82,10 @@ def sweep_row(job: SweepJob, progress: Progress) -> Iterator[Sweep]:
             Cell(decode=key[0], workers=key[1], batch=key[2], passes=each) for key, each in passes.items()
         )
         yield job.sweep.model_copy(update={**found, "cells": cells})
+
+
+def _infer(detector: Detector, pool: Sequence[np.ndarray], starts: Iterator[int], batch: int) -> None:
+    detector(pool[(start := next(starts)) : start + batch], THRESHOLD)
 
 
 def _no_inference(prepared: Sequence[Prepared]) -> Started:

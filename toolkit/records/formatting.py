@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from toolkit.package.manifest import Cold
+from toolkit.package.sizes import format_sizes
 from toolkit.records.schema import Environment, Report, Row, RowKey, RowStudy
 
 NONE = "-"
@@ -41,8 +42,8 @@ def outcome(row: Row) -> str:
 
 
 def subject(report: Report | RowStudy) -> str:
-    canvas = report.model.canvas
-    return report.model.name + (f" at {canvas.height}x{canvas.width}" if canvas else "")
+    sizes = report.model.sizes
+    return report.model.name + (f" at {format_sizes(sizes)}" if sizes else "")
 
 
 def device(report: Report | RowStudy) -> str:

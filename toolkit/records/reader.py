@@ -1,6 +1,7 @@
 """Reading and saving report.json."""
 
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 from toolkit.errors import BadInput
@@ -49,7 +50,10 @@ def save(path: Path, record: Report | Study) -> None:
 
 def _is_whole(row: Row, report: Report) -> bool:
     sizes = report.settings.batches
-    if not (row.cold and row.rotation and sizes and tuple(times.batch for times in row.batches) == sizes):
+    lists = [row.batches, *(each.batches for each in row.sizes)]
+    if not (
+        row.cold and row.rotation and sizes and all(tuple(t.batch for t in each) == sizes for each in lists)
+    ):
         return False
     series = [
         row.rotation.samples_ms,
@@ -57,7 +61,7 @@ def _is_whole(row: Row, report: Report) -> bool:
         *([row.replay.samples_ms] if row.replay else []),
     ]
     series += [
-        each for times in row.batches for each in (times.samples_ms, times.first_calls_ms, (times.p50_ms,))
+        each for times in chain(*lists) for each in (times.samples_ms, times.first_calls_ms, (times.p50_ms,))
     ]
     positive = all(each and all(0 < sample < 1e12 for sample in each) for each in series)
     return (

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field, StringConstraints
 
 from toolkit.package.formats import since_format_2
-from toolkit.package.literals import BackendName, Device, Head, Mode, Precision
+from toolkit.package.literals import BackendName, Device, Head, Mode, Precision, Size
 from toolkit.package.manifest import Canvas, Cold, Gpu
 from toolkit.system.record import Record
 
@@ -14,7 +14,7 @@ Interval = tuple[float, float]  # 95% confidence
 Budget = Literal["p99", "cold-start", "max-memory", "min-matched", "max-map-drop"]
 MemoryScope = Literal["process", "device"]  # device: the rise in the whole GPU's use
 CompareFinding = Literal[
-    "stall", "switching", "fp16", "cpu-nodes", "cold-start", "copies", "neighbours", "pictures"
+    "stall", "switching", "fp16", "cpu-nodes", "cold-start", "copies", "neighbours", "pictures", "canvas"
 ]
 SoakFinding = Literal["drop", "drift", "leak", "freeze", "idle"]
 PipelineFinding = Literal["starved", "contention", "unreadable"]
@@ -56,6 +56,13 @@ class BatchTimes(Record):
     images_per_s: float
     device_samples_ms: tuple[float, ...] = ()
     device_p50_ms: float | None = None
+
+
+class SizeTimes(Record):
+    """One of several input sizes."""
+
+    size: Size
+    batches: tuple[BatchTimes, ...]
 
 
 class Rotation(Record):
@@ -119,7 +126,8 @@ class Row(RowKey):
     first_start: Cold | None = None  # with empty caches
     accuracy: Accuracy | None = None
     gpu_memory: Memory | None = None
-    batches: tuple[BatchTimes, ...] = ()
+    batches: tuple[BatchTimes, ...] = ()  # with several input sizes, on the images' mix of them
+    sizes: tuple[SizeTimes, ...] = since_format_2(())
     rotation: Rotation | None = None
     replay: Replay | None = None
     cpu_operators: dict[str, int] = {}  # nodes that a GPU row left on the CPU
@@ -152,6 +160,11 @@ class Model(Record):
     head: Head
     canvas: Canvas | None
     onnx_sha256: dict[Precision, str]
+    further_sizes: tuple[Size, ...] = since_format_2(())
+
+    @property
+    def sizes(self) -> tuple[Size, ...]:
+        return (self.canvas.size, *self.further_sizes) if self.canvas else ()
 
 
 class Budgets(Record):
@@ -180,12 +193,24 @@ class Settings(Record):
     eligible: tuple[int, ...] = Field(default=(), exclude=True)  # sizes for the verdict, if not all
 
 
+class SourceRun(Record):
+    """The model as its own library runs it."""
+
+    library: str
+    boxes: int  # that it finds at the threshold
+    matched: int  # how many of those the reference finds too
+    better_flags: str | None = None  # for `wtk export`, to come nearer to the library's fit
+
+
 class Inputs(Record):
     count: int
     sha256: str
     reference: str  # what the rows' results were matched against, in words
     annotated: int = 0  # how many of the images the annotations cover
     reference_map: float | None = None
+    source_map: float | None = None  # in the model's own library; only beside `source`
+    source: SourceRun | None = since_format_2(None)
+    size_mix: tuple[int, ...] = since_format_2(())  # how many of the images go to each input size
 
 
 class Rejected(Record):

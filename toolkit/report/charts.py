@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from toolkit.analysis.budgets import tail_ms
+from toolkit.analysis.stalls import worst_sizes
 from toolkit.records import formatting
 from toolkit.records.schema import Report, Row
 from toolkit.report.document import NARROW, Chart
@@ -47,10 +48,11 @@ def _short(ms: float) -> str:
 
 def _first_calls(report: Report, width: int) -> Figure:
     rows, sizes = report.measured, report.settings.batches
-    calls = min(len(times.first_calls_ms) for row in rows for times in row.batches)
+    worst = [[times for times, _ in worst_sizes(row)] for row in rows]
+    calls = min(len(times.first_calls_ms) for each in worst for times in each)
     figure, axes = framed(width, 19 * len(rows), _LABELS, 38, 42)
-    ms = np.array([[times.first_calls_ms[:calls] for times in row.batches] for row in rows])
-    ratios = (ms / np.array([[times.p50_ms for times in row.batches] for row in rows])[..., None]).reshape(
+    ms = np.array([[times.first_calls_ms[:calls] for times in each] for each in worst])
+    ratios = (ms / np.array([[times.p50_ms for times in each] for each in worst])[..., None]).reshape(
         len(rows), -1
     )
     edges = np.arange(ratios.shape[1] + 1) - 0.5, np.arange(len(rows) + 1) - 0.5
@@ -190,6 +192,7 @@ def _tradeoff(report: Report, width: int) -> Figure:
 def of_report(report: Report) -> list[Chart]:
     first = "The first three calls at each size, in ms or s. A coloured cell is a stall. Plain means that a "
     first += "backend is called as its tutorial does; tuned is what toolkit.load runs."
+    first += " Each batch size shows its worst input size." * bool(report.model.further_sizes)
     start = "A restart, by phase. Warm-up runs every batch size once before the first request."
     points = "configuration, on the replayed traffic" if report.settings.traffic else "batch size, warm"
     tradeoff = f"A point for each {points}. Up and left is better. With under 100 samples, the slowest call "

@@ -5,6 +5,7 @@ import io
 from collections.abc import Iterator
 
 from toolkit.analysis.cost import per_million
+from toolkit.analysis.stalls import worst_sizes
 from toolkit.errors import printable
 from toolkit.records import formatting
 from toolkit.records.schema import Report, Row
@@ -55,7 +56,7 @@ def _lines(report: Report, row: Row) -> Iterator[dict[str, object]]:
     }
     if not row.batches:
         yield common
-    for times in row.batches:
+    for times, (worst, _) in zip(row.batches, worst_sizes(row), strict=True):
         yield {
             **common,
             "batch": times.batch,
@@ -66,5 +67,5 @@ def _lines(report: Report, row: Row) -> Iterator[dict[str, object]]:
             "images_per_s": times.images_per_s,
             "dollars_per_million": per_million(report, times.images_per_s),
             "gpu_only_ms": times.device_p50_ms,
-            "slowest_first_call_ms": max(times.first_calls_ms),
+            "slowest_first_call_ms": max(worst.first_calls_ms),
         }

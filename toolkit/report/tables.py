@@ -6,10 +6,11 @@ from dataclasses import replace
 
 from toolkit.analysis.budgets import best_option
 from toolkit.analysis.cost import row_cost
-from toolkit.analysis.stalls import slowest_first_calls
+from toolkit.analysis.stalls import first_call, slowest_first_calls
 from toolkit.analysis.verdict import inaccuracy
 from toolkit.deployment.traffic import describe_mix
 from toolkit.package.batches import format_batches
+from toolkit.package.sizes import format_sizes
 from toolkit.records.formatting import NONE, dollars, number, phases, times
 from toolkit.records.schema import BatchTimes, Interval, Replay, Report, Row
 from toolkit.records.statistics import P99_SAMPLES
@@ -20,7 +21,7 @@ _NAME = "Configuration"
 
 def of_report(report: Report) -> list[Table]:
     chosen = report.recommended.name if report.recommended else None
-    makers = (_warm, _cold, _first_calls, _traffic, _best_sizes, _accuracy)
+    makers = (_warm, _cold, _first_calls, _traffic, _best_sizes, _input_sizes, _accuracy, _steps)
     return [replace(table, chosen=chosen) for make in makers if (table := make(report))]
 
 
@@ -75,6 +76,7 @@ def _warm(report: Report) -> Table:
     note = (
         f"± is the 95% interval. Mixed sizes is the mean with sizes {format_batches(sizes)} called in turn. "
     )
+    note += "Each call is at one input size, drawn from the images' mix. " * bool(report.inputs.size_mix)
     note += f"A p99 needs {P99_SAMPLES} samples. {_agreement_note(report)}"
     title = "Warm calls: ms from images in host memory to detections in host memory"
     return Table(title, [_NAME, *headers], rows, note, omit="page")
@@ -107,7 +109,9 @@ def _first_calls(report: Report) -> Table:
         summary = Marked(f"{times(worst.ratio)}x, call {worst.call}", "bad" if worst.stalls else "")
         rows.append([row.name, *cells, summary])
     title = "New batch size: ms of the slowest of the first three calls; ! marks a stall"
-    return Table(title, [_NAME, *(f"{sizes[index]} " for index in shown), "Worst / warm"], rows, omit="page")
+    note = "Each batch size shows its worst input size." * bool(report.inputs.size_mix)
+    headers = [_NAME, *(f"{sizes[index]} " for index in shown), "Worst / warm"]
+    return Table(title, headers, rows, note, omit="page")
 
 
 def _traffic(report: Report) -> Table | None:
@@ -150,6 +154,53 @@ def _best_sizes(report: Report) -> Table:
     note += f"{format_batches(sizes)} called in turn. A p99 needs {P99_SAMPLES} samples."
     title = "Warm calls, at the best batch size for the budgets"
     return Table(title, [*headers, "Restart, s", "GPU memory, MB"], rows, note, omit="terminal")
+
+
+def _input_sizes(report: Report) -> Table | None:
+    if not (mix := report.inputs.size_mix):
+        return None
+    batches, rows = report.settings.batches, list[list[str | Marked]]()
+    shown = sorted({0, len(batches) - 1})
+    for row in report.measured:
+        for each, count in zip(row.sizes, mix, strict=False):
+            worst = max(map(first_call, each.batches), key=lambda call: call.ratio)
+            slowest = f"{number(worst.ms)}{'!' if worst.stalls else ' '}"
+            rows.append(
+                [row.name, format_sizes([each.size]), f"{count / sum(mix):.0%}"]
+                + [number(each.batches[index].p50_ms) for index in shown]
+                + [Marked(slowest, "bad" if worst.stalls else "")]
+            )
+    headers = [_NAME, "Input size", "Share of\nthe images", *(f"Batch {batches[at]}\np50" for at in shown)]
+    title = "Each input size: ms of a warm call, and of the worst first call; ! marks a stall"
+    return Table(title, [*headers, "Worst\nfirst call"], rows)
+
+
+def _steps(report: Report) -> Table | None:
+    inputs, source = report.inputs, report.inputs.source
+    if source is None:
+        return None
+    tuned = [row for row in report.measured if row.mode == "tuned"] or report.measured
+    kept = source.matched / source.boxes if source.boxes else None
+    canvas = f"wtk's canvas, {format_sizes(report.model.sizes)}"
+    # A name, its mAP, that of the step before, and the share of that step's boxes.
+    steps = [
+        (f"{source.library}, with its own preprocessing", inputs.source_map, None, None),
+        (canvas, inputs.reference_map, inputs.source_map, kept),
+        *(
+            (row.name, each.map, inputs.reference_map, each.matched)
+            for row in tuned
+            if (each := row.accuracy)
+        ),
+    ]
+    rows = []
+    for name, score, before, share in steps:
+        change = NONE if score is None or before is None else f"{score - before:+.2f}"
+        scores = [NONE if score is None else f"{score:.2f}", change] * bool(inputs.annotated)
+        rows.append([name, *scores, NONE if share is None else f"{share:.1%}"])
+    note = f"The canvas runs in {inputs.reference}, and is held against {source.library}, whose "
+    note += f"{source.boxes:,} boxes it need only find again. Each configuration is held against the canvas."
+    headers = ["Step", *["mAP", "Change"] * bool(inputs.annotated), "Boxes matched"]
+    return Table("From the model's own library to each precision", headers, rows, note)
 
 
 def _accuracy(report: Report) -> Table:

@@ -2,7 +2,7 @@
 
 import importlib.util
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from toolkit.errors import BadInput
@@ -10,6 +10,7 @@ from toolkit.package.batches import DEFAULT_BATCHES, MAX_BATCH
 from toolkit.package.folder import Package
 from toolkit.package.literals import BACKENDS, DECODERS, DEVICES, PRECISIONS, BackendName, Device, Precision
 from toolkit.package.manifest import Manifest
+from toolkit.package.sizes import format_sizes, parse_sizes
 from toolkit.package.stored_verdict import StoredVerdict, stored_verdict
 from toolkit.runtime.backends import trt_library
 from toolkit.runtime.detector import whole_number
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 PACKAGES = {"torch": "torch", "ort": "onnxruntime"}
 
 Selection = tuple[BackendName, Precision]
+Sizes = Iterable[Sequence[int] | str | int] | str | int | None
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,25 @@ def choose(
     engine = package.manifest.engine(selected[1]) if selected[0] == "trt" else None
     largest = engine.batches[-1] if engine else measured or DEFAULT_BATCHES[-1]
     return Choice(*selected, where, int(max_batch or min(largest, measured or largest)))
+
+
+def at_sizes(package: Package, sizes: Sizes) -> Package:
+    """The package with only these of its input sizes."""
+    if sizes is None:
+        return package
+    present = package.manifest.sizes
+    if isinstance(sizes, list | tuple) and tuple(sizes) in present:
+        sizes = [tuple(sizes)]
+    given = list(sizes) if isinstance(sizes, Iterable) and not isinstance(sizes, str) else [sizes]
+    texts = ("x".join(map(str, each)) if isinstance(each, list | tuple) else str(each) for each in given)
+    wanted = {size for text in texts for size in parse_sizes(text, "sizes")}
+    if not wanted or not wanted <= set(present):
+        raise BadInput(
+            f"sizes is {sizes!r}, and {package.folder} has {format_sizes(present) or 'no input size'} "
+            "(height x width). Choose among those, or export again with --size."
+        )
+    parts = [each for each in package.manifest.split() if wanted.issuperset(each.sizes)]
+    return Package(package.folder, Manifest.join(parts))
 
 
 def refuse_unbatched(package: Package) -> None:

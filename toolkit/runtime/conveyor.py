@@ -38,7 +38,7 @@ class Conveyor:
     ) -> None:
         self._frames, self._preparer, self._batch = frames, preparer, batch
         # Enough ahead that every worker stays busy while one batch runs and the next one waits.
-        self._window = batch + workers * max(2, preparer.chunk)
+        self._window = batch * preparer.variants + workers * max(2, preparer.chunk)
         lock = threading.RLock()  # the garbage collector may close this on a thread that holds it
         self._has_room, self._has_jobs, self._has_news = (threading.Condition(lock) for _ in range(3))
         self._slots: deque[_Slot] = deque()
@@ -52,6 +52,7 @@ class Conveyor:
     def take(self, may_wait: bool) -> list[Prepared | BaseException]:
         """The next batch: whatever a live source has given, up to a full one. Raises what ended the source.
 
+        With several input sizes, it is a batch of one size and the smaller ones that came in between.
         It is empty only if a live source has nothing yet, and this may not wait for it.
         """
         if self._source == "free" and not self._reader:
@@ -70,7 +71,12 @@ class Conveyor:
             if self._end and not self._slots:
                 raise self._end
             taken: list[Prepared | BaseException] = []
-            while self._slots and len(taken) < self._batch and (outcome := self._slots[0].outcome):
+            counts = [0] * self._preparer.variants
+            while self._slots and (outcome := self._slots[0].outcome):
+                variant = outcome[2] if isinstance(outcome, tuple) else 0
+                if counts[variant] == self._batch:
+                    break
+                counts[variant] += 1
                 taken.append(outcome)
                 self._slots.popleft()
             self._has_room.notify()

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, Literal, Self, SupportsIndex
 
 import numpy as np
@@ -15,6 +15,7 @@ from toolkit.runtime.conveyor import Conveyor, Source
 from toolkit.runtime.detections import Detections, Selection, select, unpack_batch
 from toolkit.runtime.frame import Frame, Frames, Input, as_frames, is_one
 from toolkit.runtime.gpu.jpeg import JpegDecoder
+from toolkit.runtime.grouping import by_size
 from toolkit.runtime.preparing import Prepared, Preparer
 from toolkit.runtime.streaming import Results, Started, is_bound_to_thread, on_callers_cuda_stream
 from toolkit.runtime.turns import Turns
@@ -42,6 +43,7 @@ class Detector:
         self.device = device
         self.max_batch = max_batch
         self.labels = manifest.labels
+        self.sizes = manifest.sizes  # the height and the width of each input size
         self.notes = tuple(runner.notes)
         self.decode: Literal["cpu", "gpu"] = "gpu" if decoder else "cpu"  # where JPEG files are decoded
         self._turns = Turns(runner, decoder.close if decoder else tuple)
@@ -66,17 +68,21 @@ class Detector:
         selection, preparer = select(self._manifest, threshold, classes), self._preparer
         (many, is_held), step = self._as_many(images), self.max_batch
         results: list[Detections] = []
-        if isinstance(many, np.ndarray) and (many.dtype, many.shape[1:]) == preparer.input_type and not bgr:
+        whole = isinstance(many, np.ndarray) and not bgr and preparer.whole.get((many.dtype, many.shape[1:]))
+        if whole and isinstance(many, np.ndarray):
             # Whole, so that one copy uploads it.
             for start in range(0, len(many), step):
                 batch = many[start : start + step]
-                results += self._run(batch, [preparer.whole] * len(batch), selection)
+                results += self._run(batch, [whole[0]] * len(batch), whole[1], selection)
             return results
         # A batch at a time, so that a long list of paths is never all in memory.
         remaining = as_frames(many, bgr, is_held)
-        while frames := list(islice(remaining, step)):
-            inputs, placements = zip(*self._prepare(frames), strict=True)
-            results += self._run(inputs, placements, selection)
+        prepared = map(self._prepare, iter(lambda: list(islice(remaining, step)), []))
+        if preparer.variants > 1:
+            return self._run_mixed(chain.from_iterable(prepared), selection)
+        for each in prepared:
+            inputs, placements, _ = zip(*each, strict=True)
+            results += self._run(inputs, placements, 0, selection)
         return results
 
     def stream(
@@ -120,20 +126,34 @@ class Detector:
         self._turns.refuse_fork()
         return _raising(self._preparer(frames))
 
-    def _run(self, inputs: Batch, placements: Sequence[Any], selection: Selection) -> list[Detections]:
+    def _run(
+        self, inputs: Batch, placements: Sequence[Any], variant: int, selection: Selection
+    ) -> list[Detections]:
         with self._turns as runner:
-            return self._results(runner.run(inputs), placements, selection)
+            return self._results(runner.at(variant).run(inputs), placements, selection)
+
+    def _run_mixed(self, prepared: Iterable[Prepared], selection: Selection) -> list[Detections]:
+        results: dict[int, Detections] = {}
+        for places, inputs, placements, variant in by_size(prepared, self.max_batch):
+            results.update(zip(places, self._run(inputs, placements, variant, selection), strict=True))
+        return [results[place] for place in range(len(results))]
 
     def _start(self, prepared: Sequence[Prepared], selection: Selection) -> Started:
-        inputs, placements = zip(*prepared, strict=True)
         with self._turns as runner:
-            pending = runner.submit(inputs)
+            running = [
+                (places, placements, runner.at(variant).submit(inputs))
+                for places, inputs, placements, variant in by_size(prepared, self.max_batch)
+            ]
 
         def finish() -> list[Detections]:
+            results: dict[int, Detections] = {}
             with self._turns:  # closing frees the outputs' memory
-                return self._results(pending.outputs(), placements, selection)
+                for places, placements, pending in running:
+                    found = self._results(pending.outputs(), placements, selection)
+                    results.update(zip(places, found, strict=True))
+            return [results[place] for place in range(len(results))]
 
-        return Started(finish, pending.release)
+        return Started(finish, lambda: [pending.release() for *_, pending in running])
 
     def _results(
         self, outputs: Sequence[np.ndarray], placements: Sequence[Any], selection: Selection

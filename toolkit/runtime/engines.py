@@ -5,6 +5,7 @@ from toolkit.package.batches import format_batches
 from toolkit.package.folder import Package
 from toolkit.package.literals import Mode, Precision
 from toolkit.package.manifest import Engine, Gpu
+from toolkit.package.sizes import format_sizes
 from toolkit.runtime.backends.trt_library import TensorRT
 
 ALL_EXACT = 32
@@ -63,8 +64,9 @@ def incompatibility(engine: Engine, library: TensorRT, gpu: Gpu | None) -> str |
 def whole_engine(package: Package, precision: Precision, mode: Mode = "tuned") -> Engine:
     engine = package.manifest.engine(precision, mode)
     if engine is None:
+        size = f" for {format_sizes(package.manifest.sizes)}" * bool(package.manifest.recipe.further_sizes)
         raise BadInput(
-            f"{package.folder} has no {precision} engine. "
+            f"{package.folder} has no {precision} engine{size}. "
             f"Build it: wtk build-engine {package.quoted} --precision {precision}"
         )
     if problem := staleness(package, engine):

@@ -1,6 +1,8 @@
 """`toolkit.load`: from a package to a detector that is warm at every batch size."""
 
+import functools
 import logging
+import math
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -14,13 +16,16 @@ import numpy as np
 from toolkit.errors import BadInput, Unavailable
 from toolkit.package.folder import Package, open_package
 from toolkit.package.literals import BackendName, Decode, Device, Precision
+from toolkit.package.manifest import Manifest
 from toolkit.runtime.backends import trt_library
 from toolkit.runtime.backends.interface import Backend
-from toolkit.runtime.choice import Choice, check_decode, choose, is_installed
+from toolkit.runtime.backends.variants import open_each
+from toolkit.runtime.choice import Choice, Sizes, at_sizes, check_decode, choose, is_installed
 from toolkit.runtime.detector import Detector
 from toolkit.runtime.engines import ALL_EXACT, incompatibility, unusable, whole_engine
 from toolkit.runtime.gpu import cuda
 from toolkit.runtime.gpu.jpeg import JpegDecoder, sample_file
+from toolkit.runtime.gpu.workspace import Workspace
 from toolkit.runtime.turns import FORKED
 from toolkit.system.progress import Progress, silent
 from toolkit.system.threads import submit
@@ -28,6 +33,7 @@ from toolkit.system.threads import submit
 log = logging.getLogger(__name__)
 
 Mark = Callable[[str], None]  # told the name of each cold-start phase as it ends
+_Open = Callable[[Package, Choice, Mark, Workspace], Backend]
 
 _STARTED_IN: dict[str, int] = {}  # the process that first used each library
 
@@ -40,6 +46,7 @@ def load(
     device: Device | Literal["auto"] = "auto",
     max_batch: int | None = None,
     decode: Decode = "auto",
+    sizes: Sizes = None,
 ) -> Detector:
     """Load a package, and return once every batch size up to `max_batch` has run.
 
@@ -48,26 +55,36 @@ def load(
     device: "cuda", "cpu" or "auto", which warns if it finds no GPU.
     max_batch: longer lists are split. By default the engine's largest size, else 8.
     decode: where JPEG files are decoded: "gpu", "cpu" or "auto", which notes it if the GPU cannot.
+    sizes: which of the package's input sizes to load, as `[(height, width), ...]` or as --size has them.
     """
     opened = open_package(Path(package))
+    narrowed = at_sizes(opened, sizes)
     choice = choose(opened, backend, precision, device, max_batch)
     _refuse_fork(choice)
     try:
-        detector = open_detector(opened, choice, decode)
+        detector = open_detector(narrowed, choice, decode)
     except BadInput:
         # Another command may have replaced the files since the manifest was read.
         if open_package(opened.folder) == opened:
             raise
-        return load(package, backend, precision=precision, device=device, max_batch=max_batch, decode=decode)
+        return load(
+            package,
+            backend,
+            precision=precision,
+            device=device,
+            max_batch=max_batch,
+            decode=decode,
+            sizes=sizes,
+        )
     for note in detector.notes:
         log.warning("%s", note)
     return detector
 
 
 def open_detector(
-    package: Package, choice: Choice, decode: Decode, progress: Progress = silent, sizes: Sequence[int] = ()
+    package: Package, choice: Choice, decode: Decode, progress: Progress = silent, batches: Sequence[int] = ()
 ) -> Detector:
-    """Warm at `sizes`, or at every size."""
+    """Warm at `batches`, or at every batch size."""
     check_decode(decode)
     is_on_gpu, takes_images = choice.device == "cuda", package.manifest.head != "raw"
     if decode == "gpu" and not (is_on_gpu and takes_images):
@@ -90,7 +107,7 @@ def open_detector(
                 runner.close()
                 raise Unavailable(f"Files cannot be decoded on the GPU: {error}.") from error
             runner.notes.append(f"Files are decoded on the CPU, which is slower: {error}.")
-        return warm_detector(runner, package, choice, progress, sizes, decoder)
+        return warm_detector(runner, package, choice, progress, batches, decoder)
 
 
 def _refuse_fork(choice: Choice) -> None:
@@ -101,12 +118,13 @@ def _refuse_fork(choice: Choice) -> None:
 
 
 def open_backend(package: Package, choice: Choice, mark: Mark = silent, use_cache: bool = True) -> Backend:
-    if choice.backend == "trt":
-        return _open_trt(package, choice, mark, use_cache)
-    if not is_installed(choice.backend):
+    if choice.backend != "trt" and not is_installed(choice.backend):
         wheel = "torch" if choice.backend == "torch" else "onnxruntime-gpu"
         raise Unavailable(f"The {choice.backend} backend is not installed. Install it: pip install {wheel}")
-    return (_open_torch if choice.backend == "torch" else _open_ort)(package, choice, mark)
+    trt = functools.partial(_open_trt, use_cache=use_cache)
+    openers: dict[BackendName, _Open] = {"trt": trt, "ort": _open_ort, "torch": _open_torch}
+    workspace = Workspace()
+    return open_each(package, lambda each: openers[choice.backend](each, choice, mark, workspace))
 
 
 def start_device(choice: Choice, mark: Mark, start_library: Callable[[], None] | None = None) -> None:
@@ -120,7 +138,7 @@ def start_device(choice: Choice, mark: Mark, start_library: Callable[[], None] |
     mark("cuda")
 
 
-def _open_trt(package: Package, choice: Choice, mark: Mark, use_cache: bool) -> Backend:
+def _open_trt(package: Package, choice: Choice, mark: Mark, workspace: Workspace, use_cache: bool) -> Backend:
     from toolkit.runtime.backends.trt import TrtBackend
 
     mark("imports")
@@ -133,21 +151,21 @@ def _open_trt(package: Package, choice: Choice, mark: Mark, use_cache: bool) -> 
         raise unusable(package, record, problem)
     mark("cuda")
     start_device(choice, mark)
-    return TrtBackend(package, record, library, use_cache)
+    return TrtBackend(package, record, library, workspace, use_cache)
 
 
-def _open_ort(package: Package, choice: Choice, mark: Mark) -> Backend:
+def _open_ort(package: Package, choice: Choice, mark: Mark, workspace: Workspace) -> Backend:
     from toolkit.runtime.backends.ort import OrtCudaBackend, OrtSessionBackend
     from toolkit.runtime.backends.ort_session import cpu_session, load_cuda_libraries
 
     start_device(choice, mark, load_cuda_libraries)
     model = package.onnx(choice.precision)
     if choice.device == "cuda":
-        return OrtCudaBackend(model, package.manifest)
+        return OrtCudaBackend(model, package.manifest, workspace)
     return OrtSessionBackend(cpu_session(model), package.manifest)
 
 
-def _open_torch(package: Package, choice: Choice, mark: Mark) -> Backend:
+def _open_torch(package: Package, choice: Choice, mark: Mark, workspace: Workspace) -> Backend:
     if package.manifest.torch is None:
         raise BadInput(
             f"{package.folder} was made from an ONNX file, so PyTorch cannot run it. Use ort or trt."
@@ -162,7 +180,11 @@ def _open_torch(package: Package, choice: Choice, mark: Mark) -> Backend:
     start_device(choice, mark, start_cuda)
     forward = packaged_forward(package.exported(package.manifest.torch), choice.device, choice.precision)
     on_gpu = choice.device == "cuda"
-    runner = TorchCudaBackend(forward, package.manifest) if on_gpu else TorchModuleBackend(forward, "cpu")
+    runner = (
+        TorchCudaBackend(forward, package.manifest, workspace)
+        if on_gpu
+        else TorchModuleBackend(forward, "cpu")
+    )
     if choice.precision == "fp16" and package.manifest.outgrows_fp16:
         runner.notes.append(
             "This model has values outside FP16's range, which only ort and trt keep in FP32."
@@ -181,32 +203,42 @@ def warm_detector(
     package: Package,
     choice: Choice,
     progress: Progress = silent,
-    sizes: Sequence[int] = (),
+    batches: Sequence[int] = (),
     decoder: JpegDecoder | None = None,
 ) -> Detector:
-    """With `sizes`, the detector must be called with no others."""
-    sizes = sizes or range(1, choice.max_batch + 1)
+    """With `batches`, the detector must be called with no others."""
+    # A call of mixed shapes splits into batches of any size.
+    batches = range(1, choice.max_batch + 1) if package.manifest.variants or not batches else batches
     try:
-        runner.prepare(sizes, progress)
+        runner.prepare(batches, progress)
     except BaseException:
         runner.close()
         raise
     detector = as_detector(runner, package, choice, decoder)
-    spec = package.manifest.input
+    for variant in package.manifest.split():
+        _warm(detector, variant, batches, progress)
+    if decoder:  # a file takes a path of its own
+        detector([sample_file()] * batches[0])
+    return detector
+
+
+def _warm(detector: Detector, variant: Manifest, batches: Sequence[int], progress: Progress) -> None:
+    spec = variant.input
     blank = np.full([side or 1 for side in spec.shape], 114 if spec.dtype == "uint8" else 0, spec.dtype)
     # Through the public call, since a graph's first launch and Python's own paths are slow once too.
-    for size in reversed(sizes):
+    for size in reversed(batches):
         progress(f"warming batch {size}")
         started = time.monotonic()
         # Over a long range, each size's calls have warmed most of what the next one uses.
-        for _ in range(3 if size <= ALL_EXACT or choice.backend != "trt" else 1):
+        for _ in range(3 if size <= ALL_EXACT or detector.backend != "trt" else 1):
             detector([blank] * size)
-            if choice.device == "cpu" and time.monotonic() - started > 1:
+            if detector.device == "cpu" and time.monotonic() - started > 1:
                 break  # beside a call this slow, what is left to warm is nothing
-    if choice.device == "cuda":
-        detector(np.stack([blank] * sizes[0]))  # a stacked batch takes a path of its own
-        if package.manifest.head != "raw":  # and so does a camera's frame
-            detector([np.zeros((1080, 1920, 3), np.uint8), *[blank] * (sizes[0] - 1)])
-            if decoder:  # and a file
-                detector([sample_file()] * sizes[0])
-    return detector
+    if detector.device == "cuda":
+        detector(np.stack([blank] * batches[0]))  # a stacked batch takes a path of its own
+        if variant.head != "raw" and (canvas := variant.canvas):  # and so does a camera's frame
+            scale = math.sqrt(1920 * 1080 / math.prod(canvas.size))
+            frame = np.zeros((round(canvas.height * scale), round(canvas.width * scale), 3), np.uint8)
+            # The second is for a size that shares its shape with a larger one.
+            for image in frame, blank[::-1]:
+                detector([image, *[blank] * (batches[0] - 1)])

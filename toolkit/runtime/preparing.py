@@ -1,5 +1,6 @@
 """From frames to what a backend takes: decoded, and fitted to the canvas unless the GPU does that."""
 
+import functools
 import os
 from collections.abc import Sequence
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from toolkit.errors import BadInput
 from toolkit.images.decoding import Encoded, ImageLike, read_file, read_image
-from toolkit.images.fitting import Placement, normalise, place, read_fitted
+from toolkit.images.fitting import Placement, best_size, normalise, place, read_fitted
 from toolkit.images.jpeg import DirectDecoder
 from toolkit.package.manifest import Manifest
 from toolkit.runtime.frame import Frame
@@ -16,7 +17,8 @@ from toolkit.runtime.gpu.jpeg_check import jpeg_check
 from toolkit.runtime.gpu.pixels import DevicePixels, Pixels, on_host, upright
 from toolkit.runtime.gpu.resizing import can_resize
 
-Prepared = tuple[Pixels, Placement | None]
+# An input for the graph, where the image lies on it, and the index of its size in the package.
+Prepared = tuple[Pixels, Placement | None, int]
 
 
 class Preparer:
@@ -25,31 +27,44 @@ class Preparer:
     def __init__(
         self, manifest: Manifest, gpu_resizes: bool, decoder: jpeg.JpegDecoder | None = None
     ) -> None:
-        self._manifest, self._decoder = manifest, decoder
-        self._gpu_canvas = manifest.canvas if gpu_resizes else None
+        self._variants, self._decoder = manifest.split(), decoder
+        self._gpu_resizes, canvases = gpu_resizes, [each.canvas for each in self._variants if each.canvas]
         self._check, self._direct = jpeg_check() if gpu_resizes else None, DirectDecoder()
-        # An array of this type and shape is the graph's input already, and fills the canvas.
-        self.input_type = np.dtype(manifest.input.dtype), manifest.input.shape
-        self.whole = Placement(manifest.canvas.width, manifest.canvas.height) if manifest.canvas else None
+        # An array of such a type and shape is a graph's input already, and fills its canvas.
+        self.whole = {
+            (np.dtype(each.input.dtype), each.input.shape): (
+                Placement(each.canvas.width, each.canvas.height) if each.canvas else None,
+                variant,
+            )
+            for variant, each in enumerate(self._variants)
+        }
+        self.variants = len(self._variants)
         # How many frames a worker takes at once. Where the GPU waits, handing out each is too slow.
         self.chunk = jpeg.CHUNK if decoder else 4 if gpu_resizes else 1
+
+        @functools.lru_cache(4096)
+        def route(height: int, width: int) -> tuple[Placement, int]:
+            variant = best_size(width, height, manifest.sizes)
+            return place(width, height, canvases[variant]), variant
+
+        self._route = route
 
     def at_once(self, frame: Frame) -> Prepared | None:
         """If there is no work in it."""
         pixels = frame.content
-        if type(pixels) is np.ndarray and (pixels.dtype, pixels.shape) == self.input_type:
-            return pixels, self.whole
+        if type(pixels) is np.ndarray and (whole := self.whole.get((pixels.dtype, pixels.shape))):
+            return pixels, *whole
         if (
-            self._gpu_canvas
+            self._gpu_resizes
             and isinstance(pixels, Pixels)
             and (type(pixels) is DevicePixels or can_resize(pixels))
         ):
-            return pixels, place(pixels.shape[1], pixels.shape[0], self._gpu_canvas)
+            return pixels, *self._route(*pixels.shape[:2])
         return None
 
     def __call__(self, frames: Sequence[Frame]) -> list[Prepared | BadInput]:
         contents = [frame.content for frame in frames]
-        if self._gpu_canvas:
+        if self._gpu_resizes:
             contents = [read_file(each) if isinstance(each, str | os.PathLike) else each for each in contents]
         if self._decoder:
             pairs = zip(contents, self._decoder.decode(contents), strict=True)
@@ -63,10 +78,10 @@ class Preparer:
         return results
 
     def _on_cpu(self, content: Pixels | Encoded | str | os.PathLike[str]) -> Prepared:
-        if self._gpu_canvas and not isinstance(content, Pixels):
+        if self._gpu_resizes and not isinstance(content, Pixels):
             content = self._decoded(content)
         return self.at_once(Frame(content)) or prepare_input(
-            on_host(content) if isinstance(content, DevicePixels) else content, self._manifest
+            on_host(content) if isinstance(content, DevicePixels) else content, self._variants
         )
 
     def _decoded(self, file: Encoded | str | os.PathLike[str]) -> Pixels:
@@ -77,12 +92,14 @@ class Preparer:
         return read_image(file)
 
 
-def prepare_input(image: ImageLike, manifest: Manifest) -> tuple[np.ndarray, Placement | None]:
-    """One image as the graph takes it, and where it lies on the canvas."""
-    spec, canvas, is_raw = manifest.input, manifest.canvas, manifest.head == "raw"
-    if is_raw and isinstance(image, np.ndarray) and (image.dtype, image.shape) == (spec.dtype, spec.shape):
-        return image, None
-    if canvas is None:
+def prepare_input(image: ImageLike, variants: Sequence[Manifest]) -> tuple[np.ndarray, Placement | None, int]:
+    """On the CPU, at the best of `Manifest.split()`."""
+    is_raw, spec = variants[0].head == "raw", variants[0].input
+    for variant, each in enumerate(variants if is_raw else ()):
+        if isinstance(image, np.ndarray) and (image.dtype, image.shape) == (spec.dtype, each.input.shape):
+            return image, None, variant
+    canvases = [each.canvas for each in variants if each.canvas]
+    if not canvases:
         raise BadInput(f"This graph takes no images. Pass {spec.dtype} arrays of shape {list(spec.shape)}.")
-    fitted, placement = read_fitted(image, canvas)
-    return (normalise(fitted, canvas) if is_raw else fitted), placement
+    fitted, placement, variant = read_fitted(image, canvases)
+    return (normalise(fitted, canvases[variant]) if is_raw else fitted), placement, variant

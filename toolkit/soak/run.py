@@ -50,7 +50,7 @@ def soak(plan: StudyPlan, load: Load, progress: Progress) -> Soak:
     gpu = study.environment.gpu if plan.job.row.device == "cuda" else None
     watch = _Watch(study, Sensors(gpu.uuid if gpu else None), plan.path, progress)
     with scratch_folder() as scratch:
-        pool = scratch / "pool.npy"
+        pool = scratch / "pool.npz"
         images, errors = inputs.readable(find_images(plan.images)[: plan.job.batches[-1] + 16], progress)
         for error in errors:
             log.warning("%s", error)

@@ -36,19 +36,23 @@ class Ready:
 
 
 def soak_row(job: SoakJob, progress: Progress) -> Iterator[Ready | Idle | Sample]:
-    pool = Pool(job.pool, job.batches[-1])
+    pool = Pool(job.pool)
     detector, runner = open_tuned(job, progress)
 
     def call(size: int) -> None:
         detector(pool.take(size), THRESHOLD)
 
+    def call_steadily(size: int) -> None:
+        """At one input size, since single calls are compared."""
+        detector(pool.take(size, pool.busiest), THRESHOLD)
+
     if job.gaps_s:
         warm = sampling.sample(
-            call, job.batches[:1], sampling.QUICK, functools.partial(progress, "timing warm calls")
+            call_steadily, job.batches[:1], sampling.QUICK, functools.partial(progress, "timing warm calls")
         )
         yield Idle(gap_s=0, calls_ms=tuple(warm))
     for gap_s in job.gaps_s:
-        yield _after_pauses(call, job, gap_s, progress)
+        yield _after_pauses(call_steadily, job, gap_s, progress)
     yield Ready(os.getpid(), detector.notes)
     sizes = random.Random(0).sample(job.batches, len(job.batches))
     window_s = min(1, max(0.05, job.duration_s / _LEAST_WINDOWS))

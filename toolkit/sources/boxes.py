@@ -17,6 +17,12 @@ def corners(centred: Tensor) -> Tensor:
     return torch.cat([centre - half, centre + half], dim=2)
 
 
+def image_limits(mask: Tensor) -> Tensor:
+    """`[batch, 1, 4]`: the width and the height of each image on its canvas, twice."""
+    width, height = mask[:, :1].sum(2, keepdim=True), mask[:, :, :1].sum(1, keepdim=True)
+    return torch.cat([width, height] * 2, dim=2)
+
+
 def are_labels(values: Tensor) -> bool:
     """Labels are whole numbers; scores hardly ever are."""
     return bool((values == values.round()).all())

@@ -28,11 +28,11 @@ class FasterRcnn(Anchored):
                 "which has no fixed shape. Give its MultiScaleRoIAlign a sampling_ratio of 2."
             )
 
-    def forward(self, pixels: Tensor) -> dict[str, Tensor]:
+    def forward(self, pixels: Tensor, mask: Tensor | None = None) -> dict[str, Tensor]:
         heads, padded = self.model.roi_heads, self.pad(pixels)
         features = self.model.backbone(padded)
         features = {"0": features} if isinstance(features, Tensor) else features
-        proposals, used = self._propose(list(features.values()), padded, pixels)
+        proposals, used = self._propose(list(features.values()), padded, pixels, mask)
         pooled = _pool(heads.box_roi_pool, features, proposals, int(pixels.shape[2]))
         logits, deltas = heads.box_predictor(heads.box_head(pooled))
 
@@ -40,12 +40,14 @@ class FasterRcnn(Anchored):
         count, classes = int(proposals.shape[1]), int(logits.shape[1])
         scores = logits.float().reshape(-1, count, classes).softmax(2)[..., 1:] * used.unsqueeze(2)
         deltas = deltas.float().reshape(-1, count, classes, 4)[:, :, 1:]
-        boxes = self.clip(self.decode(heads.box_coder, deltas, proposals.unsqueeze(2)), pixels)
+        boxes = self.clip(self.decode(heads.box_coder, deltas, proposals.unsqueeze(2)), pixels, mask)
         scores = scores * ((scores > heads.score_thresh) & _large_enough(boxes, 1e-2))
         labels = torch.zeros_like(scores) + torch.arange(1, classes, device=scores.device)
         return {"boxes": boxes.flatten(1, 2), "scores": scores.flatten(1), "labels": labels.flatten(1)}
 
-    def _propose(self, features: list[Tensor], padded: Tensor, pixels: Tensor) -> tuple[Tensor, Tensor]:
+    def _propose(
+        self, features: list[Tensor], padded: Tensor, pixels: Tensor, mask: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         rpn = self.model.rpn
         anchors, counts = self.anchors(rpn.anchor_generator, padded, features)
         kept_boxes, kept_scores = [], []
@@ -57,7 +59,7 @@ class FasterRcnn(Anchored):
             boxes = self.decode(
                 rpn.box_coder, deltas.float().permute(0, 2, 3, 1).reshape(-1, count, 4), level
             )
-            boxes, scores = self.clip(take_boxes(boxes, order), pixels), logits.sigmoid()
+            boxes, scores = self.clip(take_boxes(boxes, order), pixels, mask), logits.sigmoid()
             scores = scores * ((scores >= rpn.score_thresh) & _large_enough(boxes, rpn.min_size))
             rank = torch.arange(best, 0, -1, device=boxes.device, dtype=torch.float32)
             kept_boxes.append(boxes)

@@ -1,7 +1,9 @@
 """Detection models from the Hugging Face hub, or saved by `save_pretrained`."""
 
+import functools
 import json
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
@@ -10,41 +12,44 @@ import torch
 
 from toolkit.errors import BadInput, Unavailable, summarise
 from toolkit.package.literals import Head
-from toolkit.sources.source import IMAGENET_MEAN, IMAGENET_STD, Source, label_names, unsupported
+from toolkit.sources import huggingface_processor as processor
+from toolkit.sources.boxes import image_limits
+from toolkit.sources.source import OwnLibrary, Source, label_names, unsupported
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class _Family:
-    """What its image processor does by default."""
-
     head: Head
-    normalises: bool = True
-    side: int = 800
+    processing: Mapping[str, Any]
+    heeds_mask: bool = False
     max_detections: int | None = None
 
 
 # Guessing how a family scores its classes would be quietly wrong, so others are refused.
 _FAMILIES = {
-    "detr": _Family("detr"),
-    "table-transformer": _Family("detr"),
-    "yolos": _Family("detr"),
-    "conditional_detr": _Family("detr-sigmoid", max_detections=100),
-    **dict.fromkeys(["rt_detr", "rt_detr_v2", "d_fine"], _Family("detr-sigmoid", normalises=False, side=640)),
+    **dict.fromkeys(["detr", "table-transformer"], _Family("detr", processor.DETR, heeds_mask=True)),
+    "yolos": _Family("detr", processor.DETR),
+    "conditional_detr": _Family("detr-sigmoid", processor.DETR, heeds_mask=True, max_detections=100),
+    **dict.fromkeys(["rt_detr", "rt_detr_v2", "d_fine"], _Family("detr-sigmoid", processor.RT_DETR)),
 }
-_IMAGENET = {"image_mean": IMAGENET_MEAN, "image_std": IMAGENET_STD}
 _INSTALL = "Install the huggingface extra: pip install transformers timm"
 
 
 class _Predictions(torch.nn.Module):
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self, model: torch.nn.Module, heeds_mask: bool) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.heeds_mask = model, heeds_mask
 
-    def forward(self, pixels: torch.Tensor) -> dict[str, torch.Tensor]:
-        output = self.model(pixel_values=pixels)
-        return {"logits": output.logits, "pred_boxes": output.pred_boxes}
+    def forward(self, pixels: torch.Tensor, mask: torch.Tensor | None = None) -> dict[str, torch.Tensor]:
+        if mask is None or not self.heeds_mask:
+            output = self.model(pixel_values=pixels)
+            return {"logits": output.logits, "pred_boxes": output.pred_boxes}
+        output = self.model(pixel_values=pixels, pixel_mask=mask)
+        # With a mask, its boxes are shares of the image and not of the canvas.
+        canvas = mask.new_tensor([int(mask.shape[2]), int(mask.shape[1])] * 2)
+        return {"logits": output.logits, "pred_boxes": output.pred_boxes * (image_limits(mask) / canvas)}
 
 
 def load_huggingface(name: str) -> Source:
@@ -76,24 +81,10 @@ def load_huggingface(name: str) -> Source:
         ) from error
     settings = _processing(transformers, name)
     family = _FAMILIES[model.config.model_type]
-    normalised = settings.get("do_normalize", family.normalises)
-    mean: Any
-    std: Any
-    mean, std = (tuple(settings.get(key) or default) for key, default in _IMAGENET.items())
-    size = settings.get("size") or family.side
-    if isinstance(size, dict):
-        side = size.get("shortest_edge") or family.side
-        size = (
-            size.get("height") or size.get("max_height") or side,
-            size.get("width") or size.get("max_width") or side,
-        )
-    return Source(
-        model,
-        json.dumps([model.config.to_diff_dict(), settings], sort_keys=True, default=str).encode(),
-        size=(size, size) if isinstance(size, int) else (size[0], size[1]),
-        mean=mean if normalised else None,
-        std=std if normalised else None,
-    )
+    definition = json.dumps([model.config.to_diff_dict(), settings], sort_keys=True, default=str).encode()
+    start = functools.partial(processor.start, name, model, family.heeds_mask)
+    source = Source(model, definition, library=OwnLibrary("transformers", start) if settings else None)
+    return processor.with_processing(source, settings, family.processing)
 
 
 def _http_status(error: BaseException | None) -> int | None:
@@ -114,10 +105,13 @@ def adapt(source: Source) -> Source:
         return replace(source, logits=family.head)
     return replace(
         source,
-        module=_Predictions(model),
+        module=_Predictions(model, family.heeds_mask),
+        takes_mask=True,
         head=family.head,
         # With no size, no processor came with it.
-        usually_normalised=config.model_type if family.normalises and source.size is None else None,
+        usually_normalised=config.model_type
+        if family.processing["do_normalize"] and source.size is None
+        else None,
         labels=label_names(config.id2label),
         max_detections=family.max_detections,
     )

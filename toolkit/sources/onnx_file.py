@@ -65,7 +65,7 @@ def load_onnx(path: Path) -> Source:
     tensors = (each.const_value for each in model.graph.initializers.values())
     files = {path, *(Path(t.path) for t in tensors if isinstance(t, ir.ExternalTensor))}
     source = Source(network, "".join(map(sha256, sorted(files))).encode())
-    source = with_metadata(source, {key: _literal(text) for key, text in model.metadata_props.items()})
+    source = with_metadata(source, {key: _literal(text) for key, text in model.metadata_props.items()}, path)
     if shape[2] and shape[3]:
         source = replace(source, size=(shape[2], shape[3]), is_size_fixed=True)
     return _with_family(source, network)
@@ -76,7 +76,7 @@ def _with_family(source: Source, network: OnnxNetwork) -> Source:
     inputs = [port.name for port in network.session.get_inputs()]
     outputs = {port.name: port.type for port in network.session.get_outputs()}
     if SIZES_INPUT in inputs:
-        return replace(source, resize="stretch")
+        return replace(source, resize="stretch", stride=None)
     # MMDeploy has the same names, with integer labels.
     if "dets" in outputs and "float" in outputs.get("labels", "") and source.head is None:
         source = replace(source, logits="detr-sigmoid")

@@ -2,13 +2,25 @@ import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from toolkit.errors import BadInput
-from toolkit.package.literals import Head, Resize
+from toolkit.package.literals import Filter, Head, Resize, Size
 from toolkit.package.manifest import Rgb
+from toolkit.runtime.detections import Detections
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+Detect = Callable[[np.ndarray], Detections]  # for a uint8 RGB image of any size, best first
+
+
+@dataclass(frozen=True)
+class OwnLibrary:
+    """The model as its own library runs it, with none of wtk's resizing or decoding."""
+
+    name: str
+    start: Callable[[str, float | None], Detect]  # given the module's device, and --iou
 
 
 @dataclass(frozen=True)
@@ -17,8 +29,13 @@ class Source:
 
     module: torch.nn.Module
     definition: bytes  # whatever, besides the weights, decides what the module computes
-    size: tuple[int, int] | None = None
+    size: Size | None = None
+    further_sizes: tuple[Size, ...] = ()  # where one size cannot hold every image as the model sees it
     is_size_fixed: bool = False
+    stride: int | None = 32  # of the sizes that suit it. None: it was trained at its own size alone.
+    bounds: tuple[Size, ...] = ()  # its library scales an image to fill one of these
+    filter: Filter = "bilinear"
+    takes_mask: bool = False  # as a second argument: float `[batch, H, W]`, 1 on the image and 0 on padding
     head: Head | None = None
     logits: Head | None = None  # the head to use if the outputs turn out to be logits and boxes
     resize: Resize | None = None
@@ -27,10 +44,13 @@ class Source:
     usually_normalised: str | None = None  # the family, if it is and this model does not say
     labels: tuple[str, ...] = ()
     nms_iou: float | None = None  # the NMS that the family applies to these outputs
+    usual_iou: float | None = None  # the family's, if the outputs turn out to need NMS
     multi_label: bool = False  # a box is a candidate for every class, not just its best
     max_detections: int | None = None
-    # Where `module` redoes a family's own post-processing: that original, on RGB in 0..1, to check it by.
-    original: Callable[[torch.Tensor], Mapping[str, torch.Tensor]] | None = None
+    # Where `module` redoes a family's own post-processing: that original, to check it by. It takes RGB in
+    # 0..1 that is scaled already, and the size to pad that to.
+    original: Callable[[torch.Tensor, Size], Mapping[str, torch.Tensor]] | None = None
+    library: OwnLibrary | None = None
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(self.definition)
@@ -47,6 +67,11 @@ def label_names(names: object) -> tuple[str, ...]:
         by_id = {int(key): str(name) for key, name in names.items()}
         return tuple(by_id.get(index, str(index)) for index in range(max(by_id) + 1))
     return tuple(map(str, names)) if isinstance(names, Sequence) and not isinstance(names, str) else ()
+
+
+def as_detections(boxes: torch.Tensor, scores: torch.Tensor, labels: torch.Tensor) -> Detections:
+    order = scores.argsort(descending=True, stable=True)
+    return Detections(*(each[order].cpu().numpy() for each in (boxes.float(), scores.float(), labels.int())))
 
 
 def unsupported(model: str, kind: str) -> BadInput:

@@ -44,7 +44,7 @@ def load_torchscript(path: Path, device: str) -> Source:
     except (ValueError, RecursionError):
         metadata = {}
     return with_metadata(
-        Source(module, sha256(path).encode()), metadata if isinstance(metadata, dict) else {}
+        Source(module, sha256(path).encode()), metadata if isinstance(metadata, dict) else {}, path
     )
 
 

@@ -2,19 +2,22 @@
 
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from toolkit.runtime.detections import Detections
 from toolkit.sources.faster_rcnn import FasterRcnn
-from toolkit.sources.source import Source, unsupported
+from toolkit.sources.source import Detect, OwnLibrary, Source, as_detections, unsupported
 from toolkit.sources.torchvision_common import Anchored
 
 
 class OneStage(Anchored):
     """SSD, SSDlite, RetinaNet and FCOS: a box and all class scores for every anchor."""
 
-    def forward(self, pixels: Tensor) -> dict[str, Tensor]:
+    def forward(self, pixels: Tensor, mask: Tensor | None = None) -> dict[str, Tensor]:
         model, padded = self.model, self.pad(pixels)
         features = model.backbone(padded)
         features = [features] if isinstance(features, Tensor) else list(features.values())
@@ -31,7 +34,7 @@ class OneStage(Anchored):
                 torch.nn.functional.pad(logits.softmax(2)[..., 1:], (1, 0)) if is_ssd else logits.sigmoid()
             )
             boxes = self.decode(model.box_coder, deltas, anchors)
-        return {"boxes": self.clip(boxes, pixels), "scores": scores * (scores > model.score_thresh)}
+        return {"boxes": self.clip(boxes, pixels, mask), "scores": scores * (scores > model.score_thresh)}
 
 
 def _families(model: torch.nn.Module) -> set[str]:
@@ -57,13 +60,30 @@ def adapt(source: Source) -> Source:
     else:
         return source
     transform = model.transform
-    width, height = transform.fixed_size or (transform.min_size[-1],) * 2
+    if transform.fixed_size:
+        source = replace(source, size=transform.fixed_size[::-1], stride=None, resize="stretch")
+    else:
+        sides = min(transform.min_size[-1], transform.max_size), transform.max_size
+        wide, *tall = bounds = tuple(dict.fromkeys([sides, sides[::-1]]))
+        source = replace(source, size=wide, further_sizes=tuple(tall), bounds=bounds, resize="letterbox")
+
+    def start(device: str, iou: float | None) -> Detect:
+        def detect(image: np.ndarray) -> Detections:
+            pixels = torch.tensor(image, device=device).permute(2, 0, 1) / 255
+            chosen = settings.nms_thresh if iou is None else iou
+            with torch.no_grad(), mock.patch.object(settings, "nms_thresh", chosen):
+                found = model([pixels])[0]
+            return as_detections(found["boxes"], found["scores"], found["labels"])
+
+        return detect
+
     return replace(
         source,
         module=module,
-        size=(height, width),
         head="boxes",
-        resize="stretch" if transform.fixed_size else "letterbox",
+        filter="opencv-linear",  # the same as its bilinear filter, but for rounding
+        takes_mask=True,
+        library=OwnLibrary("torchvision", start),
         mean=tuple(transform.image_mean),
         std=tuple(transform.image_std),
         nms_iou=settings.nms_thresh,

@@ -6,6 +6,9 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+from toolkit.package.literals import Size
+from toolkit.sources.boxes import image_limits
+
 
 class Anchored(torch.nn.Module):
     def __init__(self, model: Any) -> None:
@@ -13,9 +16,14 @@ class Anchored(torch.nn.Module):
         self.model = model
         self._anchors: dict[tuple, tuple[Tensor, list[int]]] = {}
 
-    def original(self, image: Tensor) -> dict[str, Tensor]:
-        """torchvision's own result for one image that is the size of the canvas already."""
-        with mock.patch.object(self.model.transform, "resize", lambda image, target: (image, target)):
+    def original(self, image: Tensor, size: Size) -> dict[str, Tensor]:
+        """torchvision's own result for one image that is scaled already, padded as a canvas of `size` is."""
+
+        def batch(images: list[Tensor], size_divisible: int) -> Tensor:
+            margins = 0, size[1] - image.shape[2], 0, size[0] - image.shape[1]
+            return self.pad(torch.nn.functional.pad(images[0][None], margins))
+
+        with mock.patch.multiple(self.model.transform, resize=lambda *given: given, batch_images=batch):
             return self.model([image])[0]
 
     def pad(self, pixels: Tensor) -> Tensor:
@@ -48,7 +56,10 @@ class Anchored(torch.nn.Module):
         return torch.cat([x - half_w, y - half_h, x + half_w, y + half_h], dim=-1)
 
     @staticmethod
-    def clip(boxes: Tensor, pixels: Tensor) -> Tensor:
+    def clip(boxes: Tensor, pixels: Tensor, mask: Tensor | None) -> Tensor:
+        if mask is not None:
+            limit = image_limits(mask)
+            return torch.minimum(boxes.relu(), limit.unsqueeze(1) if boxes.ndim == 4 else limit)
         limits = (int(pixels.shape[3]), int(pixels.shape[2])) * 2
         return torch.cat(
             [side.clamp(0, limit) for side, limit in zip(boxes.split(1, -1), limits, strict=True)], -1

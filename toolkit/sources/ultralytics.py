@@ -1,7 +1,8 @@
-"""Ultralytics' models and the metadata in their files. Their package is never imported from here."""
+"""Ultralytics' models and the metadata in their files."""
 
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,7 +11,9 @@ from toolkit.errors import BadInput
 from toolkit.package.literals import Head
 from toolkit.sources.boxes import are_labels, corners
 from toolkit.sources.source import Source, label_names, unsupported
+from toolkit.sources.ultralytics_predict import own_library
 
+_IOU = 0.7  # that of their predict
 _NOT_BOXES = {"segment": "masks", "pose": "keypoints", "obb": "rotated boxes"}
 
 
@@ -39,7 +42,7 @@ def _first(output: Any) -> torch.Tensor:
     return output if isinstance(output, torch.Tensor) else output[0]
 
 
-def with_metadata(source: Source, metadata: Mapping[str, Any]) -> Source:
+def with_metadata(source: Source, metadata: Mapping[str, Any], path: Path) -> Source:
     """Read what Ultralytics and classic YOLOv5 store in their TorchScript and ONNX files."""
     size = metadata.get("imgsz") or metadata.get("shape")
     source = replace(
@@ -52,6 +55,8 @@ def with_metadata(source: Source, metadata: Mapping[str, Any]) -> Source:
     described = f"{metadata.get('head')} {metadata.get('description')}".lower().replace("-", "")
     parts = {getattr(part, "original_name", "") for part in source.module.modules()}
     is_rt_detr = "rtdetr" in described or "RTDETRDecoder" in parts
+    if "task" in metadata:
+        source = _as_predicted(source, path, is_rt_detr, metadata.get("stride"))
     return _with_head(source, str(metadata.get("task")), is_rt_detr, metadata.get("end2end"))
 
 
@@ -65,7 +70,18 @@ def adapt(source: Source) -> Source:
     model.fuse(verbose=False)
     head.export = True  # only the predictions, without what training needs
     source = replace(source, labels=label_names(model.names))
+    source = _as_predicted(source, model, "rtdetr" in kinds, int(model.stride.max()))
     return _with_head(source, task, "rtdetr" in kinds, bool(getattr(head, "end2end", False)))
+
+
+def _as_predicted(source: Source, model: torch.nn.Module | Path, is_rt_detr: bool, stride: object) -> Source:
+    return replace(
+        source,
+        filter="opencv-linear",
+        usual_iou=_IOU,
+        stride=None if is_rt_detr else max(32, stride if isinstance(stride, int) else 0),
+        library=own_library(model, is_rt_detr, source.size or (640, 640)),
+    )
 
 
 def _with_head(source: Source, task: str, is_rt_detr: bool, end_to_end: bool | None) -> Source:
@@ -81,7 +97,7 @@ def _with_head(source: Source, task: str, is_rt_detr: bool, end_to_end: bool | N
         return replace(source, module=_RtDetr(source.module, has_labels), head="boxes", resize="stretch")
     head: Head | None = None
     if task == "classify":
-        head = "raw"
+        head, source = "raw", replace(source, filter="bilinear", stride=None)  # these are resized by Pillow
     elif task == "detect" and end_to_end is not None:
         head = "boxes" if end_to_end else "yolov8"
     return replace(source, head=head)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 
 from toolkit.errors import BadInput
-from toolkit.images.fitting import PADDING
+from toolkit.package.literals import Size
 from toolkit.package.manifest import Manifest, Tensor
 from toolkit.triton.serving import Serving
 
@@ -19,7 +19,8 @@ class _Enum(str):
     """Written without quotes."""
 
 
-def render(name: str, manifest: Manifest, serving: Serving) -> str:
+def render(name: str, manifest: Manifest, serving: Serving, models: Mapping[str, Size]) -> str:
+    """`models` has the name of each input size's model, if there are several."""
     batching, source = serving.batching, manifest.input
     sizes = range(1, batching.max_batch + 1)
     instance: dict[str, object] = {
@@ -50,13 +51,15 @@ def render(name: str, manifest: Manifest, serving: Serving) -> str:
         {"name": f"batch {size}", "batch_size": size, "count": 3, "inputs": _map({source.name: blank})}
         for size in sizes
     ]
-    config["parameters"] = _map({"wtk": {"string_value": json.dumps(for_clients(manifest))}})
+    stated = for_clients(manifest) | ({"models": models} if models else {})
+    config["parameters"] = _map({"wtk": {"string_value": json.dumps(stated)}})
     return "\n".join(["# Written by wtk triton", *_lines(config), ""])
 
 
 def for_clients(manifest: Manifest) -> dict[str, object]:
     """What a client needs to do the work that `toolkit.load` otherwise does."""
-    canvas = {**manifest.canvas.model_dump(), "padding": PADDING} if manifest.canvas else {}
+    fit = manifest.canvas
+    canvas = {**fit.model_dump(), "padding": fit.padding if fit.masked else fit.padding[0]} if fit else {}
     if manifest.head != "raw":  # the graph normalises for itself
         canvas = {key: value for key, value in canvas.items() if key not in ("mean", "std", "bgr")}
     return {**canvas, **manifest.model_dump(include={"nms_iou", "max_detections", "labels"})}

@@ -3,11 +3,13 @@
 import json
 import re
 import shutil
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from toolkit.errors import BadInput
 from toolkit.package.folder import Package
 from toolkit.package.formats import read_own_json
+from toolkit.package.sizes import format_sizes
 from toolkit.system import journal
 from toolkit.system.files import refuse_overwrite, sha256
 from toolkit.triton import config
@@ -24,20 +26,32 @@ def model_name(given: str | None, package: Package) -> str:
     return given
 
 
-def write_model(package: Package, serving: Serving, repository: Path, name: str) -> Path:
-    target, manifest = repository / name, package.manifest
+def write_models(package: Package, plans: Sequence[Serving], repository: Path, name: str) -> list[Path]:
+    """A model for each input size, since a Triton model has one shape. The first has the plain name."""
     if repository.exists() and not repository.is_dir():
         raise BadInput(f"-o {repository} is a file, and a repository is a folder. Choose another name.")
-    text, sources = config.render(name, manifest, serving), _sources(package, serving)
-    with journal.holding(repository, name) as scratch:
+    further = [format_sizes([size]) for size in package.manifest.sizes[1:]]
+    names = [name, *(f"{name}-{size}" for size in further)]
+    by_size = dict(zip(names, package.manifest.sizes, strict=True)) if further else {}
+    models = [
+        (repository / name, config.render(name, each.manifest, serving, by_size), _sources(each, serving))
+        for name, each, serving in zip(names, package.split(), plans, strict=True)
+    ]
+    for target, *_ in models[1:]:  # before the first is replaced
+        _refuse_foreign(target)
+    return [_write_model(*model, package.manifest.labels) for model in models]
+
+
+def _write_model(target: Path, text: str, sources: Mapping[str, Path], labels: Sequence[str]) -> Path:
+    with journal.holding(target.parent, target.name) as scratch:
         _refuse_foreign(target)
         new, old = scratch / "new", scratch / "old"
         (new / "1").mkdir(parents=True)
         for file, source in sources.items():
             shutil.copyfile(source, new / "1" / file)
         (new / "config.pbtxt").write_text(text)
-        if manifest.labels:
-            lines = (" ".join(label.splitlines()) + "\n" for label in manifest.labels)
+        if labels:
+            lines = (" ".join(label.splitlines()) + "\n" for label in labels)
             (new / config.LABELS).write_text("".join(lines), encoding="utf-8")
         (new / _RECORD).write_text(json.dumps({"tool": "wtk", "files": _hashes(new)}, indent=2))
         try:

@@ -51,18 +51,21 @@ class Serving:
     batching: Batching
 
 
-def plan_serving(package: Package, flags: Overrides) -> Serving:
+def plan_serving(package: Package, flags: Overrides) -> list[Serving]:
+    """For each input size."""
     refuse_unbatched(package)
     report = _report(package, flags)
     device = flags.device or (report.settings.device if report else "cuda")
     backend, precision = _select(package, report, flags, device)
-    engine = _engine(package, precision, device) if backend == "trt" else None
-    measured = _timings(report, f"{backend} {precision} tuned", engine)
-    budget = flags.p99_ms or (report.settings.budgets.p99_ms if report else None)
-    batching = _batching(measured, budget, flags.max_batch, engine)
-    if engine:
-        _refuse_gaps(package, engine, batching.max_batch)
-    return Serving(backend, precision, device, engine, batching)
+    budget, plans = flags.p99_ms or (report.settings.budgets.p99_ms if report else None), []
+    for variant, each in enumerate(package.split()):
+        engine = _engine(each, precision, device) if backend == "trt" else None
+        measured = _timings(report, f"{backend} {precision} tuned", engine, variant)
+        batching = _batching(measured, budget, flags.max_batch, engine)
+        if engine:
+            _refuse_gaps(each, engine, batching.max_batch)
+        plans.append(Serving(backend, precision, device, engine, batching))
+    return plans
 
 
 def _report(package: Package, flags: Overrides) -> Report | None:
@@ -88,7 +91,7 @@ def _report(package: Package, flags: Overrides) -> Report | None:
     return next((part for part in parts if device_name(part) in built_for), parts[0])
 
 
-def _timings(report: Report | None, name: str, engine: Engine | None) -> tuple[BatchTimes, ...]:
+def _timings(report: Report | None, name: str, engine: Engine | None, variant: int) -> tuple[BatchTimes, ...]:
     row = next((row for row in report.measured if row.name == name), None) if report else None
     if not (report and row):
         return ()
@@ -101,7 +104,7 @@ def _timings(report: Report | None, name: str, engine: Engine | None) -> tuple[B
             engine.gpu.name,
         )
         return ()
-    return row.batches
+    return row.sizes[variant].batches if row.sizes else row.batches
 
 
 def _select(package: Package, report: Report | None, flags: Overrides, device: Device) -> Selection:

@@ -142,9 +142,9 @@ def test_frames_of_any_size_give_the_boxes_that_resizing_on_the_cpu_gives(built,
     frames += layouts(frames[1]) + layouts(scene(0).pixels)
     on_the_cpu, resize = [], Image.Image.resize
     with toolkit.load(built, backend, precision="fp32", max_batch=4) as detector:
-        detector._preparer._gpu_canvas, canvas = None, detector._preparer._gpu_canvas
+        detector._preparer._gpu_resizes = False
         expected = detector(frames)
-        detector._preparer._gpu_canvas = canvas
+        detector._preparer._gpu_resizes = True
         monkeypatch.setattr(Image.Image, "resize", lambda *a: on_the_cpu.append(a[0].width) or resize(*a))
         for results in detector(frames), detector.stream(frames):
             for found, want in zip(results, expected, strict=True):

@@ -7,15 +7,17 @@ from tests.runtime.gpu.host import HostDriver, device_array
 from toolkit.package.folder import open_package
 from toolkit.package.manifest import Tensor
 from toolkit.runtime.backends.graph_runner import GraphRunner
+from toolkit.runtime.gpu.workspace import Workspace
 from toolkit.system.progress import silent
 
 
 class Summer(GraphRunner):
     """Its one output is the sum of each image's bytes. Only sizes 2 and 4 are captured."""
 
-    def __init__(self, manifest, driver):
+    def __init__(self, manifest, driver, workspace=None):
         super().__init__(
-            manifest.model_copy(update={"outputs": [Tensor(name="sum", dtype="int64", shape=())]})
+            manifest.model_copy(update={"outputs": [Tensor(name="sum", dtype="int64", shape=())]}),
+            workspace or Workspace(),
         )
         self.driver, self.captured, self.is_released = driver, [], False
 
@@ -85,3 +87,17 @@ def test_closing_waits_for_a_batch_in_flight_and_frees_everything(runner):
     runner.submit(images(runner, 2, 0))
     runner.close()
     assert runner.is_released and not runner.driver.memory and runner.driver.depth == 0
+
+
+def test_input_sizes_share_one_scratch_block_until_the_last_is_closed(tiny, monkeypatch):
+    driver, workspace = HostDriver(monkeypatch), Workspace()
+    first, second = (Summer(open_package(tiny).manifest, driver, workspace) for _ in range(2))
+    for each in first, second:
+        each.prepare([2], silent)
+    with first.stream:
+        scratch = workspace.scratch
+    first.close()
+    assert scratch in driver.memory
+    assert second.run(np.ones((2, *second.manifest.input.shape), np.uint8))[0].all()
+    second.close()
+    assert not driver.memory

@@ -19,6 +19,7 @@ _AS_LOOPS = """
 #define __global__
 #define __device__
 #define __grid_constant__
+#define __noinline__
 #define __shared__ static
 #define __syncthreads()
 struct {{ int x, y, z; }} blockIdx, blockDim = {{1, 1, 1}}, threadIdx;

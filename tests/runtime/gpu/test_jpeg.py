@@ -72,7 +72,7 @@ def test_damage_is_found_in_each_part_of_a_long_scan(check, picture):
 @pytest.mark.parametrize("index", range(len(WHOLE) + 3))
 def test_a_file_that_is_decoded_on_the_cpu_for_the_gpu_has_pillows_pixels(tiny, index):
     file = Encoded("", (WHOLE + OTHER)[index])
-    [(pixels, _)] = Preparer(open_package(tiny).manifest, gpu_resizes=True)([Frame(file)])
+    [(pixels, *_)] = Preparer(open_package(tiny).manifest, gpu_resizes=True)([Frame(file)])
     np.testing.assert_array_equal(pixels, read_image(file))
 
 

@@ -9,6 +9,7 @@ from PIL import Image, ImageOps
 from tests.runtime.gpu.emulation import HostStream, emulate
 from tests.support import SIZE, fitted, layouts, noise
 from toolkit.package.folder import open_package
+from toolkit.package.literals import FILTERS
 from toolkit.package.manifest import Canvas
 from toolkit.runtime import Detector
 from toolkit.runtime.backends.interface import Backend
@@ -51,19 +52,32 @@ canvases = st.builds(
     height=st.integers(1, 150),
     width=st.integers(1, 150),
     resize=st.sampled_from(["letterbox", "stretch"]),
+    filter=st.sampled_from(FILTERS),
+    masked=st.booleans(),
+    centred=st.booleans(),
+    bounds=st.sampled_from([(), ((40, 90), (90, 40))]),
 )
 
 
-@settings(deadline=None, max_examples=300)
+@settings(deadline=None, max_examples=500)
 @given(st.lists(st.tuples(sides, sides), min_size=1, max_size=3), canvases)
-def test_any_size_gives_pillows_bytes(resize, shapes, canvas):
+def test_any_size_and_filter_gives_the_cpus_bytes(resize, shapes, canvas):
     images = [noise(*shape, seed) for seed, shape in enumerate(shapes)]
     assert_as_pillow(resize, [*images, noise(5, 7) | 255], canvas)
 
 
+@pytest.mark.parametrize("kind", ["bilinear", "opencv-linear"])
 @pytest.mark.parametrize("shape", [(40, 56), (33, 91)])
-def test_any_layout_in_memory_gives_the_same(resize, shape):
-    assert_as_pillow(resize, layouts(noise(*shape)), Canvas(height=40, width=56, resize="letterbox"))
+def test_any_layout_in_memory_gives_the_same(resize, shape, kind):
+    assert_as_pillow(
+        resize, layouts(noise(*shape)), Canvas(height=40, width=56, resize="letterbox", filter=kind)
+    )
+
+
+@pytest.mark.parametrize("kind", FILTERS)
+def test_the_longest_side_fits_the_tables_of_weights(resize, kind):
+    images = [noise(9, resizing.MAX_SIDE, seed) for seed in range(2)]
+    assert_as_pillow(resize, images, Canvas(height=8, width=640, resize="stretch", filter=kind))
 
 
 def test_pixels_on_the_device_are_turned_as_pillow_turns_them_and_mix_with_the_hosts(resize):

@@ -1,7 +1,7 @@
 """The flags that state a deployment, laid over `--profile`."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
@@ -12,12 +12,13 @@ from toolkit.cli.common import console, options
 from toolkit.deployment import units
 from toolkit.errors import BadInput
 from toolkit.package.batches import format_batches, parse_batches
-from toolkit.package.literals import PRECISIONS
+from toolkit.package.literals import PRECISIONS, Size
+from toolkit.package.sizes import format_sizes, parse_sizes
 
 if TYPE_CHECKING:
     from toolkit.deployment.traffic import Traffic
     from toolkit.package.literals import Precision
-    from toolkit.package.manifest import Canvas, ProfileGoal
+    from toolkit.package.manifest import ProfileGoal
     from toolkit.records.schema import Budgets
 
 MAX_PROFILES = 64
@@ -57,7 +58,8 @@ class Deployment:
     batches_are_traffics: bool  # no sizes were stated, so these are the traffic's own
     traffic: "Traffic | None"
     max_profiles: int | None
-    size: tuple[int, int] | None
+    sizes: tuple[Size, ...]
+    auto_size: bool
     precisions: tuple["Precision", ...]
     budgets: "Budgets"
     min_matched: float | None
@@ -75,11 +77,11 @@ class Deployment:
             traffic=dict(self.traffic.counts) if self.traffic else {}, max_profiles=self.max_profiles
         )
 
-    def refuse_other_size(self, canvas: "Canvas | None", holder: object) -> None:
-        if self.size and canvas and self.size != (canvas.height, canvas.width):
-            asked = f"{self.size[0]}x{self.size[1]}"
+    def refuse_other_sizes(self, present: Sequence[Size], holder: object) -> None:
+        if self.sizes and present and set(self.sizes) != set(present):
+            asked = format_sizes(self.sizes)
             raise BadInput(
-                f"The profile asks for size {asked}, and {holder} is for {canvas.height}x{canvas.width}. "
+                f"The profile asks for size {asked}, and {holder} is for {format_sizes(present)}. "
                 f"Export with --size {asked}, or change the profile."
             )
 
@@ -107,13 +109,15 @@ def resolve(profile: str | None, **flags: object) -> Deployment:
     if flags.get("min_matched") and min_matched is not None and min_matched < max(FLOOR.values()):
         floors = ", ".join(f"{floor:.0%} in {name}" for name, floor in FLOOR.items())
         console.log.warning("--min-matched can only raise the floors, which are %s.", floors)
+    auto_size = bool(parsed("size", lambda _, text: options.is_auto(text)))
     p99_s = parsed("p99", units.parse_seconds)
     return Deployment(
         batches=_cover(batches, traffic.counts) if traffic else batches,
         batches_are_traffics=bool(traffic and not batches),
         traffic=traffic,
         max_profiles=parsed("max-profiles", _max_profiles),
-        size=parsed("size", lambda name, text: options.parse_size(text, name)),
+        sizes=() if auto_size else parsed("size", lambda name, text: parse_sizes(text, name)) or (),
+        auto_size=auto_size,
         precisions=parsed("precision", lambda name, text: options.choices(name, text, PRECISIONS)) or (),
         budgets=Budgets(
             p99_ms=p99_s and round(p99_s * 1000, 9),

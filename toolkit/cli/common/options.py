@@ -10,20 +10,29 @@ from typer import Option
 
 from toolkit.errors import BadInput
 from toolkit.package.literals import BACKENDS, BOX_FORMATS, DEVICES, HEADS, RESIZES
+from toolkit.package.sizes import parse_sizes
 
 if TYPE_CHECKING:
     from toolkit.package.manifest import Recipe
 
-MIN_SIDE, MAX_SIDE = 8, 8192
-
 Word = TypeVar("Word", bound=str)
 
-Size = Annotated[str | None, Option(metavar="N|HxW", help="Input size. Default: the model's own, else 640.")]
+Size = Annotated[
+    str | None,
+    Option(
+        metavar="N|HxW,...|auto",
+        help="Input sizes; auto suits them to --images. Default: the model's own, else 640.",
+    ),
+]
 Weights = Annotated[Path | None, Option(metavar="FILE", help="A checkpoint to load into the model.")]
 HeadName = Annotated[str | None, Option(metavar="NAME", help=f"How to read the outputs: {', '.join(HEADS)}.")]
 Resize = Annotated[str | None, Option(metavar="|".join(RESIZES), help="How images are fitted to the size.")]
 Iou = Annotated[
-    float | None, Option(metavar="0.45", help="NMS drops a box that overlaps a better one by more.")
+    float | None,
+    Option(
+        metavar="IOU",
+        help="NMS drops a box that overlaps a better one by more. Default: the model's own, else 0.45.",
+    ),
 ]
 ModelOutput = Annotated[
     list[str] | None, Option("--model-output", metavar="NAME", help="Read only this output. May be repeated.")
@@ -93,14 +102,13 @@ def patience(seconds: float) -> float:
     return seconds
 
 
-def parse_size(text: str, name: str = "--size") -> tuple[int, int]:
-    match = re.fullmatch(r"([0-9]{1,9})(?:[x\u00d7]([0-9]{1,9}))?", text.strip().lower())
-    if not match:
-        raise BadInput(f"{name} {text!r} is not a size. Write 640, or height x width as in 384x640.")
-    height, width = int(match[1]), int(match[2] or match[1])
-    if not (MIN_SIDE <= height <= MAX_SIDE and MIN_SIDE <= width <= MAX_SIDE):
-        raise BadInput(f"{name} {text} is out of range. Use sides from {MIN_SIDE} to {MAX_SIDE}.")
-    return height, width
+def is_auto(size: str | None) -> bool:
+    return size is not None and size.strip().lower() == "auto"
+
+
+def require_images(images: object) -> None:
+    if not images:
+        raise BadInput("--size auto chooses from the shapes of your images. Give --images, or a size.")
 
 
 def _rgb(flag: str, text: str | None) -> tuple[float, ...] | None:
@@ -137,8 +145,8 @@ def make_recipe(
     from toolkit.sources.spec import absolute
 
     chosen = optional("--head", head, HEADS)
+    sizes = () if size is None or is_auto(size) else parse_sizes(size)
     return Recipe(
-        size=None if size is None else parse_size(size),
         weights=str(weights.resolve()) if weights else None,
         head=None if chosen == "auto" else chosen,
         resize=optional("--resize", resize, RESIZES),
@@ -149,4 +157,4 @@ def make_recipe(
         box_format=optional("--box-format", box_format, BOX_FORMATS),
         model_output=tuple(name.strip() for each in model_output or () for name in each.split(",")) or None,
         model=absolute(model),
-    )
+    ).at_sizes(sizes)

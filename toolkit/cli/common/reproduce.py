@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import typer
 
 from toolkit.package.batches import format_batches
+from toolkit.package.sizes import format_sizes
 
 if TYPE_CHECKING:
     from toolkit.package.folder import Package
@@ -46,10 +47,11 @@ def _words(context: typer.Context, values: Mapping[str, object]) -> list[str]:
 
 
 def _export(package: "Package") -> str:
-    recipe = package.manifest.recipe.model_dump()
+    recipe = package.manifest.recipe.model_dump(exclude={"further_sizes"})
+    recipe["size"] = format_sizes(package.manifest.recipe.sizes) or None
     words = ["wtk", "export", recipe.pop("model"), "-o", str(package.folder)]
     for name, value in recipe.items():
-        text = ("x" if name == "size" else ",").join(map(str, value)) if isinstance(value, tuple) else value
+        text = ",".join(map(str, value)) if isinstance(value, tuple) else value
         words += _flag(f"--{name.replace('_', '-')}", text)
     if len(package.manifest.graphs) == 1:
         words += ["--precision", *package.manifest.graphs]

@@ -66,7 +66,7 @@ def _files(package: Package, request: Request) -> dict[str, Path | bytes]:
     """The package without its engines, which fit one GPU model, and the images."""
     for precision in request.precisions:
         package.require(precision)
-    manifest = package.manifest.model_copy(update={"engines": ()})
+    manifest = package.manifest.without_engines()
     return {
         f"{PACKAGE}/{MANIFEST}": manifest.model_dump_json().encode(),
         **{f"{PACKAGE}/{each.file}": package.exported(each) for each in manifest.artifacts()},

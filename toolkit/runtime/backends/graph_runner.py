@@ -3,8 +3,8 @@
 import time
 from abc import abstractmethod
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 import numpy as np
 
@@ -12,10 +12,11 @@ from toolkit.errors import WtkError
 from toolkit.package.manifest import Manifest
 from toolkit.runtime.backends.interface import Backend, Batch, Outputs, Pending
 from toolkit.runtime.gpu.buffers import Binding, Buffers
-from toolkit.runtime.gpu.cuda import CudaError, Stream, call
+from toolkit.runtime.gpu.cuda import CudaError, call
 from toolkit.runtime.gpu.nms import NmsFinisher, needs_finishing
 from toolkit.runtime.gpu.resizing import Resizer, room_bytes
 from toolkit.runtime.gpu.uploading import Uploader
+from toolkit.runtime.gpu.workspace import Workspace
 from toolkit.system.progress import Progress
 
 Launch = Callable[[], None]  # enqueues one run on the runner's stream
@@ -26,12 +27,22 @@ _PAUSES_S = [0.002 * 1.15**turn for turn in range(30)]  # under a second in all
 class GraphRunner(Backend):
     has_graphs = True  # False once the model has refused to be captured
 
-    def __init__(self, manifest: Manifest) -> None:
+    def __init__(self, manifest: Manifest, workspace: Workspace) -> None:
         super().__init__()
-        self.manifest, self.stream = manifest, Stream()
+        self.manifest, self.workspace, self.stream = manifest, workspace, workspace.join()
         self.launches: dict[int, Launch] = {}
         # For batches in flight: an input on the device, outputs on the host, and an event for their arrival.
         self._spare: list[tuple[int, Buffers, object]] = []
+
+    @contextmanager
+    def opening(self) -> Iterator[None]:
+        """For loading the model. A failure must not keep the other sizes' memory from being freed."""
+        try:
+            with self.stream:
+                yield
+        except BaseException:
+            self.workspace.leave()
+            raise
 
     @abstractmethod
     def capture(self, source: Binding, targets: Sequence[Binding]) -> Launch:
@@ -157,4 +168,4 @@ class GraphRunner(Backend):
         with self.stream:
             self.launches.clear()
             self.release()
-        self.stream.close()
+        self.workspace.leave()

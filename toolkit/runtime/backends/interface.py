@@ -29,6 +29,10 @@ class Backend(ABC):
     def __init__(self) -> None:
         self.notes: list[str] = []  # where it runs less well than it could, and why
 
+    def at(self, variant: int) -> "Backend":
+        """What runs the package's input size of this index."""
+        return self
+
     def prepare(self, sizes: Sequence[int], progress: Progress) -> None:  # noqa: B027
         """Do now whatever would otherwise stall the first call at each size."""
 

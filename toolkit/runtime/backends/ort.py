@@ -12,6 +12,7 @@ from toolkit.runtime.backends.graph_runner import GraphRunner, Launch
 from toolkit.runtime.backends.interface import Backend, Batch, Outputs
 from toolkit.runtime.backends.ort_session import cpu_operators, cuda_session
 from toolkit.runtime.gpu.buffers import Binding
+from toolkit.runtime.gpu.workspace import Workspace
 from toolkit.system.progress import Progress
 
 # Fastest first. Channels-last suits tensor cores, but can add copies that rule out graphs.
@@ -42,10 +43,10 @@ class OrtSessionBackend(Backend):
 
 
 class OrtCudaBackend(GraphRunner):
-    def __init__(self, model: Path, manifest: Manifest) -> None:
-        super().__init__(manifest)
+    def __init__(self, model: Path, manifest: Manifest, workspace: Workspace) -> None:
+        super().__init__(manifest, workspace)
         self._model, self._attempts = model, list(_ATTEMPTS)
-        with self.stream:
+        with self.opening():
             self._open()
 
     def _open(self) -> None:

@@ -3,8 +3,10 @@
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +18,7 @@ from toolkit.runtime.backends.graph_runner import GraphRunner, Launch
 from toolkit.runtime.backends.interface import Backend, Batch, Outputs
 from toolkit.runtime.backends.torch_program import load_program
 from toolkit.runtime.gpu.buffers import Binding
+from toolkit.runtime.gpu.workspace import Workspace
 from toolkit.system.progress import Progress
 
 Forward = Callable[[torch.Tensor], Sequence[torch.Tensor]]
@@ -68,12 +71,22 @@ def _as_tensor(binding: Binding) -> torch.Tensor:
     return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=array), device="cuda:0")
 
 
+@dataclass
+class _Pool:
+    handle: Any
+    stream: torch.cuda.Stream
+
+
 class TorchCudaBackend(GraphRunner):
-    def __init__(self, forward: Forward, manifest: Manifest) -> None:
-        super().__init__(manifest)
-        self._forward, self._pool = forward, torch.cuda.graph_pool_handle()
+    def __init__(self, forward: Forward, manifest: Manifest, workspace: Workspace) -> None:
+        super().__init__(manifest, workspace)
+        self._forward = forward
         # One of torch's own streams does the capturing: its allocator outlives ours.
-        self._capture_stream = torch.cuda.Stream(0)
+        # A pool's memory is reused only by captures on the same stream.
+        workspace.graph_pool = workspace.graph_pool or _Pool(
+            torch.cuda.graph_pool_handle(), torch.cuda.Stream(0)
+        )
+        self._pool, self._capture_stream = workspace.graph_pool, workspace.graph_pool.stream
         self._torch_stream = torch.cuda.ExternalStream(self.stream.handle, 0)
 
     def capture_all(self, progress: Progress) -> None:
@@ -111,7 +124,7 @@ class TorchCudaBackend(GraphRunner):
     def _capture(self, work: Launch) -> Launch:
         graph = torch.cuda.CUDAGraph()
         try:
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            graph.capture_begin(self._pool.handle, capture_error_mode="thread_local")
             try:
                 work()
             finally:
@@ -119,8 +132,8 @@ class TorchCudaBackend(GraphRunner):
         except RuntimeError:
             # A failed capture leaves the allocator recording into the pool.
             with suppress(RuntimeError):
-                torch._C._cuda_endAllocateToPool(0, self._pool)
-            self._pool = torch.cuda.graph_pool_handle()
+                torch._C._cuda_endAllocateToPool(0, self._pool.handle)
+            self._pool.handle = torch.cuda.graph_pool_handle()
             raise
         return functools.partial(self._on_stream, graph.replay)
 

@@ -9,14 +9,22 @@ from toolkit.runtime.backends.graph_runner import GraphRunner, Launch
 from toolkit.runtime.backends.trt_library import Contexts, TensorRT
 from toolkit.runtime.engines import exact_sizes, rebuild_command, unusable
 from toolkit.runtime.gpu.buffers import Binding
+from toolkit.runtime.gpu.workspace import Workspace
 
 
 class TrtBackend(GraphRunner):
-    def __init__(self, package: Package, record: Engine, library: TensorRT, use_cache: bool = True) -> None:
-        super().__init__(package.manifest)
+    def __init__(
+        self,
+        package: Package,
+        record: Engine,
+        library: TensorRT,
+        workspace: Workspace,
+        use_cache: bool = True,
+    ) -> None:
+        super().__init__(package.manifest, workspace)
         self._package, self._record, self._library = package, record, library
         self._contexts: list[object] = []
-        with self.stream:
+        with self.opening():
             self._runtime = library.module.Runtime(library.logger)
             self._engine = self._runtime.deserialize_cuda_engine(
                 (package.folder / record.plan.file).read_bytes()
@@ -24,7 +32,7 @@ class TrtBackend(GraphRunner):
             if self._engine is None:
                 raise unusable(package, record, f"cannot be loaded by this TensorRT ({library.explain()})")
             self._factory = Contexts(library, self._engine)
-            self._scratch = self.stream.device_memory(self._engine.device_memory_size_v2)
+            workspace.scratch_bytes = max(workspace.scratch_bytes, self._engine.device_memory_size_v2)
             if use_cache and library.compiles_at_load and not self._load_kernels():
                 self.notes.append(
                     "No kernel cache fits this GPU and driver, so every start compiles kernels. "
@@ -59,7 +67,7 @@ class TrtBackend(GraphRunner):
         index = next(i for i, p in enumerate(self._record.profiles) if p.min <= size <= p.max)
         self._check(context.set_optimization_profile_async(index, stream.handle), f"select profile {index}")
         self._check(context.set_input_shape(source.name, source.host.shape), f"take batch {size}")
-        context.set_device_memory(self._scratch, self._engine.device_memory_size_v2)
+        context.set_device_memory(self.workspace.scratch, self.workspace.scratch_bytes)
         for binding in [source, *targets]:
             if (shape := tuple(context.get_tensor_shape(binding.name))) != binding.host.shape:
                 raise BadInput(

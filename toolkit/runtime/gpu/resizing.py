@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from toolkit.images.fitting import PADDING, place
+from toolkit.images.fitting import place
+from toolkit.package.literals import FILTERS
 from toolkit.package.manifest import Canvas
 from toolkit.runtime.backends.interface import Batch
 from toolkit.runtime.gpu import cuda
@@ -16,6 +17,7 @@ from toolkit.runtime.gpu.uploading import Uploader
 MAX_BYTES = 32 << 20  # of an image in host memory. A 4K frame has 25 MB, or 33 with alpha.
 MAX_SIDE = 16384
 _BLOCK, _WEIGHERS = (32, 8), 128
+_TAPS = {"bicubic": 4, "lanczos": 6}
 _JOBS, _FIELDS = 16, 13  # a launch's images, and each one's numbers, as in resize.cu
 
 
@@ -81,13 +83,16 @@ def _as_stored(image: np.ndarray) -> tuple[np.ndarray, int, tuple[int, ...]]:
 class Resizer:
     def __init__(self, stream: cuda.Stream, canvas: Canvas, uploader: Uploader) -> None:
         self._canvas, self._uploader, self._room = canvas, uploader, room_bytes(canvas)
+        padding = int.from_bytes(bytes(canvas.padding), "little")
+        self._shared = canvas.width, canvas.height, padding, FILTERS.index(canvas.filter)
         self._weigh, self._fit = (
-            Kernel(stream, "resize", name, 3 + _JOBS * _FIELDS) for name in ("weigh", "fit")
+            Kernel(stream, "resize", name, len(self._shared) + _JOBS * _FIELDS) for name in ("weigh", "fit")
         )
         self._landing, self._written = stream.device_memory(self._room), stream.event()
         longest = max(canvas.height, canvas.width)
-        # An axis has at most 2 numbers for each pixel of the image, and 5 for each of the canvas.
-        self._table_bytes = 4 * (2 * MAX_SIDE + 5 * longest)
+        # An axis has this many weights for each pixel of the image or the canvas, and up to 4 numbers more.
+        taps = _TAPS.get(canvas.filter, 2)
+        self._table_bytes = 4 * (taps * max(MAX_SIDE, longest) + 4 * longest)
         self._tables = stream.device_memory(2 * _JOBS * self._table_bytes)
         self._weighers = math.ceil(longest / _WEIGHERS), 2
         self._grid = math.ceil(canvas.width / _BLOCK[0]), math.ceil(canvas.height / _BLOCK[1])
@@ -143,7 +148,7 @@ class Resizer:
         return first.address
 
     def _enqueue(self, pieces: list[Piece], jobs: list[int], handle: int) -> None:
-        fields, count = [self._canvas.width, self._canvas.height, PADDING, *jobs], len(jobs) // _FIELDS
+        fields, count = [*self._shared, *jobs], len(jobs) // _FIELDS
         self._weigh.launch(fields, (*self._weighers, count), (_WEIGHERS, 1), handle)
         if pieces:
             self._uploader.copy(pieces, self._landing, handle)

@@ -1,0 +1,120 @@
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import toolkit
+from tests.support import SIZES, TALL, TINY, WIDE, export_model, wtk, zoo
+from toolkit.export.sizes import Shapes, better_flags
+from toolkit.images.finding import find_images
+from toolkit.package.folder import open_package
+from toolkit.package.manifest import Recipe
+from toolkit.package.sizes import parse_sizes
+from toolkit.sources.loading import load_source
+from toolkit.sources.source import Source
+
+YOLO, DETR = [(640, 640)], [(800, 1333), (1333, 800)]
+
+
+@pytest.mark.parametrize(
+    ("shapes", "bounds", "stretches", "sizes"),
+    [
+        ([(1920, 1080)] * 50 + [(1280, 720)] * 5, YOLO, False, [(384, 640)]),
+        ([(1920, 1080)] * 99 + [(500, 500)], YOLO, False, [(384, 640)]),
+        ([(1920, 1080)] * 3 + [(1080, 1920)] * 5, YOLO, False, [(640, 384), (384, 640)]),
+        ([(1920, 1080)], DETR, False, [(768, 1344)]),
+        (
+            [(640, 480)] * 3 + [(480, 640)] * 2 + [(50, 50)],
+            DETR,
+            True,
+            [(800, 1056), (1056, 800), (800, 800)],
+        ),
+    ],
+)
+def test_auto_suits_the_shapes_of_the_images(shapes, bounds, stretches, sizes):
+    assert list(Shapes.scaled(shapes, bounds, stretches).best_sizes(32)) == sizes
+
+
+def test_auto_never_chooses_over_three():
+    shapes = np.random.default_rng(0).integers(10, 4000, (300, 2)).tolist()
+    assert len(Shapes.scaled(shapes, DETR, True).best_sizes(32)) == 3
+
+
+def test_other_sizes_are_suggested_only_where_they_fit_clearly_better(shaped_scenes):
+    source = Source(torch.nn.Identity(), b"", size=(800, 800), head="detr", bounds=tuple(DETR))
+    images, recipe, remedy = find_images(shaped_scenes), Recipe(model=""), "--size 800x1344,1344x800"
+    assert better_flags(source, recipe, [(800, 800)], images) == remedy
+    assert better_flags(source, recipe, SIZES, images) == remedy  # the right shapes, and too small
+    assert better_flags(source, recipe, [(800, 1280), (1280, 800)], images) is None
+    fixed = replace(source, stride=None)
+    assert better_flags(fixed, recipe, SIZES, images) == "--size 800x800"
+    assert "without --resize" in better_flags(
+        fixed, Recipe(model="", resize="letterbox"), [(800, 800)], images
+    )
+
+
+def test_auto_from_the_command(shaped_scenes, tmp_path):
+    flags = "export", TINY, "-o", tmp_path, "--size", "Auto", "--precision", "fp32"
+    result = wtk(*flags)
+    assert result.exit_code == 2 and "Give --images" in result.stderr
+    assert wtk(*flags, "--images", shaped_scenes).exit_code == 0
+    assert open_package(tmp_path).manifest.recipe.sizes == ((384, 640), (640, 384))
+
+
+@pytest.mark.parametrize(
+    ("text", "sizes"),
+    [(" 96X160, 160 x 96", SIZES), ("64,96x160,64x64", ((64, 64), WIDE)), ("64", ((64, 64),))],
+)
+def test_sizes_as_people_type_them(text, sizes):
+    assert parse_sizes(text) == sizes
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("384,640", "one size or two"),
+        ("64x64,", "not a size"),
+        ("64x64,auto", "not a size"),
+        ("8," * 20, "limit"),
+    ],
+)
+def test_doubtful_sizes_are_refused(text, words):
+    with pytest.raises(toolkit.BadInput, match=words):
+        parse_sizes(text)
+
+
+def test_each_size_is_checked_and_they_share_their_weights(two_sizes):
+    package = open_package(two_sizes)
+    assert package.manifest.format == 2 and package.manifest.sizes == SIZES
+    wide, tall = package.manifest.split()
+    for precision in "fp32", "fp16":
+        assert wide.graphs[precision].matched == tall.graphs[precision].matched == 1
+        assert wide.graphs[precision].data == tall.graphs[precision].data
+    weights = load_source(package.manifest.recipe).module.moments.weight.detach().numpy().tobytes()
+    assert sum(path.read_bytes().count(weights) for path in two_sizes.glob("*.onnx*")) == 1
+    files = {each.file for each in package.manifest.artifacts()} | {"manifest.json", "preview.jpg"}
+    assert {path.name for path in two_sizes.iterdir() if not path.name.startswith(".")} == files
+
+
+def test_exporting_one_size_again_leaves_a_package_of_format_1(two_sizes, tiny, shaped_scenes, tmp_path):
+    folder = shutil.copytree(two_sizes, tmp_path / "package")
+    export_model(TINY, folder, shaped_scenes)
+    stored = json.loads((folder / "manifest.json").read_text())
+    assert stored["format"] == 1 and "variants" not in stored
+    assert {path.name for path in folder.iterdir()} == {path.name for path in tiny.iterdir()}
+
+
+def test_a_size_that_the_model_cannot_take_leaves_nothing(tmp_path):
+    result = wtk("export", zoo("Strided"), "-o", tmp_path / "out", "--size", "96x96,96x100")
+    assert result.exit_code == 2 and "Give --size 96x128" in result.stderr
+    assert not list(tmp_path.rglob("*.onnx"))
+
+
+def test_a_raw_head_takes_several_sizes(shaped_scenes, tmp_path):
+    export_model(TINY, tmp_path, shaped_scenes, ["fp32"], size=WIDE, further_sizes=((64, 32),), head="raw")
+    with toolkit.load(tmp_path, device="cpu", max_batch=2) as detector:
+        results = detector([np.zeros((*TALL, 3), np.uint8), np.zeros((3, *WIDE), np.float32)])
+    assert [each["output"].shape for each in results] == [(7, 3 * 8 * 4), (7, 3 * 12 * 20)]

@@ -1,0 +1,131 @@
+"""Frames of other shapes than the canvas, against each family's own preprocessing."""
+
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import toolkit
+from tests.families import FAMILIES, FITS, photographs
+from tests.sources.test_families import assert_agrees_on_the_gpu
+from tests.support import export_model, wtk
+from toolkit.accuracy.matching import match_results, pair_boxes
+from toolkit.sources.huggingface_processor import DETR, with_processing
+from toolkit.sources.source import Source
+
+
+def save_frames(folder, shapes):
+    folder.mkdir()
+    for height, width in shapes:
+        for index, pixels in enumerate(photographs(height, width)):
+            Image.fromarray(pixels).save(folder / f"{index}-{height}.png", compress_level=1)
+    return folder
+
+
+def export_fit(name, folder, precisions):
+    family = FITS[name](folder)
+    images = save_frames(folder / "frames", family.frames)
+    return family, export_model(
+        family.model, folder / "package", images, precisions, size=None, **family.options
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FITS)
+def test_frames_get_the_boxes_of_the_familys_own_library(name, tmp_path, caplog):
+    family, package = export_fit(name, tmp_path, ["fp32", "fp16"] if name.startswith("hf") else ["fp32"])
+    # Export holds a YOLO against predict's default, which pads less than a square does.
+    assert ("the model finds" in caplog.text) == (name == "yolo11") and "not checked" not in caplog.text
+    assert package.manifest.format == 2
+    for backend in "ort", "torch":
+        with toolkit.load(package.folder, backend, device="cpu", max_batch=3) as detector:
+            expected, found = family.results(detector)
+        agreement = match_results(expected, found)
+        assert agreement.paired >= 4 and not agreement.contradicts("fp32")
+        pairings = [pair_boxes(*pair) for pair in zip(expected, found, strict=True)]
+        overlaps = np.concatenate([each.reference_iou for each in pairings])
+        assert np.median(overlaps) > 0.99
+        if name == "yolo11":
+            for theirs, ours in zip(expected, found, strict=True):
+                np.testing.assert_allclose(ours.boxes, theirs.boxes, atol=0.5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["faster-rcnn", "yolo11", "hf-detr-padded"])
+def test_frames_get_those_boxes_on_the_gpu(name, tmp_path, record_property, monkeypatch):
+    family = FITS[name](tmp_path)
+    family.frames, size = family.frames[:1], (96, 160) if name == "faster-rcnn" else None
+    images = save_frames(tmp_path / "frames", family.frames)
+    package = export_model(family.model, tmp_path / "package", images, size=size, **family.options)
+    assert_agrees_on_the_gpu(family, package, record_property, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("saved", "size", "resize", "bounds"),
+    [
+        ({}, (800, 800), None, ((800, 1333), (1333, 800))),
+        ({"size": 600, "max_size": 1000}, (600, 600), None, ((600, 1000), (1000, 600))),
+        ({"size": {"height": 480, "width": 640}}, (480, 640), None, ()),
+        ({"size": {"max_height": 480, "max_width": 640}}, (480, 640), "letterbox", ((480, 640),)),
+        (
+            {"size": {"shortest_edge": 400, "longest_edge": 600}, "pad_size": {"height": 608, "width": 608}},
+            (608, 608),
+            "letterbox",
+            ((400, 600), (600, 400)),
+        ),
+    ],
+)
+def test_a_processors_size_is_read_in_each_of_its_forms(saved, size, resize, bounds):
+    source = with_processing(Source(None, b""), saved, DETR)
+    assert (source.size, source.resize, source.bounds) == (size, resize, bounds)
+
+
+def test_an_unknown_filter_is_refused():
+    with pytest.raises(toolkit.BadInput, match="resample is 9"):
+        with_processing(Source(None, b""), {"resample": 9}, DETR)
+
+
+@pytest.mark.slow
+def test_a_traced_yolo_keeps_its_size(tmp_path):
+    family, frames = FAMILIES["yolov8-torchscript"](tmp_path), save_frames(tmp_path / "frames", [(90, 160)])
+    result = wtk("export", family.model, "-o", tmp_path / "out", "--size", "32x800")
+    assert result.exit_code == 2 and "anchors do not suit 32x800" in result.stderr
+    result = wtk("export", family.model, "-o", tmp_path / "out", "--size", "auto", "--images", frames)
+    assert result.exit_code == 0 and "auto chose 160x160" in result.stderr
+
+
+@pytest.mark.slow
+def test_a_canvas_that_costs_accuracy_is_reported_with_the_size_that_mends_it(tmp_path):
+    family = FITS["yolo11"](tmp_path)
+    frames, out = save_frames(tmp_path / "frames", [(270, 480)]), tmp_path / "out"
+    # Labels from the model itself, as Ultralytics runs it by default.
+    from ultralytics import YOLO
+
+    (labels := tmp_path / "labels").mkdir()
+    for path in frames.iterdir():
+        YOLO(family.model).predict(path, conf=0.3, device="cpu")[0].save_txt(labels / f"{path.stem}.txt")
+
+    def compare(size, *more):
+        flags = "--trust-pickle --quick --backends ort --modes tuned --precision fp32 --batch 1 --device cpu"
+        result = wtk(
+            "compare", family.model, "-o", out, "--images", frames, "--size", size, *flags.split(), *more
+        )
+        report = json.loads((out / "report.json").read_text())
+        return result, report["inputs"], [each for each in report["findings"] if each["kind"] == "canvas"]
+
+    result, inputs, (finding,) = compare("64", "--annotations", labels)
+    assert "that it finds in Ultralytics" in result.stderr and "Export with --size 96x160" in result.stderr
+    assert inputs["source_map"] > 95 > inputs["reference_map"]
+    assert finding["remedy"] == "Export with --size 96x160." and "mAP" in finding["title"]
+    assert "Ultralytics, with its own preprocessing" in result.stdout
+    assert "Ultralytics, with its own preprocessing" in (out / "report.html").read_text()
+
+    _, inputs, (finding,) = compare("64")
+    assert inputs["source_map"] is None and inputs["source"]["matched"] < inputs["source"]["boxes"]
+    assert "of its boxes" in finding["title"]
+
+    result, inputs, findings = compare("auto", "--annotations", labels)
+    assert "auto chose 96x160" in result.stderr and "that it finds in" not in result.stderr
+    assert not findings and inputs["source_map"] == pytest.approx(inputs["reference_map"], abs=0.1)
+    assert inputs["source"]["matched"] == inputs["source"]["boxes"] > 0

@@ -1,0 +1,66 @@
+"""Hold wtk's canvas against the model's own library."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from toolkit.accuracy.matching import Agreement, found_again, loses_too_many
+from toolkit.errors import summarise
+from toolkit.export.assembly import check_paths
+from toolkit.export.batch_check import SourceOutputs
+from toolkit.export.sizes import better_flags
+from toolkit.images.decoding import read_image, upright_size
+from toolkit.images.finding import ImageSource, find_images
+from toolkit.images.fitting import best_size, place
+from toolkit.package.manifest import Recipe
+from toolkit.package.sizes import format_sizes
+from toolkit.runtime.detections import Detections
+from toolkit.sources.source import Source
+from toolkit.system.progress import Progress
+
+log = logging.getLogger(__name__)
+
+
+def library_results(
+    source: Source, recipe: Recipe, paths: Sequence[Path], device: str, progress: Progress
+) -> Iterator[Detections]:
+    assert source.library
+    detect = source.library.start(device, recipe.iou)
+    for done, path in enumerate(paths):
+        progress(f"running the model in {source.library.name}", done / len(paths))
+        yield detect(read_image(path))
+
+
+def warn_of_loss(
+    source: Source, recipe: Recipe, checked: Sequence[SourceOutputs], images: ImageSource, progress: Progress
+) -> None:
+    """`checked` has each input size's results for the check images."""
+    if source.library is None or recipe.overrules_reading or checked[0].assembly.reading.head == "raw":
+        return
+    paths, name, total = check_paths(images), source.library.name, Agreement()
+    sizes = [each.assembly.canvas.size for each in checked]
+    try:
+        expected = list(library_results(source, recipe, paths, "cpu", progress))
+    except Exception as error:
+        return log.warning(
+            "The canvas is not checked, since %s fails on the model: %s", name, summarise(error)
+        )
+    for index, (path, theirs) in enumerate(zip(paths, expected, strict=True)):
+        shape = upright_size(path)
+        alone = checked[best_size(*shape, sizes)]
+        ours, placement = alone.results(alone.outputs)[index], place(*shape, alone.assembly.canvas)
+        assert isinstance(ours, Detections)
+        total += found_again(theirs, replace(ours, boxes=placement.to_image(ours.boxes)), *shape)
+    # Among so few images, one box is no evidence unless there are hardly any.
+    if total.missed > 1 or (total.missed and total.total < 10):
+        flags = better_flags(source, recipe, sizes, find_images(images))
+        if loses_too_many(total.missed / total.total, bool(flags)):
+            log.warning(
+                "At %s, the model finds %d of the %d boxes that it finds in %s, on the check images. %s",
+                format_sizes(sizes),
+                total.paired,
+                total.total,
+                name,
+                f"Export with {flags}." if flags else "wtk compare --annotations measures what that costs.",
+            )

@@ -1,0 +1,94 @@
+"""Export at one input size: capture, fold, prove and convert."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import onnx_ir as ir
+
+from toolkit.accuracy.reference import REFERENCE, save_reference
+from toolkit.errors import CheckFailed, summarise
+from toolkit.export import batch_check, capture
+from toolkit.export.attempts import proven_graph
+from toolkit.export.batch_check import SourceOutputs
+from toolkit.export.fp16_emulation import first_divergence, run_half
+from toolkit.export.passes import graphs
+from toolkit.export.passes.fp16 import to_half
+from toolkit.export.passes.fp16_ranges import out_of_range
+from toolkit.images.finding import ImageSource
+from toolkit.package.folder import describe
+from toolkit.package.literals import Precision
+from toolkit.package.manifest import Graph, Tensor, Variant
+from toolkit.runtime.backends.ort_session import cpu_session
+from toolkit.system.progress import Progress
+
+log = logging.getLogger(__name__)
+
+RANGE_IMAGES = 16
+
+
+def export_variant(
+    alone: SourceOutputs,
+    precisions: Sequence[Precision],
+    images: ImageSource,
+    staging: Path,
+    progress: Progress,
+) -> Variant:
+    """Its files go into `staging`, named as those of a package's first size."""
+    captured = proven_graph(alone, staging, progress)
+    model, program, agreement = captured.model, captured.program, alone.agreement(captured.outputs)
+    if captured.is_inexact:
+        log.warning(
+            "The graph's values differ from PyTorch's by more than rounding usually does, but its detections "
+            "match and its batch axis holds. Check it on more images with wtk compare."
+        )
+    if agreement.contradicts("fp32"):
+        raise CheckFailed(
+            f"The graph disagrees with the model ({agreement}). --verbose shows the exporter's output."
+        )
+    progress("writing fp32")
+    full = _write(model, staging / "model.fp32.onnx")
+    written: dict[Precision, Graph] = {"fp32": full.model_copy(update={"matched": agreement.matched})}
+    if "fp16" in precisions:
+        written["fp16"] = _write_half(model, alone, images, staging, progress)
+    save_reference(staging / REFERENCE, alone.inputs, alone.outputs)
+    return Variant(
+        canvas=alone.assembly.canvas,
+        input=Tensor(name=capture.INPUT, dtype=alone.inputs.dtype.name, shape=alone.inputs.shape[1:]),
+        outputs=alone.specs,
+        decoded_from=alone.dense_specs,
+        graphs={precision: graph for precision, graph in written.items() if precision in precisions},
+        torch=describe(program.replace(staging / program.name)) if program else None,
+        reference=describe(staging / REFERENCE),
+    )
+
+
+def _write(model: ir.Model, path: Path) -> Graph:
+    data = graphs.save(model, path)
+    return Graph(onnx=describe(path), data=describe(data) if data else None)
+
+
+def _write_half(
+    model: ir.Model, alone: SourceOutputs, images: ImageSource, staging: Path, progress: Progress
+) -> Graph:
+    progress("measuring activation ranges")
+    inputs = batch_check.check_inputs(alone.assembly, images, 1, RANGE_IMAGES)
+    kept = out_of_range(model, (single[None] for single in inputs), staging)
+    progress("writing and checking fp16")
+    to_half(model, kept)
+    path = staging / "model.fp16.onnx"
+    graph = _write(model, path)
+    try:
+        cpu_session(path)
+        agreement = alone.agreement(run_half(path, alone.inputs, staging))
+    except Exception as error:
+        raise CheckFailed(
+            f"The fp16 graph does not run ({summarise(error)}). Export with --precision fp32."
+        ) from error
+    if agreement.contradicts("fp16"):
+        progress("finding where fp16 diverges")
+        where = first_divergence(staging / "model.fp32.onnx", path, alone.inputs, staging)
+        raise CheckFailed(
+            f"The fp16 graph disagrees with the model ({agreement}). {where} Export with --precision fp32."
+        )
+    return graph.model_copy(update={"matched": agreement.matched, "kept_fp32": kept})
