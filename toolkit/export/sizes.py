@@ -26,7 +26,7 @@ MOST_SIZES = 3
 _MOST_IMAGES, _MOST_CANDIDATES = 1000, 32
 _SHRINKING = 3  # seeing an image smaller than its library would costs more than seeing it larger
 _LEAST_GAIN = 0.03  # in the mean misfit, for a further size to be worth its memory and start time
-_CLEAR_GAIN = 0.08  # for other sizes to be worth exporting again
+_CLEAR_GAIN = 0.15  # for other sizes to be worth exporting again
 
 
 def own_sizes(source: Source) -> tuple[Size, ...]:
@@ -61,7 +61,7 @@ class Shapes:
         )
 
     def route(self, sizes: Sequence[Size]) -> tuple[np.ndarray, float]:
-        """Where each image goes, and their mean misfit: the logarithms of their changes of shape and scale."""
+        """Where each image goes, and the mean misfit: the logarithms of the changes of shape and scale."""
         ratios = np.log(np.array(sizes))[:, None] - np.log(self.own)  # [size, image, side]
         reshaping = np.abs(ratios[..., 0] - ratios[..., 1])
         scaling = ratios.mean(2) if self.stretches else ratios.min(2)
