@@ -29,16 +29,25 @@ from toolkit.system.threads import cores
 CLIP_FRAMES = 900
 
 
+def _enlarged(photographs):
+    return (Image.fromarray(read_image(path)).resize((1920, 1080)) for path in find_images(photographs))
+
+
+def as_1080p(photographs, folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    for index, image in enumerate(_enlarged(photographs)):
+        image.save(folder / f"{index}.jpg", quality=90)
+    return folder
+
+
 def make_inputs(photographs, folder):
     """The photographs at 1080p, as JPEG files and as an H.264 clip that pans across each."""
     import av
 
     if (folder / "clip.mp4").exists():
         return
-    (folder / "1080p").mkdir(parents=True, exist_ok=True)
-    large = [Image.fromarray(read_image(path)).resize((1920, 1080)) for path in find_images(photographs)]
-    for index, image in enumerate(large):
-        image.save(folder / "1080p" / f"{index}.jpg", quality=90)
+    as_1080p(photographs, folder / "1080p")
+    large = list(_enlarged(photographs))
     with av.open(folder / "draft.mp4", "w") as container:
         stream = container.add_stream("h264", 30, {"preset": "veryfast"}, width=1920, height=1080)
         for index in range(CLIP_FRAMES):

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
-from benchmarks import media, workers
+from benchmarks import media, sizes, workers
 from benchmarks.peers import PEERS
 from toolkit.accuracy.matching import match_results
 from toolkit.engine.run import build_engine
@@ -21,6 +21,7 @@ from toolkit.system.subprocesses import follow_worker, run_worker
 
 SCRIPTS = Path(__file__).parent.parent
 MODELS = {"yolo320": ("YOLOv5s 320", 320), "yolo640": ("YOLOv5s 640", 640), "detr": ("DETR 800", 800)}
+_SIZED = {"yolo-auto": "auto", "detr-two": sizes.DETR_SIZES}
 # It times convolution algorithms as it warms up, so it must have the GPU to itself by then.
 _WARMS_ALONE = "ONNX Runtime CUDA"
 _NEEDS_NO_ENGINE = "torch.compile"  # and compiles for minutes
@@ -37,15 +38,28 @@ def _run(*command):
 
 
 def export(key, work):
-    folder, size = work / key, MODELS[key][1]
+    folder, size = work / key, _SIZED.get(key) or MODELS[key][1]
     if not (folder / "manifest.json").exists():
         source = ["facebook/detr-resnet-50"]
-        if key != "detr":
+        if key == "yolo-auto":
+            # The untrained weights are scaled to the bundled photographs, and fail export's checks on others.
+            frames = media.as_1080p(None, work / "frames")
+            source = [export("yolo640", work).with_suffix(".pt"), "--trust-pickle", "--images", frames]
+        elif key.startswith("yolo"):
             source = [work / f"{key}.pt", "--trust-pickle"]
             if not source[0].exists():
                 _run(SCRIPTS / "make-yolov5s", source[0], size)
+        if key.startswith("yolo"):
+            source += ["--iou", 0.45]  # at 0.7, untrained weights give piles of boxes that rounding reorders
         _run("-m", "toolkit", "export", *source, "-o", folder, "--size", size, "--precision", "fp16")
         say(f"{key}: exported")
+    return folder
+
+
+def built(key, work):
+    folder = export(key, work)
+    for variant in range(len(open_package(folder).split())):
+        build_engine(folder, "fp16", range(1, 9), variant=variant)
     return folder
 
 
@@ -144,8 +158,7 @@ def warm_up(contests, work):
 
 def from_media(work, images, annotations, calls):
     """YOLOv5s 640 from files, video and GPU memory. With annotations, DETR's mAP by each decoder."""
-    folder, found = export("yolo640", work), {"failures": []}
-    build_engine(folder, "fp16", range(1, 9))
+    folder = built("yolo640", work)
     media.make_inputs(images, work / "media")
     job = {
         "folder": folder,
@@ -155,7 +168,24 @@ def from_media(work, images, annotations, calls):
         "calls": calls,
     }
     job["detr"] = annotations and export("detr", work)
-    for part in media.own, media.peers, *[media.accuracy] * bool(annotations):
+    return _follow([media.own, media.peers, *[media.accuracy] * bool(annotations)], job)
+
+
+def input_sizes(work, images, annotations):
+    """YOLOv5s on 1080p frames with --size auto. With annotations, DETR at two sizes."""
+    media.make_inputs(images, work / "media")
+    job = {"square": built("yolo640", work), "auto": built("yolo-auto", work), "frames": work / "media/1080p"}
+    if not annotations:
+        return _follow([sizes.yolo], job)
+    job |= {"detr": built("detr-two", work), "images": images, "annotations": annotations}
+    found = _follow([sizes.yolo, sizes.detr, sizes.transformers_alone], job)
+    starts = (run_worker(sizes.start, job | {"count": count}, patience_s=900) for count in (1, 2))
+    return found | {"starts": list(starts)}
+
+
+def _follow(parts, job):
+    found = {"failures": []}
+    for part in parts:
         try:
             follow_worker(part, job, lambda item: found.update(item) or say(item), patience_s=900)
         except WtkError as error:

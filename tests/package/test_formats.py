@@ -12,7 +12,7 @@ from toolkit.analysis.assessment import open_report
 from toolkit.cli.common.deployment import resolve
 from toolkit.package import formats
 from toolkit.package.folder import open_package
-from toolkit.records.reader import earlier_report
+from toolkit.records.reader import earlier_report, read_report
 
 
 @pytest.fixture
@@ -64,6 +64,22 @@ def test_the_format_2_package_opens_whole_and_runs(tmp_path):
     assert sorted(found.labels) == [0, 2]
     boxes = found.boxes[found.labels.argsort()]
     np.testing.assert_allclose(boxes, [[16, 8, 64, 56], [120, 40, 168, 88]], atol=3)
+
+
+def test_the_format_2_package_of_two_sizes_opens_whole_and_runs(tmp_path):
+    package = open_package(shutil.copytree(ROOT / "tests/formats/2/sizes", tmp_path / "package"))
+    for file, read in ("manifest.json", package.manifest), ("report.json", read_report(package.folder)):
+        stored = json.loads((package.folder / file).read_text())
+        assert stored["format"] == 2
+        assert_kept(stored, read.model_dump(mode="json"))
+    assert not any(map(package.damage, package.manifest.artifacts()))
+    image = np.full((48, 64, 3), 114, np.uint8)
+    image[12:36, 28:52] = (0, 255, 0)
+    with toolkit.load(package.folder, device="cpu", max_batch=1) as detector:
+        wide, tall = detector([image, image.transpose(1, 0, 2)])
+        assert detector.sizes == ((48, 64), (64, 48))
+    np.testing.assert_allclose([*wide.boxes, *tall.boxes], [[28, 12, 52, 36], [12, 28, 36, 52]], atol=3)
+    assert wtk("report", package.folder, "-o", tmp_path / "page.html").exit_code == 0
 
 
 def test_the_report_opens_whole_and_is_drawn(first):

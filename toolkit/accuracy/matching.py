@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from toolkit.package.literals import Precision
+from toolkit.package.literals import Head, Precision
 from toolkit.runtime.detections import Detections, box_iou
 
 THRESHOLD = 0.5
@@ -97,9 +97,9 @@ def found_again(
     return replace(match_boxes(clipped, found, 0, _SAME_OBJECT_IOU, 1), extra=0)
 
 
-def loses_too_many(share: float, has_remedy: bool) -> bool:
+def loses_too_many(share: float, head: Head, has_remedy: bool) -> bool:
     """Of a library's boxes. DETR swaps about a tenth at any change of pixels, with no loss in mAP."""
-    return share > (0.05 if has_remedy else 0.2)
+    return share > (0.2 if head.startswith("detr") and not has_remedy else 0.05)
 
 
 def pair_boxes(

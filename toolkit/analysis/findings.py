@@ -70,7 +70,10 @@ def _canvas(report: Report) -> Iterator[Finding]:
         )
     else:
         lost = (source.boxes - source.matched) / max(source.boxes, 1)
-        is_costly, cost = loses_too_many(lost, bool(source.better_flags)), f"{lost:.0%} of its boxes"
+        is_costly, cost = (
+            loses_too_many(lost, report.model.head, bool(source.better_flags)),
+            f"{lost:.0%} of its boxes",
+        )
         evidence = (
             f"{source.library} finds {source.boxes:,} boxes; {source.matched:,} of them are found {here}"
         )

@@ -20,7 +20,7 @@ def open_plain(package: Package, choice: Choice, mark: Mark, from_source: bool) 
     if choice.backend == "torch":
         return _open_torch(package, choice, mark, from_source)
     open_one = _open_ort if choice.backend == "ort" else PolygraphyBackend
-    return open_each(package, lambda each: open_one(each, choice, mark))
+    return open_each(package, lambda each: open_one(each, choice, mark), mark)
 
 
 def _open_torch(package: Package, choice: Choice, mark: Mark, from_source: bool) -> Backend:
@@ -44,7 +44,7 @@ def _open_torch(package: Package, choice: Choice, mark: Mark, from_source: bool)
             pipeline.input_dtype = torch.float16
         return TorchModuleBackend(pipeline, choice.device)
 
-    return open_each(package, open_one)
+    return open_each(package, open_one, mark)
 
 
 def _open_ort(package: Package, choice: Choice, mark: Mark) -> Backend:

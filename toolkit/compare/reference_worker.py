@@ -56,8 +56,14 @@ def produce_reference(job: CompareJob, progress: Progress) -> Reference:
             job.results, detect_all(detector, inputs.items(manifest, job.images), [1], progress)
         )
     reference = Reference(name, from_source, job.results)
-    if not (source and source.library) or manifest.head == "raw" or manifest.recipe.overrules_reading:
+    if manifest.head == "raw" or (source and not source.library):
         return reference
+    if not (source and source.library):
+        return replace(reference, source_failure="the model is gone, has changed or cannot be loaded here.")
+    if manifest.recipe.overrules_reading:
+        return replace(
+            reference, source_failure="it was exported with --head, --mean, --std or --box-format."
+        )
     results = job.results.with_name("source")
     try:
         run = _run_library(source, manifest, job, choice.device, results, progress)

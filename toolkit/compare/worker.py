@@ -98,7 +98,7 @@ def measure_row(job: CompareJob, progress: Progress) -> Row:
 
     budget = sampling.QUICK if job.quick else sampling.FULL
     # Each of several sizes is timed briefly, and the verdict rests on their mix.
-    brief = replace(budget, settle_s=0, limit_s=budget.limit_s / len(first)) if len(first) > 1 else budget
+    brief = replace(budget, settle_s=budget.settle_s / len(first), limit_s=budget.limit_s / len(first))
     each_size = [_warm_calls(started, first[at], at, brief, progress) for at in range(len(first))]
     batches = _warm_calls(started, first[0], None, budget, progress) if len(first) > 1 else each_size.pop()
     alive = functools.partial(progress, "timing mixed batch sizes")

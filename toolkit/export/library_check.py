@@ -36,7 +36,8 @@ def warn_of_loss(
     source: Source, recipe: Recipe, checked: Sequence[SourceOutputs], images: ImageSource, progress: Progress
 ) -> None:
     """`checked` has each input size's results for the check images."""
-    if source.library is None or recipe.overrules_reading or checked[0].assembly.reading.head == "raw":
+    head = checked[0].assembly.reading.head
+    if source.library is None or recipe.overrules_reading or head == "raw":
         return
     paths, name, total = check_paths(images), source.library.name, Agreement()
     sizes = [each.assembly.canvas.size for each in checked]
@@ -53,9 +54,9 @@ def warn_of_loss(
         assert isinstance(ours, Detections)
         total += found_again(theirs, replace(ours, boxes=placement.to_image(ours.boxes)), *shape)
     # Among so few images, one box is no evidence unless there are hardly any.
-    if total.missed > 1 or (total.missed and total.total < 10):
+    if total.missed > 1 or (total.missed and total.total < 5):
         flags = better_flags(source, recipe, sizes, find_images(images))
-        if loses_too_many(total.missed / total.total, bool(flags)):
+        if loses_too_many(total.missed / total.total, head, bool(flags)):
             log.warning(
                 "At %s, the model finds %d of the %d boxes that it finds in %s, on the check images. %s",
                 format_sizes(sizes),

@@ -124,7 +124,7 @@ def open_backend(package: Package, choice: Choice, mark: Mark = silent, use_cach
     trt = functools.partial(_open_trt, use_cache=use_cache)
     openers: dict[BackendName, _Open] = {"trt": trt, "ort": _open_ort, "torch": _open_torch}
     workspace = Workspace()
-    return open_each(package, lambda each: openers[choice.backend](each, choice, mark, workspace))
+    return open_each(package, lambda each: openers[choice.backend](each, choice, mark, workspace), mark)
 
 
 def start_device(choice: Choice, mark: Mark, start_library: Callable[[], None] | None = None) -> None:

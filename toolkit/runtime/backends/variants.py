@@ -10,20 +10,26 @@ from toolkit.runtime.backends.interface import Backend, Batch, Outputs
 from toolkit.system.progress import Progress, prefixed
 
 
-def open_each(package: Package, open_one: Callable[[Package], Backend]) -> Backend:
-    return Variants(package, open_one) if package.manifest.variants else open_one(package)
+def open_each(
+    package: Package, open_one: Callable[[Package], Backend], mark: Callable[[str], None]
+) -> Backend:
+    """`mark` ends each size's load phase, or the next size would book it to imports."""
+    return Variants(package, open_one, mark) if package.manifest.variants else open_one(package)
 
 
 class Variants(Backend):
     """Where no size is chosen by `at`, it runs the first."""
 
-    def __init__(self, package: Package, open_one: Callable[[Package], Backend]) -> None:
+    def __init__(
+        self, package: Package, open_one: Callable[[Package], Backend], mark: Callable[[str], None]
+    ) -> None:
         super().__init__()
         self._names, self._parts = [format_sizes([size]) for size in package.manifest.sizes], list[Backend]()
         with ExitStack() as opened:
             for each in package.split():
                 self._parts.append(part := open_one(each))
                 opened.callback(part.close)
+                mark("load")
             self._closing = opened.pop_all()
         self._gather_notes()
 
