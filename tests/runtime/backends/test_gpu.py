@@ -30,6 +30,7 @@ from tests.support import (
 from toolkit.accuracy.matching import match_results
 from toolkit.engine.run import build_engine
 from toolkit.package.folder import open_package
+from toolkit.package.literals import FILTERS
 from toolkit.package.manifest import Canvas, ProfileGoal
 from toolkit.runtime.backends.graph_runner import GraphRunner
 from toolkit.runtime.gpu import copier, kernels, resizing, uploading
@@ -97,12 +98,14 @@ def test_streams_and_calls_overlap_without_mixing_their_images(built, backend, p
     assert not [thread for thread in threading.enumerate() if thread.name == "wtk-copy"]
 
 
-@pytest.mark.parametrize("path", ["copier", "driver"])
-@pytest.mark.parametrize("resize", ["letterbox", "stretch"])
-def test_the_gpu_resizes_to_pillows_bytes(resize, path, monkeypatch):
+@pytest.mark.parametrize(
+    ("resize", "path", "kind"),
+    [("stretch", "driver", "bilinear"), *(("letterbox", "copier", kind) for kind in FILTERS)],
+)
+def test_the_gpu_resizes_to_the_cpus_bytes(resize, path, kind, monkeypatch):
     if path == "driver":
         monkeypatch.setattr(copier, "library", lambda: None)
-    canvas, stream = Canvas(height=300, width=333, resize=resize), Stream()
+    canvas, stream = Canvas(height=300, width=333, resize=resize, filter=kind, masked=kind == "box"), Stream()
     shapes = [(1080, 1920), (2160, 3840), (2160, 3840), (1, 1), (640, 427), (31, 50), (682, 16384), (900, 3)]
     images = [noise(*shape, seed) for seed, shape in enumerate(shapes)]
     images += layouts(noise(480, 640)) + layouts(noise(300, 333))
@@ -150,7 +153,7 @@ def test_frames_of_any_size_give_the_boxes_that_resizing_on_the_cpu_gives(built,
             for found, want in zip(results, expected, strict=True):
                 assert len(want) and found.labels.tolist() == want.labels.tolist()
                 np.testing.assert_array_equal(found.boxes, want.boxes)
-    assert on_the_cpu == [36 * SIZE] * 2
+    assert on_the_cpu == [36 * SIZE, SIZE] * 2  # across, then down
 
 
 def test_a_driver_that_refuses_the_kernel_is_named_and_the_cpu_resizes(built, tmp_path, monkeypatch):
