@@ -11,6 +11,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
 from toolkit import Detections
@@ -47,6 +48,14 @@ class Family:
 def photographs(height, width=None):
     canvas = Canvas(height=height, width=width or height, resize="stretch")
     return np.stack([fit(read_image(path), canvas)[0] for path in find_images(None)])
+
+
+def save_frames(folder, shapes):
+    folder.mkdir()
+    for height, width in shapes:
+        for index, pixels in enumerate(photographs(height, width)):
+            Image.fromarray(pixels).save(folder / f"{index}-{height}.png", compress_level=1)
+    return folder
 
 
 def floats(images):

@@ -5,14 +5,16 @@ import torch
 
 import toolkit
 from tests.engine.interfaces import build_and_check
-from tests.families import FAMILIES
+from tests.families import FAMILIES, save_frames
 from tests.support import export_model
 from toolkit.runtime.backends import trt_library
 
 
 def export_family(name, folder):
     family = FAMILIES[name](folder)
-    return family, export_model(family.model, folder / "package", size=None, **family.options)
+    # On padding, an untrained Faster R-CNN's proposals nearly tie, and FP16 keeps other ones.
+    images = save_frames(folder / "frames", [(family.side,) * 2]) if "rcnn" in name else None
+    return family, export_model(family.model, folder / "package", images, size=None, **family.options)
 
 
 @pytest.mark.slow

@@ -4,23 +4,14 @@ import json
 
 import numpy as np
 import pytest
-from PIL import Image
 
 import toolkit
-from tests.families import FAMILIES, FITS, photographs
+from tests.families import FAMILIES, FITS, save_frames
 from tests.sources.test_families import assert_agrees_on_the_gpu
 from tests.support import export_model, wtk
 from toolkit.accuracy.matching import match_results, pair_boxes
 from toolkit.sources.huggingface_processor import DETR, with_processing
 from toolkit.sources.source import Source
-
-
-def save_frames(folder, shapes):
-    folder.mkdir()
-    for height, width in shapes:
-        for index, pixels in enumerate(photographs(height, width)):
-            Image.fromarray(pixels).save(folder / f"{index}-{height}.png", compress_level=1)
-    return folder
 
 
 def export_fit(name, folder, precisions):
