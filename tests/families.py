@@ -115,7 +115,7 @@ def torchvision_family(name, side, folder, short=None, frames=()):
 
     torch.manual_seed(0)
     sizes = {} if "ssd" in name else {"min_size": short or side, "max_size": side}
-    sizes |= {"rpn_post_nms_top_n_test": 100} if "rcnn" in name else {}
+    sizes |= {"rpn_post_nms_top_n_test": 250} if "rcnn" in name else {}
     arguments = {"weights_backbone": None, "num_classes": 5, **sizes}
     model, images = get_model(name, **arguments), list(floats(photographs(*frames[0] if frames else [side])))
     if "rcnn" in name:
