@@ -42,7 +42,9 @@ class Family:
         return expected, [found for images in stacks for found in detector(images, 0.3)]
 
     def agreement(self, detector):
-        return match_results(*self.results(detector))
+        # A box on the padding is clipped to a line, which overlaps nothing.
+        sides = self.results(detector)
+        return match_results(*([f[(f.boxes[:, 2:] > f.boxes[:, :2]).all(1)] for f in side] for side in sides))
 
 
 def photographs(height, width=None):
@@ -115,7 +117,8 @@ def torchvision_family(name, side, folder, short=None, frames=()):
 
     torch.manual_seed(0)
     sizes = {} if "ssd" in name else {"min_size": short or side, "max_size": side}
-    sizes |= {"rpn_post_nms_top_n_test": 250} if "rcnn" in name else {}
+    # Few proposals: among an untrained model's many near-ties, rounding would decide which are kept.
+    sizes |= {"rpn_pre_nms_top_n_test": 50, "rpn_post_nms_top_n_test": 100} if "rcnn" in name else {}
     arguments = {"weights_backbone": None, "num_classes": 5, **sizes}
     model, images = get_model(name, **arguments), list(floats(photographs(*frames[0] if frames else [side])))
     if "rcnn" in name:
@@ -129,7 +132,7 @@ def torchvision_family(name, side, folder, short=None, frames=()):
     if "fcos" in name:
         # Untrained, half of its box edges are cut to 0, and boxes without an area overlap nothing.
         nn.init.constant_(model.head.regression_head.bbox_reg.bias, 2.0)
-    liven(model, partial(model, images), scorers, classes=classes)
+    liven(model, partial(model, images), scorers, 60 if "rcnn" in name else 30, classes)
     torch.save(model.state_dict(), folder / "weights.pth")
     (folder / "net.py").write_text(
         f"from torchvision.models import get_model\ndef build(): return get_model({name!r}, **{arguments})"

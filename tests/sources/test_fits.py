@@ -50,6 +50,8 @@ def test_frames_get_those_boxes_on_the_gpu(name, tmp_path, record_property, monk
     images = save_frames(tmp_path / "frames", family.frames)
     package = export_model(family.model, tmp_path / "package", images, size=size, **family.options)
     assert_agrees_on_the_gpu(family, package, record_property, monkeypatch)
+    with toolkit.load(package.folder, "ort", max_batch=1) as detector:
+        assert not any("CUDA graphs" in note for note in detector.notes)
 
 
 @pytest.mark.parametrize(

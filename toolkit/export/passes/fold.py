@@ -39,13 +39,18 @@ def fold(model: ir.Model, inputs: np.ndarray, scratch: Path) -> None:
         if node.op_type in _BROADCASTING or node.op_type in ("Reshape", "MatMul", "Concat")
         for value in (*operands(node), *node.outputs)
     }
-    samples, shapes = _observe(model, list(frontier), list(shaped), inputs, scratch)
+    sides = [node.outputs[0] for node in graph if _reads_a_side(node) and node.outputs[0] not in live]
+    samples, shapes = _observe(model, list(dict.fromkeys([*frontier, *sides])), list(shaped), inputs, scratch)
 
     for node in readers:
         if node.op_type == "Reshape" and node.inputs[1] in frontier:
             _fix_reshape(graph, node, shapes[node.outputs[0]])
-    for value, arrays in samples.items():
-        _replace(graph, value, arrays, shapes, live)
+    for value in frontier:
+        _replace(graph, value, samples[value], shapes, live)
+    # What follows no simple rule, such as indices into the batch, stays. Its fixed sides do not.
+    for value in sides:
+        if all(np.array_equal(samples[value][0], array) for array in samples[value]):
+            value.replace_all_uses_with(constant(graph, samples[value][0], str(value.name)))
     for node in readers:
         _drop_zero_addend(node, shapes)
     for node in readers:
@@ -56,6 +61,11 @@ def fold(model: ir.Model, inputs: np.ndarray, scratch: Path) -> None:
         tidy(model)
         fold_constants(model)  # takes the branch of an If whose condition is now constant
     tidy(model)
+
+
+def _reads_a_side(node: ir.Node) -> bool:
+    source = node.inputs[0].producer() if node.op_type == "Gather" and node.inputs[0] else None
+    return source is not None and source.op_type == "Shape" and not node.outputs[0].is_graph_output()
 
 
 def _computed_in(graph: ir.Graph, value: ir.Value) -> bool:
