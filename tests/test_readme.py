@@ -21,3 +21,15 @@ def test_the_readmes_steps_run_as_written(tmp_path):
         out, err = process.communicate()
         assert process.returncode == 0, err
     assert "['red']" in out
+
+
+def test_the_manuals_fastapi_server_runs_as_written(tiny, scenes):
+    client = pytest.importorskip("fastapi.testclient").TestClient
+    (program,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/serving.md").read_text(), re.DOTALL)
+    exec(program.replace("build/tiny", str(tiny)), names := {})
+    with names["detector"] as detector, client(names["app"]) as web:
+        answer = web.post("/detect", content=(scenes / "1.png").read_bytes())
+        assert sorted(answer.json()["labels"]) == ["blue", "green"]
+        assert web.post("/detect", content=b"junk").status_code == 400
+        detector._queue._max_queue = 0
+        assert web.post("/detect", content=b"junk").status_code == 503

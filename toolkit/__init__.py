@@ -3,7 +3,7 @@
 import os
 from typing import TYPE_CHECKING
 
-from toolkit.errors import BadInput, CheckFailed, Unavailable, WtkError
+from toolkit.errors import BadInput, CheckFailed, Overloaded, Unavailable, WtkError
 
 if TYPE_CHECKING:
     from toolkit.runtime import Detections, Detector, Frame, frames, load
@@ -15,6 +15,7 @@ __all__ = [
     "Detections",
     "Detector",
     "Frame",
+    "Overloaded",
     "Unavailable",
     "WtkError",
     "frames",

@@ -31,6 +31,10 @@ class Unavailable(WtkError):
     exit_status = 3
 
 
+class Overloaded(WtkError):
+    """More requests are waiting than the detector's `max_queue` allows."""
+
+
 def summarise(error: BaseException, limit: int = 400) -> str:
     """One line of a library's error, to quote inside a message."""
     text = re.sub(r"\x1b\[[0-9;]*m", "", str(error))

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
-from benchmarks import media, sizes, workers
+from benchmarks import load, media, sizes, workers
 from benchmarks.peers import PEERS
 from toolkit.accuracy.matching import match_results
 from toolkit.engine.run import build_engine
@@ -181,6 +181,13 @@ def input_sizes(work, images, annotations):
     found = _follow([sizes.yolo, sizes.detr, sizes.transformers_alone], job)
     starts = (run_worker(sizes.start, job | {"count": count}, patience_s=900) for count in (1, 2))
     return found | {"starts": list(starts)}
+
+
+def under_load(work, images):
+    (scratch := work / "load").mkdir(exist_ok=True)
+    return _follow(
+        [load.own, load.triton], {"folder": built("yolo640", work), "images": images, "scratch": scratch}
+    )
 
 
 def _follow(parts, job):

@@ -1,6 +1,6 @@
 """The results as Markdown: the timings, then each target and whether it was met."""
 
-from benchmarks import media_table, sizes
+from benchmarks import load, media_table, sizes
 from benchmarks.running import MODELS
 from toolkit.records.formatting import number
 
@@ -95,6 +95,7 @@ def targets(results):
     for key, found in results["models"].items():
         yield from _targets(key, found)
     yield from media_table.targets(results.get("media", {}))
+    yield from load.targets(results.get("load", {}))
     yield from sizes.targets(results.get("sizes", {}))
     for figure, short in results.get("ranges", {}).get("8", {}).items():
         ratio = results["ranges"]["80"][figure] / short
@@ -115,6 +116,7 @@ def render(results):
     timings = [row for key, found in results["models"].items() for row in _timings(key, found)]
     verdicts = [[*cells, "yes" if met else "**no**"] for *cells, met in targets(results)]
     tables = [(headers, timings), (media_table.HEADERS, list(media_table.rows(results.get("media", {}))))]
+    tables.append((load.HEADERS, list(load.rows(results.get("load", {})))))
     tables.append((sizes.HEADERS, list(sizes.rows(results.get("sizes", {})))))
     tables.append((["", "Measured", "Target", "Met"], verdicts))
     return "\n\n".join(_table(headers, rows) for headers, rows in tables if rows)

@@ -85,15 +85,51 @@ def test_an_onnx_model_is_described_as_it_really_runs(package):
     assert made.HasField("dynamic_batching") and not made.HasField("optimization")
 
 
-def test_an_engine_gets_every_profile_and_a_graph_for_each_size(package):
+def test_an_engine_gets_every_profile_and_a_graph_for_each_size_with_a_context_of_its_own(package):
     record_engine(package, range(1, 13))
     made = config(package)
     assert (made.platform, made.instance_group[0].profile) == ("tensorrt_plan", list("01234"))
     graphs = made.optimization.cuda.graph_spec
-    assert made.optimization.cuda.graphs and [graph.batch_size for graph in graphs] == list(range(1, 13))
+    assert made.optimization.cuda.graphs and [graph.batch_size for graph in graphs] == [1, 2]
     assert all(graph.input["images"].dim == made.input[0].dims for graph in graphs)
     assert (package.parent / "repo/my_package/1/model.plan").read_bytes() == b"plan"
     assert config(package, "--batch", "1-3").instance_group[0].profile == list("012")
+    assert made.parameters["execution_context_allocation_strategy"].string_value == "ON_PROFILE_CHANGE"
+    record_engine(package)
+    assert len(config(package).optimization.cuda.graph_spec) == 8
+    assert not config(package, "--no-graphs").HasField("optimization")
+
+
+def test_the_python_model_takes_an_rtx_engine_and_copies_only_what_that_needs(package):
+    record_engine(package, (1, 2, 4), "tensorrt-rtx")
+    made = config(package, "--backend", "wtk")
+    options = json.loads(made.parameters["load"].string_value)
+    assert (made.backend, options["backend"], options["max_batch"]) == ("python", "trt", 4)
+    copied = {path.name for path in (package.parent / "repo/my_package/1/package").iterdir()}
+    assert copied == {"manifest.json", "model.fp16.engine"}
+    assert triton(package, "--backend", "wtk", "--batch", "8").exit_code == 2
+
+
+def test_the_slowest_of_a_few_calls_is_not_called_a_p99(package):
+    record_engine(package)
+    lend_report(package)
+    report = json.loads((package / "report.json").read_text())
+    for times in (times for row in report["rows"] for times in row["batches"]):
+        times.update(samples_ms=times["samples_ms"][:18], p99_interval_ms=None)
+    (package / "report.json").write_text(json.dumps(report))
+    assert "The slowest of 18 calls" in triton(package).stdout
+
+
+def test_the_onnx_file_tells_its_clients_what_the_config_does(package):
+    stated = json.loads(config(package, "--backend", "ort").parameters["wtk"].string_value)
+    for file in "model.fp32.onnx", "model.fp16.onnx":
+        session = onnxruntime.InferenceSession(package / file, providers=["CPUExecutionProvider"])
+        assert json.loads(session.get_modelmeta().custom_metadata_map["wtk"]) == stated
+    assert (stated["labels"], stated["nms_iou"], stated["resize"]) == (
+        ["red", "green", "blue"],
+        0.45,
+        "letterbox",
+    )
 
 
 def test_batching_fits_the_budget_by_what_was_measured(package):

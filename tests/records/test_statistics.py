@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -31,3 +33,12 @@ def test_drift_widens_the_interval():
 def test_rotation_counts_calls_and_images():
     result = rotation([1, 3], [2, 6] * 5)
     assert (result.mean_ms, result.images_per_s) == (4, 500)
+
+
+def test_an_interval_of_many_samples_takes_little_memory():
+    samples = np.random.default_rng(0).exponential(size=100_000)
+    tracemalloc.start()
+    low, high = interval(samples, np.mean)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert low < samples.mean() < high and peak < 100e6

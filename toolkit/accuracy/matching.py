@@ -94,7 +94,9 @@ def found_again(
     """
     wanted, found = library.take(library.scores >= threshold), found.take(found.scores >= threshold / 2)
     clipped = replace(wanted, boxes=wanted.boxes.clip(0, (width, height) * 2))
-    clipped = clipped.take((clipped.boxes[:, 2:] > clipped.boxes[:, :2]).all(1))  # not those on the padding
+    clipped = clipped.take(
+        (clipped.boxes[:, 2:] - clipped.boxes[:, :2]).min(1) > 0
+    )  # not those on the padding
     return replace(match_boxes(clipped, found, 0, _SAME_OBJECT_IOU, 1), extra=0)
 
 

@@ -5,9 +5,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from toolkit.analysis import loads
 from toolkit.records import statistics
 from toolkit.records.formatting import number
-from toolkit.records.schema import BatchTimes, Budget, Budgets, Interval, Replay, Row, Settings
+from toolkit.records.schema import BatchTimes, Budget, Budgets, Interval, Load, Replay, Row, Settings
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Breach:
 
 @dataclass(frozen=True)
 class Option:
-    """A row at one batch size, or on the traffic."""
+    """A row at one batch size, on the traffic, or under load."""
 
     row: Row
     batch: int
@@ -28,17 +29,21 @@ class Option:
     timing: BatchTimes | Replay
     sizes: tuple[int, ...] = ()  # of a replay's calls
     breaches: tuple[Breach, ...] = ()
+    load: Load | None = None  # what the p99 budget is held against, in place of `timing`
+    rates: Interval | None = None  # with --rate max: the highest that held, and the next that was tried
 
     @functools.cached_property
     def interval(self) -> Interval:
         """Of `images_per_s`."""
+        if self.rates:
+            return self.rates
         if self.sizes:
             return statistics.replay_throughput_interval(self.sizes, self.timing.samples_ms)
         return statistics.throughput_interval(self.timing.samples_ms, self.batch)
 
     @property
     def tail_ms(self) -> float:
-        return tail_ms(self.timing)
+        return self.load.p99_ms if self.load else tail_ms(self.timing)
 
     @property
     def tail(self) -> str:
@@ -63,6 +68,10 @@ def has_budgets(budgets: Budgets) -> bool:
 def options(row: Row, settings: Settings) -> list[Option]:
     limit = settings.budgets.p99_ms or math.inf
     sizes = [times for times in row.batches if not settings.eligible or times.batch in settings.eligible]
+    common = (*_resources(row, settings), *inaccuracies(row, settings))
+    if settings.arrivals and row.load:
+        option = _under_load(row, settings)
+        return [replace(option, breaches=(*option.breaches, *common))]
     if settings.traffic and row.replay:
         # The traffic sets the sizes. The batch is then the best cap for whoever gathers the requests.
         fitting = [times for times in sizes if tail_ms(times) <= limit] or sizes[:1]
@@ -72,7 +81,6 @@ def options(row: Row, settings: Settings) -> list[Option]:
         ]
     else:
         found = [_at_one_size(row, times) for times in sizes]
-    common = (*_resources(row, settings), *inaccuracies(row, settings))
     return [replace(option, breaches=(*_latency(option, limit), *common)) for option in found]
 
 
@@ -83,6 +91,17 @@ def merit(option: Option) -> tuple[float, float]:
 
 def best_option(row: Row, settings: Settings) -> Option:
     return min(options(row, settings), key=merit)
+
+
+def _under_load(row: Row, settings: Settings) -> Option:
+    """The batcher forms any size up to the largest. At a given rate, the row with the most to spare wins."""
+    limit, largest = settings.budgets.p99_ms, row.batches[-1]
+    load = loads.deciding(row.load, limit)
+    breaches = tuple(Breach(*fault) for fault in loads.faults(load, limit))
+    if settings.arrivals and settings.arrivals.rate:
+        return replace(_at_one_size(row, largest), breaches=breaches, load=load)
+    rates = load.rate, min((each.rate for each in row.load if each.rate > load.rate), default=load.rate)
+    return Option(row, largest.batch, "under load", load.rate, largest, (), breaches, load, rates)
 
 
 def _at_one_size(row: Row, times: BatchTimes) -> Option:

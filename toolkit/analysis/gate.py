@@ -50,6 +50,7 @@ def check(old: Report, new: Report, max_slowdown: float) -> Gate:
             sentences = {
                 "latency": regressions.latency(before, after, allowed),
                 "traffic": regressions.replay(before, after, allowed) if _calls(old) == _calls(new) else (),
+                "load": regressions.load(before, after, new, allowed) if _are_alike(old, new) else (),
                 "stall": regressions.stalls(before, after),
                 "accuracy": regressions.accuracy(before, after, new),
                 "resources": regressions.resources(before, after),
@@ -71,6 +72,10 @@ def check(old: Report, new: Report, max_slowdown: float) -> Gate:
     if added := [row for row in new.measured if row.name not in {each.name for each in old.measured}]:
         warnings.append(f"The baseline did not measure {formatting.names(added)}.")
     return Gate(compared, max_slowdown, tuple(found), tuple(warnings))
+
+
+def _are_alike(old: Report, new: Report) -> bool:
+    return old.settings.arrivals == new.settings.arrivals
 
 
 def _calls(report: Report) -> tuple[int, ...]:
@@ -98,6 +103,8 @@ def differences(old: Report, new: Report, hardware: bool = True) -> Iterator[str
         yield f"The batch sizes differ: {sizes[0]} and {sizes[1]}."
     if _calls(old) != _calls(new):
         yield "The traffic differs."
+    if not _are_alike(old, new):
+        yield "The rates or their inputs differ, so latency under load is not compared."
     if old.settings.threshold != new.settings.threshold:
         yield f"The score thresholds differ: {old.settings.threshold:g} and {new.settings.threshold:g}."
     if bool(old.inputs.annotated) != bool(new.inputs.annotated):

@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from toolkit.analysis import loads
 from toolkit.analysis.stalls import slowest_first_calls
 from toolkit.analysis.verdict import inaccuracy
 from toolkit.package.batches import format_batches
 from toolkit.records import statistics
 from toolkit.records.formatting import number
-from toolkit.records.schema import BatchTimes, Replay, Report, Row
+from toolkit.records.schema import BatchTimes, Load, Replay, Report, Row
 
 ALONE = 1.5  # times the threshold, for a single figure, which is noisier than many that agree
 DOUBLED = 2  # a p99, a first call or a cold start rests on very few samples
@@ -63,7 +64,7 @@ def _doubled(old: float, new: float, excess: float) -> bool:
     return new > DOUBLED * old and new - old > excess
 
 
-def _tail_rose(old: BatchTimes | Replay, new: BatchTimes | Replay) -> bool:
+def _tail_rose(old: BatchTimes | Replay | Load, new: BatchTimes | Replay | Load) -> bool:
     was, now = old.p99_interval_ms, new.p99_interval_ms
     return bool(was and now and _doubled(was[1], now[0], TAIL_EXCESS_MS))
 
@@ -107,6 +108,22 @@ def replay(before: Row, after: Row, threshold: float) -> Iterator[str]:
             yield _change("The p99 on the traffic", before.replay.p99_ms, after.replay.p99_ms)
         elif _mean_rose([1.0], ratios, ALONE * threshold):
             yield _change("The mean on the traffic", before.replay.mean_ms, after.replay.mean_ms)
+
+
+def load(before: Row, after: Row, new: Report, threshold: float) -> Iterator[str]:
+    """For two rows that met the same arrivals. Both are held to the new budget."""
+    if not (before.load and after.load):
+        return
+    limit = new.settings.budgets.p99_ms
+    was, now = (loads.deciding(row.load, limit) for row in (before, after))
+    if not loads.holds(was, limit):
+        return
+    if not loads.holds(now, limit):
+        yield f"It no longer keeps up. {' '.join(text for *_, text in loads.faults(now, limit))}"
+    elif now.rate * (1 + ALONE * threshold) < was.rate:
+        yield f"Its highest rate fell from {number(was.rate)} to {number(now.rate)} requests/s."
+    elif now.rate == was.rate and _tail_rose(was, now):
+        yield _change(f"The p99 at {number(now.rate)} requests/s", was.p99_ms, now.p99_ms)
 
 
 def stalls(before: Row, after: Row) -> Iterator[str]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from toolkit.accuracy.matching import MAX_MAP_DROP
 from toolkit.analysis.budgets import Option, has_budgets, inaccuracies, merit, options
+from toolkit.analysis.loads import is_late
 from toolkit.records.formatting import names, number
 from toolkit.records.schema import Rejected, Row, Settings, Verdict
 from toolkit.records.statistics import P99_SAMPLES, overlap
@@ -40,7 +41,9 @@ def decide(rows: Sequence[Row], settings: Settings) -> Verdict:
         ranking=tuple(row.key for row in correct if row.mode == "tuned"),
         recommended=winner.row.key if winner else None,
         batch=winner.batch if winner else None,
-        max_batch=settings.batches[-1] if has_budgets(settings.budgets) or settings.traffic else None,
+        max_batch=settings.batches[-1]
+        if has_budgets(settings.budgets) or settings.traffic or settings.arrivals
+        else None,
         equals=tuple(option.row.key for option in equals),
         nearest_miss=deployable[0].row.key if deployable and not winner else None,
         reason=_why(winner, settings) if winner else _why_not(deployable, best, settings),
@@ -69,13 +72,20 @@ def _is_equal_twin(plain: Row, other: Row) -> bool:
 
 def _why(winner: Option, settings: Settings) -> str:
     row, budgets, kept = winner.row, settings.budgets, []
-    if budgets.p99_ms:
-        tail = "p99" if winner.timing.p99_interval_ms else "slowest call"
-        kept.append(f"{tail} {number(winner.tail_ms)} ms (budget {budgets.p99_ms:g} ms)")
+    if budgets.p99_ms or winner.load:
+        tail = "p99" if (winner.load or winner.timing).p99_interval_ms else "slowest call"
+        budget = f" (budget {budgets.p99_ms:g} ms)" if budgets.p99_ms else ""
+        kept.append(f"{tail} {number(winner.tail_ms)} ms{budget}")
     if budgets.cold_start_s and row.cold:
         kept.append(f"cold start {number(row.cold.ready_s)} s (budget {budgets.cold_start_s:g} s)")
     if budgets.memory_mb and row.gpu_memory:
         kept.append(f"GPU memory {row.gpu_memory.peak_mb:,} MB (budget {budgets.memory_mb:,.0f} MB)")
+    if load := winner.load:
+        rank = "That is the highest rate" if winner.rates else "It has the best throughput of those"
+        return (
+            f"Deploy {row.name}, with submit and batches of up to {winner.batch}: it serves "
+            f"{number(load.rate)} requests/s with {', '.join(kept)}. {rank} inside the budgets."
+        )
     what = (
         f"{row.name}, in batches of up to {winner.batch}"
         if settings.traffic
@@ -118,13 +128,14 @@ def _ties(winner: Option, equals: Sequence[Option], own: Sequence[Option]) -> It
 
 
 def _doubts(best: Option, settings: Settings) -> Iterator[str]:
-    count, interval = len(best.timing.samples_ms), best.timing.p99_interval_ms
+    count = best.load.requests if best.load else len(best.timing.samples_ms)
+    interval = (best.load or best.timing).p99_interval_ms
     if (limit := settings.budgets.p99_ms) and interval is None:
         yield (
             f"{count} samples are too few for a p99, which needs {P99_SAMPLES}, so the slowest call is used. "
             + (
                 "Give longer traffic."
-                if settings.traffic
+                if settings.traffic and not best.load
                 else "Run without --quick to take more." * settings.quick
             )
         ).strip()
@@ -134,7 +145,11 @@ def _doubts(best: Option, settings: Settings) -> Iterator[str]:
         yield "The budget for GPU memory was not checked, since this ran on the CPU."
     if settings.max_map_drop != MAX_MAP_DROP and best.row.accuracy and best.row.accuracy.map_drop is None:
         yield "The budget for mAP was not checked, since the run had no --annotations."
-    if settings.traffic and count < len(settings.traffic.sizes):
+    if best.rates and any(
+        is_late(each, limit) for each in best.row.load if each.rate == best.rates[1] > best.rates[0]
+    ):
+        yield "At the next rate the generator itself ran late, so more may hold with remote clients."
+    if settings.traffic and not best.load and count < len(settings.traffic.sizes):
         yield f"Its replay ran out of time after {count:,} of {len(settings.traffic.sizes):,} calls."
 
 

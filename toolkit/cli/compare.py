@@ -73,6 +73,8 @@ def command(
     price: options.Prices = None,
     model_output: options.ModelOutput = None,
     box_format: options.BoxFormatName = None,
+    rate: deployment.Rate = None,
+    sent: deployment.Input = None,
 ) -> None:
     """Measure PyTorch, ONNX Runtime and TensorRT, cold and warm, and say which to deploy."""
     with console.explaining(verbose):
@@ -97,9 +99,15 @@ def command(
             max_memory=max_memory,
             min_matched=min_matched,
             max_map_drop=max_map_drop,
+            rate=rate,
+            input=sent,
         )
         asked = options.choices("--backends", backends, BACKENDS)
         ways = options.choices("--modes", modes, MODES)
+        if wanted.arrivals and ways == ("plain",):
+            raise BadInput("--rate measures toolkit.load, which is the tuned mode. Add that to --modes.")
+        if wanted.arrivals and not (wanted.arrivals.rate or wanted.budgets.p99_ms):
+            raise BadInput("--rate max finds the highest rate inside --p99. Add that, as in --p99 10ms.")
         options.fraction("--threshold", threshold)
         options.patience(timeout)
         if not 0 <= pictures <= 50:
@@ -169,6 +177,7 @@ def command(
                 traffic=wanted.traffic,
                 demand=wanted.demand,
                 pictures=pictures,
+                arrivals=wanted.arrivals,
                 command=reproduce(context, package, wanted.batches or built),
             )
             if ray is None:

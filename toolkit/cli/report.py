@@ -149,6 +149,8 @@ def _judged(file: Path, report: "Report", wanted: deployment.Deployment) -> "Rep
         )
     if wanted.traffic and not (replayed and replayed.sizes == wanted.traffic.replay(len(replayed.sizes))):
         raise BadInput(f"{file} did not replay the profile's traffic. {remedy}")
+    if wanted.arrivals and wanted.arrivals != report.settings.arrivals:
+        raise BadInput(f"{file} did not measure the profile's rate and input. {remedy}")
     return rejudge(
         report,
         wanted.budgets,

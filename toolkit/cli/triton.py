@@ -1,5 +1,6 @@
 import json as jsonlib
 import shlex
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -8,7 +9,7 @@ from typer import Option
 
 from toolkit.cli.common import console, options, running
 from toolkit.deployment import units
-from toolkit.package.batches import parse_batches
+from toolkit.package.batches import format_batches, parse_batches
 from toolkit.package.literals import BACKENDS, DEVICES, PRECISIONS
 
 if TYPE_CHECKING:
@@ -18,7 +19,13 @@ if TYPE_CHECKING:
 def command(
     folder: running.Folder,
     output: Annotated[Path, Option("--output", "-o", metavar="REPO", help="The model repository.")],
-    backend: Annotated[str | None, Option(metavar="trt|ort", help="Default: the recommended one.")] = None,
+    backend: Annotated[
+        str | None,
+        Option(
+            metavar="wtk|trt|ort",
+            help="wtk takes image files and gives final boxes. Default: the recommended one of the others.",
+        ),
+    ] = None,
     precision: Annotated[
         str | None, Option(metavar="|".join(PRECISIONS), help="Default: the recommended one.")
     ] = None,
@@ -37,6 +44,7 @@ def command(
     ] = None,
     json: options.Json = False,
     verbose: options.Verbose = False,
+    no_graphs: Annotated[bool, Option("--no-graphs", help="Leave CUDA graphs out of a trt model.")] = False,
 ) -> None:
     """Write a Triton Inference Server model repository for the recommended configuration."""
     with console.explaining(verbose):
@@ -45,8 +53,11 @@ def command(
         from toolkit.triton.serving import Overrides, plan_serving
 
         where = options.choice("--device", device, DEVICES)
+        asked = options.optional("--backend", backend, ("wtk", "trt", "ort"))
         flags = Overrides(
-            backend=options.optional("--backend", backend, [name for name in BACKENDS if name != "torch"]),
+            backend=next((name for name in BACKENDS if name == asked), None),
+            in_python=asked == "wtk",
+            graphs=not no_graphs,
             precision=options.optional("--precision", precision, PRECISIONS),
             device=None if where == "auto" else where,
             max_batch=None if batch is None else parse_batches(batch)[-1],
@@ -54,6 +65,8 @@ def command(
         )
         package = open_package(folder)
         plans = plan_serving(package, flags)
+        if no_graphs and (plans[0].in_python or not plans[0].engine):
+            console.log.warning("--no-graphs has no effect, since this is not Triton's TensorRT backend.")
         written = dict(
             zip(write_models(package, plans, output, model_name(name, package)), plans, strict=True)
         )
@@ -61,20 +74,24 @@ def command(
             first, *further = (_as_json(*pair) for pair in written.items())
             print(jsonlib.dumps(first | ({"further_sizes": further} if further else {})))
             return
-        serving = plans[0]
-        if engine := serving.engine:
-            gpu = engine.gpu.name if engine.gpu else "the same GPU"
-            needs = f"The server needs TensorRT {engine.version} and {gpu}."
-        else:
-            needs = "Triton runs ONNX Runtime without CUDA graphs, so expect the warm latency of plain mode."
-        lines = [
-            *(line for pair in written.items() for line in _summary(*pair)),
-            *[f"  {needs}"] * (serving.device == "cuda"),
-            "  Clients must fit images to the input size and scale boxes back; the parameter wtk says how.",
-            *["  They also choose the model whose input size is nearest in shape."] * (len(plans) > 1),
-            f"Serve it: tritonserver --model-repository={shlex.quote(str(output.resolve()))}",
-        ]
+        lines = [line for pair in written.items() for line in _summary(*pair)]
+        lines += (f"  {line}" for line in _needs(plans[0], len(plans)))
+        lines.append(f"Serve it: tritonserver --model-repository={shlex.quote(str(output.resolve()))}")
         console.show("\n".join(lines))
+
+
+def _needs(serving: "Serving", models: int) -> Iterator[str]:
+    if engine := serving.engine:
+        gpu = engine.gpu.name if engine.gpu else "the same GPU"
+        yield f"The server needs {engine.library} {engine.version} and {gpu}."
+    if serving.in_python:
+        yield "Install wtk into the server's Python. Clients send an image file, and get its boxes."
+        return
+    if not engine and serving.device == "cuda":
+        yield "Triton runs ONNX Runtime without CUDA graphs, so expect the warm latency of plain mode."
+    yield "Clients must fit images to the input size and scale boxes back; --backend wtk does that for them."
+    if models > 1:
+        yield "They also choose the model whose input size is nearest in shape."
 
 
 def _as_json(model: Path, serving: "Serving") -> dict[str, object]:
@@ -83,10 +100,11 @@ def _as_json(model: Path, serving: "Serving") -> dict[str, object]:
 
 
 def _summary(model: Path, serving: "Serving") -> list[str]:
-    batching, readied = serving.batching, "warmed and captured" if serving.engine else "warmed"
+    batching, what = serving.batching, "toolkit.load with " * serving.in_python
+    captured = f" CUDA graphs at batch {format_batches(serving.graphs)}." if serving.graphs else ""
     return [
-        f"Wrote {model}: {serving.backend} {serving.precision} on {serving.device}",
-        f"  Batches of up to {batching.max_batch}, each size {readied}."
+        f"Wrote {model}: {what}{serving.backend} {serving.precision} on {serving.device}",
+        f"  Batches of up to {batching.max_batch}, each size warmed.{captured}"
         + (f" Batch {batching.preferred} has the best throughput." if batching.preferred else ""),
         f"  {batching.reason}",
     ]

@@ -12,7 +12,7 @@ from toolkit.images.finding import ImageSource
 from toolkit.package.folder import Package
 from toolkit.package.literals import BACKENDS, MODES, BackendName, Device, Mode, Precision
 from toolkit.package.manifest import ProfileGoal
-from toolkit.records.schema import Budgets, Row, RowKey
+from toolkit.records.schema import Arrivals, Budgets, Row, RowKey
 from toolkit.runtime.choice import lacks
 
 PICTURES = 4
@@ -39,6 +39,7 @@ class Request:
     pictures: int = PICTURES
     command: str | None = None
     modes: Sequence[Mode] = ()
+    arrivals: Arrivals | None = None
     settled: Sequence[Row] = ()  # rows that stand as they are, from a machine that was lost
 
 

@@ -11,12 +11,13 @@ from toolkit.accuracy.matching import floors
 from toolkit.accuracy.mean_ap import GroundTruth
 from toolkit.analysis.assessment import assess
 from toolkit.compare.accuracy import AccuracyCheck
+from toolkit.compare.load_worker import LoadJob, measure_load
 from toolkit.compare.reference_worker import Reference, produce_reference
 from toolkit.compare.rows import Request, plan_rows, to_measure, what_runs
 from toolkit.compare.worker import CompareJob, measure_row, measure_start, measure_traffic
 from toolkit.compare.worst_images import WorstImages
 from toolkit.engine.run import build_engine
-from toolkit.errors import Unavailable, WtkError
+from toolkit.errors import BadInput, Unavailable, WtkError
 from toolkit.images.finding import find_images
 from toolkit.measure import inputs, telemetry
 from toolkit.measure.environment import describe_machine, describe_model
@@ -26,7 +27,7 @@ from toolkit.package.folder import Package, open_package
 from toolkit.package.manifest import Cold
 from toolkit.records.formatting import device, outcome
 from toolkit.records.reader import earlier_report, refuse_foreign_report, save
-from toolkit.records.schema import Inputs, Neighbours, Replayed, Report, Row, RowKey, Settings, Verdict
+from toolkit.records.schema import Inputs, Load, Neighbours, Replayed, Report, Row, RowKey, Settings, Verdict
 from toolkit.runtime.choice import refuse_unbatched
 from toolkit.runtime.gpu.cuda import probe
 from toolkit.system.progress import Progress, prefixed, silent
@@ -60,6 +61,10 @@ def compare(package: Package, request: Request, path: Path, progress: Progress =
     for precision in request.precisions or package.manifest.graphs:
         for each in package.split():
             each.onnx(precision)
+    if request.arrivals and request.arrivals.input != "array" and not package.manifest.canvas:
+        raise BadInput(
+            f"{package.folder} takes no images, so --rate has no files to send. Add --input array."
+        )
     planned = plan_rows(package, request)
     todo = to_measure(planned, request)
     if not todo:
@@ -134,6 +139,7 @@ def _settings(request: Request) -> Settings:
         floors=floors(request.min_matched),
         max_map_drop=request.max_map_drop,
         budgets=request.budgets,
+        arrivals=request.arrivals,
         traffic=Replayed(name=traffic.name, calls=traffic.calls, sizes=traffic.replay(most))
         if traffic
         else None,
@@ -178,6 +184,7 @@ def _measure(run: _Run, key: RowKey, progress: Progress) -> Row:
         first_start = first_start or started
     row, calls = work(measure_row, run.job), run.settings.traffic.sizes if run.settings.traffic else ()
     replay = work(measure_traffic, replace(run.job, traffic=calls)) if calls else None
+    load = _load(run, row, progress, env) if key.mode == "tuned" else ()
     accuracy = run.check.accuracy(run.job.results, functools.partial(run.worst.offer, key))
     others = max(before, telemetry.other_processes(gpu.uuid) if gpu else [], key=len)
     return row.model_copy(
@@ -186,9 +193,27 @@ def _measure(run: _Run, key: RowKey, progress: Progress) -> Row:
             "first_start": first_start,
             "accuracy": accuracy,
             "replay": replay,
+            "load": load,
             "neighbours": Neighbours(count=len(others), memory_mb=sum(others)) if others else None,
         }
     )
+
+
+def _load(run: _Run, row: Row, progress: Progress, env: dict[str, str]) -> tuple[Load, ...]:
+    request, shared = (
+        run.request,
+        ("folder", "batches", "onnx_sha256", "pool", "images", "threshold", "quick"),
+    )
+    if request.arrivals is None:
+        return ()
+    job = LoadJob(
+        **{name: getattr(run.job, name) for name in shared},
+        row=row.key,
+        arrivals=request.arrivals,
+        limit_ms=request.budgets.p99_ms,
+        capacity=max(times.images_per_s for times in row.batches),
+    )
+    return run_worker(measure_load, job, progress, request.patience_s, env)
 
 
 def _ensure_engine(run: _Run, key: RowKey, progress: Progress) -> Cold | None:

@@ -14,7 +14,7 @@ from toolkit.package.formats import require_readable
 from toolkit.system.files import read_text
 
 KEYS = (
-    *("batch", "traffic", "max-profiles", "size", "precision"),
+    *("batch", "traffic", "rate", "input", "max-profiles", "size", "precision"),
     *("p99", "cold-start", "max-memory", "min-matched", "max-map-drop"),
 )
 

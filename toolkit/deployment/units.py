@@ -33,3 +33,19 @@ def parse_share(name: str, text: str) -> float:
     if value is None or value > 1:
         raise BadInput(f"{name} {text!r} is not a share. Write it as 10% or 0.1, up to 100%.")
     return round(value, 12)
+
+
+MAX_RATE = 100_000
+
+
+def parse_rate(name: str, text: str) -> float | None:
+    """Requests a second, or None for max."""
+    if text.strip().lower() == "max":
+        return None
+    match = re.fullmatch(r"\s*([0-9]+(?:\.[0-9]*)?|\.[0-9]+)\s*(k?)\s*(?:/\s*s|rps|qps)?\s*", text.lower())
+    rate = float(match[1]) * (1000 if match[2] else 1) if match else 0
+    if not 0.1 <= rate <= MAX_RATE:
+        raise BadInput(
+            f"{name} {text!r} is not a rate. Write requests a second, from 0.1 to {MAX_RATE}, or max."
+        )
+    return rate

@@ -37,6 +37,7 @@ class Assembly:
     canvas: Canvas
     output_names: list[str]
     labels: tuple[str, ...]
+    max_detections: int | None = None
 
 
 def check_paths(images: ImageSource, most: int = CHECK_IMAGES) -> list[Path]:
@@ -122,7 +123,7 @@ def _assemble_first(source: Source, recipe: Recipe, images: ImageSource, size: S
         level = logging.WARNING if tables(unused) else logging.INFO
         log.log(level, "Not using the model's %s. --model-output NAME chooses.", describe_outputs(unused))
     pipeline = Pipeline(source.module, canvas, decoder_of(reading))
-    return Assembly(pipeline, reading, canvas, ["boxes", "scores", "labels"], labels)
+    return Assembly(pipeline, reading, canvas, ["boxes", "scores", "labels"], labels, source.max_detections)
 
 
 def _plausible(

@@ -1,5 +1,6 @@
 """Export at one input size: capture, fold, prove and convert."""
 
+import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ from toolkit.export.passes import graphs
 from toolkit.export.passes.fp16 import to_half
 from toolkit.export.passes.fp16_ranges import out_of_range
 from toolkit.images.finding import ImageSource
+from toolkit.package.client_facts import KEY, client_facts
 from toolkit.package.folder import describe
 from toolkit.package.literals import Precision
 from toolkit.package.manifest import Graph, Tensor, Variant
@@ -46,6 +48,11 @@ def export_variant(
         raise CheckFailed(
             f"The graph disagrees with the model ({agreement}). --verbose shows the exporter's output."
         )
+    assembly, reading = alone.assembly, alone.assembly.reading
+    facts = client_facts(
+        assembly.canvas, reading.head, reading.nms_iou, assembly.max_detections, assembly.labels
+    )
+    model.metadata_props[KEY] = json.dumps(facts)
     progress("writing fp32")
     full = _write(model, staging / "model.fp32.onnx")
     written: dict[Precision, Graph] = {"fp32": full.model_copy(update={"matched": agreement.matched})}

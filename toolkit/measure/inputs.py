@@ -21,7 +21,7 @@ from toolkit.system.progress import Progress
 from toolkit.system.threads import ahead, default_workers
 
 TIMED_IMAGES = 80
-_TURNS = 101  # a prime, so that no input size keeps meeting the same batch size
+TURNS = 101  # a prime, so that no input size keeps meeting the same batch size
 
 
 def items(manifest: Manifest, paths: Sequence[str]) -> Sequence[str | np.ndarray]:
@@ -65,7 +65,7 @@ def write_pool(path: Path, manifest: Manifest, paths: Sequence[str], count: int)
         arrays[f"inputs{variant}"] = np.stack(list(islice(cycle(fitted), len(fitted) + count - 1)))
         arrays[f"places{variant}"] = np.array(places or range(len(fitted)))
     shares = np.cumsum(size_mix(manifest, paths) or [1])
-    turns = np.searchsorted(shares / shares[-1], (np.arange(_TURNS) + 0.5) / _TURNS)
+    turns = np.searchsorted(shares / shares[-1], (np.arange(TURNS) + 0.5) / TURNS)
     with path.open("wb") as file:
         np.savez(file, allow_pickle=False, turns=np.random.default_rng(0).permutation(turns), **arrays)
     digest = hashlib.sha256(arrays["inputs0"][:count].data)

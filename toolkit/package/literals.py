@@ -14,6 +14,7 @@ Library = Literal["tensorrt", "tensorrt-rtx"]
 Mode = Literal["plain", "tuned"]
 Precision = Literal["fp32", "fp16"]
 Resize = Literal["letterbox", "stretch"]
+Sent = Literal["files", "jpeg", "array"]  # what --rate sends
 Size = tuple[int, int]  # height and width
 
 BACKENDS: tuple[BackendName, ...] = get_args(BackendName)
@@ -25,3 +26,4 @@ HEADS: tuple[Head | Literal["auto"], ...] = ("auto", *get_args(Head))
 MODES: tuple[Mode, ...] = get_args(Mode)
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 RESIZES: tuple[Resize, ...] = get_args(Resize)
+SENT: tuple[Sent, ...] = get_args(Sent)

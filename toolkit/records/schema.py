@@ -6,12 +6,12 @@ from typing import Annotated, Literal
 from pydantic import Field, StringConstraints
 
 from toolkit.package.formats import since_format_2
-from toolkit.package.literals import BackendName, Device, Head, Mode, Precision, Size
+from toolkit.package.literals import BackendName, Device, Head, Mode, Precision, Sent, Size
 from toolkit.package.manifest import Canvas, Cold, Gpu
 from toolkit.system.record import Record
 
 Interval = tuple[float, float]  # 95% confidence
-Budget = Literal["p99", "cold-start", "max-memory", "min-matched", "max-map-drop"]
+Budget = Literal["p99", "cold-start", "max-memory", "min-matched", "max-map-drop", "rate"]
 MemoryScope = Literal["process", "device"]  # device: the rise in the whole GPU's use
 CompareFinding = Literal[
     "stall", "switching", "fp16", "cpu-nodes", "cold-start", "copies", "neighbours", "pictures", "canvas"
@@ -84,6 +84,20 @@ class Replay(Record):
     images_per_s: float
 
 
+class Load(Record):
+    """Single requests at Poisson times. Each one's latency counts from when it was due."""
+
+    rate: float  # requests a second
+    requests: int
+    p50_ms: float
+    p99_ms: float  # the slowest request, if there are too few for an interval
+    p99_interval_ms: Interval | None
+    refused: float  # the share that met a full queue
+    batches: dict[int, int]  # how many were formed of each size
+    growing: bool  # the queue kept growing
+    late_ms: float  # the p99 of how late the generator sent them
+
+
 class Accuracy(Record):
     matched: float | None  # None: not verified
     paired: int = 0
@@ -130,6 +144,7 @@ class Row(RowKey):
     sizes: tuple[SizeTimes, ...] = since_format_2(())
     rotation: Rotation | None = None
     replay: Replay | None = None
+    load: tuple[Load, ...] = since_format_2(())  # by rate
     cpu_operators: dict[str, int] = {}  # nodes that a GPU row left on the CPU
     neighbours: Neighbours | None = None
     uneven: Uneven | None = since_format_2(None)  # only where time depends on the picture
@@ -181,6 +196,11 @@ class Replayed(Record):
     sizes: tuple[int, ...]  # of the calls that every row replays, in order
 
 
+class Arrivals(Record):
+    rate: float | None  # None: the highest inside the p99 budget
+    input: Sent
+
+
 class Settings(Record):
     batches: tuple[int, ...]
     device: Device
@@ -190,6 +210,7 @@ class Settings(Record):
     max_map_drop: float
     budgets: Budgets = Budgets()
     traffic: Replayed | None = None
+    arrivals: Arrivals | None = since_format_2(None)
     eligible: tuple[int, ...] = Field(default=(), exclude=True)  # sizes for the verdict, if not all
 
 

@@ -8,6 +8,7 @@ from toolkit.records.schema import BatchTimes, Interval, Replay, Rotation
 
 P99_SAMPLES = 100  # with fewer, a p99 is just the slowest call
 _BLOCKS, _RESAMPLES = 10, 1000
+_MOST_AT_ONCE = 1 << 20  # numbers, so that memory does not grow with the resamples
 
 
 def interval(samples: Sequence[float] | np.ndarray, statistic: Callable[..., np.ndarray]) -> Interval:
@@ -15,8 +16,11 @@ def interval(samples: Sequence[float] | np.ndarray, statistic: Callable[..., np.
     values = np.asarray(samples, dtype=float)
     length = max(1, len(values) // _BLOCKS)
     starts = np.random.default_rng(0).integers(len(values), size=(_RESAMPLES, -(-len(values) // length), 1))
-    picks = ((starts + np.arange(length)) % len(values)).reshape(_RESAMPLES, -1)[:, : len(values)]
-    low, high = np.percentile(statistic(values[picks], axis=1), [2.5, 97.5])
+    figures = []
+    for chunk in np.array_split(starts, min(_RESAMPLES, 1 + _RESAMPLES * len(values) // _MOST_AT_ONCE)):
+        picks = ((chunk + np.arange(length)) % len(values)).reshape(len(chunk), -1)[:, : len(values)]
+        figures.append(statistic(values[picks], axis=1))
+    low, high = np.percentile(np.concatenate(figures), [2.5, 97.5])
     return _round(low), _round(high)
 
 

@@ -5,6 +5,7 @@ import io
 from collections.abc import Iterator
 
 from toolkit.analysis.cost import per_million
+from toolkit.analysis.loads import deciding
 from toolkit.analysis.stalls import worst_sizes
 from toolkit.errors import printable
 from toolkit.records import formatting
@@ -16,6 +17,7 @@ COLUMNS = (
     *("samples", "p50_ms", "p99_ms", "images_per_s", "gpu_only_ms", "slowest_first_call_ms"),
     *("rotation_mean_ms", "traffic_mean_ms", "traffic_p99_ms", "restart_s", "empty_caches_s"),
     *("gpu_memory_mb", "matched", "map", "reason", "dollars_per_million"),
+    *("load_rate", "load_p99_ms"),
 )
 MARK = ",".join(COLUMNS[:9])
 
@@ -40,7 +42,10 @@ def _inert(value: object) -> object:
 
 def _lines(report: Report, row: Row) -> Iterator[dict[str, object]]:
     verdict, replay = report.verdict, row.replay
+    load = deciding(row.load, report.settings.budgets.p99_ms) if row.load else None
     common = {
+        "load_rate": load and load.rate,
+        "load_p99_ms": load and load.p99_ms,
         "model": formatting.subject(report),
         **dict(row.key),
         "status": row.status,

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
+from toolkit.analysis import loads
 from toolkit.analysis.budgets import best_option
 from toolkit.analysis.cost import row_cost
 from toolkit.analysis.stalls import first_call, slowest_first_calls
@@ -12,7 +13,7 @@ from toolkit.deployment.traffic import describe_mix
 from toolkit.package.batches import format_batches
 from toolkit.package.sizes import format_sizes
 from toolkit.records.formatting import NONE, dollars, number, phases, times
-from toolkit.records.schema import BatchTimes, Interval, Replay, Report, Row
+from toolkit.records.schema import BatchTimes, Interval, Load, Replay, Report, Row
 from toolkit.records.statistics import P99_SAMPLES
 from toolkit.report.document import Marked, Table
 
@@ -21,11 +22,11 @@ _NAME = "Configuration"
 
 def of_report(report: Report) -> list[Table]:
     chosen = report.recommended.name if report.recommended else None
-    makers = (_warm, _cold, _first_calls, _traffic, _best_sizes, _input_sizes, _accuracy, _steps)
+    makers = (_warm, _cold, _first_calls, _traffic, _load, _best_sizes, _input_sizes, _accuracy, _steps)
     return [replace(table, chosen=chosen) for make in makers if (table := make(report))]
 
 
-def _p99(timing: BatchTimes | Replay, otherwise: str = "too few") -> str:
+def _p99(timing: BatchTimes | Replay | Load, otherwise: str = "too few") -> str:
     return number(timing.p99_ms) if timing.p99_interval_ms else otherwise
 
 
@@ -133,6 +134,24 @@ def _traffic(report: Report) -> Table | None:
     return Table("The traffic, replayed from a fresh process", headers, rows, note)
 
 
+def _load(report: Report) -> Table | None:
+    arrivals, limit = report.settings.arrivals, report.settings.budgets.p99_ms
+    if arrivals is None:
+        return None
+    rows: list[list[str | Marked]] = []
+    for row, load in ((each, load) for each in report.measured for load in each.load):
+        mean = sum(size * count for size, count in load.batches.items()) / max(sum(load.batches.values()), 1)
+        why = "grows" if load.growing else "sent late" if loads.is_late(load, limit) else "no"
+        figures = *map(number, (load.rate, load.p50_ms, load.p99_ms)), f"{load.refused:.1%}", f"{mean:.1f}"
+        outcome = Marked("yes", "") if loads.holds(load, limit) else Marked(why, "bad")
+        rows.append([row.name, *figures, number(load.late_ms), outcome])
+    sent = {"files": "image files", "jpeg": "JPEG files", "array": "arrays of the input size"}[arrivals.input]
+    note = f"Single {sent} at Poisson times, through submit. Sent late is the generator's own p99. "
+    note += f"With under {P99_SAMPLES} requests, the slowest stands for the p99."
+    headers = [_NAME, "Requests\n/s", "p50", "p99", "Refused", "Mean\nbatch", "Sent\nlate", "Holds"]
+    return Table("Under load: ms from when a request was due to its detections", headers, rows, note)
+
+
 def _best_sizes(report: Report) -> Table:
     sizes, rows = report.settings.batches, []
     for row in report.measured:
@@ -228,12 +247,12 @@ def side_by_side(reports: Mapping[str, Report]) -> list[Table]:
         ]
         if row is None:
             return ["none", NONE, NONE, NONE, NONE, *price * has_prices]
-        timing = row.replay or next(each for each in row.batches if each.batch == batch)
+        option = best_option(row, report.settings)
         return [
             row.name,
             str(batch),
-            number(timing.images_per_s),
-            _p99(timing),
+            number(option.images_per_s),
+            _p99(option.load or option.timing),
             _restart(row),
             *price * has_prices,
         ]

@@ -15,6 +15,7 @@ from toolkit.package.stored_verdict import StoredVerdict, stored_verdict
 from toolkit.runtime.backends import trt_library
 from toolkit.runtime.detector import whole_number
 from toolkit.runtime.gpu.cuda import old_driver, probe, require_gpu
+from toolkit.runtime.requests import MAX_QUEUE
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,7 @@ class Choice:
     precision: Precision
     device: Device
     max_batch: int
+    max_queue: int = MAX_QUEUE
 
 
 def is_installed(backend: BackendName) -> bool:

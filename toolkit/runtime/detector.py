@@ -2,23 +2,26 @@
 
 import functools
 from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
 from itertools import chain, islice
 from typing import Any, Literal, Self, SupportsIndex
 
 import numpy as np
 
-from toolkit.errors import BadInput
+from toolkit.errors import BadInput, Unavailable
 from toolkit.package.literals import BackendName, Device, Precision
 from toolkit.package.manifest import Manifest
 from toolkit.runtime.backends.interface import Backend, Batch
+from toolkit.runtime.batcher import Batcher
 from toolkit.runtime.conveyor import Conveyor, Source
 from toolkit.runtime.detections import Detections, Selection, select, unpack_batch
 from toolkit.runtime.frame import Frame, Frames, Input, as_frames, is_one
-from toolkit.runtime.gpu.jpeg import JpegDecoder
+from toolkit.runtime.gpu.jpeg import DECODERS, JpegDecoder
 from toolkit.runtime.grouping import by_size
 from toolkit.runtime.preparing import Prepared, Preparer
+from toolkit.runtime.requests import MAX_QUEUE, Request, RequestQueue
 from toolkit.runtime.streaming import Results, Started, is_bound_to_thread, on_callers_cuda_stream
-from toolkit.runtime.turns import Turns
+from toolkit.runtime.turns import CLOSED, Turns
 from toolkit.system.threads import MAX_WORKERS, default_workers
 
 Classes = Iterable[int | str] | int | str | None
@@ -37,6 +40,7 @@ class Detector:
         device: Device,
         max_batch: int,
         decoder: JpegDecoder | None = None,
+        max_queue: int = MAX_QUEUE,
     ) -> None:
         self.backend = backend
         self.precision = precision
@@ -49,6 +53,10 @@ class Detector:
         self._turns = Turns(runner, decoder.close if decoder else tuple)
         self._manifest = manifest
         self._preparer = Preparer(manifest, runner.resizes, decoder)
+        self._unpack = functools.partial(_results, manifest)
+        self._queue = RequestQueue(self._preparer.variants, max_batch, max_queue)
+        decoders = DECODERS if decoder else default_workers()
+        self._batcher = Batcher(self._turns, self._preparer, self._unpack, self._queue, decoders)
 
     def __call__(
         self,
@@ -84,6 +92,32 @@ class Detector:
             inputs, placements, _ = zip(*each, strict=True)
             results += self._run(inputs, placements, 0, selection)
         return results
+
+    def submit(
+        self, image: Input, threshold: float = 0.5, *, bgr: bool = False, classes: Classes = None
+    ) -> Future[Detections]:
+        """Queue one image, to run in a batch with whatever else is waiting when the GPU comes free.
+
+        Bad input fails through the future. This raises `Overloaded` if `max_queue` requests are waiting.
+        Leave an array or a tensor unchanged until its future is done.
+        """
+        self._turns.refuse_fork()
+        try:
+            selection, (many, is_held) = select(self._manifest, threshold, classes), self._as_many(image)
+            frames = _raising(list(as_frames(many, bgr, True))) if is_held else []
+            if len(frames) != 1:
+                raise BadInput(
+                    "submit takes one image. Submit each by itself, or call the detector with a list."
+                )
+        except (BadInput, TypeError) as error:
+            failed: Future[Detections] = Future()
+            failed.set_exception(error)
+            return failed
+        if not self._batcher.start():
+            raise Unavailable("submit needs threads, and none can be started. Call the detector instead.")
+        request = Request(self._queue, selection, self._preparer.at_once(frames[0]) or frames[0])
+        self._queue.put([request], is_bounded=True)
+        return request
 
     def stream(
         self,
@@ -129,8 +163,24 @@ class Detector:
     def _run(
         self, inputs: Batch, placements: Sequence[Any], variant: int, selection: Selection
     ) -> list[Detections]:
+        queue, batcher = self._queue, self._batcher
+        self._refuse_closed()
+        is_shared = self._turns.is_busy or queue.waiting or queue.running
+        if is_shared and len(inputs) < self.max_batch and batcher.can_be_awaited() and batcher.start():
+            pairs = zip(inputs, placements, strict=True)
+            requests = [
+                Request(queue, selection, (pixels, placement, variant)) for pixels, placement in pairs
+            ]
+            queue.put(requests, is_bounded=False)  # each caller waits, so the threads are the bound
+            return [request.result() for request in requests]
         with self._turns as runner:
-            return self._results(runner.at(variant).run(inputs), placements, selection)
+            return self._unpack(runner.at(variant).run(inputs), placements, selection)
+
+    def _refuse_closed(self) -> None:
+        """The backend stays open a little longer than this, for the requests that are in flight."""
+        self._turns.refuse_fork()
+        if self._queue.is_closed:
+            raise BadInput(CLOSED)
 
     def _run_mixed(self, prepared: Iterable[Prepared], selection: Selection) -> list[Detections]:
         results: dict[int, Detections] = {}
@@ -139,6 +189,7 @@ class Detector:
         return [results[place] for place in range(len(results))]
 
     def _start(self, prepared: Sequence[Prepared], selection: Selection) -> Started:
+        self._refuse_closed()
         with self._turns as runner:
             running = [
                 (places, placements, runner.at(variant).submit(inputs))
@@ -149,37 +200,37 @@ class Detector:
             results: dict[int, Detections] = {}
             with self._turns:  # closing frees the outputs' memory
                 for places, placements, pending in running:
-                    found = self._results(pending.outputs(), placements, selection)
+                    found = self._unpack(pending.outputs(), placements, selection)
                     results.update(zip(places, found, strict=True))
             return [results[place] for place in range(len(results))]
 
         return Started(finish, lambda: [pending.release() for *_, pending in running])
 
-    def _results(
-        self, outputs: Sequence[np.ndarray], placements: Sequence[Any], selection: Selection
-    ) -> list[Any]:
-        manifest = self._manifest
-        if manifest.head != "raw":
-            return unpack_batch(outputs, placements, selection, manifest)
-        named = list(zip(manifest.outputs, outputs, strict=True))
-        return [{spec.name: np.array(out[slot]) for spec, out in named} for slot in range(len(placements))]
-
     def close(self) -> None:
-        """Free the GPU's memory. Results already returned stay valid."""
-        self._turns.close()
+        """Finish the requests that were submitted, and free the GPU's memory. Results stay valid."""
+        self._batcher.close(finish=True)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
+        self._batcher.close(finish=not any(exception[:1]))
 
     def __del__(self) -> None:
-        if hasattr(self, "_turns"):
+        if hasattr(self, "_batcher"):
             self.close()
 
     def __repr__(self) -> str:
         return f"<Detector {self.backend} {self.precision} on {self.device}, max_batch={self.max_batch}>"
+
+
+def _results(
+    manifest: Manifest, outputs: Sequence[np.ndarray], placements: Sequence[Any], selection: Selection
+) -> list[Any]:
+    if manifest.head != "raw":
+        return unpack_batch(outputs, placements, selection, manifest)
+    named = list(zip(manifest.outputs, outputs, strict=True))
+    return [{spec.name: np.array(out[slot]) for spec, out in named} for slot in range(len(placements))]
 
 
 def _raising(outcomes: Sequence[Any]) -> Any:

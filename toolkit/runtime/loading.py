@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -21,11 +22,12 @@ from toolkit.runtime.backends import trt_library
 from toolkit.runtime.backends.interface import Backend
 from toolkit.runtime.backends.variants import open_each
 from toolkit.runtime.choice import Choice, Sizes, at_sizes, check_decode, choose, is_installed
-from toolkit.runtime.detector import Detector
+from toolkit.runtime.detector import Detector, whole_number
 from toolkit.runtime.engines import ALL_EXACT, incompatibility, unusable, whole_engine
 from toolkit.runtime.gpu import cuda
 from toolkit.runtime.gpu.jpeg import JpegDecoder, sample_file
 from toolkit.runtime.gpu.workspace import Workspace
+from toolkit.runtime.requests import MAX_QUEUE
 from toolkit.runtime.turns import FORKED
 from toolkit.system.progress import Progress, silent
 from toolkit.system.threads import submit
@@ -47,6 +49,7 @@ def load(
     max_batch: int | None = None,
     decode: Decode = "auto",
     sizes: Sizes = None,
+    max_queue: int = MAX_QUEUE,
 ) -> Detector:
     """Load a package, and return once every batch size up to `max_batch` has run.
 
@@ -56,10 +59,12 @@ def load(
     max_batch: longer lists are split. By default the engine's largest size, else 8.
     decode: where JPEG files are decoded: "gpu", "cpu" or "auto", which notes it if the GPU cannot.
     sizes: which of the package's input sizes to load, as `[(height, width), ...]` or as --size has them.
+    max_queue: how many requests may wait, before `submit` raises `Overloaded`.
     """
     opened = open_package(Path(package))
     narrowed = at_sizes(opened, sizes)
     choice = choose(opened, backend, precision, device, max_batch)
+    choice = replace(choice, max_queue=whole_number("max_queue", max_queue, 1_000_000))
     _refuse_fork(choice)
     try:
         detector = open_detector(narrowed, choice, decode)
@@ -75,6 +80,7 @@ def load(
             max_batch=max_batch,
             decode=decode,
             sizes=sizes,
+            max_queue=max_queue,
         )
     for note in detector.notes:
         log.warning("%s", note)
@@ -236,6 +242,7 @@ def _warm(detector: Detector, variant: Manifest, batches: Sequence[int], progres
                 break  # beside a call this slow, what is left to warm is nothing
     if detector.device == "cuda":
         detector(np.stack([blank] * batches[0]))  # a stacked batch takes a path of its own
+        list(detector.stream([blank] * batches[0]))  # and so does one that overlaps another
         if variant.head != "raw" and (canvas := variant.canvas):  # and so does a camera's frame
             scale = math.sqrt(1920 * 1080 / math.prod(canvas.size))
             frame = np.zeros((round(canvas.height * scale), round(canvas.width * scale), 3), np.uint8)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from toolkit.errors import BadInput, Unavailable
 from toolkit.runtime.backends.interface import Backend
 
+CLOSED = "This detector is closed. Call toolkit.load again."
 FORKED = (
     "in another process, and CUDA and the libraries' threads do not survive a fork. Call toolkit.load only "
     "after the fork, or start processes with multiprocessing's spawn method."
@@ -22,7 +23,13 @@ class Turns:
         self._pid, self._also_close = os.getpid(), also_close
         # Re-entrant, since a signal handler runs on a thread that may hold it.
         self._lock = threading.RLock()
-        self._is_busy = self._is_closed = False
+        self.is_busy = self._is_closed = False
+
+    def is_forked(self) -> bool:
+        return os.getpid() != self._pid
+
+    def is_mine(self) -> bool:
+        return self._lock._is_owned()  # type: ignore[attr-defined]
 
     def refuse_fork(self) -> None:
         if os.getpid() != self._pid:
@@ -31,13 +38,13 @@ class Turns:
     def __enter__(self) -> Backend:
         self.refuse_fork()
         self._lock.acquire()
-        if self._is_busy:
+        if self.is_busy:
             self._lock.release()
             raise BadInput("This detector was called from inside its own call, as by a signal handler.")
-        self._is_busy = True
+        self.is_busy = True
         if self._is_closed or self._backend is None:
             self.__exit__()
-            raise BadInput("This detector is closed. Call toolkit.load again.")
+            raise BadInput(CLOSED)
         return self._backend
 
     def __exit__(self, *exception: object) -> None:
@@ -47,7 +54,7 @@ class Turns:
             self._lock.release()
 
     def _leave(self) -> None:
-        self._is_busy = False
+        self.is_busy = False
         if self._is_closed:
             backend, self._backend = self._backend, None
             if backend:
@@ -56,11 +63,11 @@ class Turns:
 
     def close(self) -> None:
         """From inside a turn, as in a signal handler, this takes effect when the turn ends."""
-        if os.getpid() != self._pid:
+        if self.is_forked():
             # Its destructors would wait for threads that only the parent has.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
             return
         with self._lock:
             self._is_closed = True
-            if not self._is_busy:
+            if not self.is_busy:
                 self._leave()

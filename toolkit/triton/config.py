@@ -4,11 +4,15 @@ import json
 from collections.abc import Iterator, Mapping
 
 from toolkit.errors import BadInput
+from toolkit.package.client_facts import KEY, client_facts
 from toolkit.package.literals import Size
 from toolkit.package.manifest import Manifest, Tensor
 from toolkit.triton.serving import Serving
 
 LABELS = "labels.txt"
+# Triton hands a Python model its next requests only once it has answered the last, so decoding overlaps
+# inference only among those that come together.
+_BATCHES_A_TURN = 4
 
 _TYPES = {"float16": "FP16", "float32": "FP32", "float64": "FP64", "bool": "BOOL"} | {
     f"{sign}int{bits}": f"{sign}int{bits}".upper() for sign in ("", "u") for bits in (8, 16, 32, 64)
@@ -20,14 +24,16 @@ class _Enum(str):
 
 
 def render(name: str, manifest: Manifest, serving: Serving, models: Mapping[str, Size]) -> str:
-    """`models` has the name of each input size's model, if there are several."""
+    """For Triton's own backends. `models` has the name of each input size's model, if there are several."""
     batching, source = serving.batching, manifest.input
-    sizes = range(1, batching.max_batch + 1)
-    instance: dict[str, object] = {
-        "count": 1,
-        "kind": _Enum("KIND_GPU" if serving.device == "cuda" else "KIND_CPU"),
-    }
-    blank = {"data_type": _type(source), "dims": source.shape or (1,), "zero_data": True}
+    instance, blank = (
+        _instance(serving),
+        {"data_type": _type(source), "dims": source.shape or (1,), "zero_data": True},
+    )
+    facts = client_facts(
+        manifest.canvas, manifest.head, manifest.nms_iou, manifest.max_detections, manifest.labels
+    )
+    parameters = {KEY: json.dumps(facts | ({"models": models} if models else {}))}
     config: dict[str, object] = {
         "name": name,
         "platform": "tensorrt_plan" if serving.engine else "onnxruntime_onnx",
@@ -44,25 +50,51 @@ def render(name: str, manifest: Manifest, serving: Serving, models: Mapping[str,
         # Triton refuses a profile that starts above max_batch_size, and uses only the first unless told.
         profiles = enumerate(serving.engine.profiles)
         instance["profile"] = tuple(str(index) for index, each in profiles if each.min <= batching.max_batch)
+        # Each profile gets a context, which would otherwise have the largest profile's scratch memory.
+        parameters["execution_context_allocation_strategy"] = "ON_PROFILE_CHANGE"
+    if serving.graphs:
         shapes = _map({source.name: {"dim": source.shape}})
-        graphs = [{"batch_size": size, "input": shapes} for size in sizes]
+        graphs = [{"batch_size": size, "input": shapes} for size in serving.graphs]
         config["optimization"] = {"cuda": {"graphs": True, "graph_spec": graphs}}
     config["model_warmup"] = [
         {"name": f"batch {size}", "batch_size": size, "count": 3, "inputs": _map({source.name: blank})}
-        for size in sizes
+        for size in range(1, batching.max_batch + 1)
     ]
-    stated = for_clients(manifest) | ({"models": models} if models else {})
-    config["parameters"] = _map({"wtk": {"string_value": json.dumps(stated)}})
-    return "\n".join(["# Written by wtk triton", *_lines(config), ""])
+    return _text(config, parameters)
 
 
-def for_clients(manifest: Manifest) -> dict[str, object]:
-    """What a client needs to do the work that `toolkit.load` otherwise does."""
-    fit = manifest.canvas
-    canvas = {**fit.model_dump(), "padding": fit.padding if fit.masked else fit.padding[0]} if fit else {}
-    if manifest.head != "raw":  # the graph normalises for itself
-        canvas = {key: value for key, value in canvas.items() if key not in ("mean", "std", "bgr")}
-    return {**canvas, **manifest.model_dump(include={"nms_iou", "max_detections", "labels"})}
+def render_python(name: str, manifest: Manifest, serving: Serving) -> str:
+    """For the model around `toolkit.load`."""
+    image = {"name": "image", "data_type": _Enum("TYPE_UINT8"), "dims": (-1,), "allow_ragged_batch": True}
+    threshold = {"name": "threshold", "data_type": _Enum("TYPE_FP32"), "dims": (1,), "optional": True}
+    outputs = list(map(_tensor, manifest.outputs))
+    if manifest.head != "raw":
+        outputs = [
+            each | {"dims": (-1, *spec.shape[1:])}
+            for each, spec in zip(outputs, manifest.outputs, strict=True)
+        ]
+    arguments = {"backend": serving.backend, "precision": serving.precision, "device": serving.device}
+    taken = _BATCHES_A_TURN * serving.batching.max_batch
+    config = {
+        "name": name,
+        "backend": "python",
+        "max_batch_size": taken,
+        "input": [image, threshold],
+        "output": outputs,
+        "instance_group": [_instance(serving)],
+        "dynamic_batching": {"max_queue_delay_microseconds": 0},
+    }
+    loading = arguments | {"max_batch": serving.batching.max_batch, "max_queue": taken}
+    return _text(config, {KEY: json.dumps({"labels": manifest.labels}), "load": json.dumps(loading)})
+
+
+def _instance(serving: Serving) -> dict[str, object]:
+    return {"count": 1, "kind": _Enum("KIND_GPU" if serving.device == "cuda" else "KIND_CPU")}
+
+
+def _text(config: Mapping[str, object], parameters: Mapping[str, str]) -> str:
+    stated = _map({key: {"string_value": value} for key, value in parameters.items()})
+    return "\n".join(["# Written by wtk triton", *_lines({**config, "parameters": stated}), ""])
 
 
 def _type(tensor: Tensor) -> _Enum:

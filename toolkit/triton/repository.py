@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from toolkit.errors import BadInput
-from toolkit.package.folder import Package
+from toolkit.package.folder import MANIFEST, Package
 from toolkit.package.formats import read_own_json
 from toolkit.package.sizes import format_sizes
 from toolkit.system import journal
@@ -30,6 +30,9 @@ def write_models(package: Package, plans: Sequence[Serving], repository: Path, n
     """A model for each input size, since a Triton model has one shape. The first has the plain name."""
     if repository.exists() and not repository.is_dir():
         raise BadInput(f"-o {repository} is a file, and a repository is a folder. Choose another name.")
+    if plans[0].in_python:
+        text, files = config.render_python(name, package.manifest, plans[0]), _around_load(package, plans[0])
+        return [_write_model(repository / name, text, files, package.manifest.labels)]
     further = [format_sizes([size]) for size in package.manifest.sizes[1:]]
     names = [name, *(f"{name}-{size}" for size in further)]
     by_size = dict(zip(names, package.manifest.sizes, strict=True)) if further else {}
@@ -46,8 +49,8 @@ def _write_model(target: Path, text: str, sources: Mapping[str, Path], labels: S
     with journal.holding(target.parent, target.name) as scratch:
         _refuse_foreign(target)
         new, old = scratch / "new", scratch / "old"
-        (new / "1").mkdir(parents=True)
         for file, source in sources.items():
+            (new / "1" / file).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, new / "1" / file)
         (new / "config.pbtxt").write_text(text)
         if labels:
@@ -73,9 +76,36 @@ def _sources(package: Package, serving: Serving) -> dict[str, Path]:
     return files | ({data.file: package.folder / data.file} if data else {})
 
 
+def _around_load(package: Package, serving: Serving) -> dict[str, Path]:
+    """The Python model, and as much of the package as its backend reads."""
+    paths = [package.folder / MANIFEST]
+    for each in package.split():
+        manifest = each.manifest
+        if engine := manifest.engine(serving.precision) if serving.backend == "trt" else None:
+            paths += [
+                each.folder / part.file
+                for part in (engine.plan, engine.cache)
+                if part and not each.damage(part)
+            ]
+        elif serving.backend == "torch" and manifest.torch:
+            paths.append(each.exported(manifest.torch))
+        else:
+            data = manifest.graphs[serving.precision].data
+            paths += [each.onnx(serving.precision), *([each.folder / data.file] if data else [])]
+    return {
+        "model.py": Path(__file__).with_name("python_model.py"),
+        **{f"package/{p.name}": p for p in paths},
+    }
+
+
 def _hashes(folder: Path) -> dict[str, str]:
     files = (path for path in sorted(folder.rglob("*")) if not path.is_dir() and path != folder / _RECORD)
-    return {path.relative_to(folder).as_posix(): sha256(path) for path in files}
+    # Python writes a model's bytecode beside it.
+    return {
+        path.relative_to(folder).as_posix(): sha256(path)
+        for path in files
+        if path.parent.name != "__pycache__"
+    }
 
 
 def _refuse_foreign(target: Path) -> None:

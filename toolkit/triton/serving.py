@@ -32,6 +32,8 @@ class Overrides:
     device: Device | None = None
     max_batch: int | None = None
     p99_ms: float | None = None
+    in_python: bool = False  # around `toolkit.load`, which can run any backend
+    graphs: bool = True
 
 
 @dataclass(frozen=True)
@@ -49,23 +51,57 @@ class Serving:
     device: Device
     engine: Engine | None
     batching: Batching
+    graphs: tuple[int, ...] = ()  # the batch sizes that Triton is to capture
+    in_python: bool = False
 
 
 def plan_serving(package: Package, flags: Overrides) -> list[Serving]:
-    """For each input size."""
+    """For each input size, or one for them all in Python."""
     refuse_unbatched(package)
     report = _report(package, flags)
     device = flags.device or (report.settings.device if report else "cuda")
     backend, precision = _select(package, report, flags, device)
     budget, plans = flags.p99_ms or (report.settings.budgets.p99_ms if report else None), []
+    if flags.in_python:
+        return [_in_python(package, report, (backend, precision), device, flags)]
     for variant, each in enumerate(package.split()):
         engine = _engine(each, precision, device) if backend == "trt" else None
         measured = _timings(report, f"{backend} {precision} tuned", engine, variant)
         batching = _batching(measured, budget, flags.max_batch, engine)
         if engine:
             _refuse_gaps(each, engine, batching.max_batch)
-        plans.append(Serving(backend, precision, device, engine, batching))
+        graphs = _graph_sizes(engine, batching.max_batch) if engine and flags.graphs else ()
+        plans.append(Serving(backend, precision, device, engine, batching, graphs))
     return plans
+
+
+def _in_python(
+    package: Package, report: Report | None, selection: Selection, device: Device, flags: Overrides
+) -> Serving:
+    backend, precision = selection
+    package.require(precision)
+    if package.manifest.canvas is None:
+        raise BadInput(f"{package.folder} takes no images, and --backend wtk does. Use --backend ort or trt.")
+    engines = [whole_engine(each, precision) for each in package.split() if backend == "trt"]
+    engine = engines[0] if engines else None
+    measured = _timings(report, f"{backend} {precision} tuned", engine, None)
+    budget = flags.p99_ms or (report.settings.budgets.p99_ms if report else None)
+    largest = _batching(measured, budget, flags.max_batch, engine).max_batch
+    if any(largest > each.batches[-1] for each in engines):
+        raise BadInput(
+            f"The engine does not take batch {largest}. Lower --batch, or run: "
+            f"wtk build-engine {package.quoted} --batch 1-{largest} --precision {precision}"
+        )
+    batching = Batching(
+        largest, None, 0, "Whatever is waiting goes as one batch; no request waits for others."
+    )
+    return Serving(backend, precision, device, engine, batching, in_python=True)
+
+
+def _graph_sizes(engine: Engine, max_batch: int) -> tuple[int, ...]:
+    """Triton would capture all of a range on one context, which TensorRT leaves undefined."""
+    ranges = [range(each.min, each.max + 1) for each in engine.profiles if each.min < each.max]
+    return tuple(size for size in range(1, max_batch + 1) if not any(size in each for each in ranges))
 
 
 def _report(package: Package, flags: Overrides) -> Report | None:
@@ -91,7 +127,9 @@ def _report(package: Package, flags: Overrides) -> Report | None:
     return next((part for part in parts if device_name(part) in built_for), parts[0])
 
 
-def _timings(report: Report | None, name: str, engine: Engine | None, variant: int) -> tuple[BatchTimes, ...]:
+def _timings(
+    report: Report | None, name: str, engine: Engine | None, variant: int | None
+) -> tuple[BatchTimes, ...]:
     row = next((row for row in report.measured if row.name == name), None) if report else None
     if not (report and row):
         return ()
@@ -104,14 +142,19 @@ def _timings(report: Report | None, name: str, engine: Engine | None, variant: i
             engine.gpu.name,
         )
         return ()
-    return row.sizes[variant].batches if row.sizes else row.batches
+    return row.sizes[variant].batches if row.sizes and variant is not None else row.batches
 
 
 def _select(package: Package, report: Report | None, flags: Overrides, device: Device) -> Selection:
     ranking = [(row.backend, row.precision) for row in report.verdict.ranking] if report else []
-    # wtk writes no PyTorch model for Triton.
+    # wtk writes no model for Triton's PyTorch backend.
     selected = select(
-        package.manifest, ranking, flags.backend, flags.precision, device, lambda name: name != "torch"
+        package.manifest,
+        ranking,
+        flags.backend,
+        flags.precision,
+        device,
+        lambda name: flags.in_python or name != "torch",
     )
     if report and selected not in ranking:
         log.warning("The report has no passing result for %s %s, so its accuracy is unverified.", *selected)
@@ -128,7 +171,7 @@ def _engine(package: Package, precision: Precision, device: Device) -> Engine:
     if engine.library != "tensorrt":
         raise BadInput(
             f"{package.folder / engine.plan.file} was built by TensorRT-RTX. Triton links TensorRT, which "
-            "cannot load such an engine. Use --backend ort; or, with the server's release of tensorrt "
+            "cannot load such an engine. Use --backend wtk; or, with the server's release of tensorrt "
             f"in place of tensorrt-rtx, run: wtk build-engine {package.quoted}"
         )
     return engine
@@ -177,8 +220,10 @@ def _batching(
         return Batching(
             largest, preferred, 0, "The budget has no time to spare, so requests never wait for others."
         )
-    slowest = max(tail_ms(times) for times in fitting if times.batch <= covering.batch)
+    worst = max((times for times in fitting if times.batch <= covering.batch), key=tail_ms)
+    slowest = tail_ms(worst)
     # Half of what is spare stays for the network and the server. Waiting longer than a call never pays.
     delay_ms = 0 if preferred == 1 else min((budget - slowest) / 2, measured[0].p50_ms)
-    reason = f"A call's p99 of {number(slowest)} ms and a wait of {number(delay_ms)} ms fit {budget:g} ms."
+    tail = "A call's p99" if worst.p99_interval_ms else f"The slowest of {len(worst.samples_ms)} calls"
+    reason = f"{tail}, {number(slowest)} ms, and a wait of {number(delay_ms)} ms fit {budget:g} ms."
     return Batching(largest, preferred, int(delay_ms * 1000), reason)

@@ -58,7 +58,7 @@ def _status(report: "Report", request: "Request") -> int:
     measured = [row for row in report.rows if row.status == "ok"]
     all_wrong = not report.verdict.fastest and any(map(is_verified, measured))
     over_budget = not report.verdict.recommended and (
-        report.verdict.nearest_miss or request.min_matched or has_budgets(request.budgets)
+        report.verdict.nearest_miss or request.min_matched or request.arrivals or has_budgets(request.budgets)
     )
     if all_wrong or (measured and over_budget):
         return CheckFailed.exit_status

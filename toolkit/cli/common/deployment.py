@@ -12,14 +12,14 @@ from toolkit.cli.common import console, options
 from toolkit.deployment import units
 from toolkit.errors import BadInput
 from toolkit.package.batches import format_batches, parse_batches
-from toolkit.package.literals import PRECISIONS, Size
+from toolkit.package.literals import PRECISIONS, SENT, Size
 from toolkit.package.sizes import format_sizes, parse_sizes
 
 if TYPE_CHECKING:
     from toolkit.deployment.traffic import Traffic
     from toolkit.package.literals import Precision
     from toolkit.package.manifest import ProfileGoal
-    from toolkit.records.schema import Budgets
+    from toolkit.records.schema import Arrivals, Budgets
 
 MAX_PROFILES = 64
 
@@ -35,6 +35,16 @@ TrafficFile = Annotated[
 MaxProfiles = Annotated[
     str | None,
     Option(metavar="N", help="The most optimization profiles for an engine. Default: as built, else 8."),
+]
+Rate = Annotated[
+    str | None,
+    Option(
+        metavar="N|max", help="Send this many single images a second at random times, and judge --p99 there."
+    ),
+]
+Input = Annotated[
+    str | None,
+    Option("--input", metavar="jpeg|array", help="What --rate sends. Default: the files as they are."),
 ]
 P99 = Annotated[str | None, Option("--p99", metavar="10ms", help="Budget for a call's 99th percentile.")]
 ColdStart = Annotated[str | None, Option(metavar="5s", help="Budget from process start to the first result.")]
@@ -62,6 +72,7 @@ class Deployment:
     auto_size: bool
     precisions: tuple["Precision", ...]
     budgets: "Budgets"
+    arrivals: "Arrivals | None"
     min_matched: float | None
     max_map_drop: float | None
 
@@ -90,7 +101,7 @@ def resolve(profile: str | None, **flags: object) -> Deployment:
     """`flags` are named as the profile's keys, with underscores."""
     from toolkit.accuracy.matching import FLOOR
     from toolkit.deployment.profile import as_traffic, read_profile
-    from toolkit.records.schema import Budgets
+    from toolkit.records.schema import Arrivals, Budgets
 
     entries: dict[str, tuple[str, str | Traffic]] = dict(read_profile(profile)) if profile is not None else {}
     if flags.get("batch") is not None or flags.get("traffic") is not None:
@@ -111,7 +122,14 @@ def resolve(profile: str | None, **flags: object) -> Deployment:
         console.log.warning("--min-matched can only raise the floors, which are %s.", floors)
     auto_size = bool(parsed("size", lambda _, text: options.is_auto(text)))
     p99_s = parsed("p99", units.parse_seconds)
+    sent = parsed("input", lambda name, text: options.choice(name, text, SENT))
+    if sent and "rate" not in entries:
+        raise BadInput(f"{entries['input'][0]} says what --rate sends. Add a rate, or drop it.")
+    arrivals = parsed(
+        "rate", lambda name, text: Arrivals(rate=units.parse_rate(name, text), input=sent or "files")
+    )
     return Deployment(
+        arrivals=arrivals,
         batches=_cover(batches, traffic.counts) if traffic else batches,
         batches_are_traffics=bool(traffic and not batches),
         traffic=traffic,

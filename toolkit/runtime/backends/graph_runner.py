@@ -10,7 +10,7 @@ import numpy as np
 
 from toolkit.errors import WtkError
 from toolkit.package.manifest import Manifest
-from toolkit.runtime.backends.interface import Backend, Batch, Outputs, Pending
+from toolkit.runtime.backends.interface import IN_FLIGHT, Backend, Batch, Outputs, Pending
 from toolkit.runtime.gpu.buffers import Binding, Buffers
 from toolkit.runtime.gpu.cuda import CudaError, call
 from toolkit.runtime.gpu.nms import NmsFinisher, needs_finishing
@@ -20,6 +20,7 @@ from toolkit.runtime.gpu.workspace import Workspace
 from toolkit.system.progress import Progress
 
 Launch = Callable[[], None]  # enqueues one run on the runner's stream
+_Spare = tuple[int, Buffers, tuple[object, object]]
 
 _PAUSES_S = [0.002 * 1.15**turn for turn in range(30)]  # under a second in all
 
@@ -31,8 +32,8 @@ class GraphRunner(Backend):
         super().__init__()
         self.manifest, self.workspace, self.stream = manifest, workspace, workspace.join()
         self.launches: dict[int, Launch] = {}
-        # For batches in flight: an input on the device, outputs on the host, and an event for their arrival.
-        self._spare: list[tuple[int, Buffers, object]] = []
+        # For batches in flight: an input on the device, outputs on the host, and events for their arrival.
+        self._spare: list[_Spare] = []
 
     @contextmanager
     def opening(self) -> Iterator[None]:
@@ -79,6 +80,7 @@ class GraphRunner(Backend):
             finally:
                 stream.on_close(self._uploader.close)
             self.resizes = self._resizer is not None
+            self._spare = [self._allocate() for _ in range(IN_FLIGHT)]
             stream.wait()
             self.capture_all(progress)
 
@@ -114,11 +116,12 @@ class GraphRunner(Backend):
             finally:
                 self.stream.wait()
 
-    def submit(self, batch: Batch) -> Pending:
+    def submit(self, batch: Batch, spins: bool = False) -> Pending:
         """The upload overlaps the batch before, and nothing waits for the result."""
         size, stream = self._padded[len(batch)], self.stream
         with stream:
-            landing, buffers, done = held = self._spare.pop() if self._spare else self._allocate()
+            landing, buffers, events = held = self._spare.pop() if self._spare else self._allocate()
+            done = events[spins]
             try:
                 self._upload(batch, landing, self._uploads)
             finally:
@@ -137,12 +140,12 @@ class GraphRunner(Backend):
 
         return Pending(outputs, lambda: self._spare.append(held))
 
-    def _allocate(self) -> tuple[int, Buffers, object]:
+    def _allocate(self) -> _Spare:
         stream, outputs = self.stream, self.manifest.outputs
         return (
             stream.device_memory(self._staged.nbytes),
             Buffers(stream, outputs, self._sizes),
-            stream.event(sleeps=True),  # the next batch is queued already, so waking late costs nothing
+            (stream.event(sleeps=True), stream.event()),
         )
 
     def _upload(self, batch: Batch, address: int, handle: int) -> None:

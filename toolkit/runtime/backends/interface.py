@@ -12,6 +12,8 @@ from toolkit.system.progress import Progress
 Batch = Sequence[Pixels] | np.ndarray
 Outputs = Sequence[np.ndarray]
 
+IN_FLIGHT = 2  # one batch is uploaded while the one before it runs
+
 
 @dataclass(frozen=True)
 class Pending:
@@ -40,8 +42,11 @@ class Backend(ABC):
     def run(self, batch: Batch) -> Outputs:
         """Inputs in host memory to outputs in host memory, valid until the next call."""
 
-    def submit(self, batch: Batch) -> Pending:
-        """Start a batch. A backend that can do so returns before it has finished."""
+    def submit(self, batch: Batch, spins: bool = False) -> Pending:
+        """Start a batch. A backend that can do so returns before it has finished.
+
+        A wait for the outputs that `spins` ends sooner, and keeps a core busy.
+        """
         return Pending([np.array(output) for output in self.run(batch)].copy)
 
     def device_ms(self, size: int) -> float | None:

@@ -1,0 +1,105 @@
+"""The worker that puts `toolkit.load` under arrivals."""
+
+import functools
+import gc
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from PIL import Image
+
+from toolkit.analysis.loads import holds
+from toolkit.images.decoding import read_image
+from toolkit.measure import arrivals, inputs
+from toolkit.measure.jobs import RowJob
+from toolkit.package.literals import Sent
+from toolkit.records.schema import Arrivals, Load
+from toolkit.runtime.detector import Detector
+from toolkit.runtime.loading import open_detector
+from toolkit.system.progress import Progress
+
+MOST_REQUESTS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Length:
+    """A trial lasts long enough for `requests`, within these limits."""
+
+    least_s: float
+    requests: int
+    most_s: float
+
+    def seconds(self, rate: float) -> float:
+        return min(max(self.least_s, self.requests / rate), self.most_s, MOST_REQUESTS / rate)
+
+
+# By --quick, and by whether it is one of a search's many.
+LENGTHS = {
+    (False, False): Length(10, 1000, 60),
+    (False, True): Length(4, 500, 20),
+    (True, False): Length(2, 100, 10),
+    (True, True): Length(1, 100, 3),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadJob(RowJob):
+    arrivals: Arrivals
+    limit_ms: float | None
+    capacity: float  # images a second in warm calls
+    pool: Path
+    images: tuple[str, ...]
+    threshold: float
+    quick: bool
+
+
+def measure_load(job: LoadJob, progress: Progress) -> tuple[Load, ...]:
+    progress("loading")
+    sent, rate = job.arrivals.input, job.arrivals.rate
+    items = requests_of(sent, job.images, job.pool)
+    with open_detector(job.open(), job.choice, "cpu" if sent == "array" else "auto", progress) as detector:
+
+        def run(each: float) -> Load:
+            seconds = LENGTHS[job.quick, rate is None].seconds(each)
+            return run_trial(detector, items, each, seconds, job.threshold, progress)
+
+        if rate:
+            return (run(rate),)
+        return tuple(arrivals.search(run, lambda load: holds(load, job.limit_ms), job.capacity))
+
+
+def run_trial(
+    detector: Detector,
+    items: Sequence[object],
+    rate: float,
+    seconds: float,
+    threshold: float,
+    progress: Progress,
+) -> Load:
+    alive = functools.partial(progress, f"sending {rate:,g} requests a second")
+    submit = functools.partial(detector.submit, threshold=threshold)
+    alive()
+    for future in [submit(item) for item in items[: detector.max_batch]]:  # type: ignore[arg-type]
+        future.result()  # the first request starts the threads
+    gc.collect()  # or this process's own earlier work would be collected during the trial
+    before = detector._queue.formed.copy()
+    trial = arrivals.send(submit, items, rate, seconds, alive)
+    return arrivals.summarise(trial, detector._queue.formed - before)
+
+
+def requests_of(sent: Sent, images: Sequence[str], pool: Path) -> list[object]:
+    """In memory, as a server has them."""
+    if sent == "array":
+        saved = inputs.Pool(pool)
+        return [saved.take(1)[0] for _ in range(inputs.TURNS)]
+    files = [Path(image).read_bytes() for image in images[: inputs.TIMED_IMAGES]]
+    return [
+        _as_jpeg(image) if sent == "jpeg" and not file.startswith(b"\xff\xd8") else file
+        for image, file in zip(images, files, strict=False)
+    ]
+
+
+def _as_jpeg(image: str) -> bytes:
+    Image.fromarray(read_image(image)).save(content := io.BytesIO(), "JPEG", quality=90)
+    return content.getvalue()

@@ -1,0 +1,168 @@
+"""The threads that decode waiting requests, and run them in batches."""
+
+import atexit
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from toolkit.errors import BadInput
+from toolkit.runtime.backends.interface import IN_FLIGHT, Pending
+from toolkit.runtime.detections import Detections, Selection
+from toolkit.runtime.preparing import Prepared, Preparer
+from toolkit.runtime.requests import Request, RequestQueue
+from toolkit.runtime.turns import Turns
+
+THREAD_NAME = "wtk-batcher"
+
+Unpack = Callable[[Sequence[np.ndarray], Sequence[Any], Selection], list[Detections]]
+
+
+class Batcher:
+    """Its threads start with the first request, so a detector with one caller never has them."""
+
+    def __init__(
+        self, turns: Turns, preparer: Preparer, unpack: Unpack, queue: RequestQueue, decoders: int
+    ) -> None:
+        self._turns, self._preparer, self._unpack, self.queue = turns, preparer, unpack, queue
+        self._jobs = [*[self._serve_next] * IN_FLIGHT, *[self._decode_next] * decoders]
+        self._threads: list[threading.Thread] = []
+        self._ended = 0
+
+    def start(self) -> bool:
+        """False once the interpreter is ending, when no thread starts."""
+        if self._jobs:
+            with self.queue.lock, suppress(RuntimeError):
+                _RUNNING.add(self)
+                while self._jobs:
+                    thread = threading.Thread(
+                        target=self._work, args=self._jobs[:1], name=THREAD_NAME, daemon=True
+                    )
+                    thread.start()
+                    self._threads.append(thread)
+                    del self._jobs[0]
+        return not self._jobs
+
+    def can_be_awaited(self) -> bool:
+        """Not from a future's callback, nor from a signal handler that has interrupted the detector."""
+        holds_lock = self._turns.is_mine() or self.queue.lock._is_owned()  # type: ignore[attr-defined]
+        return not (holds_lock or threading.current_thread() in self._threads or sys.is_finalizing())
+
+    def close(self, finish: bool) -> None:
+        """Settle every request, and then close the backend, on the last of the threads if there are any.
+
+        Those that are waiting get their results if `finish` and they can be awaited, and otherwise an error.
+        """
+        if not self._turns.is_forked():
+            can_wait = self.can_be_awaited()
+            with self.queue.lock:
+                self._jobs, dropped = [], self.queue.close(drop_waiting=not (finish and can_wait))
+            for request in dropped:
+                request.fail(BadInput("The detector was closed before this request ran."))
+            try:
+                for thread in self._threads if can_wait else ():
+                    thread.join()
+            except KeyboardInterrupt:
+                if finish:
+                    self.close(finish=False)
+                raise
+        if self._turns.is_forked() or not self._threads:
+            self._turns.close()
+
+    def _work(self, step: Callable[[], bool]) -> None:
+        """Each step is a call of its own, so that an idle thread holds no image."""
+        while step():
+            pass
+        with self.queue.lock:
+            self._ended += 1
+            is_last = self._ended == len(self._threads)
+        if is_last:
+            self._turns.close()
+
+    def _decode_next(self) -> bool:
+        requests = self.queue.take_files(self._preparer.chunk)
+        outcomes = self._prepared(requests) if requests else []
+        pairs = list(zip(requests, outcomes, strict=True))
+        ready = [(request, outcome) for request, outcome in pairs if isinstance(outcome, tuple)]
+        self.queue.decoded(ready, len(pairs) - len(ready))
+        for request, outcome in pairs:
+            if not isinstance(outcome, tuple):
+                request.fail(outcome)
+        return bool(requests)
+
+    def _prepared(self, requests: Sequence[Request]) -> list[Prepared | Exception]:
+        try:
+            return [*self._preparer([request.frame for request in requests if request.frame])]
+        except Exception as error:
+            if len(requests) == 1:
+                return [error]
+        return [outcome for request in requests for outcome in self._prepared([request])]
+
+    def _serve_next(self) -> bool:
+        if not self.queue.wait_for_batch():
+            return False
+        taken: list[Request] = []
+        running: list[Request] = []
+
+        def take() -> list[Request]:
+            taken[:] = self.queue.take_batch()
+            running[:] = (request for request in taken if request.set_running_or_notify_cancel())
+            return running
+
+        outcomes = self._outcomes(take, lambda: self.queue.ran(len(taken)))
+        if len(running) > 1 and isinstance(outcomes[0], Exception):  # so that only the one at fault fails
+            outcomes = [self._outcomes([request].copy, tuple)[0] for request in running]
+        for request, outcome in zip(running, outcomes, strict=True):
+            request.prepared = None
+            if isinstance(outcome, Exception):
+                request.set_exception(outcome)
+            else:
+                request.set_result(outcome)
+        return True
+
+    def _outcomes(
+        self, take: Callable[[], list[Request]], has_run: Callable[[], object]
+    ) -> Sequence[Detections | Exception]:
+        """The batch is taken inside the turn, so that it has whatever came during the wait for that."""
+        requests: list[Request] = []
+        pending = Pending(tuple)
+        try:
+            try:
+                with self._turns as runner:
+                    if not (requests := take()):
+                        return []
+                    prepared = (request.prepared for request in requests if request.prepared)
+                    inputs, placements, variants = zip(*prepared, strict=True)
+                    pending = runner.at(variants[0]).submit(inputs, spins=True)
+                outputs = pending.outputs()
+            finally:
+                has_run()
+            return self._results(outputs, placements, [request.selection for request in requests])
+        except Exception as error:
+            return [error] * len(requests)
+        finally:
+            pending.release()
+
+    def _results(
+        self, outputs: Sequence[np.ndarray], placements: Sequence[Any], selections: Sequence[Selection]
+    ) -> list[Detections]:
+        if selections.count(selections[0]) == len(selections):
+            return self._unpack(outputs, placements, selections[0])
+        return [
+            self._unpack([output[at : at + 1] for output in outputs], [placements[at]], selection)[0]
+            for at, selection in enumerate(selections)
+        ]
+
+
+_RUNNING: weakref.WeakSet[Batcher] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    """The libraries abort if Python ends a thread that is inside them."""
+    for batcher in list(_RUNNING):
+        batcher.close(finish=False)

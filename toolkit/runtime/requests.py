@@ -1,0 +1,164 @@
+"""The queue of single images that wait for a batch, and the rule that forms one."""
+
+import threading
+from bisect import insort
+from collections import Counter, deque
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from itertools import count
+from operator import attrgetter
+
+from toolkit.errors import BadInput, Overloaded
+from toolkit.runtime.detections import Detections, Selection
+from toolkit.runtime.frame import Frame
+from toolkit.runtime.preparing import Prepared
+from toolkit.runtime.turns import CLOSED
+
+MAX_QUEUE = 1024
+_DECODED_BATCHES = 4  # beyond these, files wait as they are, which takes far less memory
+
+_arrival = attrgetter("number")
+
+
+class Request(Future[Detections]):
+    """It holds its image only until its batch is taken."""
+
+    number = 0  # in order of arrival
+
+    def __init__(self, queue: "RequestQueue", selection: Selection, image: Frame | Prepared) -> None:
+        super().__init__()
+        self._queue, self.selection = queue, selection
+        self.frame: Frame | None = image if isinstance(image, Frame) else None
+        self.prepared: Prepared | None = None if isinstance(image, Frame) else image
+
+    def cancel(self) -> bool:
+        if (is_cancelled := super().cancel()) and self._queue.remove(self):
+            self.set_running_or_notify_cancel()
+        return is_cancelled
+
+    def fail(self, error: BaseException) -> None:
+        """For one that has not begun to run."""
+        self.frame = self.prepared = None
+        if self.set_running_or_notify_cancel():
+            self.set_exception(error)
+
+
+def next_batch(waiting: Sequence[list[Request]], running: int, most: int) -> list[Request]:
+    """What to start now, given each input size's requests, oldest first, and how many images are running.
+
+    An idle GPU takes whatever has the oldest request's size. Behind a running batch, the next one is
+    uploaded once it is as large. At a steady rate that is just as the first ends, so nothing needs a timer.
+    """
+    oldest = min(filter(None, waiting), key=lambda each: each[0].number, default=[])
+    return oldest[:most] if len(oldest) >= min(running, most) else []
+
+
+class RequestQueue:
+    """Thread-safe. The blocking methods return nothing once it is closed and empty."""
+
+    def __init__(self, variants: int, max_batch: int, max_queue: int) -> None:
+        self._max_batch, self._max_queue = max_batch, max_queue
+        self.lock = threading.RLock()  # the garbage collector may close this on a thread that holds it
+        self._has_files, self._has_batch = threading.Condition(self.lock), threading.Condition(self.lock)
+        self._files: deque[Request] = deque()
+        self._ready: list[list[Request]] = [[] for _ in range(variants)]
+        self._numbers, self.is_closed = count(), False
+        self.waiting = self.running = 0  # images; those that are being decoded are waiting
+        self.formed: Counter[int] = Counter()  # batches, by their size
+
+    def put(self, requests: Sequence[Request], is_bounded: bool) -> None:
+        with self.lock:
+            if self.is_closed:
+                raise BadInput(CLOSED)
+            if is_bounded and self.waiting >= self._max_queue:
+                raise Overloaded(
+                    f"{self.waiting:,} requests are waiting, and max_queue is {self._max_queue:,}. "
+                    "Try again later, or raise it in toolkit.load."
+                )
+            for request in requests:
+                request.number = next(self._numbers)
+                self.waiting += 1
+                if request.prepared:
+                    self._ready[request.prepared[2]].append(request)
+                else:
+                    self._files.append(request)
+            self._wake()
+
+    def remove(self, request: Request) -> bool:
+        """Whether it was still here. If not, the thread that has it will drop it."""
+        with self.lock, suppress(ValueError):
+            (self._ready[request.prepared[2]] if request.prepared else self._files).remove(request)
+            request.frame = request.prepared = None
+            self.waiting -= 1
+            self._wake()
+            return True
+        return False
+
+    def take_files(self, most: int) -> list[Request]:
+        with self.lock:
+            self._has_files.wait_for(lambda: self._can_decode() or self._is_over())
+            taken = [self._files.popleft() for _ in range(min(most, len(self._files)))]
+            if self._can_decode():
+                self._has_files.notify()
+            return taken
+
+    def decoded(self, ready: Sequence[tuple[Request, Prepared]], failed: int) -> None:
+        with self.lock:
+            for request, prepared in ready:
+                request.frame, request.prepared = None, prepared
+                insort(self._ready[prepared[2]], request, key=_arrival)
+            self.waiting -= failed
+            self._wake()
+
+    def wait_for_batch(self) -> bool:
+        with self.lock:
+            self._has_batch.wait_for(lambda: self._next() or self._is_over())
+            return not self._is_over()
+
+    def take_batch(self) -> list[Request]:
+        """Call `ran` with their number. It is empty if another thread was quicker."""
+        with self.lock:
+            if batch := self._next():
+                assert batch[0].prepared
+                del self._ready[batch[0].prepared[2]][: len(batch)]
+                self.waiting -= len(batch)
+                self.running += len(batch)
+                self.formed[len(batch)] += 1
+                self._wake()
+            return batch
+
+    def ran(self, images: int) -> None:
+        with self.lock:
+            self.running -= images
+            self._wake()
+
+    def close(self, drop_waiting: bool) -> list[Request]:
+        """Returns those that it dropped."""
+        with self.lock:
+            self.is_closed, dropped = True, list[Request]()
+            for requests in (self._files, *self._ready) if drop_waiting else ():
+                dropped += requests
+                requests.clear()
+            self.waiting -= len(dropped)
+            self._wake()
+            return dropped
+
+    def _next(self) -> list[Request]:
+        return next_batch(self._ready, self.running, self._max_batch)
+
+    def _can_decode(self) -> bool:
+        return bool(self._files) and sum(map(len, self._ready)) < _DECODED_BATCHES * self._max_batch
+
+    def _is_over(self) -> bool:
+        return self.is_closed and not self.waiting
+
+    def _wake(self) -> None:
+        """Only a thread that has work, since each costs the others a turn at the GIL."""
+        if self._is_over():
+            self._has_files.notify_all()
+            self._has_batch.notify_all()
+        if self._can_decode():
+            self._has_files.notify()
+        if self._next():
+            self._has_batch.notify()

@@ -1,0 +1,65 @@
+"""A model for Triton's Python backend, around `toolkit.load`. `wtk triton` copies this file as model.py."""
+
+import json
+import os
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as triton
+
+import toolkit
+
+
+class TritonPythonModel:
+    def initialize(self, arguments: dict[str, str]) -> None:
+        if arguments["model_instance_kind"] == "GPU":
+            # wtk uses the first visible GPU, and each instance is a process of its own.
+            index, visible = arguments["model_instance_device_id"], os.environ.get("CUDA_VISIBLE_DEVICES")
+            os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[int(index)] if visible else index
+        options = json.loads(json.loads(arguments["model_config"])["parameters"]["load"]["string_value"])
+        self._detector = toolkit.load(Path(__file__).parent / "package", **options)
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        futures = list(map(self._submit, requests))
+        return list(map(_response, futures))
+
+    def _submit(self, request: Any) -> Future:
+        # Through DLPack: with NumPy 2, as_numpy() gives wrong values in a server that was built for NumPy 1.
+        tensors = {tensor.name(): tensor for tensor in request.inputs()}
+        try:
+            count, size = tensors["image"].shape()
+            if count != 1 or not size:
+                raise toolkit.BadInput("Send one image file in a request, as UINT8 of shape [1, its bytes].")
+            threshold = float(np.from_dlpack(tensors["threshold"]).flat[0]) if "threshold" in tensors else 0.5
+            return self._detector.submit(np.from_dlpack(tensors["image"]).tobytes(), threshold)
+        except toolkit.WtkError as error:
+            failed: Future = Future()
+            failed.set_exception(error)
+            return failed
+
+    def finalize(self) -> None:
+        self._detector.close()
+
+
+def _response(future: Future) -> Any:
+    if error := future.exception():
+        code = (
+            triton.TritonError.INVALID_ARG
+            if isinstance(error, toolkit.BadInput)
+            else triton.TritonError.INTERNAL
+        )
+        return triton.InferenceResponse(error=triton.TritonError(str(error), code))
+    found = future.result()
+    arrays = found if isinstance(found, dict) else vars(found)
+    return triton.InferenceResponse([_tensor(name, array[None]) for name, array in arrays.items()])
+
+
+def _tensor(name: str, array: np.ndarray) -> Any:
+    """DLPack cannot carry an empty array, and the other way cannot carry a full one of NumPy 2."""
+    return (
+        triton.Tensor.from_dlpack(name, np.ascontiguousarray(array))
+        if array.size
+        else triton.Tensor(name, array)
+    )
