@@ -17,7 +17,7 @@ from benchmarks.triton_server import serving
 from toolkit.accuracy.matching import THRESHOLD
 from toolkit.analysis.loads import deciding, holds, is_late
 from toolkit.compare.load_worker import run_trial
-from toolkit.errors import WtkError, summarise
+from toolkit.errors import WtkError
 from toolkit.images.finding import find_images
 from toolkit.measure import arrivals
 from toolkit.package.folder import open_package
@@ -66,9 +66,11 @@ def own(job, progress):
 def _loadgen(detector, items, scratch):
     import mlperf_loadgen as loadgen
 
+    errors = []
+
     def complete(query, future):
-        future.result()
         loadgen.QuerySamplesComplete([loadgen.QuerySampleResponse(query, 0, 0)])
+        errors.extend(filter(None, [future.exception()]))
 
     def issue(queries):
         for query in queries:
@@ -83,6 +85,8 @@ def _loadgen(detector, items, scratch):
     loadgen.StartTestWithLogSettings(system, library, settings, logs)
     loadgen.DestroyQSL(library)
     loadgen.DestroySUT(system)
+    if errors:
+        raise errors[0]
     lines = (scratch / "mlperf_log_summary.txt").read_text().splitlines()
     return (
         next(int(line.split(":")[1]) for line in lines if line.startswith("99.00 percentile latency")) / 1e6
@@ -113,7 +117,7 @@ def _overload(detector, items, highest, seconds, progress):
         "medians_ms": (before, normal()),
         "rate": len(trial.sent) / trial.sent[-1],
         "refused": float(np.isnan(trial.done).mean()),
-        "growth_mb": [readings[-1].get(key, 0) - early.get(key, 0) for key in ("host_memory_mb", gpu)],
+        "growth_mb": [readings[-1][key] - early[key] for key in ("host_memory_mb", gpu)],
     }
 
 
@@ -138,7 +142,7 @@ def triton(job, progress):
                 keys = {"Inferences/Second": 1, "p50 latency": 1000, "p99 latency": 1000}
                 yield {f"triton {callers}": [float(line[key]) / unit for key, unit in keys.items()]}
     except (OSError, RuntimeError, subprocess.SubprocessError) as error:
-        raise WtkError(f"Triton was not measured: {summarise(error)}") from error
+        raise WtkError(f"Triton was not measured: {error}") from error
 
 
 def rows(found):

@@ -2,6 +2,7 @@
 
 from collections import Counter, deque
 from concurrent.futures import Future
+from itertools import count
 from types import SimpleNamespace
 
 import pytest
@@ -72,9 +73,17 @@ def test_a_late_generator_counts_from_when_each_was_due_and_never_passes():
 
 @pytest.mark.parametrize("guess", [400, 1000, 6000])
 def test_the_search_closes_in_on_the_highest_rate(guess):
-    loads = search(lambda rate: SimpleNamespace(rate=rate), lambda load: load.rate <= 800, guess)
+    turns = count()
+
+    def trial(rate):
+        """The second is held up by chance."""
+        return SimpleNamespace(
+            rate=rate, refused=0, growing=rate > 900, holds=next(turns) != 1 and rate <= 800
+        )
+
+    loads = search(trial, lambda load: load.holds, guess)
     assert max(load.rate for load in loads if load.rate <= 800) > 750 and len(loads) <= 12
 
 
 def test_the_search_gives_up_where_nothing_holds():
-    assert len(search(lambda rate: SimpleNamespace(rate=rate), lambda load: False, 1000)) == 3
+    assert len(search(lambda rate: SimpleNamespace(rate=rate, refused=1), lambda load: False, 1000)) == 3

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import io
 import random
+import sys
 import threading
 import time
 import weakref
@@ -236,3 +237,27 @@ def test_a_crowd_of_requests_calls_streams_and_cancellations_gets_its_own_result
     with detector, ThreadPoolExecutor(6) as pool:
         assert sum(pool.map(client, range(6))) > 100
     assert max(detector._queue.formed) > 1 and detector._queue.waiting == detector._queue.running == 0
+
+
+def test_a_callback_that_exits_costs_no_other_request_its_result(tiny, caplog):
+    detector, gate, _ = held(tiny)
+    futures = [detector.submit(scene(1).pixels) for _ in range(12)]
+    for future in futures:
+        future.add_done_callback(sys.exit)
+    gate.open.set()
+    detector.close()
+    assert [len(future.result(0)) for future in futures] == [2] * 12 and "callback failed" in caplog.text
+
+
+def test_close_does_not_wait_for_a_future_whose_lock_its_own_thread_holds(tiny):
+    detector, gate, first = held(tiny)
+    with first._condition:  # as when a signal handler interrupts first.done()
+        gate.open.set()
+        detector.close()
+    assert len(first.result(30)) == 2
+
+
+def test_an_exit_handler_can_still_call_a_detector_that_has_batched(tiny):
+    program = "import atexit, sys\natexit.register(lambda: print(len(d('toolkit/samples/cat.jpg'))))\n"
+    program += "import toolkit\nd = toolkit.load(sys.argv[1], device='cpu')\nd.submit(b'junk').exception()"
+    assert python("-c", program, tiny).communicate(timeout=60) == ("1\n", "")

@@ -81,7 +81,7 @@ def _why(winner: Option, settings: Settings) -> str:
     if budgets.memory_mb and row.gpu_memory:
         kept.append(f"GPU memory {row.gpu_memory.peak_mb:,} MB (budget {budgets.memory_mb:,.0f} MB)")
     if load := winner.load:
-        rank = "That is the highest rate" if winner.rates else "It has the best throughput of those"
+        rank = "That is the highest rate that held" if winner.rates else "It has the best throughput of those"
         return (
             f"Deploy {row.name}, with submit and batches of up to {winner.batch}: it serves "
             f"{number(load.rate)} requests/s with {', '.join(kept)}. {rank} inside the budgets."
@@ -145,8 +145,12 @@ def _doubts(best: Option, settings: Settings) -> Iterator[str]:
         yield "The budget for GPU memory was not checked, since this ran on the CPU."
     if settings.max_map_drop != MAX_MAP_DROP and best.row.accuracy and best.row.accuracy.map_drop is None:
         yield "The budget for mAP was not checked, since the run had no --annotations."
-    if best.rates and any(
-        is_late(each, limit) for each in best.row.load if each.rate == best.rates[1] > best.rates[0]
+    if best.rates and not best.breaches and best.rates[0] == best.rates[1]:
+        yield "No higher rate was tried. Run wtk compare again with this budget to find the highest."
+    if (
+        best.rates
+        and not best.breaches
+        and any(is_late(each, limit) for each in best.row.load if each.rate == best.rates[1] > best.rates[0])
     ):
         yield "At the next rate the generator itself ran late, so more may hold with remote clients."
     if settings.traffic and not best.load and count < len(settings.traffic.sizes):

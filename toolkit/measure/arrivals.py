@@ -105,7 +105,10 @@ def search(run: Callable[[float], Load], holds: Callable[[Load], bool], capacity
     """Rates that close in on the highest that holds. `capacity` is a guess at the most that can be done."""
     loads, rate, held, failed = list[Load](), capacity / 4, 0.0, np.inf
     while len(loads) < _MOST_TRIALS and failed > _CLOSE_ENOUGH * held and (held or len(loads) < 3):
-        loads.append(load := run(float(f"{rate:.3g}")))
+        load = run(float(f"{rate:.3g}"))
+        if not (holds(load) or load.refused or load.growing):  # one hold-up would cap the whole search
+            load = run(load.rate)
+        loads.append(load)
         held, failed = (load.rate, failed) if holds(load) else (held, load.rate)
         rate = 1.6 * held if failed == np.inf else (held * failed) ** 0.5 or failed / 3
     return sorted(loads, key=lambda load: load.rate)

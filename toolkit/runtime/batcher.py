@@ -31,10 +31,10 @@ class Batcher:
         self._turns, self._preparer, self._unpack, self.queue = turns, preparer, unpack, queue
         self._jobs = [*[self._serve_next] * IN_FLIGHT, *[self._decode_next] * decoders]
         self._threads: list[threading.Thread] = []
-        self._ended = 0
+        self._ended, self.is_closed = 0, False
 
     def start(self) -> bool:
-        """False once the interpreter is ending, when no thread starts."""
+        """False once it has been stopped, or the interpreter is ending and starts no thread."""
         if self._jobs:
             with self.queue.lock, suppress(RuntimeError):
                 _RUNNING.add(self)
@@ -45,7 +45,7 @@ class Batcher:
                     thread.start()
                     self._threads.append(thread)
                     del self._jobs[0]
-        return not self._jobs
+        return not (self._jobs or self.queue.is_closed)
 
     def can_be_awaited(self) -> bool:
         """Not from a future's callback, nor from a signal handler that has interrupted the detector."""
@@ -53,25 +53,31 @@ class Batcher:
         return not (holds_lock or threading.current_thread() in self._threads or sys.is_finalizing())
 
     def close(self, finish: bool) -> None:
-        """Settle every request, and then close the backend, on the last of the threads if there are any.
+        """Settle every request, and then close the backend, on the last of the threads if any are left.
 
         Those that are waiting get their results if `finish` and they can be awaited, and otherwise an error.
         """
-        if not self._turns.is_forked():
-            can_wait = self.can_be_awaited()
-            with self.queue.lock:
-                self._jobs, dropped = [], self.queue.close(drop_waiting=not (finish and can_wait))
-            for request in dropped:
-                request.fail(BadInput("The detector was closed before this request ran."))
-            try:
-                for thread in self._threads if can_wait else ():
-                    thread.join()
-            except KeyboardInterrupt:
-                if finish:
-                    self.close(finish=False)
-                raise
-        if self._turns.is_forked() or not self._threads:
-            self._turns.close()
+        self.is_closed = True
+        try:
+            self.stop(finish)
+        except KeyboardInterrupt:
+            self.stop(finish=False)
+            raise
+        finally:
+            if self._turns.is_forked() or self._ended == len(self._threads):
+                self._turns.close()
+
+    def stop(self, finish: bool, timeout_s: float | None = None) -> None:
+        """End the threads."""
+        if self._turns.is_forked():
+            return
+        can_wait = self.can_be_awaited() and not any(map(Request.is_locked_here, self.queue.unsettled.copy()))
+        with self.queue.lock:
+            self._jobs, dropped = [], self.queue.close(drop_waiting=not (finish and can_wait))
+        for request in dropped:
+            request.fail(BadInput("The detector was closed before this request ran."))
+        for thread in self._threads if can_wait else ():
+            thread.join(timeout_s)
 
     def _work(self, step: Callable[[], bool]) -> None:
         """Each step is a call of its own, so that an idle thread holds no image."""
@@ -80,7 +86,7 @@ class Batcher:
         with self.queue.lock:
             self._ended += 1
             is_last = self._ended == len(self._threads)
-        if is_last:
+        if is_last and self.is_closed:
             self._turns.close()
 
     def _decode_next(self) -> bool:
@@ -110,18 +116,14 @@ class Batcher:
 
         def take() -> list[Request]:
             taken[:] = self.queue.take_batch()
-            running[:] = (request for request in taken if request.set_running_or_notify_cancel())
+            running[:] = (request for request in taken if request.begin())
             return running
 
         outcomes = self._outcomes(take, lambda: self.queue.ran(len(taken)))
         if len(running) > 1 and isinstance(outcomes[0], Exception):  # so that only the one at fault fails
             outcomes = [self._outcomes([request].copy, tuple)[0] for request in running]
         for request, outcome in zip(running, outcomes, strict=True):
-            request.prepared = None
-            if isinstance(outcome, Exception):
-                request.set_exception(outcome)
-            else:
-                request.set_result(outcome)
+            request.settle(outcome)
         return True
 
     def _outcomes(
@@ -162,7 +164,7 @@ _RUNNING: weakref.WeakSet[Batcher] = weakref.WeakSet()
 
 
 @atexit.register
-def _close_all() -> None:
-    """The libraries abort if Python ends a thread that is inside them."""
+def _stop_all() -> None:
+    """The libraries abort if Python ends a thread that is inside them. Later handlers can still call."""
     for batcher in list(_RUNNING):
-        batcher.close(finish=False)
+        batcher.stop(finish=False, timeout_s=10)

@@ -101,7 +101,7 @@ class Detector:
         Bad input fails through the future. This raises `Overloaded` if `max_queue` requests are waiting.
         Leave an array or a tensor unchanged until its future is done.
         """
-        self._turns.refuse_fork()
+        self._refuse_closed()
         try:
             selection, (many, is_held) = select(self._manifest, threshold, classes), self._as_many(image)
             frames = _raising(list(as_frames(many, bgr, True))) if is_held else []
@@ -109,11 +109,14 @@ class Detector:
                 raise BadInput(
                     "submit takes one image. Submit each by itself, or call the detector with a list."
                 )
-        except (BadInput, TypeError) as error:
+        except (ValueError, TypeError) as error:
             failed: Future[Detections] = Future()
-            failed.set_exception(error)
+            failed.set_exception(
+                error if isinstance(error, BadInput) else BadInput(f"A bad option: {error}.")
+            )
             return failed
         if not self._batcher.start():
+            self._refuse_closed()
             raise Unavailable("submit needs threads, and none can be started. Call the detector instead.")
         request = Request(self._queue, selection, self._preparer.at_once(frames[0]) or frames[0])
         self._queue.put([request], is_bounded=True)
@@ -165,7 +168,7 @@ class Detector:
     ) -> list[Detections]:
         queue, batcher = self._queue, self._batcher
         self._refuse_closed()
-        is_shared = self._turns.is_busy or queue.waiting or queue.running
+        is_shared = self._turns.is_busy or queue.running or (queue.unsettled and queue.waiting)
         if is_shared and len(inputs) < self.max_batch and batcher.can_be_awaited() and batcher.start():
             pairs = zip(inputs, placements, strict=True)
             requests = [
@@ -179,7 +182,7 @@ class Detector:
     def _refuse_closed(self) -> None:
         """The backend stays open a little longer than this, for the requests that are in flight."""
         self._turns.refuse_fork()
-        if self._queue.is_closed:
+        if self._batcher.is_closed:
             raise BadInput(CLOSED)
 
     def _run_mixed(self, prepared: Iterable[Prepared], selection: Selection) -> list[Detections]:

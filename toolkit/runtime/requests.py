@@ -1,12 +1,13 @@
 """The queue of single images that wait for a batch, and the rule that forms one."""
 
+import logging
 import threading
 from bisect import insort
 from collections import Counter, deque
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from itertools import count
+from itertools import chain, count
 from operator import attrgetter
 
 from toolkit.errors import BadInput, Overloaded
@@ -15,10 +16,19 @@ from toolkit.runtime.frame import Frame
 from toolkit.runtime.preparing import Prepared
 from toolkit.runtime.turns import CLOSED
 
+log = logging.getLogger(__name__)
+
 MAX_QUEUE = 1024
 _DECODED_BATCHES = 4  # beyond these, files wait as they are, which takes far less memory
 
 _arrival = attrgetter("number")
+
+
+class _Condition(threading.Condition):
+    """Entered and left in C. Ctrl-C inside the usual one's Python can leave it locked for good."""
+
+    __enter__ = property(attrgetter("_lock.__enter__"))
+    __exit__ = property(attrgetter("_lock.__exit__"))
 
 
 class Request(Future[Detections]):
@@ -28,20 +38,40 @@ class Request(Future[Detections]):
 
     def __init__(self, queue: "RequestQueue", selection: Selection, image: Frame | Prepared) -> None:
         super().__init__()
-        self._queue, self.selection = queue, selection
+        self._condition, self._queue, self.selection = _Condition(), queue, selection
         self.frame: Frame | None = image if isinstance(image, Frame) else None
         self.prepared: Prepared | None = None if isinstance(image, Frame) else image
 
     def cancel(self) -> bool:
         if (is_cancelled := super().cancel()) and self._queue.remove(self):
-            self.set_running_or_notify_cancel()
+            self.begin()
         return is_cancelled
 
-    def fail(self, error: BaseException) -> None:
-        """For one that has not begun to run."""
+    def is_locked_here(self) -> bool:
+        return self._condition._is_owned()  # type: ignore[attr-defined]
+
+    def begin(self) -> bool:
+        """False if it was cancelled, which is the end of it."""
+        if not (is_wanted := self.set_running_or_notify_cancel()):
+            self._forget()
+        return is_wanted
+
+    def settle(self, outcome: Detections | Exception) -> None:
         self.frame = self.prepared = None
-        if self.set_running_or_notify_cancel():
-            self.set_exception(error)
+        try:
+            self.set_exception(outcome) if isinstance(outcome, Exception) else self.set_result(outcome)
+        except BaseException:  # such as a callback's sys.exit, which would end the thread and its batch
+            log.exception("A future's callback failed.")
+        self._forget()
+
+    def _forget(self) -> None:
+        self.frame = self.prepared = None
+        self._queue.unsettled.discard(self)
+
+    def fail(self, error: Exception) -> None:
+        """For one that has not begun."""
+        if self.begin():
+            self.settle(error)
 
 
 def next_batch(waiting: Sequence[list[Request]], running: int, most: int) -> list[Request]:
@@ -64,8 +94,14 @@ class RequestQueue:
         self._files: deque[Request] = deque()
         self._ready: list[list[Request]] = [[] for _ in range(variants)]
         self._numbers, self.is_closed = count(), False
-        self.waiting = self.running = 0  # images; those that are being decoded are waiting
+        self._decoding = self.running = 0  # images
+        self.unsettled: set[Request] = set()
         self.formed: Counter[int] = Counter()  # batches, by their size
+
+    @property
+    def waiting(self) -> int:
+        """Counted afresh, since Ctrl-C in `put` would leave a running count wrong."""
+        return len(self._files) + self._decoding + sum(map(len, self._ready))
 
     def put(self, requests: Sequence[Request], is_bounded: bool) -> None:
         with self.lock:
@@ -78,19 +114,20 @@ class RequestQueue:
                 )
             for request in requests:
                 request.number = next(self._numbers)
-                self.waiting += 1
+                self.unsettled.add(request)
                 if request.prepared:
                     self._ready[request.prepared[2]].append(request)
                 else:
                     self._files.append(request)
+            if self.is_closed:  # by a signal handler, just now
+                for request in self.close(drop_waiting=True):
+                    request.fail(BadInput(CLOSED))
             self._wake()
 
     def remove(self, request: Request) -> bool:
         """Whether it was still here. If not, the thread that has it will drop it."""
         with self.lock, suppress(ValueError):
             (self._ready[request.prepared[2]] if request.prepared else self._files).remove(request)
-            request.frame = request.prepared = None
-            self.waiting -= 1
             self._wake()
             return True
         return False
@@ -99,6 +136,7 @@ class RequestQueue:
         with self.lock:
             self._has_files.wait_for(lambda: self._can_decode() or self._is_over())
             taken = [self._files.popleft() for _ in range(min(most, len(self._files)))]
+            self._decoding += len(taken)
             if self._can_decode():
                 self._has_files.notify()
             return taken
@@ -108,7 +146,7 @@ class RequestQueue:
             for request, prepared in ready:
                 request.frame, request.prepared = None, prepared
                 insort(self._ready[prepared[2]], request, key=_arrival)
-            self.waiting -= failed
+            self._decoding -= len(ready) + failed
             self._wake()
 
     def wait_for_batch(self) -> bool:
@@ -122,7 +160,6 @@ class RequestQueue:
             if batch := self._next():
                 assert batch[0].prepared
                 del self._ready[batch[0].prepared[2]][: len(batch)]
-                self.waiting -= len(batch)
                 self.running += len(batch)
                 self.formed[len(batch)] += 1
                 self._wake()
@@ -137,10 +174,10 @@ class RequestQueue:
         """Returns those that it dropped."""
         with self.lock:
             self.is_closed, dropped = True, list[Request]()
-            for requests in (self._files, *self._ready) if drop_waiting else ():
-                dropped += requests
-                requests.clear()
-            self.waiting -= len(dropped)
+            if drop_waiting:
+                # New lists, since a signal handler may have interrupted a look at the old ones.
+                dropped = [*self._files, *chain(*self._ready)]
+                self._files, self._ready = deque(), [[] for _ in self._ready]
             self._wake()
             return dropped
 

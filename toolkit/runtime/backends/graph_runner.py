@@ -124,6 +124,9 @@ class GraphRunner(Backend):
             done = events[spins]
             try:
                 self._upload(batch, landing, self._uploads)
+            except BaseException:
+                self._spare.append(held)
+                raise
             finally:
                 call("cuStreamSynchronize", self._uploads)
             # A graph's addresses are fixed, and this copy takes microseconds.
