@@ -33,7 +33,8 @@ def test_a_family_exports_agrees_with_its_own_library_and_builds(name, tmp_path,
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", FAMILIES)
+# test_fits.py has Faster R-CNN. On these images, FP16 swaps some of an untrained one's proposals.
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "faster-rcnn"])
 def test_a_family_agrees_with_its_own_library_on_the_gpu(name, tmp_path, record_property, monkeypatch):
     assert_agrees_on_the_gpu(*export_family(name, tmp_path), record_property, monkeypatch)
 

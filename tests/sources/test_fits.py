@@ -1,17 +1,24 @@
 """Frames of other shapes than the canvas, against each family's own preprocessing."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 import toolkit
-from tests.families import FAMILIES, FITS, save_frames
+from tests.families import FAMILIES, FITS, photographs, save_frames
 from tests.sources.test_families import assert_agrees_on_the_gpu
 from tests.support import export_model, wtk
 from toolkit.accuracy.matching import match_results, pair_boxes
+from toolkit.export.library_check import library_results
+from toolkit.images.finding import find_images
+from toolkit.package.manifest import Recipe
 from toolkit.sources.huggingface_processor import DETR, with_processing
+from toolkit.sources.loading import load_source
 from toolkit.sources.source import Source
+from toolkit.system.progress import silent
 
 
 def export_fit(name, folder, precisions):
@@ -52,6 +59,24 @@ def test_frames_get_those_boxes_on_the_gpu(name, tmp_path, record_property, monk
     assert_agrees_on_the_gpu(family, package, record_property, monkeypatch)
     with toolkit.load(package.folder, "ort", max_batch=1) as detector:
         assert not any("CUDA graphs" in note for note in detector.notes)
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize("name", ["retinanet", "yolo11", "hf-detr-padded", "hf-rt-detr-padded"])
+def test_a_models_own_library_is_run_as_its_users_run_it(name, device, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    family = FITS[name](tmp_path)
+    shape = (320, 320) if name == "yolo11" else family.frames[0]  # where rect=True changes nothing
+    recipe, paths = (
+        Recipe(model=family.model, **family.options),
+        find_images(save_frames(tmp_path / "frames", [shape])),
+    )
+    found = library_results(load_source(recipe, device), recipe, paths, device, silent)
+    clipped = (replace(each, boxes=each.boxes.clip(0, shape[::-1] * 2)) for each in found)
+    agreement = match_results(family.answer(photographs(*shape)), clipped)
+    assert agreement.paired >= 4 and not agreement.contradicts("fp32")
 
 
 @pytest.mark.parametrize(
