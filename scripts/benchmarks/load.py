@@ -46,7 +46,7 @@ def _items(job):
 
 
 def own(job, progress):
-    items = _items(job)
+    items, highest = _items(job), {}
     with toolkit.load(job["folder"], "trt", precision="fp16") as detector:
 
         def run(name, seconds, rate):
@@ -57,10 +57,13 @@ def own(job, progress):
             loads = arrivals.search(
                 functools.partial(run, name, 2), functools.partial(holds, limit_ms=limit), 2 * rate
             )
-            yield {f"{name}, highest": (highest := deciding(loads, limit))}
+            highest[name] = deciding(loads, limit)
+            yield {f"{name}, highest": highest[name]}
         yield {"arrays, at half": run("arrays", 8, _HALF)}
         yield {"loadgen_p99_ms": _loadgen(detector, items["arrays"], Path(job["scratch"]))}
-        yield {"overload": _overload(detector, items["JPEG bytes"], highest.rate, _OVERLOAD_S, progress)}
+        yield {
+            "overload": _overload(detector, items["arrays"], highest["arrays"].rate, _OVERLOAD_S, progress)
+        }
 
 
 def _loadgen(detector, items, scratch):
@@ -175,7 +178,7 @@ def targets(found):
         yield "Triton with JPEGs", f"{figures[0]:,.0f} a second", "2,000", figures[0] >= 2000
     if run := found.get("overload"):
         name, (before, after), (host, gpu) = (
-            f"{run['rate']:,.0f} JPEGs a second",
+            f"{run['rate']:,.0f} arrays a second",
             run["medians_ms"],
             run["growth_mb"],
         )

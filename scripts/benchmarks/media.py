@@ -156,6 +156,7 @@ def _endurance(detector, paths, count, progress):
     order[::100] = len(files) - 1 - random.integers(0, len(damaged), len(order[::100]))
     sensors, wrong, compared = Sensors(probe()[0].uuid), 0, 0
     sensors.follow(os.getpid())
+    differing = np.zeros(len(files), int)
     for done, (at, found) in enumerate(
         zip(order, detector.stream([files[at] for at in order], 0.001), strict=True)
     ):
@@ -163,7 +164,7 @@ def _endurance(detector, paths, count, progress):
         wrong += bool(found.error) != bool(want.error) or bool(len(found)) != bool(len(want))
         if len(found) and len(want):
             compared += 1
-            wrong += np.abs(want.boxes - found.boxes[0]).max(1).min() > 4
+            differing[at] += np.abs(want.boxes - found.boxes[0]).max(1).min() > 4
         if done % 5000 == 0:
             progress("streaming", done / count)
         if done == count // 5:
@@ -172,7 +173,10 @@ def _endurance(detector, paths, count, progress):
             after = sensors.read()
     on_gpu = "gpu_memory_mb" if after.get("gpu_memory_mb") else "gpu_used_mb"
     growth = {name: after[key] - before[key] for name, key in (("host", "host_memory_mb"), ("GPU", on_gpu))}
-    return {"files": count, "compared": compared, "wrong": int(wrong), "growth_mb": growth}
+    # A file that differs every time points to its decoder's rounding, and not to another image.
+    always = int(differing[differing == np.bincount(order, minlength=len(files))].sum())
+    counts = {"files": count, "compared": compared, "wrong": int(wrong + differing.sum()), "always": always}
+    return counts | {"growth_mb": growth}
 
 
 def peers(job, progress):

@@ -73,6 +73,7 @@ def targets(found):
         )
     if run := found.get("endurance"):
         name, measured = f"{run['files']:,} JPEGs, 1% damaged", f"{run['wrong']} of {run['compared']:,}"
+        measured += f", {run['always']} of them from files that always differ" * bool(run["wrong"])
         yield f"{name}: results on the wrong image", measured, "none", run["compared"] and not run["wrong"]
         for where, megabytes in run["growth_mb"].items():
             yield f"{name}: growth in {where} memory", f"{megabytes:.1f} MB", "none", megabytes < 1

@@ -21,7 +21,7 @@ def _timings(key, found):
     own = found["wtk"]
     rows = {"**toolkit.load**": own, "the same, from a list of arrays": own.get("list", {})}
     rows |= {"the same, from pinned memory": own.get("pinned", {})}
-    rows |= {"the same, resizing with Pillow": own.get("cpu_resize", {})}
+    rows |= {"the same, resizing on the CPU": own.get("cpu_resize", {})}
     rows |= {"bare graph replay": own.get("floor", {})} | {k: v for k, v in found.items() if k != "wtk"}
     for name, each in rows.items():
         matched = (

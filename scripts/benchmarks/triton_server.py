@@ -17,6 +17,11 @@ def _is_ready(port):
     return False
 
 
+def _without_tables(log):
+    """They end the log, and are far longer than the cause."""
+    return "\n".join(line for line in log.read_text().splitlines() if not line.startswith(("|", "+")))[-6000:]
+
+
 @contextmanager
 def serving(repository, log):
     """Yields the addresses for HTTP and for gRPC."""
@@ -30,7 +35,7 @@ def serving(repository, log):
             deadline = time.monotonic() + 300
             while not _is_ready(ports[0]):
                 if server.poll() is not None or time.monotonic() > deadline:
-                    raise RuntimeError(f"Triton did not start:\n{log.read_text()[-3000:]}")
+                    raise RuntimeError(f"Triton did not start:\n{_without_tables(log)}")
                 time.sleep(0.2)
             yield [f"127.0.0.1:{port}" for port in ports]
         finally:
