@@ -2,14 +2,18 @@
 
 import json
 import os
+import sys
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import triton_python_backend_utils as triton
+# Triton starts Python in isolated mode, which ignores this.
+sys.path[:0] = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
 
-import toolkit
+import numpy as np  # noqa: E402
+import triton_python_backend_utils as triton  # noqa: E402
+
+import toolkit  # noqa: E402
 
 
 class TritonPythonModel:
