@@ -100,9 +100,10 @@ def found_again(
     return replace(match_boxes(clipped, found, 0, _SAME_OBJECT_IOU, 1), extra=0)
 
 
-def loses_too_many(share: float, head: Head, has_remedy: bool) -> bool:
+def loses_too_many(lost: int, boxes: int, head: Head, has_remedy: bool) -> bool:
     """Of a library's boxes. DETR swaps about a tenth at any change of pixels, with no loss in mAP."""
-    return share > (0.2 if head.startswith("detr") and not has_remedy else 0.05)
+    is_evidence = lost > 1 or boxes < 5
+    return is_evidence and lost > boxes * (0.2 if head.startswith("detr") and not has_remedy else 0.05)
 
 
 def pair_boxes(

@@ -69,11 +69,9 @@ def _canvas(report: Report) -> Iterator[Finding]:
             f"mAP is {inputs.source_map:.2f} in {source.library}, and {inputs.reference_map:.2f} {here}"
         )
     else:
-        lost = (source.boxes - source.matched) / max(source.boxes, 1)
-        is_costly, cost = (
-            loses_too_many(lost, report.model.head, bool(source.better_flags)),
-            f"{lost:.0%} of its boxes",
-        )
+        lost = source.boxes - source.matched
+        is_costly = loses_too_many(lost, source.boxes, report.model.head, bool(source.better_flags))
+        cost = f"{lost / max(source.boxes, 1):.0%} of its boxes"
         evidence = (
             f"{source.library} finds {source.boxes:,} boxes; {source.matched:,} of them are found {here}"
         )

@@ -53,15 +53,13 @@ def warn_of_loss(
         ours, placement = alone.results(alone.outputs)[index], place(*shape, alone.assembly.canvas)
         assert isinstance(ours, Detections)
         total += found_again(theirs, replace(ours, boxes=placement.to_image(ours.boxes)), *shape)
-    # Among so few images, one box is no evidence unless there are hardly any.
-    if total.missed > 1 or (total.missed and total.total < 5):
-        flags = better_flags(source, recipe, sizes, find_images(images))
-        if loses_too_many(total.missed / total.total, head, bool(flags)):
-            log.warning(
-                "At %s, the model finds %d of the %d boxes that it finds in %s, on the check images. %s",
-                format_sizes(sizes),
-                total.paired,
-                total.total,
-                name,
-                f"Export with {flags}." if flags else "wtk compare --annotations measures what that costs.",
-            )
+    flags = better_flags(source, recipe, sizes, find_images(images)) if total.missed else None
+    if loses_too_many(total.missed, total.total, head, bool(flags)):
+        log.warning(
+            "At %s, the model finds %d of the %d boxes that it finds in %s, on the check images. %s",
+            format_sizes(sizes),
+            total.paired,
+            total.total,
+            name,
+            f"Export with {flags}." if flags else "wtk compare --annotations measures what that costs.",
+        )

@@ -191,7 +191,9 @@ def _input_sizes(report: Report) -> Table | None:
             )
     headers = [_NAME, "Input size", "Share of\nthe images", *(f"Batch {batches[at]}\np50" for at in shown)]
     title = "Each input size: ms of a warm call, and of the worst first call; ! marks a stall"
-    return Table(title, [*headers, "Worst\nfirst call"], rows)
+    return Table(
+        title, [*headers, "Worst\nfirst call"], rows, "Worst means furthest above its own warm median."
+    )
 
 
 def _steps(report: Report) -> Table | None:
