@@ -12,7 +12,7 @@ from toolkit.export.freshness import is_exported_model
 from toolkit.export.library_check import warn_of_loss
 from toolkit.export.passes.shared_weights import share_weights
 from toolkit.export.preview import write_preview
-from toolkit.export.sizes import choose_sizes, sizes_to_export
+from toolkit.export.sizes import choose_sizes
 from toolkit.export.variant import export_variant
 from toolkit.images.finding import ImageSource, find_images
 from toolkit.package.folder import (
@@ -92,12 +92,12 @@ def _export(
     progress: Progress,
 ) -> list[Manifest]:
     progress("running the model in PyTorch")
-    fingerprint, sizes = source.fingerprint(), sizes_to_export(source, recipe)
+    fingerprint = source.fingerprint()
     assemblies, checked, variants = assemble(source, recipe, images), [], []
-    for index, assembly in enumerate(assemblies):
-        size = format_sizes([sizes[index]])
+    for assembly in assemblies:
+        size = format_sizes([assembly.canvas.size])
         (folder := staging / size).mkdir()
-        told = prefixed(progress, size) if len(sizes) > 1 else progress
+        told = prefixed(progress, size) if len(assemblies) > 1 else progress
         try:
             told("running the model in PyTorch")
             checked.append(alone := batch_check.run_source(assembly, images))
@@ -106,7 +106,7 @@ def _export(
                 batch_check.check_original(alone, source)
             variants.append(export_variant(alone, precisions, images, folder, told))
         except CheckFailed as error:
-            if len(sizes) > 1:
+            if len(assemblies) > 1:
                 raise CheckFailed(f"At {size}: {error}") from error
             raise
     if any(graph.matched is None for each in variants for graph in each.graphs.values()):

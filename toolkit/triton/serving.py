@@ -61,9 +61,10 @@ def plan_serving(package: Package, flags: Overrides) -> list[Serving]:
     report = _report(package, flags)
     device = flags.device or (report.settings.device if report else "cuda")
     backend, precision = _select(package, report, flags, device)
-    budget, plans = flags.p99_ms or (report.settings.budgets.p99_ms if report else None), []
+    budget = flags.p99_ms or (report.settings.budgets.p99_ms if report else None)
     if flags.in_python:
-        return [_in_python(package, report, (backend, precision), device, flags)]
+        return [_in_python(package, report, (backend, precision), device, budget, flags.max_batch)]
+    plans = []
     for variant, each in enumerate(package.split()):
         engine = _engine(each, precision, device) if backend == "trt" else None
         measured = _timings(report, f"{backend} {precision} tuned", engine, variant)
@@ -76,7 +77,12 @@ def plan_serving(package: Package, flags: Overrides) -> list[Serving]:
 
 
 def _in_python(
-    package: Package, report: Report | None, selection: Selection, device: Device, flags: Overrides
+    package: Package,
+    report: Report | None,
+    selection: Selection,
+    device: Device,
+    budget: float | None,
+    max_batch: int | None,
 ) -> Serving:
     backend, precision = selection
     package.require(precision)
@@ -85,8 +91,7 @@ def _in_python(
     engines = [whole_engine(each, precision) for each in package.split() if backend == "trt"]
     engine = engines[0] if engines else None
     measured = _timings(report, f"{backend} {precision} tuned", engine, None)
-    budget = flags.p99_ms or (report.settings.budgets.p99_ms if report else None)
-    largest = _batching(measured, budget, flags.max_batch, engine).max_batch
+    largest = _batching(measured, budget, max_batch, engine).max_batch
     if any(largest > each.batches[-1] for each in engines):
         raise BadInput(
             f"The engine does not take batch {largest}. Lower --batch, or run: "
