@@ -36,6 +36,7 @@ HEADERS = [
 ]
 GOALS = {"arrays": (3000, 5), "JPEG bytes": (2500, 10)}  # a rate, and the p99 in ms
 _OVERLOAD_S = 60
+_MOST_CALLERS = 128  # twice what the model takes at once, so that it never waits for them
 _HALF = GOALS["arrays"][0] / 2
 
 
@@ -135,10 +136,10 @@ def triton(job, progress):
     (scratch / "files.json").write_text(json.dumps({"data": steps}))
     try:
         with serving(scratch / "repository", scratch / "triton.log") as (_, address):
-            for callers in 1, 64:
+            for callers in 1, 64, _MOST_CALLERS:
                 progress(f"running perf_analyzer with {callers} callers")
                 flags = f"-m yolo -i grpc -u {address} --concurrency-range {callers} --percentile 99"
-                flags += " --measurement-interval 1500 --stability-percentage 999"  # three windows, then stop
+                flags += " --measurement-interval 1000 --stability-percentage 999"  # three windows, then stop
                 paths = "--input-data", scratch / "files.json", "-f", scratch / "triton.csv"
                 subprocess.run(["perf_analyzer", *flags.split(), *paths], check=True, timeout=120)
                 (line,) = csv.DictReader((scratch / "triton.csv").read_text().splitlines())
@@ -174,7 +175,7 @@ def targets(found):
             "within 20%",
             abs(ours / theirs - 1) <= 0.2,
         )
-    if figures := found.get("triton 64"):
+    if figures := found.get(f"triton {_MOST_CALLERS}"):
         yield "Triton with JPEGs", f"{figures[0]:,.0f} a second", "2,000", figures[0] >= 2000
     if run := found.get("overload"):
         name, (before, after), (host, gpu) = (

@@ -32,6 +32,7 @@ def server(two_sizes, tmp_path_factory):
     shutil.rmtree(package)  # the repository must hold all that it needs
     with serving(folder / "repository", folder / "log") as (address, _):
         yield address
+    assert "Traceback" not in (folder / "log").read_text()
     assert write(two_sizes, folder / "repository").exit_code == 0  # having been served is no edit
 
 

@@ -29,6 +29,7 @@ class Batcher:
         self, turns: Turns, preparer: Preparer, unpack: Unpack, queue: RequestQueue, decoders: int
     ) -> None:
         self._turns, self._preparer, self._unpack, self.queue = turns, preparer, unpack, queue
+        self._decoders = decoders
         self._jobs = [*[self._serve_next] * IN_FLIGHT, *[self._decode_next] * decoders]
         self._threads: list[threading.Thread] = []
         self._ended, self.is_closed = 0, False
@@ -90,7 +91,7 @@ class Batcher:
             self._turns.close()
 
     def _decode_next(self) -> bool:
-        requests = self.queue.take_files(self._preparer.chunk)
+        requests = self.queue.take_files(self._preparer.chunk, self._decoders)
         outcomes = self._prepared(requests) if requests else []
         pairs = list(zip(requests, outcomes, strict=True))
         ready = [(request, outcome) for request, outcome in pairs if isinstance(outcome, tuple)]

@@ -57,7 +57,7 @@ class Request(Future[Detections]):
         return is_wanted
 
     def settle(self, outcome: Detections | Exception) -> None:
-        self.frame = self.prepared = None
+        self.frame = self.prepared = None  # before its caller wakes, and takes the image to be free
         try:
             self.set_exception(outcome) if isinstance(outcome, Exception) else self.set_result(outcome)
         except BaseException:  # such as a callback's sys.exit, which would end the thread and its batch
@@ -132,10 +132,12 @@ class RequestQueue:
             return True
         return False
 
-    def take_files(self, most: int) -> list[Request]:
+    def take_files(self, most: int, decoders: int) -> list[Request]:
+        """One decoder's share. Files that are decoded together all wait for the last of them."""
         with self.lock:
             self._has_files.wait_for(lambda: self._can_decode() or self._is_over())
-            taken = [self._files.popleft() for _ in range(min(most, len(self._files)))]
+            share = min(most, len(self._files), max(2, len(self._files) // decoders))
+            taken = [self._files.popleft() for _ in range(share)]
             self._decoding += len(taken)
             if self._can_decode():
                 self._has_files.notify()

@@ -12,7 +12,7 @@ from toolkit.triton.serving import Serving
 LABELS = "labels.txt"
 # Triton hands a Python model its next requests only once it has answered the last, so decoding overlaps
 # inference only among those that come together.
-_BATCHES_A_TURN = 4
+_BATCHES_A_TURN = 8
 
 _TYPES = {"float16": "FP16", "float32": "FP32", "float64": "FP64", "bool": "BOOL"} | {
     f"{sign}int{bits}": f"{sign}int{bits}".upper() for sign in ("", "u") for bits in (8, 16, 32, 64)

@@ -16,8 +16,15 @@ import triton_python_backend_utils as triton  # noqa: E402
 import toolkit  # noqa: E402
 
 
+def _report_unraisable(error: Any) -> None:
+    """Triton misnames each DLPack capsule that it takes. NumPy's complaints take longer than inference."""
+    if "PyCapsule_GetPointer called with incorrect name" not in str(error.exc_value):
+        sys.__unraisablehook__(error)
+
+
 class TritonPythonModel:
     def initialize(self, arguments: dict[str, str]) -> None:
+        sys.unraisablehook = _report_unraisable
         if arguments["model_instance_kind"] == "GPU":
             # wtk uses the first visible GPU, and each instance is a process of its own.
             index, visible = arguments["model_instance_device_id"], os.environ.get("CUDA_VISIBLE_DEVICES")

@@ -22,6 +22,7 @@ _AS_LOOPS = """
 #define __noinline__
 #define __shared__ static
 #define __syncthreads()
+#define __popc __builtin_popcount
 struct {{ int x, y, z; }} blockIdx, blockDim = {{1, 1, 1}}, threadIdx;
 #include "{source}"
 template <class T> void run(void (*kernel)(T), void** fields) {{ kernel(*(T*)*fields); }}

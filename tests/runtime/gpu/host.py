@@ -54,7 +54,7 @@ class HostDriver:
     def answer(self, name, *arguments):
         match name, arguments:
             case "cuCtxPushCurrent" | "cuCtxPopCurrent", _:
-                self.depth += 1 if arguments else -1
+                self.depth += 1 if "Push" in name else -1
             case _ if not self.depth:
                 return (201,)  # no context
             case "cuMemAlloc" | "cuMemHostAlloc", (size, *_):

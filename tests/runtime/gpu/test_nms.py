@@ -18,7 +18,7 @@ def crowds():
     """Outputs in which only the first box is settled, and what greedy NMS keeps of each."""
     random, images = (
         np.random.default_rng(0),
-        [(1023, 200, 3), (1023, 900, 1), (700, 30, 80), (2, 1, 1), (33, 40, 1)],
+        [(1023, 200, 3), (1023, 900, 1), (700, 30, 80), (2, 1, 1), (33, 40, 1), (64, 90, 2)],
     )
     boxes, scores = np.zeros((len(images), 1024, 4), np.float32), np.zeros((len(images), 1024), np.float32)
     labels, kept = np.zeros(scores.shape, np.int32), []

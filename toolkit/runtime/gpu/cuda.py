@@ -6,7 +6,6 @@ import threading
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from types import ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -24,11 +23,35 @@ class CudaError(WtkError):
     pass
 
 
-@functools.cache
-def _driver() -> ModuleType:
-    from cuda.bindings import driver
+# These only enqueue, in microseconds. NVIDIA's bindings give up the GIL for each, and under load it
+# takes far longer to get that back. With their symbols, and how many arguments those have.
+_QUICK = {
+    "cuCtxPushCurrent": ("cuCtxPushCurrent_v2", 1),
+    "cuCtxPopCurrent": ("cuCtxPopCurrent_v2", 1),
+    "cuMemcpyDtoDAsync": ("cuMemcpyDtoDAsync_v2", 4),
+    "cuEventRecord": ("cuEventRecord", 2),
+    "cuGraphLaunch": ("cuGraphLaunch", 2),
+    "cuLaunchKernel": ("cuLaunchKernel", 11),
+}
 
-    return driver
+
+class _Driver:
+    """NVIDIA's bindings, with the quick calls replaced. Each name is looked up once."""
+
+    def __getattr__(self, name: str) -> Any:
+        from cuda.bindings import driver
+
+        setattr(self, name, found := _keeping_gil(*_QUICK[name]) if name in _QUICK else getattr(driver, name))
+        return found
+
+
+def _keeping_gil(symbol: str, count: int) -> Callable[..., tuple[int]]:
+    function = ctypes.PyDLL("libcuda.so.1")[symbol]
+    function.argtypes = [ctypes.c_uint64] * count
+    return lambda *arguments: (function(*map(int, arguments)),)
+
+
+_driver = functools.cache(_Driver)
 
 
 def call(name: str, *arguments: object) -> Any:
@@ -116,7 +139,7 @@ def context() -> Iterator[None]:
     try:
         yield
     finally:
-        call("cuCtxPopCurrent")
+        call("cuCtxPopCurrent", 0)
 
 
 def device_of(address: int) -> int:
@@ -168,7 +191,7 @@ class Stream:
         call("cuCtxPushCurrent", self._context)
 
     def __exit__(self, *exception: object) -> None:
-        call("cuCtxPopCurrent")
+        call("cuCtxPopCurrent", 0)
 
     def _own(self, resource: Handle, release: str) -> Handle:
         self._owned.callback(getattr(_driver(), release), resource)

@@ -3,6 +3,7 @@
 import functools
 import io
 import os
+import random
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
@@ -36,7 +37,10 @@ def _library() -> Any:
 
 @functools.cache
 def sample_file() -> bytes:
-    Image.new("RGB", (1920, 1080)).save(file := io.BytesIO(), "JPEG")
+    """Large in pixels and in bytes, since a decoder stalls each time that it enlarges its buffers."""
+    image = Image.new("RGB", (1920, 1080))
+    image.paste(Image.frombytes("RGB", (1920, 128), random.Random(0).randbytes(1920 * 128 * 3)))
+    image.save(file := io.BytesIO(), "JPEG", quality=92, subsampling="4:4:4")
     return file.getvalue()
 
 

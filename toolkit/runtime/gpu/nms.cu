@@ -14,7 +14,8 @@ struct Job {
     double iou;
 };
 
-constexpr int MOST = 1024;
+// Boxes are settled a tile at a time, since a barrier for each box would take several times as long.
+constexpr int MOST = 1024, TILE = 32;
 
 // The same operations as the CPU's, so that the two agree at the threshold.
 __device__ inline bool overlap(const Box& a, const Box& b, float iou) {
@@ -30,7 +31,9 @@ extern "C" __global__ void finish(const Job job) {
     __shared__ Box box[MOST];
     __shared__ float score[MOST];
     __shared__ int label[MOST], used;
-    __shared__ bool is_kept[MOST];
+    __shared__ bool is_open[MOST];  // no box of an earlier tile has suppressed it
+    __shared__ unsigned rivals[MOST];  // a bit for each better box of its own tile that overlaps it
+    __shared__ unsigned kept[MOST / TILE];  // a bit for each box
     const int count = job.count, offset = blockIdx.x * count;
     // A last label of -1 - n means that only the first n boxes are final.
     const int settled = -1 - job.labels[offset + count - 1];
@@ -40,31 +43,54 @@ extern "C" __global__ void finish(const Job job) {
         box[i] = job.boxes[offset + i];
         score[i] = job.scores[offset + i];
         label[i] = job.labels[offset + i];
-        is_kept[i] = score[i] > 0;
+        is_open[i] = score[i] > 0;
     }
     __syncthreads();
     EACH(i, count) {
-        if (is_kept[i] && (i + 1 == count || !is_kept[i + 1])) used = i + 1;
+        if (is_open[i] && (i + 1 == count || !is_open[i + 1])) used = i + 1;
         job.boxes[offset + i] = Box{0, 0, 0, 0};
         job.scores[offset + i] = 0;
         job.labels[offset + i] = 0;
     }
     __syncthreads();
     const int end = used;
-#pragma unroll 1
-    for (int best = 0; best < end; best++) {
-        if (!is_kept[best]) continue;
-        EACH(i, end) {
-            if (i > best && i >= settled && label[i] == label[best] && overlap(box[i], box[best], job.iou))
-                is_kept[i] = false;
-        }
-        if (best + 1 >= settled) __syncthreads();
+    const float iou = job.iou;
+    EACH(i, end) {
+        unsigned bits = 0;
+        for (int j = i - i % TILE; j < i && i >= settled; j++)
+            if (label[j] == label[i] && overlap(box[i], box[j], iou)) bits |= 1u << j % TILE;
+        rivals[i] = bits;
     }
     __syncthreads();
+#pragma unroll 1
+    for (int first = 0; first < end; first += TILE) {
+        if (threadIdx.x == 0) {
+            unsigned bits = 0;
+#pragma unroll 8
+            for (int at = 0; at < TILE; at++)
+                if (first + at < end && is_open[first + at] & !(rivals[first + at] & bits)) bits |= 1u << at;
+            kept[first / TILE] = bits;
+        }
+        __syncthreads();
+        const unsigned winners = kept[first / TILE];
+        EACH(i, end) {
+            if (i < first + TILE || i < settled || !is_open[i]) continue;
+            const Box mine = box[i];
+            const int my_label = label[i];
+            bool loses = false;
+#pragma unroll 4
+            for (int at = 0; at < TILE; at++)
+                loses |= winners >> at & 1 && label[first + at] == my_label && overlap(mine, box[first + at], iou);
+            is_open[i] = !loses;
+        }
+        __syncthreads();
+    }
     EACH(i, end) {
-        if (!is_kept[i]) continue;
-        int place = offset;
-        for (int before = 0; before < i; before++) place += is_kept[before];
+        const unsigned bits = kept[i / TILE], own = 1u << i % TILE;
+        if (!(bits & own)) continue;
+        int place = offset + __popc(bits & (own - 1));
+#pragma unroll 1
+        for (int tile = 0; tile < i / TILE; tile++) place += __popc(kept[tile]);
         job.boxes[place] = box[i];
         job.scores[place] = score[i];
         job.labels[place] = label[i];
