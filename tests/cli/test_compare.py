@@ -3,6 +3,7 @@ import logging
 import shutil
 import signal
 import time
+from itertools import pairwise
 
 import numpy as np
 import psutil
@@ -11,7 +12,7 @@ import pytest
 import toolkit
 from tests.support import ROOT, SIZE, TINY, assert_gone, export_model, python, scene, wtk, zoo
 from tests.system import jobs
-from toolkit.compare import run
+from toolkit.compare import measuring
 
 SMALL = ("--device", "cpu", "--batch", "1", "--quick")
 
@@ -61,10 +62,10 @@ def test_only_a_stale_export_is_made_again(compared, tmp_path):
     assert "NMS at IoU 0.6" in wtk(*again, "--iou", 0.6).stderr
 
 
-def test_a_first_start_and_a_restart_are_measured_apart(package, scenes):
-    result = wtk(
-        "compare", package, "--device", "cpu", "--batch", 1, "--backends", "ort", "--images", scenes, "--json"
-    )
+@pytest.mark.parametrize("method", ["", "--thorough"])
+def test_a_first_start_and_a_restart_are_measured_apart(package, scenes, method):
+    flags = f"--device cpu --batch 1 --backends ort --modes tuned --json {method}"
+    result = wtk("compare", package, "--images", scenes, *flags.split())
     row = json.loads(result.stdout)["rows"][0]
     assert 0 < row["first_start"]["ready_s"] != row["cold"]["ready_s"]
     assert row["batches"][0]["p99_interval_ms"]
@@ -115,14 +116,14 @@ def test_annotations_give_each_row_its_map(package, scenes, tmp_path):
 
 
 def test_a_crashed_worker_costs_only_its_row(package, scenes, monkeypatch):
-    real = run.run_worker
+    real = measuring.run_worker
 
     def crash_plain_rows(work, job, *options):
-        if work is run.measure_row and job.row.mode == "plain":
+        if work is measuring.measure_row and job.row.mode == "plain":
             return real(jobs.crash, job, env={"PYTHONPATH": str(ROOT)})
         return real(work, job, *options)
 
-    monkeypatch.setattr(run, "run_worker", crash_plain_rows)
+    monkeypatch.setattr(measuring, "run_worker", crash_plain_rows)
     result = wtk("compare", package, *SMALL, "--backends", "ort", "--images", scenes)
     assert result.exit_code == 1
     assert (
@@ -145,9 +146,15 @@ def test_an_interrupt_keeps_finished_rows_and_leaves_no_worker(package, sent, st
     assert_gone(workers)
     saved = rows(package)
     assert (
-        saved["torch fp32 plain"]["status"] == "ok" and "interrupted" in saved["torch fp32 tuned"]["reason"]
+        saved["torch fp32 tuned"]["status"] == "ok" and "interrupted" in saved["torch fp32 plain"]["reason"]
     )
     assert json.loads((package / "report.json").read_text())["verdict"]["recommended"] is None
+    assert "Provisional, since the run has not finished" in (package / "report.html").read_text()
+
+    result = wtk("compare", package, *SMALL, "--backends", "torch", "--resume")
+    assert result.exit_code == 0 and "1/1 torch fp32 plain" in result.stderr
+    assert rows(package)["torch fp32 tuned"] == saved["torch fp32 tuned"]
+    assert toolkit.load(package, device="cpu", max_batch=1).backend == "torch"
 
 
 def test_someone_elses_report_is_not_overwritten(package):
@@ -206,3 +213,26 @@ def test_a_profile_for_another_size_is_refused(package, tmp_path):
     for command in ("compare", "build-engine"):
         result = wtk(command, package, "--profile", tmp_path / "site.yaml")
         assert result.exit_code == 2 and "asks for size 640x640" in result.stderr
+
+
+def test_the_likely_winner_comes_first_with_a_provisional_verdict_and_the_time_is_accounted_for(compared):
+    folder, result, _ = compared
+    said = [
+        "1/4 ort fp32 tuned",
+        " left",
+        "Provisional, since",
+        "2/4 torch fp32 tuned",
+        "4/4 torch fp32 plain",
+    ]
+    assert (places := list(map(result.stderr.index, said))) == sorted(places)
+    steps = json.loads((folder / "report.json").read_text())["steps"]
+    assert [step["kind"] for step in steps] == ["export", "reference", *["row"] * 4]
+    assert all(a["start_s"] + a["seconds"] <= b["start_s"] + 0.02 for a, b in pairwise(steps))
+    assert "4 configurations 0:" in result.stdout
+    assert "Where the time went" in (folder / "report.html").read_text()
+
+
+@pytest.mark.parametrize("flags", ["--quick --thorough", "--resume --ray local"])
+def test_flags_that_contradict_each_other_are_refused(tiny, flags):
+    result = wtk("compare", tiny, *flags.split())
+    assert result.exit_code == 2 and all(flag in result.stderr for flag in flags.split()[:2])

@@ -1,5 +1,11 @@
-from toolkit.measure.sampling import Budget, extremes, replay, sample
+import math
+from itertools import cycle
+
+import numpy as np
+
+from toolkit.measure.sampling import ADAPTIVE, ADAPTIVE_TO_P99, Budget, extremes, replay, sample
 from toolkit.measure.stopwatch import Stopwatch
+from toolkit.records.statistics import interval
 from toolkit.system.subprocesses import Birth
 
 
@@ -58,3 +64,31 @@ def test_a_replay_keeps_the_first_call_and_every_switch_and_stops_at_its_limit()
         4,
         51,
     ]
+
+
+def adaptively(costs_ms, budget=ADAPTIVE, hopeless_ms=math.inf):
+    machine, costs = Machine(), cycle(costs_ms)
+
+    def call(size):
+        machine.now += next(costs) / 1000
+
+    return sample(call, [1], budget, lambda: None, lambda: machine.now, hopeless_ms)
+
+
+def test_steady_calls_stop_as_soon_as_there_is_a_p99_and_unsteady_ones_go_on():
+    random = np.random.default_rng(0)
+    assert len(adaptively(random.normal(4, 0.04, 2000))) == 100
+    unsteady = adaptively(random.normal(4, 0.7, 2000))
+    low, high = interval(unsteady, np.median)
+    assert 100 < len(unsteady) < 1000 and high - low < 0.04 * np.median(unsteady)
+
+
+def test_slow_steady_calls_stop_sooner_unless_a_p99_is_wanted():
+    assert len(adaptively([70])) == 22
+    assert len(adaptively([70], ADAPTIVE_TO_P99)) == 100
+
+
+def test_a_row_is_given_up_only_if_even_its_fastest_call_is_too_slow():
+    assert len(adaptively([5], hopeless_ms=4)) == 20
+    assert len(adaptively([2000], hopeless_ms=4)) == 3
+    assert len(adaptively([5] * 15 + [3.9], hopeless_ms=4)) >= 100

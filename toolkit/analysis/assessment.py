@@ -23,7 +23,10 @@ def assess(report: Report) -> Report:
             ranking=earlier.ranking,
             recommended=earlier.recommended,
             max_batch=earlier.max_batch,
-            reason="The run was interrupted, so it makes no new recommendation.",
+            provisional=verdict.recommended,
+            reason=f"Provisional, since the run has not finished. {verdict.reason}"
+            if verdict.recommended
+            else "The run is still going or was interrupted, so it makes no new recommendation.",
         )
     return in_lowest_format(report.model_copy(update={"verdict": verdict, "findings": tuple(find(report))}))
 

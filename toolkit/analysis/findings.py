@@ -219,12 +219,21 @@ def _cold_start(rows: list[Row]) -> Iterator[Finding]:
 
 
 def _empty_caches(rows: list[Row]) -> Iterator[Finding]:
+    evidence = {}
+    for row in rows:
+        seconds, what = 0.0, ""
+        if first := row.first_start:
+            seconds, what = first.ready_s, f"{number(first.ready_s)} s"
+        elif work := row.compilation:
+            processes = counted(work.processes, "process", "es")
+            seconds, what = (
+                work.seconds,
+                f"compiling its kernels took {number(work.seconds)} s in {processes}",
+            )
+        if row.cold and seconds > 2 * row.cold.ready_s + SLOW_START_S:
+            evidence[row.key] = f"{what}, against {number(row.cold.ready_s)} s for a restart"
     yield _finding(
-        {
-            row.key: f"{number(first.ready_s)} s, against {number(row.cold.ready_s)} s for a restart"
-            for row in rows
-            if row.cold and (first := row.first_start) and first.ready_s > 2 * row.cold.ready_s + SLOW_START_S
-        },
+        evidence,
         kind="cold-start",
         title="A start with empty caches is far slower than a restart",
         cause="The difference is likely the compiling of kernels.",

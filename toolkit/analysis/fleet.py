@@ -6,7 +6,7 @@ from toolkit.analysis.cost import offers, purchase, row_cost
 from toolkit.records.formatting import device
 from toolkit.records.schema import Machine, Report
 
-_OWN = ("complete", "environment", "inputs", "verdict", "findings", "pictures")
+_OWN = ("complete", "environment", "inputs", "verdict", "findings", "pictures", "steps")
 
 
 def split(report: Report) -> list[Report]:

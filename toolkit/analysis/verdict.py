@@ -137,6 +137,7 @@ def _doubts(best: Option, settings: Settings) -> Iterator[str]:
                 "Give longer traffic."
                 if settings.traffic and not best.load
                 else "Run without --quick to take more." * settings.quick
+                or "Run wtk compare with this budget to take more." * settings.adaptive
             )
         ).strip()
     elif limit and interval and interval[0] <= limit < interval[1]:

@@ -1,3 +1,4 @@
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
@@ -5,7 +6,7 @@ import typer
 from typer import Argument, Option
 
 from toolkit.cli.common import console, deployment, options
-from toolkit.cli.common.compare_ending import finish
+from toolkit.cli.common.compare_ending import finish, follow
 from toolkit.cli.common.reproduce import reproduce
 from toolkit.cli.export import summary
 from toolkit.errors import BadInput, Unavailable
@@ -75,6 +76,12 @@ def command(
     box_format: options.BoxFormatName = None,
     rate: deployment.Rate = None,
     sent: deployment.Input = None,
+    thorough: Annotated[
+        bool, Option("--thorough", help="Do one thing at a time, and cut no configuration short.")
+    ] = False,
+    resume: Annotated[
+        bool, Option("--resume", help="Keep what an interrupted run with the same settings has measured.")
+    ] = False,
 ) -> None:
     """Measure PyTorch, ONNX Runtime and TensorRT, cold and warm, and say which to deploy."""
     with console.explaining(verbose):
@@ -83,10 +90,18 @@ def command(
         from toolkit.compare.rows import Request
         from toolkit.compare.run import compare
         from toolkit.images.finding import find_images
+        from toolkit.measure.timeline import Timeline
         from toolkit.package.folder import REPORT, existing_package
         from toolkit.records.reader import refuse_foreign_report
         from toolkit.sources.spec import short_name
 
+        timeline = Timeline()
+        if quick and thorough:
+            raise BadInput("--quick and --thorough contradict each other. Drop one.")
+        if resume and ray is not None:
+            raise BadInput(
+                "--resume is for one machine, and a cluster's nodes keep nothing. Drop it, or --ray."
+            )
         wanted = deployment.resolve(
             profile,
             batch=batch,
@@ -138,7 +153,6 @@ def command(
             model_output or None,
             box_format,
         )
-        report = None
         with console.progress_bar() as progress:
             if package := existing_package(Path(target)):
                 if any(option is not None and option is not False for option in export_options):
@@ -153,11 +167,12 @@ def command(
                     options.require_images(images or annotations)
                 path = (output or Path("build", short_name(target))) / REPORT
                 refuse_foreign_report(path)
-                progress("importing PyTorch")
-                from toolkit.export.run import export
+                with timeline.step("export", "export"):
+                    progress("importing PyTorch")
+                    from toolkit.export.run import export
 
-                precisions = wanted.precisions or ("fp32", "fp16")
-                package = export(recipe, path.parent, precisions, found, progress, True, wanted.auto_size)
+                    precisions = wanted.precisions or ("fp32", "fp16")
+                    package = export(recipe, path.parent, precisions, found, progress, True, wanted.auto_size)
                 console.log.info("%s", summary(package))
             built = next((e.batches for e in package.manifest.engines if e.mode == "tuned"), DEFAULT_BATCHES)
             request = Request(
@@ -171,6 +186,8 @@ def command(
                 threshold=threshold,
                 max_map_drop=MAX_MAP_DROP if wanted.max_map_drop is None else wanted.max_map_drop,
                 quick=quick,
+                thorough=thorough,
+                resume=resume,
                 patience_s=timeout,
                 budgets=wanted.budgets,
                 min_matched=wanted.min_matched or 0,
@@ -181,18 +198,13 @@ def command(
                 command=reproduce(context, package, wanted.batches or built),
             )
             if ray is None:
-                saving = compare(package, request, path, progress)
+                saving = compare(package, request, path, progress, timeline)
             else:
                 from toolkit.compare.ray.run import compare_on_cluster
 
                 saving = compare_on_cluster(package, request, ray, device, prices, path, progress)
-            try:
-                for saved in saving:
-                    report = saved
-            except KeyboardInterrupt:
-                if report is None:
-                    raise
-        assert report
+            with closing(saving):  # which ends any row that has begun meanwhile
+                report = follow(saving, path)
         raise typer.Exit(finish(report, request, path, json))
 
 

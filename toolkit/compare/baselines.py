@@ -1,12 +1,18 @@
 """Each backend called as its own tutorial calls it, stalls and all."""
 
+import functools
+import importlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from toolkit.package.folder import Package
+from toolkit.package.literals import Device
+from toolkit.package.manifest import Recipe
+from toolkit.records.schema import RowKey
 from toolkit.runtime.backends import trt_library
 from toolkit.runtime.backends.interface import Backend, Batch
 from toolkit.runtime.backends.variants import open_each
@@ -14,6 +20,34 @@ from toolkit.runtime.choice import Choice
 from toolkit.runtime.engines import whole_engine
 from toolkit.runtime.gpu import cuda
 from toolkit.runtime.loading import Mark, start_device
+from toolkit.sources.spec import classify
+
+if TYPE_CHECKING:
+    from toolkit.sources.source import Source
+
+
+def preload(package: Package, row: RowKey, mark: Mark, from_source: bool) -> None:
+    """The part of a start that needs no GPU, so that it can go on during the row before."""
+    importlib.import_module(f"toolkit.runtime.backends.{row.backend}")
+    mark("imports")
+    recipe = package.manifest.recipe
+    # A user's own code may start CUDA as it loads.
+    if (
+        (row.backend, row.mode) == ("torch", "plain")
+        and from_source
+        and classify(recipe.model) == "huggingface"
+    ):
+        _source(recipe, "cpu")
+        mark("load")
+
+
+@functools.cache
+def _source(recipe: Recipe, device: Device) -> "Source":
+    from toolkit.sources.loading import load_source
+
+    if device == "cuda" and classify(recipe.model) == "huggingface":
+        return _source(recipe, "cpu")  # its pipeline is moved as a whole
+    return load_source(recipe, device)
 
 
 def open_plain(package: Package, choice: Choice, mark: Mark, from_source: bool) -> Backend:
@@ -28,10 +62,9 @@ def _open_torch(package: Package, choice: Choice, mark: Mark, from_source: bool)
 
     from toolkit.export.module import reassemble
     from toolkit.runtime.backends.torch import TorchModuleBackend, packaged_forward, start_cuda
-    from toolkit.sources.loading import load_source
 
     start_device(choice, mark, start_cuda)
-    source = load_source(package.manifest.recipe, choice.device) if from_source else None
+    source = _source(package.manifest.recipe, choice.device) if from_source else None
 
     def open_one(each: Package) -> Backend:
         if source is None:

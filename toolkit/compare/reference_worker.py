@@ -21,6 +21,8 @@ from toolkit.system.progress import Progress, silent
 if TYPE_CHECKING:
     from toolkit.sources.source import Source
 
+NO_REFERENCE = "no reference"
+
 
 @dataclass(frozen=True)
 class Reference:

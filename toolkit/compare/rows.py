@@ -41,6 +41,8 @@ class Request:
     modes: Sequence[Mode] = ()
     arrivals: Arrivals | None = None
     settled: Sequence[Row] = ()  # rows that stand as they are, from a machine that was lost
+    thorough: bool = False
+    resume: bool = False
 
 
 def plan_rows(package: Package, request: Request) -> dict[RowKey, str | None]:
@@ -60,9 +62,15 @@ def plan_rows(package: Package, request: Request) -> dict[RowKey, str | None]:
 
 
 def to_measure(planned: Mapping[RowKey, str | None], request: Request) -> list[RowKey]:
-    """The rows that are neither skipped nor settled, in order."""
+    """The rows that are neither skipped nor settled, with the likely winners first."""
     settled = {row.key for row in request.settled}
-    return [key for key, reason in planned.items() if reason is None and key not in settled]
+    return sorted((key for key, why in planned.items() if why is None and key not in settled), key=_odds)
+
+
+def _odds(row: RowKey) -> tuple[bool, bool, bool, bool]:
+    on_gpu = row.device == "cuda"
+    is_second_choice = row.backend == ("ort" if on_gpu else "torch")
+    return row.mode == "plain", row.backend != "trt", (row.precision == "fp16") != on_gpu, is_second_choice
 
 
 def what_runs(package: Package, row: RowKey, from_source: bool) -> str:

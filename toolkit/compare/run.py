@@ -1,61 +1,116 @@
-"""`wtk compare`: one row at a time, each in its own process, with the report saved after each."""
+"""`wtk compare`: what is not timed side by side, then one row at a time, with the report saved after each."""
 
 import functools
+import hashlib
 import logging
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Generator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
 
 from toolkit.accuracy.matching import floors
 from toolkit.accuracy.mean_ap import GroundTruth
 from toolkit.analysis.assessment import assess
 from toolkit.compare.accuracy import AccuracyCheck
-from toolkit.compare.load_worker import LoadJob, measure_load
-from toolkit.compare.reference_worker import Reference, produce_reference
-from toolkit.compare.rows import Request, plan_rows, to_measure, what_runs
-from toolkit.compare.worker import CompareJob, measure_row, measure_start, measure_traffic
+from toolkit.compare.leader import leader_of
+from toolkit.compare.measuring import Shared
+from toolkit.compare.preparation import Engines, Room, find_room
+from toolkit.compare.reference_worker import NO_REFERENCE, Reference, produce_reference
+from toolkit.compare.resuming import resumable, with_earlier
+from toolkit.compare.row_queue import RowQueue
+from toolkit.compare.rows import Request, plan_rows, to_measure
+from toolkit.compare.worker import CompareJob
 from toolkit.compare.worst_images import WorstImages
-from toolkit.engine.run import build_engine
-from toolkit.errors import BadInput, Unavailable, WtkError
+from toolkit.errors import BadInput, Unavailable
 from toolkit.images.finding import find_images
-from toolkit.measure import inputs, telemetry
+from toolkit.measure import inputs, sampling
 from toolkit.measure.environment import describe_machine, describe_model
-from toolkit.measure.sampling import REPLAY_CALLS
-from toolkit.measure.stopwatch import first_start_of_all
-from toolkit.package.folder import Package, open_package
-from toolkit.package.manifest import Cold
+from toolkit.measure.timeline import Timeline
+from toolkit.package.folder import Package
 from toolkit.records.formatting import device, outcome
 from toolkit.records.reader import earlier_report, refuse_foreign_report, save
-from toolkit.records.schema import Inputs, Load, Neighbours, Replayed, Report, Row, RowKey, Settings, Verdict
+from toolkit.records.schema import Inputs, Replayed, Report, Row, RowKey, Settings, Verdict
 from toolkit.runtime.choice import refuse_unbatched
 from toolkit.runtime.gpu.cuda import probe
 from toolkit.system.progress import Progress, prefixed, silent
 from toolkit.system.scratch import scratch_folder
 from toolkit.system.subprocesses import WorkerFailed, run_worker
+from toolkit.system.tasks import Tasks
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
-_UNFINISHED = "The run was interrupted before this configuration."
+_UNFINISHED = "Not measured yet: the run is still going, or was interrupted."
 
 
-@dataclass(frozen=True)
-class _Run:
-    """What the rows of one comparison share."""
-
-    request: Request
-    job: CompareJob
-    scratch: Path
-    check: AccuracyCheck
-    worst: WorstImages
-    settings: Settings
-    progress: Progress
-
-
-def compare(package: Package, request: Request, path: Path, progress: Progress = silent) -> Iterator[Report]:
+def compare(
+    package: Package,
+    request: Request,
+    path: Path,
+    progress: Progress = silent,
+    timeline: Timeline | None = None,
+) -> Generator[Report, None, None]:
     """Yields the report each time that it has been saved to `path`; the last one is complete."""
+    _refuse_bad_input(package, request, path)
+    planned, timeline = plan_rows(package, request), timeline or Timeline()
+    todo = to_measure(planned, request)
+    if not todo:
+        raise Unavailable(f"No configuration can run. {' '.join(dict.fromkeys(map(str, planned.values())))}")
+    images = tuple(str(image.resolve()) for image in find_images(request.images))
+    truth = GroundTruth(request.annotations, package.manifest) if request.annotations else None
+
+    with scratch_folder() as scratch:
+        digest = inputs.write_pool(scratch / "pool.npz", package.manifest, images, request.batches[-1])
+        report = _empty_report(package, request, path, images, digest)
+        earlier = resumable(path, report, package, todo) if request.resume else None
+        rows = {
+            key: Row(**dict(key), status="skipped", reason=reason or _UNFINISHED)
+            for key, reason in planned.items()
+        } | {row.key: row for row in (*request.settled, *(earlier.rows if earlier else ()))}
+        todo = [key for key in todo if rows[key].status != "ok"]
+        if earlier and not todo:
+            save(
+                path,
+                report := assess(earlier.model_copy(update={"rows": tuple(rows.values()), "complete": True})),
+            )
+            yield report
+            return
+
+        job = _job(package, request, todo[0], scratch, images, report.settings)
+        room, engines = find_room(request), Engines(package.folder, request, timeline)
+        shared = Shared(request, job, scratch, engines, timeline)
+        reference = _prepare(shared, todo, room, progress)
+        check = AccuracyCheck(package.manifest, reference.results, truth, request.threshold)
+        worst = WorstImages(images, package.manifest.labels, request.pictures)
+        known = {
+            "reference": reference.name,
+            "reference_map": check.reference_map,
+            "source_map": check.map(reference.source_results),
+            "source": reference.source,
+        }
+        report = report.model_copy(update={"inputs": report.inputs.model_copy(update=known)})
+        shared = replace(shared, job=replace(job, from_source=reference.from_source))
+        with RowQueue(shared, todo, room, progress) as measured:
+            measured.leader = leader_of(assess(report.model_copy(update={"rows": tuple(rows.values())})))
+            for done, row in enumerate(measured, 1):
+                if row.status == "ok":
+                    accuracy = check.accuracy(shared.results(row), functools.partial(worst.offer, row.key))
+                    row = row.model_copy(update={"accuracy": accuracy})
+                shared.results(row).unlink(missing_ok=True)
+                rows[row.key] = row
+                results = {
+                    "rows": tuple(rows.values()),
+                    "pictures": with_earlier(
+                        worst.pictures(), earlier.pictures if earlier else (), request.pictures
+                    ),
+                    "steps": timeline.steps,
+                    "complete": done == len(todo),
+                }
+                save(path, assessed := assess(report.model_copy(update=results)))
+                measured.leader = leader_of(assessed)
+                log.info("%d/%d %s: %s%s", done, len(todo), row.name, outcome(row), measured.left())
+                yield assessed
+
+
+def _refuse_bad_input(package: Package, request: Request, path: Path) -> None:
     refuse_foreign_report(path)
     refuse_unbatched(package)
     for precision in request.precisions or package.manifest.graphs:
@@ -65,61 +120,30 @@ def compare(package: Package, request: Request, path: Path, progress: Progress =
         raise BadInput(
             f"{package.folder} takes no images, so --rate has no files to send. Add --input array."
         )
-    planned = plan_rows(package, request)
-    todo = to_measure(planned, request)
-    if not todo:
-        raise Unavailable(f"No configuration can run. {' '.join(dict.fromkeys(map(str, planned.values())))}")
-    rows = {
-        key: Row(**dict(key), status="skipped", reason=reason or _UNFINISHED)
-        for key, reason in planned.items()
-    } | {row.key: row for row in request.settled}
-    images = tuple(str(image.resolve()) for image in find_images(request.images))
-    truth = GroundTruth(request.annotations, package.manifest) if request.annotations else None
-    earlier = _earlier_verdict(path, package, request)
 
-    with scratch_folder() as scratch:
-        digest = inputs.write_pool(scratch / "pool.npz", package.manifest, images, request.batches[-1])
-        job = CompareJob(
-            folder=package.folder,
-            row=todo[0],
-            batches=request.batches,
-            onnx_sha256=package.manifest.onnx_sha256,
-            pool=scratch / "pool.npz",
-            images=images,
-            results=scratch / "reference",
-            threshold=request.threshold,
-            quick=request.quick,
-        )
-        reference = _reference(job, request, prefixed(progress, "reference"))
-        check = AccuracyCheck(package.manifest, reference.results, truth, request.threshold)
-        worst = WorstImages(images, package.manifest.labels, request.pictures)
-        job = replace(job, from_source=reference.from_source, results=scratch / "results")
-        run = _Run(request, job, scratch, check, worst, _settings(request), progress)
-        report = Report(
-            environment=describe_machine(),
-            model=describe_model(package),
-            settings=run.settings,
-            inputs=Inputs(
-                count=len(images),
-                sha256=digest,
-                reference=reference.name,
-                annotated=len(request.annotations.boxes) if request.annotations else 0,
-                reference_map=check.reference_map,
-                source_map=check.map(reference.source_results),
-                source=reference.source,
-                size_mix=inputs.size_mix(package.manifest, images),
-            ),
-            command=request.command,
-            verdict=earlier,
-            rows=(),
-            complete=False,
-        )
-        for done, key in enumerate(todo, 1):
-            rows[key] = _row(run, key, f"{done}/{len(todo)} {key.name}")
-            results = {"rows": tuple(rows.values()), "pictures": worst.pictures()}
-            assessed = assess(report.model_copy(update={**results, "complete": done == len(todo)}))
-            save(path, assessed)
-            yield assessed
+
+def _empty_report(
+    package: Package, request: Request, path: Path, images: Sequence[str], digest: str
+) -> Report:
+    truth = request.annotations
+    boxes = truth and repr([sorted(each.items()) for each in (truth.boxes, truth.names)])
+    return Report(
+        environment=describe_machine(),
+        model=describe_model(package),
+        settings=_settings(request),
+        inputs=Inputs(
+            count=len(images),
+            sha256=digest,
+            reference="",
+            annotated=len(truth.boxes) if truth else 0,
+            annotations_sha256=hashlib.sha256(boxes.encode()).hexdigest() if boxes else None,
+            size_mix=inputs.size_mix(package.manifest, images),
+        ),
+        command=request.command,
+        verdict=_earlier_verdict(path, package, request),
+        rows=(),
+        complete=False,
+    )
 
 
 def _earlier_verdict(path: Path, package: Package, request: Request) -> Verdict:
@@ -130,12 +154,14 @@ def _earlier_verdict(path: Path, package: Package, request: Request) -> Verdict:
 
 
 def _settings(request: Request) -> Settings:
-    traffic, most = request.traffic, REPLAY_CALLS[request.quick]
+    traffic, most = request.traffic, sampling.REPLAY_CALLS[request.quick]
     return Settings(
         batches=request.batches,
         device=request.device,
         threshold=request.threshold,
         quick=request.quick,
+        adaptive=not (request.quick or request.thorough),
+        max_profiles=request.demand.max_profiles if request.demand else None,
         floors=floors(request.min_matched),
         max_map_drop=request.max_map_drop,
         budgets=request.budgets,
@@ -146,93 +172,50 @@ def _settings(request: Request) -> Settings:
     )
 
 
-def _reference(job: CompareJob, request: Request, progress: Progress) -> Reference:
+def _job(
+    package: Package,
+    request: Request,
+    row: RowKey,
+    scratch: Path,
+    images: tuple[str, ...],
+    settings: Settings,
+) -> CompareJob:
+    adaptive = sampling.ADAPTIVE_TO_P99 if request.budgets.p99_ms else sampling.ADAPTIVE
+    return CompareJob(
+        folder=package.folder,
+        row=row,
+        batches=request.batches,
+        onnx_sha256=package.manifest.onnx_sha256,
+        pool=scratch / "pool.npz",
+        images=images,
+        results=scratch / "reference",
+        threshold=request.threshold,
+        quick=request.quick,
+        budget=sampling.QUICK if request.quick else sampling.THOROUGH if request.thorough else adaptive,
+        traffic=settings.traffic.sizes if settings.traffic else (),
+    )
+
+
+def _prepare(shared: Shared, todo: Sequence[RowKey], room: Room, progress: Progress) -> Reference:
+    """The reference, and beside it the engines that there is room for. Each other one waits for its row."""
+    others = room.processes - 1
+    if not (rows := shared.engines.shareable(todo, others) if others else []):
+        return _reference(shared, progress)
+    with Tasks(progress) as tasks:
+        building = tasks.start(functools.partial(shared.engines.build_together, rows, others))
+        reference = tasks.start(functools.partial(_reference, shared))
+        building.result()
+        return reference.result()
+
+
+def _reference(shared: Shared, progress: Progress) -> Reference:
     try:
-        reference = run_worker(produce_reference, job, progress, request.patience_s)
+        with shared.timeline.step("reference", "reference"):
+            told = prefixed(progress, "reference")
+            reference = run_worker(produce_reference, shared.job, told, shared.request.patience_s)
     except WorkerFailed as error:
         log.warning("No result can be verified, because the reference failed: %s", error)
-        return Reference("no reference", from_source=False, results=None)
+        return Reference(NO_REFERENCE, from_source=False, results=None)
     if reference.source_failure:
         log.warning("What the canvas costs the model is not measured, since %s", reference.source_failure)
     return reference
-
-
-def _row(run: _Run, key: RowKey, title: str) -> Row:
-    try:
-        row = _measure(run, key, prefixed(run.progress, title))
-    except WtkError as error:
-        row = Row(
-            **dict(key), status="skipped" if isinstance(error, Unavailable) else "failed", reason=str(error)
-        )
-    log.info("%s: %s", title, outcome(row))
-    return row
-
-
-def _measure(run: _Run, key: RowKey, progress: Progress) -> Row:
-    request, gpu = run.request, probe()[0] if key.device == "cuda" else None
-    first_start = _ensure_engine(run, key, progress) if key.backend == "trt" else None
-    # The driver's compile cache starts empty for the first start, and the restart inherits it.
-    env = {} if request.quick else {"CUDA_CACHE_PATH": str(run.scratch / key.name.replace(" ", "-"))}
-
-    def work(measure: Callable[[CompareJob, Progress], T], job: CompareJob) -> T:
-        job = replace(job, gpu_uuid=gpu.uuid, gpu_used_mb=telemetry.used_mb(gpu.uuid)) if gpu else job
-        return run_worker(measure, replace(job, row=key), progress, request.patience_s, env)
-
-    before = telemetry.other_processes(gpu.uuid) if gpu else []
-    if not request.quick:
-        started = work(measure_start, replace(run.job, use_cache=first_start is not None))
-        first_start = first_start or started
-    row, calls = work(measure_row, run.job), run.settings.traffic.sizes if run.settings.traffic else ()
-    replay = work(measure_traffic, replace(run.job, traffic=calls)) if calls else None
-    load = _load(run, row, progress, env) if key.mode == "tuned" else ()
-    accuracy = run.check.accuracy(run.job.results, functools.partial(run.worst.offer, key))
-    others = max(before, telemetry.other_processes(gpu.uuid) if gpu else [], key=len)
-    return row.model_copy(
-        update={
-            "runs": what_runs(open_package(run.job.folder), key, run.job.from_source),
-            "first_start": first_start,
-            "accuracy": accuracy,
-            "replay": replay,
-            "load": load,
-            "neighbours": Neighbours(count=len(others), memory_mb=sum(others)) if others else None,
-        }
-    )
-
-
-def _load(run: _Run, row: Row, progress: Progress, env: dict[str, str]) -> tuple[Load, ...]:
-    request, shared = (
-        run.request,
-        ("folder", "batches", "onnx_sha256", "pool", "images", "threshold", "quick"),
-    )
-    if request.arrivals is None:
-        return ()
-    job = LoadJob(
-        **{name: getattr(run.job, name) for name in shared},
-        row=row.key,
-        arrivals=request.arrivals,
-        limit_ms=request.budgets.p99_ms,
-        capacity=max(times.images_per_s for times in row.batches),
-    )
-    return run_worker(measure_load, job, progress, request.patience_s, env)
-
-
-def _ensure_engine(run: _Run, key: RowKey, progress: Progress) -> Cold | None:
-    """Build what is missing or stale. Returns the build's own first start, if it is this row's too."""
-    folder, batches = run.job.folder, run.request.batches
-    package = open_package(folder)
-    earlier = package.manifest.engine(key.precision, key.mode)
-    if earlier and key.mode == "tuned":
-        # A comparison must not narrow an engine that is already deployed.
-        batches = tuple(sorted({*batches, *earlier.batches}))
-    demand = run.request.demand if key.mode == "tuned" else None
-    engine, *others = (
-        build_engine(folder, key.precision, batches, key.mode, progress, run.request.patience_s, demand, at)[
-            0
-        ]
-        for at in range(len(package.split()))
-    )
-    # Compiling every kernel again, only to time it, would take minutes.
-    same_start = engine.batches[-1] == run.request.batches[-1] and engine.gpu == probe()[0]
-    if not same_start:
-        return None
-    return first_start_of_all([each.first_start for each in (engine, *others)])

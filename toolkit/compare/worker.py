@@ -1,6 +1,7 @@
 """What runs inside a row's own process. It collects samples, and leaves all judgement to others."""
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle
@@ -9,7 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from toolkit.accuracy.matching import WEAKEST, Result
-from toolkit.compare.baselines import open_plain
+from toolkit.compare.baselines import open_plain, preload
+from toolkit.compare.leader import Leader
 from toolkit.measure import inputs, sampling
 from toolkit.measure.jobs import RowJob
 from toolkit.measure.stopwatch import Stopwatch
@@ -21,6 +23,7 @@ from toolkit.runtime.backends.interface import Backend
 from toolkit.runtime.detector import Detector
 from toolkit.runtime.loading import as_detector, open_backend, warm_detector
 from toolkit.system.progress import Progress
+from toolkit.system.subprocesses import ask_parent
 
 UNEVEN = 1.5  # the slowest image's time over the fastest's
 _DEVICE_SAMPLES = 20
@@ -35,26 +38,35 @@ class CompareJob(RowJob):
     results: Path
     threshold: float
     quick: bool
+    budget: sampling.Budget
     from_source: bool = False  # PyTorch's plain mode runs the user's own model, not the package's copy
     use_cache: bool = True
     gpu_uuid: str | None = None
-    gpu_used_mb: int | None = None
     traffic: tuple[int, ...] = ()
 
 
+@dataclass(frozen=True)
+class Turn:
+    """What a worker is told once it has the GPU to itself."""
+
+    gpu_used_mb: int | None
+    leader: Leader | None = None
+
+
 class _Started:
-    """A detector in this fresh process, loaded under the stopwatch."""
+    """A detector in this fresh process, loaded under the stopwatch. The wait for its turn is left out."""
 
     def __init__(self, job: CompareJob, progress: Progress) -> None:
         self.watch, self._job = Stopwatch(), job
-        self.pool, self.memory = (
-            inputs.Pool(job.pool),
-            MemoryWatch(job.gpu_uuid, job.gpu_used_mb),
-        )
-        self.memory.look()
+        self.pool = inputs.Pool(job.pool)
         self.watch.mark("reading inputs")
         progress("loading")
         self.package = job.open()
+        preload(self.package, job.row, self.watch.mark, job.from_source)
+        turn: Turn = ask_parent()
+        self.leader, self.memory = turn.leader, MemoryWatch(job.gpu_uuid, turn.gpu_used_mb)
+        self.memory.look()
+        self.watch.mark("waiting")
         with self.memory.polling():
             if job.row.mode == "plain":
                 self.runner = open_plain(self.package, job.choice, self.watch.mark, job.from_source)
@@ -96,14 +108,15 @@ def measure_row(job: CompareJob, progress: Progress) -> Row:
     first, sizes = _first_calls(started, job, progress), started.detector.sizes
     started.memory.look()
 
-    budget = sampling.QUICK if job.quick else sampling.FULL
     # Each of several sizes is timed briefly, and the verdict rests on their mix.
-    brief = replace(budget, settle_s=budget.settle_s / len(first), limit_s=budget.limit_s / len(first))
+    budget, brief, leader = job.budget, job.budget.shared(len(first)), started.leader
     each_size = [_warm_calls(started, first[at], at, brief, progress) for at in range(len(first))]
     batches = _warm_calls(started, first[0], None, budget, progress) if len(first) > 1 else each_size.pop()
     alive = functools.partial(progress, "timing mixed batch sizes")
     alive()
-    mixed = sampling.sample(started.call, job.batches, replace(budget, least=3, enough=30), alive)
+    rounds, hopeless_ms = replace(budget, least=3, enough=30), leader.mixed_ms if leader else math.inf
+    mixed = sampling.sample(started.call, job.batches, rounds, alive, hopeless_ms=hopeless_ms)
+    cut_short = leader.beats(batches) if leader else ()
     started.memory.look()
     uneven = _uneven(started, job, progress)
 
@@ -116,6 +129,8 @@ def measure_row(job: CompareJob, progress: Progress) -> Row:
         cold=started.watch.cold(),
         gpu_memory=started.memory.peak(),
         batches=batches,
+        cut_short=cut_short,
+        beaten_by=leader.row if leader and cut_short else None,
         sizes=tuple(SizeTimes(size=sizes[at], batches=times) for at, times in enumerate(each_size)),
         rotation=statistics.rotation(job.batches, mixed),
         uneven=uneven,
@@ -145,8 +160,9 @@ def _warm_calls(
     for done, size in enumerate(first):
         alive = functools.partial(progress, f"timing batch {size}", done / len(first))
         alive()
+        hopeless_ms = started.leader.hopeless_ms(variant, size) if started.leader else math.inf
         warm[size] = (
-            sampling.sample(call, [size], budget, alive),
+            sampling.sample(call, [size], budget, alive, hopeless_ms=hopeless_ms),
             [] if variant is None else _device_samples(started.runner.at(variant), size),
         )
     return tuple(statistics.batch_times(size, calls, *warm[size]) for size, calls in first.items())

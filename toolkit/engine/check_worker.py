@@ -22,6 +22,7 @@ class CheckJob:
     package: Package  # holds the new engine alone
     reference: Path
     cache: Path  # where the kernel cache goes
+    compiled: tuple[Path, ...] = ()  # parts of that, from other processes
 
 
 def check_engine(job: CheckJob, progress: Progress) -> Engine:
@@ -33,6 +34,9 @@ def check_engine(job: CheckJob, progress: Progress) -> Engine:
 
     choice = Choice("trt", engine.precision, "cuda", engine.batches[-1])
     runner = open_backend(package, choice, watch.mark, use_cache=False)
+    assert isinstance(runner, TrtBackend)
+    for part in job.compiled:
+        runner.add_kernels(part.read_bytes())
     watch.mark("load")
     with warm_detector(runner, package, choice, progress) as detector:
         watch.mark("prepare")
@@ -61,7 +65,6 @@ def check_engine(job: CheckJob, progress: Progress) -> Engine:
                         f"The {engine.precision} engine disagrees with the reference at batch {size} "
                         f"({agreement}), so it was not kept. {remedy}, or deploy with ONNX Runtime."
                     )
-        assert isinstance(runner, TrtBackend)
         if kernels := runner.kernels():
             job.cache.write_bytes(kernels)
     found = {"matched": total.matched, "first_start": watch.cold(), "checked": True}

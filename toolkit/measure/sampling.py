@@ -1,9 +1,14 @@
 """Timing calls. One clock, outside the backends."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
+
+import numpy as np
+
+from toolkit.records.statistics import interval
 
 FIRST_CALLS = 3
 
@@ -19,18 +24,28 @@ class Budget:
     most: int
     settle_s: float
     limit_s: float
+    precision: float | None = None  # also go on until the median's interval lies within this share of it
+    plenty_s: float = math.inf  # after this long, fewer than `enough` will do
 
-    def met(self, count: int, seconds: float) -> bool:
-        done = (
-            count >= self.most
-            or seconds >= self.limit_s
-            or (count >= self.enough and seconds >= self.settle_s)
-        )
-        return done and count >= self.least
+    def is_spent(self, count: int, seconds: float) -> bool:
+        return count >= self.least and (count >= self.most or seconds >= self.limit_s)
+
+    def is_enough(self, count: int, seconds: float) -> bool:
+        is_many = count >= self.enough or seconds >= self.plenty_s
+        return count >= self.least and is_many and seconds >= self.settle_s
+
+    def shared(self, parts: int) -> "Budget":
+        """For one of several series that get this much time together."""
+        times = {name: getattr(self, name) / parts for name in ("settle_s", "limit_s", "plenty_s")}
+        return replace(self, **times)
 
 
-FULL = Budget(least=10, enough=100, most=1000, settle_s=0.5, limit_s=10)
+THOROUGH = Budget(least=10, enough=100, most=1000, settle_s=0.5, limit_s=10)
+ADAPTIVE = Budget(least=5, enough=100, most=1000, settle_s=0.25, limit_s=5, precision=0.02, plenty_s=1.5)
+# A p99 needs its 100 calls, however steady the median is.
+ADAPTIVE_TO_P99 = replace(ADAPTIVE, limit_s=THOROUGH.limit_s, plenty_s=math.inf)
 QUICK = Budget(least=3, enough=100, most=100, settle_s=0, limit_s=0.5)
+_TO_GIVE_UP = Budget(least=3, enough=20, most=20, settle_s=0, limit_s=0.3)
 
 REPLAY_CALLS = {False: 2000, True: 500}  # by --quick
 REPLAY_LIMIT_S = {False: 180, True: 60}
@@ -48,21 +63,40 @@ def sample(
     budget: Budget,
     alive: Callable[[], None],
     clock: Clock = time.perf_counter,
+    hopeless_ms: float = math.inf,
 ) -> list[float]:
-    """Whole rounds of `sizes`. `alive` is called about once a second, between calls."""
+    """Whole rounds of `sizes`. `alive` is called about once a second, between calls.
+
+    It gives up early if the mean call of every round takes over `hopeless_ms`.
+    """
     # One round unrecorded: it starts from some other size, which is not the pattern being measured.
     for size in sizes:
         if timed_ms(call, size, clock) > 1000:
             alive()
     samples: list[float] = []
+    rounds: list[float] = []
     start = reported = clock()
-    while not budget.met(len(samples) // len(sizes), clock() - start):
+    fastest, next_look = math.inf, 0.0
+    while not budget.is_spent(count := len(rounds), seconds := clock() - start):
+        if fastest > hopeless_ms and _TO_GIVE_UP.is_spent(count, seconds):
+            break
+        if budget.is_enough(count, seconds) and count >= next_look:
+            if budget.precision is None or _is_precise(rounds, budget.precision):
+                break
+            next_look = 1.5 * count  # a look takes milliseconds, in which the GPU idles
         for size in sizes:
             samples.append(timed_ms(call, size, clock))
             if clock() - reported > 1:
                 alive()
                 reported = clock()
+        rounds.append(sum(samples[-len(sizes) :]) / len(sizes))
+        fastest = min(fastest, rounds[-1])
     return samples
+
+
+def _is_precise(samples: Sequence[float], share: float) -> bool:
+    (low, high), middle = interval(samples, np.median), median(samples)
+    return max(middle - low, high - middle) <= share * middle
 
 
 def extremes(

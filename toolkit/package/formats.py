@@ -30,13 +30,18 @@ def since_format_2(default: T) -> T:
     return Field(default, exclude_if=lambda value: value == default)
 
 
+def ignorable(default: T) -> T:
+    """As `since_format_2`, but it leaves the format alone: a release that skips it misreads nothing."""
+    return Field(default, exclude_if=lambda value: value == default, json_schema_extra={"ignorable": True})
+
+
 def _lowest_format(value: object) -> int:
     if isinstance(value, tuple) and value and isinstance(value[0], Record):
         return max(map(_lowest_format, value))
     lowest = 1
     for name, field in type(value).model_fields.items() if isinstance(value, Record) else ():
         inner = getattr(value, name)
-        is_new = field.exclude_if and not field.exclude_if(inner)
+        is_new = field.exclude_if and not (field.json_schema_extra or field.exclude_if(inner))
         is_new = is_new or (isinstance(inner, str) and (name, inner) in _VALUES_SINCE_2)
         lowest = max(lowest, 2 if is_new else _lowest_format(inner))
     return lowest

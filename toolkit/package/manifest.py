@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, StringConstraints, model_validator
 
-from toolkit.package.formats import since_format_2
+from toolkit.package.formats import ignorable, since_format_2
 from toolkit.package.literals import BoxFormat, Filter, Head, Library, Mode, Precision, Resize, Size
 from toolkit.system.record import Record
 
@@ -140,6 +140,13 @@ class Cold(Record):
     ready_s: float
 
 
+class Compilation(Record):
+    """An engine's kernels, compiled side by side. A start without their cache does it all in one process."""
+
+    seconds: float
+    processes: int
+
+
 class Engine(Record):
     plan: Artifact
     precision: Precision
@@ -156,6 +163,7 @@ class Engine(Record):
     matched: float | None = None
     first_start: Cold | None = None  # the start that filled the kernel cache
     demand: ProfileGoal = ProfileGoal()
+    compilation: Compilation | None = ignorable(None)  # in place of `first_start`
 
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:

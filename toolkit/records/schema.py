@@ -5,14 +5,15 @@ from typing import Annotated, Literal
 
 from pydantic import Field, StringConstraints
 
-from toolkit.package.formats import since_format_2
+from toolkit.package.formats import ignorable, since_format_2
 from toolkit.package.literals import BackendName, Device, Head, Mode, Precision, Sent, Size
-from toolkit.package.manifest import Canvas, Cold, Gpu
+from toolkit.package.manifest import Canvas, Cold, Compilation, Gpu
 from toolkit.system.record import Record
 
 Interval = tuple[float, float]  # 95% confidence
 Budget = Literal["p99", "cold-start", "max-memory", "min-matched", "max-map-drop", "rate"]
 MemoryScope = Literal["process", "device"]  # device: the rise in the whole GPU's use
+StepKind = Literal["export", "engine", "reference", "row"]
 CompareFinding = Literal[
     "stall", "switching", "fp16", "cpu-nodes", "cold-start", "copies", "neighbours", "pictures", "canvas"
 ]
@@ -138,6 +139,10 @@ class Row(RowKey):
     notes: tuple[str, ...] = ()
     cold: Cold | None = None  # a restart
     first_start: Cold | None = None  # with empty caches
+    compilation: Compilation | None = ignorable(None)  # of its engines' kernels, in place of `first_start`
+    engines_sha256: tuple[str, ...] = ignorable(())  # for each input size
+    cut_short: tuple[int, ...] = ignorable(())  # batch sizes that got few calls, since `beaten_by` is faster
+    beaten_by: RowKey | None = ignorable(None)
     accuracy: Accuracy | None = None
     gpu_memory: Memory | None = None
     batches: tuple[BatchTimes, ...] = ()  # with several input sizes, on the images' mix of them
@@ -206,6 +211,8 @@ class Settings(Record):
     device: Device
     threshold: float
     quick: bool
+    adaptive: bool = ignorable(False)  # neither --quick nor --thorough
+    max_profiles: int | None = ignorable(None)
     floors: dict[Precision, float]
     max_map_drop: float
     budgets: Budgets = Budgets()
@@ -228,6 +235,7 @@ class Inputs(Record):
     sha256: str
     reference: str  # what the rows' results were matched against, in words
     annotated: int = 0  # how many of the images the annotations cover
+    annotations_sha256: str | None = ignorable(None)
     reference_map: float | None = None
     source_map: float | None = None  # in the model's own library; only beside `source`
     source: SourceRun | None = since_format_2(None)
@@ -252,6 +260,7 @@ class Verdict(Record):
     reason: str = ""
     caveats: tuple[str, ...] = ()
     losers: tuple[Rejected, ...] = ()
+    provisional: RowKey | None = ignorable(None)  # what an unfinished run would recommend
 
 
 class Finding(Record):
@@ -282,6 +291,19 @@ class Picture(Record):
     found: tuple[Box, ...]
 
 
+class Step(Record):
+    """A part of a comparison. Those that ran side by side overlap."""
+
+    name: str
+    kind: StepKind
+    start_s: float  # from the start of the command
+    seconds: float
+
+    @property
+    def end_s(self) -> float:
+        return self.start_s + self.seconds
+
+
 class Machine(Record):
     """One GPU type's part of a fleet's report, apart from its rows."""
 
@@ -293,6 +315,7 @@ class Machine(Record):
     verdict: Verdict = Verdict()
     findings: tuple[Finding, ...] = ()
     pictures: tuple[Picture, ...] = ()
+    steps: tuple[Step, ...] = ignorable(())
 
 
 class Study(Record):
@@ -332,6 +355,7 @@ class Report(Record):
     rows: tuple[Row, ...]
     findings: tuple[Finding, ...] = ()
     pictures: tuple[Picture, ...] = ()
+    steps: tuple[Step, ...] = ignorable(())
     command: str | None = None
     machines: tuple[Machine, ...] = ()  # a fleet's; the environment and the verdict are then the best one's
     purchase: str | None = None  # which of them to buy, in a sentence

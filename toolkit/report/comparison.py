@@ -8,8 +8,10 @@ from toolkit.analysis.gate import Gate
 from toolkit.package.batches import format_batches
 from toolkit.records.formatting import device, heading, machine_facts, names, number, subject
 from toolkit.records.schema import Report, Row
-from toolkit.report import tables
+from toolkit.report import tables, time_spent
 from toolkit.report.document import Chart, Document, Statement, Tone
+
+_TONES: dict[str, Tone] = {"Failed": "bad", "Cut short": ""}
 
 
 def label(reports: Sequence[Report], files: Sequence[str]) -> dict[str, Report]:
@@ -54,14 +56,16 @@ def _whole(title: str, summary: Sequence[Statement], report: Report) -> Document
     return Document(
         title,
         [*summary, *reasons],
-        tables.of_report(report) if report.measured else (),
+        [*tables.of_report(report), *map(time_spent.table, [report] * bool(report.steps))]
+        if report.measured
+        else (),
         functools.partial(_charts, report) if report.measured else tuple,
         report.pictures,
         report.findings,
         _notes(report),
         legend=[f"{backend}: {'; '.join(each.values())}" for backend, each in modes.items()],
         environment={
-            "Measured": report.created + (", with --quick" if report.settings.quick else ""),
+            "Measured": report.created + _method(report),
             **machine_facts(report.environment),
             "Inputs": f"{report.inputs.count} images, SHA-256 {report.inputs.sha256[:16]}",
             **{
@@ -69,6 +73,15 @@ def _whole(title: str, summary: Sequence[Statement], report: Report) -> Document
             },
         },
         command=report.command,
+    )
+
+
+def _method(report: Report) -> str:
+    settings = report.settings
+    return (
+        ", with --quick"
+        if settings.quick
+        else ", with --thorough" * bool(report.steps and not settings.adaptive)
     )
 
 
@@ -104,14 +117,21 @@ def _fastest(report: Report) -> Iterator[Statement]:
 
 
 def _notes(report: Report) -> list[Statement]:
-    """What was skipped, failed or has a note, grouped by the reason."""
+    """What was skipped, failed, was cut short or has a note, grouped by the reason."""
     grouped: dict[tuple[str, str], list[Row]] = {}
     for row in report.rows:
         if row.status != "ok":
             grouped.setdefault((row.status.capitalize(), row.reason or ""), []).append(row)
+        if row.beaten_by:
+            why = (
+                f"Few calls were timed at batch {format_batches(row.cut_short)}, where {row.beaten_by.name} "
+            )
+            grouped.setdefault(
+                ("Cut short", f"{why}is clearly faster. --thorough times them all."), []
+            ).append(row)
         for note in row.notes:
             grouped.setdefault(("Note", note), []).append(row)
     return [
-        Statement(f"{kind}: {names(rows)}", "bad" if kind == "Failed" else "warn", [text])
+        Statement(f"{kind}: {names(rows)}", _TONES.get(kind, "warn"), [text])
         for (kind, text), rows in grouped.items()
     ]

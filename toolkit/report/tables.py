@@ -93,7 +93,9 @@ def _cold(report: Report) -> Table:
     ]
     headers = ["Empty\ncaches", "Restart", "= imports", "+ CUDA", "+ load", "+ warm-up", "+ first\nresult"]
     title = "Cold start: seconds from process start to the first result"
-    return Table(title, [_NAME, *headers, *["Peak GPU\nMB"] * on_gpu], rows, omit="page")
+    lacks_some = report.settings.adaptive and not all(row.first_start for row in report.measured)
+    note = "--thorough measures every start with empty caches." * lacks_some
+    return Table(title, [_NAME, *headers, *["Peak GPU\nMB"] * on_gpu], rows, note, omit="page")
 
 
 def _first_calls(report: Report) -> Table:

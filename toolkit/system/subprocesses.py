@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import os
 import pickle
 import queue
@@ -13,7 +14,9 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import CancelledError
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -44,6 +47,8 @@ class Birth:
 
 
 birth = Birth()  # of this process, if it is a worker
+# Ctrl-C reaches only the main thread. Another thread's worker ends once one of these is set.
+STOPS: ContextVar[tuple[threading.Event, ...]] = ContextVar("stops", default=())
 
 
 def run_worker(
@@ -52,10 +57,14 @@ def run_worker(
     progress: Progress = silent,
     patience_s: float | None = None,
     env: Mapping[str, str] | None = None,
+    answer: Callable[[], object] = tuple,
 ) -> Result:
-    """Return `work(job, progress)` from a new process, which is stopped after `patience_s` of silence."""
+    """Return `work(job, progress)` from a new process, which is stopped after `patience_s` of silence.
+
+    `answer` gives the result of the worker's `ask_parent`, and may take any time.
+    """
     results: list[Result] = []
-    follow_worker(functools.partial(_once, work), job, results.append, progress, patience_s, env)
+    follow_worker(functools.partial(_once, work), job, results.append, progress, patience_s, env, answer)
     return results[0]
 
 
@@ -70,6 +79,7 @@ def follow_worker(
     progress: Progress = silent,
     patience_s: float | None = None,
     env: Mapping[str, str] | None = None,
+    answer: Callable[[], object] = tuple,
 ) -> None:
     """`receive` gets each result as it comes, so a failure or Ctrl-C loses none of the earlier ones."""
     # This very copy of wtk; -P keeps the working folder from shadowing a library.
@@ -89,11 +99,11 @@ def follow_worker(
         threading.Thread(target=_relay, args=(process.stdout, events), daemon=True).start()
         doing = "starting"
         try:
-            with suppress(BrokenPipeError):  # its death is reported below
-                process.stdin.write(pickle.dumps((work, job)))
-                process.stdin.flush()
+            _tell(process.stdin, (work, job))
             while True:
-                match events.get(timeout=patience_s):
+                match _next_event(events, patience_s):
+                    case "question", _:
+                        _tell(process.stdin, answer())
                     case "progress", (doing, fraction):
                         progress(doing, fraction)
                     case "result", result:
@@ -112,6 +122,22 @@ def follow_worker(
             _kill(process)
             if log.isEnabledFor(logging.DEBUG) and (text := _read(output)):
                 log.debug("The worker printed:\n%s", text)
+
+
+def _tell(pipe: IO[bytes], message: object) -> None:
+    with suppress(BrokenPipeError):  # its death is an event
+        pipe.write(pickle.dumps(message))
+        pipe.flush()
+
+
+def _next_event(events: queue.SimpleQueue[_Event], patience_s: float | None) -> _Event:
+    deadline = time.monotonic() + (patience_s or math.inf)
+    while not any(stop.is_set() for stop in STOPS.get()):
+        with suppress(queue.Empty):
+            return events.get(timeout=0.1)
+        if time.monotonic() > deadline:
+            raise queue.Empty
+    raise CancelledError
 
 
 def _relay(pipe: IO[bytes], events: queue.SimpleQueue[_Event]) -> None:
@@ -159,12 +185,17 @@ def _die_with_parent() -> None:
 
         ctypes.CDLL(None).prctl(1, int(signal.SIGKILL))  # PR_SET_PDEATHSIG: works even if the GIL is stuck
     else:
-        threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
+        threading.Thread(target=_watch_parent, args=(os.getppid(),), daemon=True).start()
 
 
-def serve(spawned_at: float) -> None:
-    """The worker's side of `follow_worker`."""
-    birth.spawned_at, birth.booted_at = spawned_at, time.monotonic()
+def _watch_parent(pid: int) -> None:
+    while os.getppid() == pid:
+        time.sleep(0.2)
+    os._exit(1)
+
+
+@functools.cache
+def _sender() -> Callable[[str, object], None]:
     # Libraries print to standard output; the events need a channel of their own.
     channel, lock = os.fdopen(os.dup(1), "wb"), threading.Lock()
     os.dup2(2, 1)
@@ -175,6 +206,19 @@ def serve(spawned_at: float) -> None:
             channel.write(pickle.dumps(event))
             channel.flush()
 
+    return send
+
+
+def ask_parent() -> Any:
+    """In a worker, wait for what `answer` gives."""
+    _sender()("question", None)
+    return pickle.load(sys.stdin.buffer)
+
+
+def serve(spawned_at: float) -> None:
+    """The worker's side of `follow_worker`."""
+    birth.spawned_at, birth.booted_at = spawned_at, time.monotonic()
+    send = _sender()
     try:
         work, job = pickle.load(sys.stdin.buffer)
         _die_with_parent()

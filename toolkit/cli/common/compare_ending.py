@@ -1,6 +1,8 @@
-"""How `wtk compare` ends: the printout, the page and the exit status."""
+"""What `wtk compare` shows after each row, and how it ends: the printout, the page and the exit status."""
 
 import shlex
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,42 +15,77 @@ if TYPE_CHECKING:
     from toolkit.report.document import Document
 
 
-def finish(report: "Report", request: "Request", path: Path, json: bool) -> int:
-    from toolkit.analysis import cost, fleet
-    from toolkit.report import comparison, terminal
+def follow(saving: "Iterable[Report]", path: Path) -> "Report":
+    """The last report, after Ctrl-C too. Each unfinished one gets its page, and any new verdict is shown."""
+    report, provisional = None, None
+    try:
+        for report in saving:
+            if not report.complete:
+                if report.verdict.provisional not in (None, provisional) and not report.machines:
+                    console.log.info("%s", report.verdict.reason)
+                    provisional = report.verdict.provisional
+                with suppress(BadInput):  # the end says so, once
+                    _write_page(report, path)
+    except KeyboardInterrupt:
+        if report is None:
+            raise
+    assert report
+    return report
 
-    parts = {part.environment.gpu_type or "": part for part in fleet.split(report)}
-    purchase, warnings = cost.advice(parts), fleet.losses(report)
-    page = _write_page(comparison.document(parts, purchase, warnings), path)
+
+def _parts(report: "Report") -> "dict[str, Report]":
+    from toolkit.analysis import fleet
+
+    return {part.environment.gpu_type or "": part for part in fleet.split(report)}
+
+
+def _document(report: "Report", brief: bool = False) -> "Document":
+    from toolkit.analysis import cost, fleet
+    from toolkit.report import comparison
+
+    parts = _parts(report)
+    return comparison.document(
+        parts, cost.advice(parts), fleet.losses(report), brief=brief and len(parts) > 1
+    )
+
+
+def finish(report: "Report", request: "Request", path: Path, json: bool) -> int:
+    from toolkit.analysis import fleet
+    from toolkit.report import terminal, time_spent
+    from toolkit.report.writing import PAGE
+
+    warnings, page = fleet.losses(report), None
+    try:
+        page = _write_page(report, path)
+    except BadInput:
+        command, foreign = shlex.join(["wtk", "report", str(path), "-o", "NAME.html"]), path.with_name(PAGE)
+        console.log.warning("wtk did not make %s, so it wrote no page. Write one: %s", foreign, command)
     for warning in warnings:
         console.log.warning("%s", warning)
     if json:
         print(report.model_dump_json())
     else:
-        console.show(terminal.render(comparison.document(parts, purchase, warnings, brief=len(parts) > 1)))
+        console.show(terminal.render(_document(report, brief=True)))
         if (chosen := report.recommended) and not report.machines:
             console.show(f"toolkit.load runs {chosen.name} when this report is in the package.")
+        if report.steps and not report.machines:
+            console.show(time_spent.summary(report))
         console.show((f"Page: {page}\n" if page else "") + f"Raw samples: {path}")
     if not report.complete:
-        console.log.info("Interrupted; the finished configurations are saved.")
+        advice = "" if report.machines else "Add --resume to go on from them."
+        console.log.info("Interrupted; the finished configurations are saved. %s", advice)
         return console.INTERRUPTED
     # In a fleet, one type inside the budgets is an answer; a lost row or type is a failure.
     if warnings or any(row.status == "failed" for row in report.rows):
         return CheckFailed.exit_status
-    return min(_status(part, request) for part in parts.values())
+    return min(_status(part, request) for part in _parts(report).values())
 
 
-def _write_page(document: "Document", beside: Path) -> Path | None:
+def _write_page(report: "Report", beside: Path) -> Path:
     from toolkit.report.writing import PAGE, write_view
 
-    path = beside.with_name(PAGE)
-    try:
-        write_view(path, "html", document)
-    except BadInput:
-        command = shlex.join(["wtk", "report", str(beside), "-o", "NAME.html"])
-        console.log.warning("wtk did not make %s, so it wrote no page. Write one: %s", path, command)
-        return None
-    return path
+    write_view(page := beside.with_name(PAGE), "html", _document(report))
+    return page
 
 
 def _status(report: "Report", request: "Request") -> int:

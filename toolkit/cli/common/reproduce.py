@@ -41,7 +41,7 @@ def _words(context: typer.Context, values: Mapping[str, object]) -> list[str]:
         value = values.get(str(option.name))
         if option.param_type_name == "argument":
             words.append(str(value))
-        elif option.name not in ("json", "verbose") and value != option.default:
+        elif option.name not in ("json", "verbose", "resume") and value != option.default:
             words += _flag(option.opts[0], value)
     return words
 

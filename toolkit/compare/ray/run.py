@@ -3,7 +3,7 @@
 import logging
 import queue
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -37,7 +37,7 @@ def compare_on_cluster(
     prices: Mapping[str, float],
     path: Path,
     progress: Progress,
-) -> Iterator[Report]:
+) -> Generator[Report, None, None]:
     """As `compare` does. `device` may be auto, which the cluster's nodes settle."""
     refuse_foreign_report(path)
     refuse_unbatched(package)

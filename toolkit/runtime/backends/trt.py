@@ -45,6 +45,11 @@ class TrtBackend(GraphRunner):
             return False
         return self._factory.load_kernels((self._package.folder / cache.file).read_bytes())
 
+    def add_kernels(self, content: bytes) -> None:
+        """What another process has compiled for this engine."""
+        with self.stream:
+            self._factory.load_kernels(content)
+
     def kernels(self) -> bytes | None:
         """The kernels compiled so far, where the library compiles at load."""
         with self.stream:

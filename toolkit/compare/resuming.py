@@ -1,0 +1,77 @@
+"""`--resume`: which rows of an earlier report still stand."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from toolkit.compare.reference_worker import NO_REFERENCE
+from toolkit.errors import BadInput
+from toolkit.package.folder import Package
+from toolkit.records.formatting import counted
+from toolkit.records.reader import read_report
+from toolkit.records.schema import Picture, Report, Row, RowKey
+from toolkit.runtime.engines import staleness
+from toolkit.system.record import Record
+
+log = logging.getLogger(__name__)
+
+
+def resumable(path: Path, new: Report, package: Package, wanted: Sequence[RowKey]) -> Report | None:
+    """The report at `path`, with only those of the `wanted` rows that `new` would measure in the same way."""
+    if not path.exists():
+        log.info("There is no %s to resume, so everything is measured.", path)
+        return None
+    try:
+        old = read_report(path)
+    except BadInput as error:
+        log.warning("Nothing can be resumed, so everything is measured. %s", error)
+        return None
+    if changes := _changes(old, new):
+        log.warning("Everything is measured again, since this differs from %s: %s.", path, "; ".join(changes))
+        return None
+    rows = tuple(row for row in old.measured if row.key in wanted and _has_same_engines(row, package))
+    log.info("Resuming with %s of %d from %s.", counted(len(rows), "configuration"), len(wanted), path)
+    pictures = tuple(each for each in old.pictures if any(row.key == each.row for row in rows))
+    return old.model_copy(update={"rows": rows, "pictures": pictures})
+
+
+def _changes(old: Report, new: Report) -> list[str]:
+    if old.machines or not old.steps:
+        return ["it is from --ray" if old.machines else "it is from an earlier wtk"]
+    if old.inputs.reference == NO_REFERENCE:
+        return ["its reference failed"]
+    images = [(each.inputs.sha256, each.inputs.annotations_sha256) for each in (old, new)]
+    return [
+        *_differences("the model", old.model, new.model),
+        *(
+            name
+            for name, was, now in zip(("the images", "the annotations"), *images, strict=True)
+            if was != now
+        ),
+        *_differences("the settings", old.settings, new.settings),
+        *_differences("the machine", old.environment, new.environment),
+    ]
+
+
+def _differences(what: str, old: Record, new: Record) -> list[str]:
+    names = [name.replace("_", " ") for name, value in old if value != getattr(new, name)]
+    return [f"{what} ({', '.join(names)})"] if names else []
+
+
+def _has_same_engines(row: Row, package: Package) -> bool:
+    parts = package.split() if row.backend == "trt" else []
+    engines = [(each, each.manifest.engine(row.precision, row.mode)) for each in parts]
+    whole = [engine.plan.sha256 for each, engine in engines if engine and not staleness(each, engine)]
+    return tuple(whole) == row.engines_sha256
+
+
+def with_earlier(pictures: Sequence[Picture], earlier: Sequence[Picture], most: int) -> tuple[Picture, ...]:
+    """A saved picture has only its boxes to tell how bad it is."""
+    if not earlier:
+        return tuple(pictures)
+    worst: dict[str, Picture] = {}
+    for each in sorted(
+        [*pictures, *earlier], key=lambda one: -sum(not b.paired for b in one.found + one.reference)
+    ):
+        worst.setdefault(each.name, each)
+    return tuple(worst.values())[:most]
