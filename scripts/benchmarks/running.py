@@ -9,13 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
-from benchmarks import load, media, sizes, workers
+from benchmarks import load, media, sizes, verdict, workers
 from benchmarks.peers import PEERS
 from toolkit.accuracy.matching import match_results
 from toolkit.engine.run import build_engine
 from toolkit.errors import WtkError
 from toolkit.images.finding import find_images
 from toolkit.measure import inputs
+from toolkit.package.batches import parse_batches
 from toolkit.package.folder import open_package
 from toolkit.system.subprocesses import follow_worker, run_worker
 
@@ -69,10 +70,10 @@ def prepare(key, work):
             say(f"{key}: built the {mode} engine")
 
 
-def start_s(folder):
+def start_s(folder, decode="cpu"):
     """The first of the three fills the driver's cache, and Python's, which some images turn off."""
     bytecode = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder.parent / "bytecode")}
-    starts = [run_worker(workers.start, folder, patience_s=900, env=bytecode) for _ in range(3)]
+    starts = [run_worker(workers.start, (folder, decode), patience_s=900, env=bytecode) for _ in range(3)]
     say(f"{folder.name}: started in {', '.join(f'{each:.2f}' for each in starts)} s")
     return median(starts)
 
@@ -190,6 +191,42 @@ def under_load(work, images):
     )
 
 
+def verdicts(work, models, images, annotations):
+    found = {}
+    for key in (key for key in verdict.LIMITS_S if key in models):
+        if key == "detr":
+            model = ["facebook/detr-resnet-50"]
+            given = ["--images", images, *["--annotations", annotations] * bool(annotations)]
+        else:  # its untrained weights suit only the bundled photographs
+            model, given = [export(key, work).with_suffix(".pt"), "--trust-pickle", "--iou", 0.45], []
+        found[key] = {}
+        try:
+            for figures in verdict.measure(model, work / f"{key}-verdict", given):
+                found[key] |= figures
+                say(figures)
+        except WtkError as error:
+            found[key]["failure"] = str(error)
+    return found
+
+
+def _fresh_copy(exported, folder):
+    shutil.rmtree(folder, ignore_errors=True)
+    return shutil.copytree(
+        exported, folder, ignore=shutil.ignore_patterns("*.engine", "*.kernels", "*.timing")
+    )
+
+
+def starts(work):
+    """YOLOv5s 320, until it serves sizes 1 to 8, with engines that pad more and more of those."""
+    found, exported = {}, export("yolo320", work)
+    for batches in "1-8", "1,2,4,8", "8":
+        if not (folder := work / f"start-{batches}").exists():
+            _fresh_copy(exported, folder)
+        build_engine(folder, "fp16", parse_batches(batches))
+        found[batches] = {decode: start_s(folder, decode) for decode in ("cpu", "gpu")}
+    return found
+
+
 def _follow(parts, job):
     found = {"failures": []}
     for part in parts:
@@ -204,9 +241,7 @@ def ranges(work):
     """A short and a long range of sizes, each built from nothing and alone."""
     found, exported = {}, export("yolo320", work)
     for largest in (8, 80):
-        folder = work / f"range-{largest}"
-        shutil.rmtree(folder, ignore_errors=True)
-        shutil.copytree(exported, folder, ignore=shutil.ignore_patterns("*.engine", "*.kernels", "*.timing"))
+        folder = _fresh_copy(exported, work / f"range-{largest}")
         started = time.monotonic()
         engine, _ = build_engine(folder, "fp16", range(1, largest + 1))
         seconds = time.monotonic() - started

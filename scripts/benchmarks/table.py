@@ -1,6 +1,6 @@
 """The results as Markdown: the timings, then each target and whether it was met."""
 
-from benchmarks import load, media_table, sizes
+from benchmarks import load, media_table, sizes, verdict
 from benchmarks.running import MODELS
 from toolkit.records.formatting import number
 
@@ -97,6 +97,11 @@ def targets(results):
     yield from media_table.targets(results.get("media", {}))
     yield from load.targets(results.get("load", {}))
     yield from sizes.targets(results.get("sizes", {}))
+    yield from verdict.targets(results.get("verdict", {}))
+    for batches, by_decoder in results.get("start", {}).items():
+        for decode, seconds in by_decoder.items():
+            name = f"YOLOv5s 320, start with an engine for {batches}, decoding on the {decode}"
+            yield name, f"{seconds:.2f} s", "2 s", seconds <= 2
     for figure, short in results.get("ranges", {}).get("8", {}).items():
         ratio = results["ranges"]["80"][figure] / short
         yield f"Batches 1-80 over 1-8, {figure}", f"{ratio:.1f}x", "3x", ratio <= 3

@@ -95,9 +95,10 @@ def peer(job, progress):
     yield _check(detect, pool, job)
 
 
-def start(folder, progress):
-    """Seconds from process start until every size is ready for arrays."""
-    toolkit.load(folder, "trt", precision="fp16", decode="cpu")
+def start(job, progress):
+    """Seconds from process start until every size is ready."""
+    folder, decode = job
+    toolkit.load(folder, "trt", precision="fp16", decode=decode)
     return time.monotonic() - birth.spawned_at
 
 

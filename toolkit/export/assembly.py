@@ -17,7 +17,7 @@ from toolkit.export.head_choice import choose_reading, is_background
 from toolkit.export.heads import Decoder, Reading, has_class_scores, make_decoder
 from toolkit.export.module import Pipeline, flatten
 from toolkit.export.output_roles import Outputs, describe_outputs, tables
-from toolkit.export.sizes import sizes_to_export
+from toolkit.export.sizes import resize_for, sizes_to_export
 from toolkit.images.decoding import read_image
 from toolkit.images.finding import ImageSource, find_images
 from toolkit.images.fitting import fit, normalise
@@ -148,8 +148,7 @@ def _plausible(
 
 
 def _canvas(head: Head | None, size: tuple[int, int], source: Source, recipe: Recipe) -> Canvas:
-    is_yolox, stretches = head == "yolox", head in ("detr", "detr-sigmoid", "raw")
-    resize = recipe.resize or source.resize or ("stretch" if stretches else "letterbox")
+    is_yolox, resize = head == "yolox", resize_for(head, source, recipe)
     is_masked = resize == "letterbox" and source.takes_mask and head != "raw"
     return Canvas(
         height=size[0],

@@ -15,7 +15,7 @@ import torch
 from toolkit.errors import BadInput
 from toolkit.images.decoding import upright_size
 from toolkit.images.fitting import scale_to_fill
-from toolkit.package.literals import Size
+from toolkit.package.literals import Head, Resize, Size
 from toolkit.package.manifest import Recipe
 from toolkit.package.sizes import format_sizes
 from toolkit.sources.source import Source
@@ -31,6 +31,11 @@ _CLEAR_GAIN = 0.15  # for other sizes to be worth exporting again
 
 def own_sizes(source: Source) -> tuple[Size, ...]:
     return source.size or DEFAULT_SIZE, *source.further_sizes
+
+
+def resize_for(head: Head | None, source: Source, recipe: Recipe) -> Resize:
+    usual: Resize = "stretch" if head in ("detr", "detr-sigmoid", "raw") else "letterbox"
+    return recipe.resize or source.resize or usual
 
 
 def sizes_to_export(source: Source, recipe: Recipe) -> tuple[Size, ...]:
@@ -80,8 +85,7 @@ class Shapes:
 
 def _shapes(source: Source, recipe: Recipe, images: Sequence[Path]) -> Shapes:
     shapes = [upright_size(path) for path in images[:: -(-len(images) // _MOST_IMAGES)]]
-    is_detr = (recipe.head or source.head or "").startswith("detr")
-    stretches = (recipe.resize or source.resize or ("stretch" if is_detr else None)) == "stretch"
+    stretches = resize_for(recipe.head or source.head, source, recipe) == "stretch"
     return Shapes.scaled(shapes, source.bounds or own_sizes(source), stretches)
 
 

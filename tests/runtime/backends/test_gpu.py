@@ -28,10 +28,13 @@ from tests.support import (
     zoo,
 )
 from toolkit.accuracy.matching import match_results
+from toolkit.compare import run as compare_run
+from toolkit.compare.preparation import Room
 from toolkit.engine.run import build_engine
 from toolkit.package.folder import open_package
 from toolkit.package.literals import FILTERS
 from toolkit.package.manifest import Canvas, ProfileGoal
+from toolkit.records.reader import read_report
 from toolkit.runtime.backends.graph_runner import GraphRunner
 from toolkit.runtime.gpu import copier, kernels, resizing, uploading
 from toolkit.runtime.gpu.cuda import CudaError, Stream, call, primary_context
@@ -285,6 +288,22 @@ def test_compare_measures_every_backend_plain_and_tuned(built, scenes, tmp_path)
     assert all(row["batches"][0]["device_p50_ms"] > 0 for row in report["rows"] if row["mode"] == "tuned")
     with toolkit.load(folder, max_batch=1) as detector:
         assert detector.backend == report["verdict"]["recommended"]["backend"]
+
+
+def test_kernels_compiled_in_parts_make_a_whole_cache_and_losers_are_cut_short(package, scenes, monkeypatch):
+    monkeypatch.setattr(compare_run, "find_room", lambda request: Room(4, beside_rows=True))
+    flags = "--batch 1-4 --precision fp16 --backends trt,torch --json"
+    result = wtk("compare", package, "--images", scenes, *flags.split())
+    assert result.exit_code == 0, result.output
+    rows = {row.name: row for row in read_report(package).measured}
+    assert [row.accuracy.matched for row in rows.values()] == [1] * 4
+    assert rows["torch fp16 plain"].cut_short and not rows["trt fp16 tuned"].cut_short
+    engine = open_package(package).manifest.engine("fp16")
+    if engine.library == "tensorrt-rtx":
+        assert engine.checked and engine.compilation.processes == 3 and engine.first_start is None
+        with toolkit.load(package, "trt") as detector, detector._turns as runner:
+            # A start that had compiled anything would have added it.
+            assert len(runner.kernels()) == pytest.approx(engine.cache.bytes, rel=0.02)
 
 
 @pytest.mark.parametrize("model", ["Squares", "Guarded"])

@@ -1,0 +1,62 @@
+"""How soon `wtk compare` has a verdict from an empty folder, and whether `--thorough` agrees with it."""
+
+import shutil
+import subprocess
+import sys
+import time
+
+from toolkit.errors import WtkError
+from toolkit.records.formatting import clock
+from toolkit.records.reader import read_report
+
+LIMITS_S = {"detr": {"provisional verdict": 180, "whole report": 360}, "yolo640": {"whole report": 300}}
+
+
+def _compare(*arguments):
+    """Seconds to each of its two moments."""
+    command, started, took = [sys.executable, "-m", "toolkit", "compare", *arguments], time.monotonic(), {}
+    with subprocess.Popen(
+        list(map(str, command)), stdout=sys.stderr, stderr=subprocess.PIPE, text=True
+    ) as run:
+        for line in run.stderr:
+            print(clock(seconds := time.monotonic() - started), line, end="", file=sys.stderr)
+            if line.startswith("Provisional"):
+                took.setdefault("provisional verdict", seconds)
+    if run.returncode:
+        raise WtkError(f"wtk compare ended with status {run.returncode}.")
+    return took | {"whole report": time.monotonic() - started}
+
+
+def measure(model, folder, inputs):
+    """`model` has the options of the export, and `inputs` those for the images."""
+    shutil.rmtree(folder, ignore_errors=True)
+    yield _compare(*model, "-o", folder, *inputs)
+    # No plain row is ever recommended, and they take most of the time.
+    _compare(folder, "-o", folder / "thorough", *inputs, "--thorough", "--modes", "tuned")
+    quick, thorough = read_report(folder), read_report(folder / "thorough")
+    rows = {row.key: row for row in quick.measured}
+    apart = {
+        row.name: max(
+            abs(one.p50_ms / other.p50_ms - 1)
+            for one, other in zip(rows[row.key].batches, row.batches, strict=True)
+        )
+        for row in thorough.measured
+    }
+    restarts = {row.name: (rows[row.key].cold.ready_s, row.cold.ready_s) for row in thorough.measured}
+    winners = [each.recommended.name if each.recommended else "none" for each in (quick, thorough)]
+    yield {"winners": winners, "medians_apart": apart, "restarts_s": restarts}
+
+
+def targets(results):
+    """Each as its name, what was measured, the target, and whether it is met."""
+    for key, found in results.items():
+        if "failure" in found:
+            yield f"{key}, compare", found["failure"], "runs", False
+        for moment, limit in LIMITS_S[key].items():
+            if seconds := found.get(moment):
+                yield f"{key}, the {moment}", clock(seconds), clock(limit), seconds <= limit
+        if winners := found.get("winners"):
+            is_same = winners[0] == winners[1] != "none"
+            yield f"{key}, the verdict, and that of --thorough", " and ".join(winners), "the same", is_same
+            if apart := found["medians_apart"].get(winners[0]):
+                yield f"{key}, the winner's medians against --thorough", f"{apart:.1%}", "5%", apart <= 0.05
