@@ -218,8 +218,7 @@ def test_a_profile_for_another_size_is_refused(package, tmp_path):
 def test_the_likely_winner_comes_first_with_a_provisional_verdict_and_the_time_is_accounted_for(compared):
     folder, result, _ = compared
     said = [
-        "1/4 ort fp32 tuned",
-        " left",
+        " left] 1/4 ort fp32 tuned",
         "Provisional, since",
         "2/4 torch fp32 tuned",
         "4/4 torch fp32 plain",

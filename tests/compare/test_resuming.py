@@ -31,7 +31,9 @@ def test_a_finished_run_is_not_measured_again(folder, scenes):
     before = read_report(folder)
     result = wtk("compare", folder, "--images", scenes, *FLAGS, "--resume")
     assert result.exit_code == 0 and "Resuming with 1 configuration of 1" in result.stderr
-    assert read_report(folder).rows == before.rows and read_report(folder).pictures == before.pictures
+    assert read_report(folder).rows == before.rows and read_report(folder).pictures == before.pictures != ()
+    wtk("compare", folder, "--images", scenes, *FLAGS, "--resume", "--pictures", 0)
+    assert not read_report(folder).pictures and "--pictures 0" in read_report(folder).command
 
 
 def test_an_image_that_was_replaced_under_its_name_is_noticed(folder, scenes, tmp_path):
@@ -79,3 +81,13 @@ def test_a_row_is_reused_only_with_the_engine_that_it_ran(folder):
     assert kept() == (row,)
     build_engine(folder, "fp32", [1, 2])
     assert kept() == ()
+
+
+def test_a_row_that_was_cut_short_is_not_kept_without_the_row_that_beat_it(folder):
+    report = read_report(folder)
+    (leader,) = report.measured
+    beaten = leader.model_copy(update={"backend": "torch", "cut_short": (1,), "beaten_by": leader.key})
+    save(folder / "report.json", report.model_copy(update={"rows": (leader, beaten)}))
+    for wanted, kept in ([leader, beaten], 2), ([beaten], 0):
+        earlier = resumable(folder / "report.json", report, open_package(folder), [row.key for row in wanted])
+        assert len(earlier.rows) == kept

@@ -92,3 +92,8 @@ def test_a_row_is_given_up_only_if_even_its_fastest_call_is_too_slow():
     assert len(adaptively([5], hopeless_ms=4)) == 20
     assert len(adaptively([2000], hopeless_ms=4)) == 3
     assert len(adaptively([5] * 15 + [3.9], hopeless_ms=4)) >= 100
+
+
+def test_a_hopeless_row_still_makes_enough_mixed_calls_to_show_what_switching_costs():
+    machine = Machine()
+    assert len(sample(machine.call, [1, 2, 4, 8], ADAPTIVE, lambda: None, lambda: machine.now, 1)) == 20

@@ -14,7 +14,6 @@ from toolkit.records.formatting import counted, number, phases, times
 from toolkit.records.schema import Finding, Report, Row, RowKey
 
 SWITCHING = 1.15  # the time with mixed sizes, over that with each size repeated
-SWITCHING_CALLS = 20  # with fewer, the intervals say too little
 FP16_GAIN = 1.05
 SLOW_START_S = 2
 OUTSIDE_GPU = 0.4  # of a call
@@ -149,7 +148,7 @@ def _pictures(rows: list[Row]) -> Iterator[Finding]:
 def _switching(rows: list[Row]) -> Iterator[Finding]:
     evidence = {}
     for row in rows:
-        if len(row.batches) < 2 or len(row.mixed.samples_ms) < SWITCHING_CALLS:
+        if len(row.batches) < 2 or len(row.mixed.samples_ms) < statistics.SWITCHING_CALLS:
             continue
         means = np.mean([np.mean(times.samples_ms) for times in row.batches])
         highs = (statistics.interval(times.samples_ms, np.mean)[1] for times in row.batches)  # slow, so lazy

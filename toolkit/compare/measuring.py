@@ -1,5 +1,6 @@
 """One row's workers, in turn. Only one row at a time has the GPU."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -70,6 +71,13 @@ class RowRun:
     def _others(self) -> list[int]:
         return telemetry.other_processes(self._gpu.uuid) if self._gpu else []
 
+    def _neighbours(self) -> list[int]:
+        """NVML may list a worker for a moment after its end, which the next row must not meet either."""
+        before, deadline = self._others_before or [], time.monotonic() + 1
+        while len(after := self._others()) > len(before) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        return max(before, after, key=len)
+
     def _turn(self) -> Turn:
         leader = self._wait_for_turn()
         # A later worker of this row could meet the remains of an earlier one.
@@ -99,9 +107,11 @@ class RowRun:
             compiles = any(each.library == "tensorrt-rtx" for each in engines)  # for minutes
             if not (first_start or is_beaten or compiles):
                 first_start = work(measure_start, replace(job, use_cache=False), self._empty_cache)
+                if cold.ready_s > 1.25 * first_start.ready_s:  # it had to read its libraries from the disk
+                    cold = work(measure_start, job, {})
         replay = work(measure_traffic, job, self._env) if job.traffic else None
         load = self._load(row, progress) if key.mode == "tuned" else ()
-        others = max(self._others_before or [], self._others(), key=len)
+        others = self._neighbours()
         return row.model_copy(
             update={
                 "runs": what_runs(open_package(job.folder), key, job.from_source),

@@ -12,7 +12,7 @@ import psutil
 
 from toolkit.compare.rows import Request
 from toolkit.engine.run import Order, build_held
-from toolkit.errors import WtkError
+from toolkit.errors import CheckFailed, Unavailable, WtkError
 from toolkit.measure import telemetry
 from toolkit.measure.timeline import Timeline
 from toolkit.package.folder import Package, editing, open_package
@@ -21,7 +21,6 @@ from toolkit.records.schema import RowKey
 from toolkit.runtime.backends import trt_library
 from toolkit.runtime.gpu.cuda import probe
 from toolkit.system.progress import Progress, prefixed
-from toolkit.system.subprocesses import WorkerFailed
 from toolkit.system.tasks import Tasks
 from toolkit.system.threads import cores
 
@@ -96,10 +95,10 @@ class Engines:
                     future.exception()  # all of them, before a failure is passed on
                 try:
                     self._built[row] = [future.result() for future in futures]
-                except WorkerFailed as error:  # perhaps for want of memory
-                    log.info("%s is built again on its own, since its build failed: %s", row.name, error)
-                except WtkError as error:
+                except (CheckFailed, Unavailable) as error:
                     self._built[row] = error
+                except WtkError as error:  # perhaps for want of memory
+                    log.info("The engine for %s will be tried again alone: %s", row.name, error)
 
     def _orders(self, package: Package, row: RowKey) -> list[Order]:
         batches, demand = self._request.batches, self._request.demand if row.mode == "tuned" else None

@@ -30,9 +30,13 @@ def resumable(path: Path, new: Report, package: Package, wanted: Sequence[RowKey
         log.warning("Everything is measured again, since this differs from %s: %s.", path, "; ".join(changes))
         return None
     rows = tuple(row for row in old.measured if row.key in wanted and _has_same_engines(row, package))
+    while len(
+        kept := tuple(row for row in rows if row.beaten_by in (None, *(each.key for each in rows)))
+    ) < len(rows):
+        rows = kept  # a row that was cut short may win now
     log.info("Resuming with %s of %d from %s.", counted(len(rows), "configuration"), len(wanted), path)
     pictures = tuple(each for each in old.pictures if any(row.key == each.row for row in rows))
-    return old.model_copy(update={"rows": rows, "pictures": pictures})
+    return old.model_copy(update={"rows": rows, "pictures": pictures, "command": new.command})
 
 
 def _changes(old: Report, new: Report) -> list[str]:

@@ -16,7 +16,7 @@ class RowQueue(Tasks):
     """Measures them in turn. With cores to spare, the next starts while the caller works on the last."""
 
     def __init__(self, shared: Shared, keys: Sequence[RowKey], room: Room, progress: Progress) -> None:
-        super().__init__(lambda label, fraction=None: progress(label + self.left(), fraction))
+        super().__init__(lambda label, fraction=None: progress(self.with_time_left(label), fraction))
         self._shared, self._keys, self._ahead = shared, keys, 2 * room.beside_rows
         self._started: list[Future[Row]] = []
         self.leader: Leader | None = None
@@ -38,13 +38,13 @@ class RowQueue(Tasks):
         wait(previous)
         return self.leader
 
-    def left(self) -> str:
+    def with_time_left(self, text: str) -> str:
         timeline = self._shared.timeline
         ended = {step.name: step for step in timeline.steps if step.kind == "row"}
         took = {key: ended[key.name].seconds for key in self._keys if key.name in ended}
         if not (seconds := seconds_left(took, [key for key in self._keys if key not in took])):
-            return ""
-        return f"; {in_words(seconds - (timeline.now() - timeline.last_end_s))}"
+            return text
+        return f"[{in_words(seconds - (timeline.now() - timeline.last_end_s))}] {text}"
 
 
 def _titled(run: RowRun, title: str, progress: Progress) -> Row:

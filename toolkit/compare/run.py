@@ -4,6 +4,7 @@ import functools
 import hashlib
 import logging
 from collections.abc import Generator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -67,10 +68,16 @@ def compare(
         } | {row.key: row for row in (*request.settled, *(earlier.rows if earlier else ()))}
         todo = [key for key in todo if rows[key].status != "ok"]
         if earlier and not todo:
-            save(
-                path,
-                report := assess(earlier.model_copy(update={"rows": tuple(rows.values()), "complete": True})),
-            )
+            gone = {step.name for step in earlier.steps if step.kind == "row"} - {
+                row.name for row in earlier.rows
+            }
+            kept = {
+                "rows": tuple(rows.values()),
+                "pictures": earlier.pictures[: request.pictures],
+                "steps": tuple(step for step in earlier.steps if step.name not in gone),
+                "complete": True,
+            }
+            save(path, report := assess(earlier.model_copy(update=kept)))
             yield report
             return
 
@@ -106,7 +113,7 @@ def compare(
                 }
                 save(path, assessed := assess(report.model_copy(update=results)))
                 measured.leader = leader_of(assessed)
-                log.info("%d/%d %s: %s%s", done, len(todo), row.name, outcome(row), measured.left())
+                log.info("%s", measured.with_time_left(f"{done}/{len(todo)} {row.name}: {outcome(row)}"))
                 yield assessed
 
 
@@ -199,23 +206,26 @@ def _job(
 def _prepare(shared: Shared, todo: Sequence[RowKey], room: Room, progress: Progress) -> Reference:
     """The reference, and beside it the engines that there is room for. Each other one waits for its row."""
     others = room.processes - 1
-    if not (rows := shared.engines.shareable(todo, others) if others else []):
-        return _reference(shared, progress)
-    with Tasks(progress) as tasks:
-        building = tasks.start(functools.partial(shared.engines.build_together, rows, others))
-        reference = tasks.start(functools.partial(_reference, shared))
-        building.result()
-        return reference.result()
-
-
-def _reference(shared: Shared, progress: Progress) -> Reference:
+    reference = None
+    if rows := shared.engines.shareable(todo, others) if others else []:
+        with Tasks(progress) as tasks:
+            building = tasks.start(functools.partial(shared.engines.build_together, rows, others))
+            producing = tasks.start(functools.partial(_reference, shared))
+            building.result()
+            with suppress(WorkerFailed):  # perhaps for want of memory, so it is tried again alone
+                reference = producing.result()
     try:
-        with shared.timeline.step("reference", "reference"):
-            told = prefixed(progress, "reference")
-            reference = run_worker(produce_reference, shared.job, told, shared.request.patience_s)
+        reference = reference or _reference(shared, progress)
     except WorkerFailed as error:
         log.warning("No result can be verified, because the reference failed: %s", error)
         return Reference(NO_REFERENCE, from_source=False, results=None)
     if reference.source_failure:
         log.warning("What the canvas costs the model is not measured, since %s", reference.source_failure)
     return reference
+
+
+def _reference(shared: Shared, progress: Progress) -> Reference:
+    with shared.timeline.step("reference", "reference"):
+        return run_worker(
+            produce_reference, shared.job, prefixed(progress, "reference"), shared.request.patience_s
+        )

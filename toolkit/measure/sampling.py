@@ -8,7 +8,7 @@ from statistics import median
 
 import numpy as np
 
-from toolkit.records.statistics import interval
+from toolkit.records.statistics import SWITCHING_CALLS, interval
 
 FIRST_CALLS = 3
 
@@ -78,7 +78,8 @@ def sample(
     start = reported = clock()
     fastest, next_look = math.inf, 0.0
     while not budget.is_spent(count := len(rounds), seconds := clock() - start):
-        if fastest > hopeless_ms and _TO_GIVE_UP.is_spent(count, seconds):
+        shows_switching = len(sizes) == 1 or len(samples) >= SWITCHING_CALLS
+        if fastest > hopeless_ms and _TO_GIVE_UP.is_spent(count, seconds) and shows_switching:
             break
         if budget.is_enough(count, seconds) and count >= next_look:
             if budget.precision is None or _is_precise(rounds, budget.precision):

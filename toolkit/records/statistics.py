@@ -7,6 +7,7 @@ import numpy as np
 from toolkit.records.schema import BatchTimes, Interval, Replay, Rotation
 
 P99_SAMPLES = 100  # with fewer, a p99 is just the slowest call
+SWITCHING_CALLS = 20  # with fewer calls of mixed sizes, the intervals say too little
 _BLOCKS, _RESAMPLES = 10, 1000
 _MOST_AT_ONCE = 1 << 20  # numbers, so that memory does not grow with the resamples
 
