@@ -149,7 +149,7 @@ def test_an_interrupt_keeps_finished_rows_and_leaves_no_worker(package, sent, st
         saved["torch fp32 tuned"]["status"] == "ok" and "interrupted" in saved["torch fp32 plain"]["reason"]
     )
     assert json.loads((package / "report.json").read_text())["verdict"]["recommended"] is None
-    assert "Provisional, since the run has not finished" in (package / "report.html").read_text()
+    assert "Provisional verdict: torch fp32 tuned at batch 1" in (package / "report.html").read_text()
 
     result = wtk("compare", package, *SMALL, "--backends", "torch", "--resume")
     assert result.exit_code == 0 and "1/1 torch fp32 plain" in result.stderr
@@ -219,7 +219,7 @@ def test_the_likely_winner_comes_first_with_a_provisional_verdict_and_the_time_i
     folder, result, _ = compared
     said = [
         " left] 1/4 ort fp32 tuned",
-        "Provisional, since",
+        "Provisional verdict: ort fp32 tuned",
         "2/4 torch fp32 tuned",
         "4/4 torch fp32 plain",
     ]

@@ -31,3 +31,4 @@ def test_the_verdict_and_the_unfinished_row_are_said():
     )
     assert "Skipped: trt fp16 tuned The run was interrupted" in text
     assert "so it makes no new recommendation" in text and "Deploy trt" not in text
+    assert "Provisional verdict: trt fp32 tuned at batch 8" in text

@@ -24,9 +24,9 @@ def assess(report: Report) -> Report:
             recommended=earlier.recommended,
             max_batch=earlier.max_batch,
             provisional=verdict.recommended,
-            reason=f"Provisional, since the run has not finished. {verdict.reason}"
-            if verdict.recommended
-            else "The run is still going or was interrupted, so it makes no new recommendation.",
+            reason="The run is still going or was interrupted, so it makes no new recommendation.",
+            caveats=(f"Provisional verdict: {verdict.reason.removeprefix('Deploy ')}",)
+            * bool(verdict.recommended),
         )
     return in_lowest_format(report.model_copy(update={"verdict": verdict, "findings": tuple(find(report))}))
 

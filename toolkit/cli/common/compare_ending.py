@@ -22,7 +22,7 @@ def follow(saving: "Iterable[Report]", path: Path) -> "Report":
         for report in saving:
             if not report.complete:
                 if report.verdict.provisional not in (None, provisional) and not report.machines:
-                    console.log.info("%s", report.verdict.reason)
+                    console.log.info("%s", report.verdict.caveats[0])
                     provisional = report.verdict.provisional
                 with suppress(BadInput):  # the end says so, once
                     _write_page(report, path)
