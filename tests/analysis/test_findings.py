@@ -1,4 +1,4 @@
-from tests.records.reports import INTERRUPTED, detr, edited
+from tests.records.reports import ADAPTIVE, INTERRUPTED, detr, edited
 from toolkit.analysis.assessment import open_report
 
 
@@ -14,6 +14,14 @@ def test_in_a_real_report_every_plain_row_stalls_and_no_tuned_one():
     (stall,) = found(detr(), "stall")
     assert rows(stall) == [row.name for row in detr().rows if row.mode == "plain"]
     assert "at batch 1-8; call 1 at batch 1 took 6,998 ms" in stall.evidence[-1]
+
+
+def test_rows_that_were_cut_short_still_show_their_stalls_their_switching_and_the_compiling():
+    report = open_report(ADAPTIVE)
+    assert [row.name for row in report.rows if not row.cut_short] == [report.recommended.name]
+    for kind in "stall", "switching", "fp16":
+        assert list(map(rows, found(report, kind))) == list(map(rows, found(detr(), kind)))
+    assert "compiling its kernels took 49.8 s in 7 processes" in found(report, "cold-start")[-1].evidence[1]
 
 
 def test_torchscripts_stall_is_on_the_second_call():

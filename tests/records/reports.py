@@ -9,6 +9,7 @@ from toolkit.records.schema import Accuracy, Row, Settings
 from toolkit.records.statistics import batch_times, rotation
 
 DETR = Path(__file__).parent / "detr-h100.json"
+ADAPTIVE = Path(__file__).parent / "detr-adaptive-h100.json"  # the default method, which cuts losers short
 YOLO = Path(__file__).parent / "yolov5s-h100.json"
 AGAIN = Path(__file__).parent / "yolov5s-h100-again.json"  # its TensorRT FP16 rows, straight afterwards
 SLOWED = Path(__file__).parent / "yolov5s-h100-slowed.json"  # the same, with every call spinning 20% longer
