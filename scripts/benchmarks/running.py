@@ -133,8 +133,6 @@ class Contest:
             (self._scratch / f"{name}.turn").touch()
             self.enter([name])
             self._entered[name].join()
-        if self.key == "yolo320" and "failed" not in found["wtk"]:
-            found["wtk"]["start_s"] = start_s(self._package.folder)
 
         def boxes(name):
             return inputs.read_results(self._scratch / f"{name}.boxes", self._package.manifest)

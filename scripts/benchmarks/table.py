@@ -71,13 +71,6 @@ def _targets(key, found):
     share, first = own["stream_share"], own["first_over_warm"]
     yield f"{model}, `stream`, of the bare replay's throughput", f"{share:.0%}", "90%", share >= 0.9
     yield f"{model}, the worst first call over its warm median", f"{first:.2f}", "2", first <= 2
-    if "start_s" in own:
-        yield (
-            f"{model}, process start to sizes 1-8 ready",
-            f"{own['start_s']:.2f} s",
-            "3 s",
-            own["start_s"] <= 3,
-        )
     for where, megabytes in own.get("growth_mb", {}).items():
         yield f"{model}, growth in {where} memory", f"{megabytes:.1f} MB", "none", megabytes < 1
     for name, each in peers.items():

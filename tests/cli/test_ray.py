@@ -69,17 +69,18 @@ def test_a_killed_node_costs_only_its_own_rows_and_the_rest_are_priced(cluster, 
     process = python(
         "-m", "toolkit", "compare", package.name, "--images", "photos", *SMALL, *options, cwd=package.parent
     )
-    assert any("B, ort fp32 plain:" in line for line in process.stderr)
+    assert any("B, ort fp32 tuned:" in line for line in process.stderr)
     kill(doomed)
     out, err = process.communicate()
     report = json.loads((package / "report.json").read_text())
     rows = {(row["machine"], row["mode"]): row for row in report["rows"]}
-    assert [row["status"] for row in rows.values()] == ["ok", "ok", "ok", "failed"], err
-    assert process.returncode == 1 and report["complete"] and "lost" in rows["B", "tuned"]["reason"]
+    assert [row["status"] for row in rows.values()] == ["ok", "ok", "failed", "ok"], err
+    assert process.returncode == 1 and report["complete"] and "lost" in rows["B", "plain"]["reason"]
     best = rows["A", "tuned"]
     assert (best["accuracy"]["matched"], best["accuracy"]["paired"]) == (1, 12)
     assert best["dollars_per_million"] == pytest.approx(2e6 / 3600 / best["batches"][0]["images_per_s"], 1e-3)
-    assert "A is the only candidate" in out and "A million images" in (package / "report.html").read_text()
+    assert rows["B", "tuned"]["dollars_per_million"] and report["purchase"] in " ".join(out.split())
+    assert "A million images" in (package / "report.html").read_text()
     assert json.loads(wtk("report", package, "--json").stdout)["purchase"] == report["purchase"]
     assert toolkit.load(package, device="cpu", max_batch=1).backend == "ort"
 
@@ -95,12 +96,14 @@ def test_an_address_where_nothing_answers_is_refused_at_once(package):
 @pytest.mark.slow
 def test_a_local_cluster_builds_and_measures_on_its_own_copy(package, scenes, backend, device):
     options = ("--ray", "local", "--backends", backend, "--device", device, "--modes", "tuned", "--json")
+    options += ("--rate", "20")
     process = python("-m", "toolkit", "compare", package, "--images", scenes, *SMALL, *options)
     out, err = process.communicate()
     assert process.returncode == 0, err
     [row] = json.loads(out)["rows"]
     assert (row["status"], row["device"], row["accuracy"]["paired"]) == ("ok", device, 12)
     assert not list(package.glob("*.engine"))
+    assert [(load["rate"], load["refused"]) for load in row["load"]] == [(20, 0)]
 
 
 def test_cards_that_ray_gives_one_type_are_measured_apart():

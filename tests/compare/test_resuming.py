@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from tests.support import wtk
+from tests.support import python, wtk
 from toolkit.compare.resuming import resumable
 from toolkit.engine.run import build_engine
 from toolkit.package.folder import open_package
@@ -15,10 +15,8 @@ FLAGS = ["--device", "cpu", "--batch", "1", "--quick", "--backends", "ort", "--m
 @pytest.fixture(scope="module")
 def measured_once(tiny, scenes, tmp_path_factory):
     folder = shutil.copytree(tiny, tmp_path_factory.mktemp("resumed") / "tiny")
-    assert (
-        "to resume, so everything is measured"
-        in wtk("compare", folder, "--images", scenes, *FLAGS, "--resume").stderr
-    )
+    _, err = python("-m", "toolkit", "compare", folder, "--images", scenes, *FLAGS, "--resume").communicate()
+    assert "to resume, so everything is measured" in err
     return folder
 
 
