@@ -96,7 +96,7 @@ def test_an_address_where_nothing_answers_is_refused_at_once(package):
 @pytest.mark.slow
 def test_a_local_cluster_builds_and_measures_on_its_own_copy(package, scenes, backend, device):
     options = ("--ray", "local", "--backends", backend, "--device", device, "--modes", "tuned", "--json")
-    options += ("--rate", "20")
+    options += ("--rate", "20", "--p99", "10s")  # a busy machine may send late
     process = python("-m", "toolkit", "compare", package, "--images", scenes, *SMALL, *options)
     out, err = process.communicate()
     assert process.returncode == 0, err
