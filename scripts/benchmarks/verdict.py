@@ -58,5 +58,5 @@ def targets(results):
         if winners := found.get("winners"):
             is_same = winners[0] == winners[1] != "none"
             yield f"{key}, the verdict, and that of --thorough", " and ".join(winners), "the same", is_same
-            if apart := found["medians_apart"].get(winners[0]):
+            if (apart := found["medians_apart"].get(winners[0])) is not None:
                 yield f"{key}, the winner's medians against --thorough", f"{apart:.1%}", "5%", apart <= 0.05

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from toolkit.analysis.budgets import tail_ms
 from toolkit.records.schema import BatchTimes, Report, RowKey
 
-MARGIN = 1.2  # well over the difference between two processes that run the same row
+MARGIN = 1.2  # allows for some difference between two processes that run the same row
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Leader:
 
     def beats(self, batches: Sequence[BatchTimes]) -> tuple[int, ...]:
         return tuple(
-            each.batch for each in batches if min(each.samples_ms) > self.limits_ms[None, each.batch]
+            each.batch for each in batches if min(each.samples_ms) > self.hopeless_ms(None, each.batch)
         )
 
 

@@ -24,7 +24,7 @@ from toolkit.system.subprocesses import run_worker
 
 T = TypeVar("T")
 
-SLOW_START_S = 30  # the driver may have been compiling, which a restart would not repeat
+_RETIMED_S = 30  # the driver may have been compiling, which a restart would not repeat
 
 
 @dataclass(frozen=True)
@@ -100,8 +100,8 @@ class RowRun:
             first_start, compilation = first_start or started, None
         row = work(measure_row, job, self._env)
         cold, is_beaten = row.cold, row.cut_short == request.batches
-        if cold and not (request.thorough or request.quick):
-            if self._gpu and cold.ready_s > min(SLOW_START_S, request.budgets.cold_start_s or SLOW_START_S):
+        if cold and request.is_adaptive:
+            if self._gpu and cold.ready_s > min(_RETIMED_S, request.budgets.cold_start_s or _RETIMED_S):
                 cold, earlier = work(measure_start, job, {}), cold
                 first_start = first_start or (earlier if earlier.ready_s > 2 * cold.ready_s else None)
             compiles = any(each.library == "tensorrt-rtx" for each in engines)  # for minutes

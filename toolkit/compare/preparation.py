@@ -4,6 +4,7 @@ import functools
 import logging
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import wait
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -91,8 +92,7 @@ class Engines:
                 for row in rows
             }
             for row, futures in started.items():
-                for future in futures:
-                    future.exception()  # all of them, before a failure is passed on
+                wait(futures)  # all of them, before a failure is passed on
                 try:
                     self._built[row] = [future.result() for future in futures]
                 except (CheckFailed, Unavailable) as error:

@@ -29,14 +29,19 @@ def resumable(path: Path, new: Report, package: Package, wanted: Sequence[RowKey
     if changes := _changes(old, new):
         log.warning("Everything is measured again, since this differs from %s: %s.", path, "; ".join(changes))
         return None
-    rows = tuple(row for row in old.measured if row.key in wanted and _has_same_engines(row, package))
-    while len(
-        kept := tuple(row for row in rows if row.beaten_by in (None, *(each.key for each in rows)))
-    ) < len(rows):
-        rows = kept  # a row that was cut short may win now
+    rows = _with_their_leaders(
+        [row for row in old.measured if row.key in wanted and _has_same_engines(row, package)]
+    )
     log.info("Resuming with %s of %d from %s.", counted(len(rows), "configuration"), len(wanted), path)
     pictures = tuple(each for each in old.pictures if any(row.key == each.row for row in rows))
     return old.model_copy(update={"rows": rows, "pictures": pictures, "command": new.command})
+
+
+def _with_their_leaders(rows: Sequence[Row]) -> tuple[Row, ...]:
+    """A row that was cut short may win once the row that beat it is gone."""
+    present = {None, *(row.key for row in rows)}
+    kept = tuple(row for row in rows if row.beaten_by in present)
+    return kept if len(kept) == len(rows) else _with_their_leaders(kept)
 
 
 def _changes(old: Report, new: Report) -> list[str]:

@@ -44,6 +44,10 @@ class Request:
     thorough: bool = False
     resume: bool = False
 
+    @property
+    def is_adaptive(self) -> bool:
+        return not (self.quick or self.thorough)
+
 
 def plan_rows(package: Package, request: Request) -> dict[RowKey, str | None]:
     """Each row, with the reason to skip it if there is one."""

@@ -167,7 +167,7 @@ def _settings(request: Request) -> Settings:
         device=request.device,
         threshold=request.threshold,
         quick=request.quick,
-        adaptive=not (request.quick or request.thorough),
+        adaptive=request.is_adaptive,
         max_profiles=request.demand.max_profiles if request.demand else None,
         floors=floors(request.min_matched),
         max_map_drop=request.max_map_drop,

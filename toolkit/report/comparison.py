@@ -53,12 +53,11 @@ def _whole(title: str, summary: Sequence[Statement], report: Report) -> Document
     for row in report.rows:
         if row.runs:
             modes.setdefault(row.backend, {})[row.mode] = f"{row.mode} is {row.runs}"
+    spent = [time_spent.table(report)] if report.steps else []
     return Document(
         title,
         [*summary, *reasons],
-        [*tables.of_report(report), *map(time_spent.table, [report] * bool(report.steps))]
-        if report.measured
-        else (),
+        [*tables.of_report(report), *spent] if report.measured else (),
         functools.partial(_charts, report) if report.measured else tuple,
         report.pictures,
         report.findings,

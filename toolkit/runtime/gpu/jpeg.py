@@ -37,7 +37,7 @@ def _library() -> Any:
 
 @functools.cache
 def sample_file() -> bytes:
-    """Large in pixels and in bytes, since a decoder stalls each time that it enlarges its buffers."""
+    """Large in pixels and in bytes, since a decoder likely stalls each time that it enlarges its buffers."""
     image = Image.new("RGB", (1920, 1080))
     image.paste(Image.frombytes("RGB", (1920, 128), random.Random(0).randbytes(1920 * 128 * 3)))
     image.save(file := io.BytesIO(), "JPEG", quality=92, subsampling="4:4:4")
