@@ -2,7 +2,7 @@ import pytest
 
 from tests.support import ROOT, wtk
 from toolkit.analysis import cost, fleet
-from toolkit.analysis.assessment import open_report
+from toolkit.analysis.assessment import assess, open_report
 from toolkit.errors import BadInput
 
 
@@ -27,6 +27,13 @@ def merged(**prices):
 )
 def test_the_type_to_buy_follows_the_prices(prices, words):
     assert words in merged(**prices).purchase
+
+
+def test_a_type_that_lost_its_tuned_row_is_no_candidate():
+    fast, slow = fleet.split(merged(fast=4, slow=1))
+    plain = tuple(row for row in slow.rows if row.mode == "plain")
+    left = fleet.merge([fast, assess(slow.model_copy(update={"rows": plain}))], {}, True)
+    assert "fast is the only candidate" in left.purchase
 
 
 def test_a_fleets_report_reopens_whole_and_can_be_priced_again_and_gated(tmp_path):

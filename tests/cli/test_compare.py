@@ -62,9 +62,9 @@ def test_only_a_stale_export_is_made_again(compared, tmp_path):
     assert "NMS at IoU 0.6" in wtk(*again, "--iou", 0.6).stderr
 
 
-@pytest.mark.parametrize("method", ["", "--thorough"])
+@pytest.mark.parametrize("method", ["--modes tuned", "--thorough"])  # by default, plain may be cut short
 def test_a_first_start_and_a_restart_are_measured_apart(package, scenes, method):
-    flags = f"--device cpu --batch 1 --backends ort --modes tuned --json {method}"
+    flags = f"--device cpu --batch 1 --backends ort --json {method}"
     result = wtk("compare", package, "--images", scenes, *flags.split())
     row = json.loads(result.stdout)["rows"][0]
     assert 0 < row["first_start"]["ready_s"] != row["cold"]["ready_s"]

@@ -80,6 +80,7 @@ def test_a_killed_node_costs_only_its_own_rows_and_the_rest_are_priced(cluster, 
     assert (best["accuracy"]["matched"], best["accuracy"]["paired"]) == (1, 12)
     assert best["dollars_per_million"] == pytest.approx(2e6 / 3600 / best["batches"][0]["images_per_s"], 1e-3)
     assert rows["B", "tuned"]["dollars_per_million"] and report["purchase"] in " ".join(out.split())
+    assert "is the cheapest" in report["purchase"]
     assert "A million images" in (package / "report.html").read_text()
     assert json.loads(wtk("report", package, "--json").stdout)["purchase"] == report["purchase"]
     assert toolkit.load(package, device="cpu", max_batch=1).backend == "ort"
