@@ -36,7 +36,8 @@ HEADERS = [
 ]
 GOALS = {"arrays": (3000, 5), "JPEG bytes": (2500, 10)}  # a rate, and the p99 in ms
 _OVERLOAD_S = 60
-_MOST_CALLERS = 128  # twice what the model takes at once, so that it never waits for them
+_MOST_CALLERS = 128  # twice what an instance takes at once, so that it never waits for them
+_CALLERS = {1: (1, _MOST_CALLERS), 2: (_MOST_CALLERS,)}  # by the number of instances
 _HALF = GOALS["arrays"][0] / 2
 
 
@@ -128,25 +129,33 @@ def _overload(detector, items, highest, seconds, progress):
 def triton(job, progress):
     scratch, files = Path(job["scratch"]), _items(job)["JPEG bytes"]
     write = ["triton", job["folder"], "-o", scratch / "repository", "--backend", "wtk", "--name", "yolo"]
-    subprocess.run([sys.executable, "-m", "toolkit", *write], check=True)
     steps = [
         {"image": {"content": {"b64": base64.b64encode(each).decode()}, "shape": [len(each)]}}
         for each in files
     ]
     (scratch / "files.json").write_text(json.dumps({"data": steps}))
     try:
-        with serving(scratch / "repository", scratch / "triton.log") as (_, address):
-            for callers in 1, 64, _MOST_CALLERS:
-                progress(f"running perf_analyzer with {callers} callers")
-                flags = f"-m yolo -i grpc -u {address} --concurrency-range {callers} --percentile 99"
-                flags += " --measurement-interval 1000 --stability-percentage 999"  # three windows, then stop
-                paths = "--input-data", scratch / "files.json", "-f", scratch / "triton.csv"
-                subprocess.run(["perf_analyzer", *flags.split(), *paths], check=True, timeout=120)
-                (line,) = csv.DictReader((scratch / "triton.csv").read_text().splitlines())
-                keys = {"Inferences/Second": 1, "p50 latency": 1000, "p99 latency": 1000}
-                yield {f"triton {callers}": [float(line[key]) / unit for key, unit in keys.items()]}
+        for instances, crowds in _CALLERS.items():
+            subprocess.run(
+                [sys.executable, "-m", "toolkit", *write, "--instances", str(instances)], check=True
+            )
+            with serving(scratch / "repository", scratch / "triton.log") as (_, address):
+                for callers in crowds:
+                    progress(f"running perf_analyzer with {callers} callers")
+                    yield {f"triton {instances} {callers}": _analyse(address, callers, scratch)}
     except (OSError, RuntimeError, subprocess.SubprocessError) as error:
         raise WtkError(f"Triton was not measured: {error}") from error
+
+
+def _analyse(address, callers, scratch):
+    """Requests a second, and their p50 and p99 in ms."""
+    flags = f"-m yolo -i grpc -u {address} --concurrency-range {callers} --percentile 99"
+    flags += " --measurement-interval 1000 --stability-percentage 999"  # three windows, then stop
+    paths = "--input-data", scratch / "files.json", "-f", scratch / "triton.csv"
+    subprocess.run(["perf_analyzer", *flags.split(), *paths], check=True, timeout=120)
+    (line,) = csv.DictReader((scratch / "triton.csv").read_text().splitlines())
+    keys = {"Inferences/Second": 1, "p50 latency": 1000, "p99 latency": 1000}
+    return [float(line[key]) / unit for key, unit in keys.items()]
 
 
 def rows(found):
@@ -155,7 +164,8 @@ def rows(found):
             mean = sum(size * count for size, count in load.batches.items()) / sum(load.batches.values())
             yield [name, *map(number, (load.rate, load.p50_ms, load.p99_ms, mean, load.late_ms))]
         elif name.startswith("triton"):
-            yield [f"Triton, concurrency {name.split()[1]}", *map(number, load), "-", "-"]
+            _, instances, callers = name.split()
+            yield [f"Triton, --instances {instances}, concurrency {callers}", *map(number, load), "-", "-"]
 
 
 def targets(found):
@@ -175,8 +185,10 @@ def targets(found):
             "within 20%",
             abs(ours / theirs - 1) <= 0.2,
         )
-    if figures := found.get(f"triton {_MOST_CALLERS}"):
-        yield "Triton with JPEGs", f"{figures[0]:,.0f} a second", "2,000", figures[0] >= 2000
+    for instances in _CALLERS:
+        if figures := found.get(f"triton {instances} {_MOST_CALLERS}"):
+            name = f"Triton with JPEGs, --instances {instances}"
+            yield name, f"{figures[0]:,.0f} a second", "2,000", figures[0] >= 2000
     if run := found.get("overload"):
         name, (before, after), (host, gpu) = (
             f"{run['rate']:,.0f} arrays a second",

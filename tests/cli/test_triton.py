@@ -110,6 +110,12 @@ def test_the_python_model_takes_an_rtx_engine_and_copies_only_what_that_needs(pa
     assert triton(package, "--backend", "wtk", "--batch", "8").exit_code == 2
 
 
+@pytest.mark.parametrize("backend", ["wtk", "ort"])
+def test_instances_are_one_unless_asked_for(package, backend):
+    assert config(package, "--backend", backend).instance_group[0].count == 1
+    assert config(package, "--backend", backend, "--instances", 3).instance_group[0].count == 3
+
+
 def test_the_slowest_of_a_few_calls_is_not_called_a_p99(package):
     record_engine(package)
     lend_report(package)

@@ -45,6 +45,10 @@ def command(
     json: options.Json = False,
     verbose: options.Verbose = False,
     no_graphs: Annotated[bool, Option("--no-graphs", help="Leave CUDA graphs out of a trt model.")] = False,
+    instances: Annotated[
+        int,
+        Option(metavar="N", min=1, max=64, help="Copies of the model on each GPU, each with its own memory."),
+    ] = 1,
 ) -> None:
     """Write a Triton Inference Server model repository for the recommended configuration."""
     with console.explaining(verbose):
@@ -58,6 +62,7 @@ def command(
             backend=next((name for name in BACKENDS if name == asked), None),
             in_python=asked == "wtk",
             graphs=not no_graphs,
+            instances=instances,
             precision=options.optional("--precision", precision, PRECISIONS),
             device=None if where == "auto" else where,
             max_batch=None if batch is None else parse_batches(batch)[-1],

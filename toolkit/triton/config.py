@@ -89,7 +89,7 @@ def render_python(name: str, manifest: Manifest, serving: Serving) -> str:
 
 
 def _instance(serving: Serving) -> dict[str, object]:
-    return {"count": 1, "kind": _Enum("KIND_GPU" if serving.device == "cuda" else "KIND_CPU")}
+    return {"count": serving.instances, "kind": _Enum("KIND_GPU" if serving.device == "cuda" else "KIND_CPU")}
 
 
 def _text(config: Mapping[str, object], parameters: Mapping[str, str]) -> str:

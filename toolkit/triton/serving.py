@@ -34,6 +34,7 @@ class Overrides:
     p99_ms: float | None = None
     in_python: bool = False  # around `toolkit.load`, which can run any backend
     graphs: bool = True
+    instances: int = 1
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Serving:
     batching: Batching
     graphs: tuple[int, ...] = ()  # the batch sizes that Triton is to capture
     in_python: bool = False
+    instances: int = 1  # on each GPU
 
 
 def plan_serving(package: Package, flags: Overrides) -> list[Serving]:
@@ -63,7 +65,7 @@ def plan_serving(package: Package, flags: Overrides) -> list[Serving]:
     backend, precision = _select(package, report, flags, device)
     budget = flags.p99_ms or (report.settings.budgets.p99_ms if report else None)
     if flags.in_python:
-        return [_in_python(package, report, (backend, precision), device, budget, flags.max_batch)]
+        return [_in_python(package, report, (backend, precision), device, budget, flags)]
     plans = []
     for variant, each in enumerate(package.split()):
         engine = _engine(each, precision, device) if backend == "trt" else None
@@ -72,7 +74,7 @@ def plan_serving(package: Package, flags: Overrides) -> list[Serving]:
         if engine:
             _refuse_gaps(each, engine, batching.max_batch)
         graphs = _graph_sizes(engine, batching.max_batch) if engine and flags.graphs else ()
-        plans.append(Serving(backend, precision, device, engine, batching, graphs))
+        plans.append(Serving(backend, precision, device, engine, batching, graphs, instances=flags.instances))
     return plans
 
 
@@ -82,7 +84,7 @@ def _in_python(
     selection: Selection,
     device: Device,
     budget: float | None,
-    max_batch: int | None,
+    flags: Overrides,
 ) -> Serving:
     backend, precision = selection
     package.require(precision)
@@ -91,7 +93,7 @@ def _in_python(
     engines = [whole_engine(each, precision) for each in package.split() if backend == "trt"]
     engine = engines[0] if engines else None
     measured = _timings(report, f"{backend} {precision} tuned", engine, None)
-    largest = _batching(measured, budget, max_batch, engine).max_batch
+    largest = _batching(measured, budget, flags.max_batch, engine).max_batch
     if any(largest > each.batches[-1] for each in engines):
         raise BadInput(
             f"The engine does not take batch {largest}. Lower --batch, or run: "
@@ -100,7 +102,7 @@ def _in_python(
     batching = Batching(
         largest, None, 0, "Whatever is waiting goes as one batch; no request waits for others."
     )
-    return Serving(backend, precision, device, engine, batching, in_python=True)
+    return Serving(backend, precision, device, engine, batching, in_python=True, instances=flags.instances)
 
 
 def _graph_sizes(engine: Engine, max_batch: int) -> tuple[int, ...]:
