@@ -30,6 +30,7 @@ Resize = Annotated[str | None, Option(metavar="|".join(RESIZES), help="How image
 Iou = Annotated[
     float | None,
     Option(
+        "--iou",  # or Typer 0.27 spells it as the metavar
         metavar="IOU",
         help="NMS drops a box that overlaps a better one by more. Default: the model's own, else 0.45.",
     ),
