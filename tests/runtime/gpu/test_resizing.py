@@ -99,6 +99,14 @@ def test_a_stack_on_the_device_with_the_canvass_size_arrives_in_its_order(resize
     )
 
 
+def test_neighbours_in_memory_with_other_owners_are_not_copied_as_one(resize, monkeypatch):
+    stack, calls, call = np.stack([noise(40, 56, seed) for seed in range(2)]), [], resizing.cuda.call
+    monkeypatch.setattr(resizing.cuda, "call", lambda *each: calls.append(each[0]) or call(*each))
+    images = [DevicePixels(each.ctypes.data, each.shape, each.strides, each) for each in stack]
+    np.testing.assert_array_equal(resize(images, Canvas(height=40, width=56, resize="letterbox")), stack)
+    assert "cuMemcpyDtoDAsync" not in calls
+
+
 def test_frames_that_overflow_the_room_go_in_turns(resize):
     shapes = [(2160, 3840), (1080, 1920), (1080, 1920), (2160, 3840), (682, 16384), (1080, 1920)]
     images = [noise(*shape, seed) for seed, shape in enumerate(shapes)]

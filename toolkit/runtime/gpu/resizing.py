@@ -134,16 +134,18 @@ class Resizer:
         self._enqueue(pieces, jobs, handle)
 
     def _start_if_laid_out(self, batch: Batch) -> int | None:
-        """The address of a dense stack on the GPU that has the canvas's size."""
+        """The address of a dense stack on the GPU that has the canvas's size.
+
+        Images with owners of their own can lie side by side too, and one copy cannot span two allocations.
+        """
         first, height, width = batch[0], self._canvas.height, self._canvas.width
         if not isinstance(first, DevicePixels):
             return None
         layout = (height, width, 3), (width * 3, 3, 1)
         for at, each in enumerate(batch):
-            if not isinstance(each, DevicePixels) or each[:3] != (
-                first.address + at * height * width * 3,
-                *layout,
-            ):
+            if not isinstance(each, DevicePixels) or each.owner is not first.owner:
+                return None
+            if each[:3] != (first.address + at * height * width * 3, *layout):
                 return None
         return first.address
 
