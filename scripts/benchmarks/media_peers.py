@@ -9,8 +9,9 @@ from PIL import Image
 from benchmarks.peers import MAX_BATCH, RunnerForEachProfile
 from toolkit.accuracy.matching import THRESHOLD
 from toolkit.images.fitting import place
-from toolkit.runtime.detections import Selection, unpack_batch
+from toolkit.runtime.detections import Selection
 from toolkit.runtime.gpu import cuda
+from toolkit.runtime.unpacking import unpack_boxes
 from toolkit.system.threads import cores
 
 
@@ -79,12 +80,8 @@ def torchvision_into_polygraphy(package):
             slot[at.top : at.top + height, at.left : at.left + width] = resized[0].permute(1, 2, 0)
         torch.cuda.synchronize()
         outputs = runner.infer({manifest.input.name: canvas})
-        return unpack_batch(
-            [np.asarray(outputs[each.name]) for each in manifest.outputs],
-            placements,
-            Selection(THRESHOLD),
-            manifest,
-        )
+        arrays = [np.asarray(outputs[each.name]) for each in manifest.outputs]
+        return unpack_boxes(arrays, placements, Selection(THRESHOLD), manifest)[0]
 
     def run(paths):
         for chunk in _chunks(paths, 64):

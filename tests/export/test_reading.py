@@ -14,7 +14,8 @@ from toolkit.export.assembly import assemble
 from toolkit.export.freshness import is_exported_model
 from toolkit.images.fitting import fit
 from toolkit.package.manifest import Recipe
-from toolkit.runtime.detections import Detections, unpack
+from toolkit.runtime.detections import Detections
+from toolkit.runtime.unpacking import kept_rows
 from toolkit.sources.loading import load_source
 
 
@@ -31,7 +32,8 @@ def assert_right(assembly, first_label=0):
     for seed in (7, 8, 9):
         with torch.no_grad():
             outputs = assembly.pipeline(torch.from_numpy(fit(scene(seed).pixels, assembly.canvas)[0][None]))
-        found = unpack(Detections(*(each[0].numpy() for each in outputs)), 0.5, assembly.reading.nms_iou)
+        padded = Detections(*(each[0].numpy() for each in outputs))
+        found = padded[kept_rows(padded, 0.5, assembly.reading.nms_iou)]
         assert_finds(Detections(found.boxes, found.scores, found.labels - first_label), scene(seed))
 
 

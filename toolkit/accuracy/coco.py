@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 MAX_MEGABYTES = 4096
 _JOINED = "If two files were joined, number them anew."
+_FURTHER = "id", "segmentation", "keypoints", "area", "corners"
 
 Entry = dict[str, Any]
 
@@ -62,18 +63,18 @@ def read_coco(path: Path, images: Sequence[Path], check_boxes: bool) -> Annotati
     pairs = pair_up(images, [each.name for each in listed.values()], path)
     found = {place: identities[index] for place, index in sorted(pairs.items())}
     boxes = {place: [box for box, _ in by_image.get(identity, ())] for place, identity in found.items()}
+    sizes: dict[int, tuple[int, int]] = {}
     if check_boxes:
         _check_orphans(
             path, [each[0][1] for key, each in by_image.items() if key not in listed], all(boxes.values())
         )
         _refuse_namesakes(path, names, {box.category for each in boxes.values() for box in each})
-        sizes = {identity: _size(images[place], listed[identity], path) for place, identity in found.items()}
+        sizes = {place: _size(images[place], listed[identity], path) for place, identity in found.items()}
         _check_units(
-            path, [(*pair, size) for identity, size in sizes.items() for pair in by_image.get(identity, ())]
+            path, [(*pair, size) for place, size in sizes.items() for pair in by_image.get(found[place], ())]
         )
-    return Annotations(
-        path, boxes, names, {place: listed[identity].entry["id"] for place, identity in found.items()}
-    )
+    ids = {place: listed[identity].entry["id"] for place, identity in found.items()}
+    return Annotations(path, boxes, names, ids, sizes)
 
 
 def _load(path: Path) -> Entry:
@@ -115,8 +116,9 @@ def _box(entry: Entry, names: dict[int, str]) -> Box:
     crowd = str(entry.get("iscrowd") or 0).lower()
     numbers = entry["bbox"] if isinstance(entry["bbox"], list) else ()
     xywh = tuple(map(float, numbers))
+    is_crowd = crowd != "false" and (crowd == "true" or bool(_whole(crowd)))
     box = Box(
-        _whole(entry["category_id"]), xywh, crowd != "false" and (crowd == "true" or bool(_whole(crowd)))
+        _whole(entry["category_id"]), xywh, is_crowd, {key: entry[key] for key in _FURTHER if key in entry}
     )
     if len(xywh) != 4 or not all(map(math.isfinite, xywh)) or min(xywh[2:]) < 0:
         raise ValueError("its bbox is not x, y, width and height, as four numbers")

@@ -16,9 +16,10 @@ from toolkit.system.files import read_text
 class DataSet:
     path: Path
     names: Mapping[int, str]
-    keypoint_values: int | None = None  # how many follow the box in a label's line
+    keypoints: tuple[int, int] | None = None  # how many follow the box in a line, and the numbers of each
     root: str = ""
     validation: tuple[str, ...] = ()
+    sigmas: tuple[float, ...] = ()
 
 
 def is_data_yaml(path: Path) -> bool:
@@ -39,14 +40,20 @@ def read_data_yaml(path: Path) -> DataSet:
         names, shape = content.get("names") or [], content.get("kpt_shape")
         if isinstance(names, str):
             raise ValueError("names is not a list or a mapping")
+        if shape and (int(shape[0]) < 1 or int(shape[1]) not in (2, 3)):
+            raise ValueError("kpt_shape is not a number of points, and then 2 or 3")
+        sigmas = tuple(map(float, content.get("kpt_oks_sigmas") or ()))
+        if not all(sigma > 0 for sigma in sigmas):
+            raise ValueError("kpt_oks_sigmas are not all above 0")
         items = names.items() if isinstance(names, dict) else enumerate(names)
         folders: str | list[object] = next(filter(None, map(content.get, ("val", "validation", "valid"))), [])
         return DataSet(
             path,
             {int(index): str(name) for index, name in items},
-            int(shape[0]) * int(shape[1]) if shape else None,
+            (int(shape[0]), int(shape[1])) if shape else None,
             str(content.get("path") or ""),
             (folders,) if isinstance(folders, str) else tuple(map(str, folders)),
+            sigmas,
         )
     except (yaml.YAMLError, ValueError, TypeError, LookupError, RecursionError) as error:
         cause = "it is nested too deeply" if isinstance(error, RecursionError) else summarise(error)

@@ -1,12 +1,13 @@
-"""Box-matched agreement between a backend and the reference."""
+"""Agreement between a backend and the reference, an object at a time."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from toolkit.package.literals import Head, Precision
 from toolkit.runtime.detections import Detections, box_iou
+from toolkit.runtime.tasks import Result, task_behind
 
 THRESHOLD = 0.5
 WEAKEST = 0.001  # results for mAP keep boxes down to this score
@@ -17,12 +18,15 @@ MAX_MAP_DROP = 0.5
 RAW_TOLERANCE = 0.02  # relative error of a raw output
 _SAME_OBJECT_IOU = 0.5
 
-Result = Detections | Mapping[str, np.ndarray]
-
 
 def floors(min_matched: float) -> dict[Precision, float]:
     """A budget can raise the floors, and never lower them."""
     return {precision: max(floor, min_matched) for precision, floor in FLOOR.items()}
+
+
+def least_matched(threshold: float) -> float:
+    """The lowest score that any matching at `threshold` looks at."""
+    return max(WEAKEST, min(threshold - SCORE_TOLERANCE, threshold / 2))
 
 
 @dataclass(frozen=True)
@@ -93,7 +97,7 @@ def found_again(
     The two saw different pixels, so this asks only for the same object, at half the threshold or more.
     """
     wanted, found = library.take(library.scores >= threshold), found.take(found.scores >= threshold / 2)
-    clipped = replace(wanted, boxes=wanted.boxes.clip(0, (width, height) * 2))
+    clipped = Detections(wanted.boxes.clip(0, (width, height) * 2), wanted.scores, wanted.labels)
     clipped = clipped.take(
         (clipped.boxes[:, 2:] - clipped.boxes[:, :2]).min(1) > 0
     )  # not those on the padding
@@ -113,7 +117,10 @@ def pair_boxes(
     min_iou: float = MIN_IOU,
     score_tolerance: float = SCORE_TOLERANCE,
 ) -> Pairing:
-    """Pair boxes one to one. Pass in weaker boxes too: a partner may score just under `threshold`."""
+    """Pair boxes one to one. Pass in weaker boxes too: a partner may score just under `threshold`.
+
+    Whatever else the reference has of an object, such as its mask, must be as alike as its box.
+    """
     reference, found = (side.take(side.scores >= threshold - score_tolerance) for side in (reference, found))
     counts_a, counts_b = reference.scores >= threshold, found.scores >= threshold
     overlap = box_iou(reference.boxes, found.boxes)
@@ -126,7 +133,9 @@ def pair_boxes(
         & (counts_a[:, None] | counts_b)
     )
     iou_a, iou_b = np.zeros(len(reference)), np.zeros(len(found))
-    rows, columns = np.nonzero(allowed)
+    pairs = np.nonzero(allowed)
+    overlap[pairs] = np.minimum(overlap[pairs], task_behind(reference).likeness(reference, found, pairs))
+    rows, columns = np.nonzero(allowed & (overlap >= min_iou))
     for index in np.argsort(-overlap[rows, columns], kind="stable"):
         row, column = rows[index], columns[index]
         if not (iou_a[row] or iou_b[column]):

@@ -1,71 +1,88 @@
-"""COCO mAP, through faster-coco-eval."""
+"""COCO mAP of whatever the model predicts, through faster-coco-eval."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
 from toolkit.accuracy.classes import map_classes
-from toolkit.accuracy.ground_truth import Annotations
-from toolkit.accuracy.matching import Result
+from toolkit.accuracy.ground_truth import Annotations, Box
 from toolkit.errors import BadInput
 from toolkit.package.manifest import Manifest
 from toolkit.runtime.detections import Detections
+from toolkit.runtime.tasks import Result, task_of
+from toolkit.runtime.tasks.task import Entry
 
 MAX_DETECTIONS = 300  # an image
 
 
 class GroundTruth:
     def __init__(self, annotations: Annotations, manifest: Manifest) -> None:
-        if manifest.head == "raw":
+        self._task = task_of(manifest.head)
+        if not self._task.has_boxes:
             raise BadInput(
                 "A raw head gives no boxes, so it has no mAP. Drop --annotations, or give another --head."
             )
         self._annotations = annotations
         self._categories = map_classes(manifest.labels, annotations)
+        self.truths = [
+            self._truth(image, box, manifest) for image, boxes in annotations.boxes.items() for box in boxes
+        ]
+        self._evaluation([])  # so that whatever is wrong with them is said before anything is measured
+
+    def _truth(self, image: int, box: Box, manifest: Manifest) -> Entry:
+        entry = {
+            "image_id": image,
+            "category_id": box.category,
+            "bbox": list(box.xywh),
+            "area": box.xywh[2] * box.xywh[3],
+            "iscrowd": int(box.crowd),
+        }
+        given = {"bbox": box.xywh, "iscrowd": box.crowd, **box.further}
+        try:
+            return entry | self._task.truth(given, *self._annotations.sizes[image], manifest)
+        except ValueError as error:
+            which = (
+                given.get("where") or f"In {self._annotations.path}, annotation {given.get('id', box.xywh)}"
+            )
+            raise BadInput(
+                f"{which} {error}. This model's mAP is that of its {self._task.name}: "
+                "give annotations that have those, or drop --annotations."
+            ) from error
 
     def mean_ap(self, results: Iterable[Result]) -> float:
-        """0..100, averaged over IoU 0.5 to 0.95. `results` are in the order of the images."""
-        from faster_coco_eval import COCO, COCOeval_faster
-
-        boxes = self._annotations.boxes
-        found = []
+        """0..100, averaged over IoU or OKS 0.5 to 0.95. `results` are in the order of the images."""
+        boxes, found = self._annotations.boxes, []
         for image, result in zip(range(max(boxes) + 1), results, strict=False):
             assert isinstance(result, Detections)
-            best = result.take(
-                np.flatnonzero(np.isin(result.labels, list(self._categories)))[:MAX_DETECTIONS]
-            )
-            rows = zip(best.boxes.tolist(), best.scores.tolist(), best.labels.tolist(), strict=True)
-            found += [
-                {
-                    "image_id": image,
-                    "category_id": self._categories[label],
-                    "bbox": [x, y, x2 - x, y2 - y],
-                    "score": score,
-                }
-                for (x, y, x2, y2), score, label in rows
-                if image in boxes
-            ]
+            if image in boxes:
+                found += [entry | {"image_id": image} for entry in self._entries(result)]
         if not found:
             return 0.0
-        truths = [
-            {
-                "image_id": image,
-                "category_id": box.category,
-                "bbox": list(box.xywh),
-                "area": box.xywh[2] * box.xywh[3],
-                "iscrowd": int(box.crowd),
-            }
-            for image, each in boxes.items()
-            for box in each
-        ]
-        categories = {*self._categories.values(), *(truth["category_id"] for truth in truths)}
+        evaluation = self._evaluation(found)
+        evaluation.run()
+        return round(100 * max(0.0, float(evaluation.stats[0])), 4)
+
+    def _entries(self, result: Detections) -> Iterable[Entry]:
+        best = result.take(np.flatnonzero(np.isin(result.labels, list(self._categories)))[:MAX_DETECTIONS])
+        rows = zip(best.boxes.tolist(), best.scores.tolist(), best.labels.tolist(), strict=True)
+        for index, ((x, y, x2, y2), score, label) in enumerate(rows):
+            box = {"category_id": self._categories[label], "bbox": [x, y, x2 - x, y2 - y], "score": score}
+            yield box | self._task.entry(best, index)
+
+    def _evaluation(self, found: list[Entry]) -> Any:
+        from faster_coco_eval import COCO
+
+        annotations = self._annotations
+        # An image with no label file has no size on record, and no outline that needs one.
+        sizes = {image: annotations.sizes.get(image, (0, 0)) for image in annotations.boxes}
+        categories = {*self._categories.values(), *(truth["category_id"] for truth in self.truths)}
         coco = COCO(
             {
-                "images": [{"id": image} for image in boxes],
+                "images": [{"id": image, "width": w, "height": h} for image, (w, h) in sizes.items()],
                 "categories": [{"id": category, "name": str(category)} for category in categories],
-                "annotations": [{"id": number, **truth} for number, truth in enumerate(truths, 1)],
+                "annotations": [{"id": number, **truth} for number, truth in enumerate(self.truths, 1)],
             }
         )
-        evaluation = COCOeval_faster(coco, coco.loadRes(found), "bbox", print_function=lambda *_: None)
-        evaluation.run()
-        return round(100 * float(evaluation.stats[0]), 4)
+        results = coco.loadRes(found) if found else None
+        return self._task.evaluation(coco, results, annotations.sigmas, print_function=lambda *_: None)

@@ -1,7 +1,6 @@
 """The inputs and PyTorch results that a package keeps, so that an engine can be checked without torch."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,18 +8,24 @@ import numpy as np
 from toolkit.accuracy.matching import Result
 from toolkit.images.fitting import Placement
 from toolkit.package.literals import Head
-from toolkit.package.manifest import Manifest, Tensor
-from toolkit.runtime.detections import Detections, unpack
+from toolkit.package.manifest import Canvas, Manifest, Tensor
+from toolkit.runtime.detections import Selection
+from toolkit.runtime.tasks import task_of
 
 
 def as_results(
-    outputs: Sequence[np.ndarray], specs: Sequence[Tensor], head: Head, nms_iou: float | None
+    outputs: Sequence[np.ndarray],
+    specs: Sequence[Tensor],
+    head: Head,
+    nms_iou: float | None,
+    canvas: Canvas | None,
 ) -> list[Result]:
     """A batch of graph outputs, an image at a time, in the canvas's pixels."""
-    slots = zip(*outputs, strict=True)
-    if head == "raw":
-        return [{spec.name: array for spec, array in zip(specs, slot, strict=True)} for slot in slots]
-    return [unpack(Detections(*slot), 0, nms_iou) for slot in slots]
+    return task_of(head).on_canvas(outputs, specs, _whole(canvas), nms_iou)
+
+
+def _whole(canvas: Canvas | None) -> Placement:
+    return Placement(canvas.width, canvas.height) if canvas else Placement(0, 0)
 
 
 REFERENCE = "reference.npz"
@@ -43,14 +48,7 @@ def read_arrays(path: Path) -> tuple[np.ndarray, list[np.ndarray]]:
 
 
 def load_reference(path: Path, manifest: Manifest) -> tuple[np.ndarray, list[Result]]:
+    """The results are as a detector would return them."""
     inputs, outputs = read_arrays(path)
-    results = as_results(outputs, manifest.outputs, manifest.head, manifest.nms_iou)
-    if manifest.head != "raw":
-        # As a detector would return them.
-        clip = Placement(width=inputs.shape[2], height=inputs.shape[1]).to_image
-        results = [
-            replace(found, boxes=clip(found.boxes)).take(slice(manifest.max_detections))
-            for found in results
-            if isinstance(found, Detections)
-        ]
-    return inputs, results
+    whole, task = [_whole(manifest.canvas)] * len(inputs), task_of(manifest.head)
+    return inputs, task.unpack(manifest, outputs, whole, Selection(0))

@@ -1,11 +1,14 @@
 """YOLO labels: a text file for each image, with a box, an outline or a pose on each line."""
 
 import logging
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+import numpy as np
 
 from toolkit.accuracy.data_yaml import DataSet, is_data_yaml, read_data_yaml, read_names
 from toolkit.accuracy.ground_truth import Annotations, Box
@@ -65,21 +68,21 @@ def _describe(labels: Path) -> tuple[DataSet, bool]:
         if any(each.names for each in found):
             break
     names = next((each.names for each in found if each.names), {})
-    keypoints = next((each.keypoint_values for each in found if each.keypoint_values), None)
-    return DataSet(labels, names, keypoints), any(is_data_yaml(each.path) for each in found)
+    poses = next((each for each in found if each.keypoints), DataSet(labels, {}))
+    return replace(poses, path=labels, names=names), any(is_data_yaml(each.path) for each in found)
 
 
 def _read(files: Mapping[int, Path], images: Sequence[Path], data: DataSet, has_yaml: bool) -> Annotations:
     lines = {place: list(_lines(file)) for place, file in files.items()}
-    keypoints = data.keypoint_values or _keypoint_values(
+    keypoints = data.keypoints or _keypoint_shape(
         [line for each in lines.values() for line in each], has_yaml
     )
     # In this format an image with no file has no objects.
     boxes: dict[int, list[Box]] = {place: [] for place in range(len(images))}
+    sizes = {place: upright_size(images[place]) for place in lines}
     for place, each in lines.items():
-        size = upright_size(images[place])
-        boxes[place] = [_box(line, size, data.names, keypoints) for line in each]
-    return Annotations(data.path, boxes, data.names)
+        boxes[place] = [_box(line, sizes[place], data.names, keypoints) for line in each]
+    return Annotations(data.path, boxes, data.names, None, sizes, data.sigmas)
 
 
 def _lines(path: Path) -> Iterator[_Line]:
@@ -98,14 +101,14 @@ def _lines(path: Path) -> Iterator[_Line]:
         yield _Line(f"{path}, line {number}", line, category, values)
 
 
-def _keypoint_values(lines: Sequence[_Line], has_yaml: bool) -> int | None:
+def _keypoint_shape(lines: Sequence[_Line], has_yaml: bool) -> tuple[int, int] | None:
     """Without a kpt_shape, only visibilities prove poses. Small outlines near the middle look like them."""
     longer = [line for line in lines if len(line.values) > 5]
     if len({len(line.values) for line in longer}) != 1:
         return None
     count = len(longer[0].values) - 4
     if count % 3 == 0 and all(set(line.values[6::3]) <= {0, 1, 2} for line in longer):
-        return count
+        return count // 3, 3
     steps = [step for step in (2, 3) if count % step == 0]
     for step in steps:
         fitting = [line for line in longer if _points_lie_in_box(line.values, step)]
@@ -128,11 +131,16 @@ def _points_lie_in_box(values: Sequence[float], step: int) -> bool:
     )
 
 
-def _box(line: _Line, size: tuple[int, int], names: Mapping[int, str], keypoints: int | None) -> Box:
-    values, category = line.values, line.category
-    if keypoints and len(values) == 4 + keypoints:
-        values = values[:4]
+def _box(line: _Line, size: tuple[int, int], names: Mapping[int, str], shape: tuple[int, int] | None) -> Box:
+    values, category, keypoints = line.values, line.category, math.prod(shape or [0])
+    further: dict[str, object] = {"where": f"{line.where},"}
+    if shape and len(values) == 4 + keypoints:
+        values, points = values[:4], np.reshape(values[4:], shape)
+        # With no visibilities, a point that was not labelled is negative.
+        seen = points[:, 2] if shape[1] > 2 else 2 * (points.min(1) >= 0)
+        further["keypoints"] = np.c_[points[:, :2] * size, seen].ravel().tolist()
     elif not keypoints and len(values) >= 6 and len(values) % 2 == 0:  # an outline, whose box is its extent
+        further["segmentation"] = [(np.reshape(values, (-1, 2)) * size).ravel().tolist()]
         xs, ys = values[::2], values[1::2]
         values = [(min(xs) + max(xs)) / 2, (min(ys) + max(ys)) / 2, max(xs) - min(xs), max(ys) - min(ys)]
     is_class = category >= 0 and float(category).is_integer()
@@ -144,4 +152,4 @@ def _box(line: _Line, size: tuple[int, int], names: Mapping[int, str], keypoints
     if names and category not in names:
         raise BadInput(f"{line.where}, has class {category:g}, which has no name. Complete the list.")
     x, y, width, height = (value * side for value, side in zip(values, size * 2, strict=True))
-    return Box(int(category), (x - width / 2, y - height / 2, width, height))
+    return Box(int(category), (x - width / 2, y - height / 2, width, height), further=further)

@@ -16,6 +16,7 @@ from toolkit.package.manifest import Manifest
 from toolkit.records.schema import SourceRun
 from toolkit.runtime.detections import Detections
 from toolkit.runtime.loading import as_detector
+from toolkit.runtime.tasks import task_of
 from toolkit.system.progress import Progress, silent
 
 if TYPE_CHECKING:
@@ -38,8 +39,8 @@ def produce_reference(job: CompareJob, progress: Progress) -> Reference:
     package, choice = job.open(), replace(job.choice, max_batch=1)
     manifest, source = package.manifest, None
     progress("loading")
-    has_torch = importlib.util.find_spec("torch")
-    if has_torch and (manifest.torch or manifest.head != "raw"):
+    has_torch, has_boxes = importlib.util.find_spec("torch"), task_of(manifest.head).has_boxes
+    if has_torch and (manifest.torch or has_boxes):
         source = _unchanged_source(package)
     if has_torch and manifest.torch:
         import torch
@@ -55,10 +56,10 @@ def produce_reference(job: CompareJob, progress: Progress) -> Reference:
     from_source = bool(source and manifest.torch)
     with as_detector(open_plain(package, choice, silent, from_source), package, choice) as detector:
         inputs.write_results(
-            job.results, detect_all(detector, inputs.items(manifest, job.images), [1], progress)
+            job.results, detect_all(detector, inputs.items(manifest, job.images), [1], job.weakest, progress)
         )
     reference = Reference(name, from_source, job.results)
-    if manifest.head == "raw" or (source and not source.library):
+    if not has_boxes or (source and not source.library):
         return reference
     if not (source and source.library):
         return replace(reference, source_failure="the model is gone, has changed or cannot be loaded here.")
@@ -95,7 +96,8 @@ def _run_library(
     paths, total = list(map(Path, job.images)), Agreement()
     flags = better_flags(source, manifest.recipe, manifest.sizes, paths)
     source.module.to(device)
-    inputs.write_results(results, library_results(source, manifest.recipe, paths, device, progress))
+    found = library_results(source, manifest.recipe, paths, device, progress)
+    inputs.write_results(results, (each.take(each.scores >= job.weakest) for each in found))
     sides = (inputs.read_results(each, manifest) for each in (results, job.results))
     for path, theirs, ours in zip(paths, *sides, strict=True):
         assert isinstance(theirs, Detections) and isinstance(ours, Detections)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from toolkit.accuracy.matching import floors
+from toolkit.accuracy.matching import WEAKEST, floors, least_matched
 from toolkit.accuracy.mean_ap import GroundTruth
 from toolkit.analysis.assessment import assess
 from toolkit.compare.accuracy import AccuracyCheck
@@ -32,6 +32,7 @@ from toolkit.records.reader import earlier_report, refuse_foreign_report, save
 from toolkit.records.schema import Inputs, Replayed, Report, Row, RowKey, Settings, Verdict
 from toolkit.runtime.choice import refuse_unbatched
 from toolkit.runtime.gpu.cuda import probe
+from toolkit.runtime.tasks import task_of
 from toolkit.system.progress import Progress, prefixed, silent
 from toolkit.system.scratch import scratch_folder
 from toolkit.system.subprocesses import WorkerFailed, run_worker
@@ -134,6 +135,8 @@ def _empty_report(
 ) -> Report:
     truth = request.annotations
     boxes = truth and repr([sorted(each.items()) for each in (truth.boxes, truth.names)])
+    if truth and task_of(package.manifest.head).field:
+        boxes = repr((GroundTruth(truth, package.manifest).truths, truth.names, truth.sigmas))
     return Report(
         environment=describe_machine(),
         model=describe_model(package),
@@ -197,6 +200,7 @@ def _job(
         images=images,
         results=scratch / "reference",
         threshold=request.threshold,
+        weakest=WEAKEST if request.annotations else least_matched(request.threshold),
         quick=request.quick,
         budget=sampling.QUICK if request.quick else sampling.THOROUGH if request.thorough else adaptive,
         traffic=settings.traffic.sizes if settings.traffic else (),

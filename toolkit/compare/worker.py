@@ -41,6 +41,7 @@ class CompareJob(RowJob):
     budget: sampling.Budget
     from_source: bool = False  # PyTorch's plain mode runs the user's own model, not the package's copy
     use_cache: bool = True
+    weakest: float = WEAKEST  # results are kept down to this score
     gpu_uuid: str | None = None
     traffic: tuple[int, ...] = ()
 
@@ -121,7 +122,7 @@ def measure_row(job: CompareJob, progress: Progress) -> Row:
     uneven = _uneven(started, job, progress)
 
     items = inputs.items(started.package.manifest, job.images)
-    inputs.write_results(job.results, detect_all(started.detector, items, job.batches, progress))
+    inputs.write_results(job.results, detect_all(started.detector, items, job.batches, job.weakest, progress))
     return Row(
         **dict(job.row),
         status="ok",
@@ -204,14 +205,18 @@ def _device_samples(runner: Backend, size: int) -> list[float]:
 
 
 def detect_all(
-    detector: Detector, items: Sequence[str | np.ndarray], sizes: Sequence[int], progress: Progress
+    detector: Detector,
+    items: Sequence[str | np.ndarray],
+    sizes: Sequence[int],
+    weakest: float,
+    progress: Progress,
 ) -> Iterator[Result]:
     """Results for the items in order, over and over, until each item and each size has had its turn."""
     done, total, turns = 0, max(len(items), sum(sizes)), cycle(reversed(sizes))
     while done < total:
         progress("checking detections", done / total)
         size = next(turns)
-        yield from detector([items[(done + slot) % len(items)] for slot in range(size)], WEAKEST)[
+        yield from detector([items[(done + slot) % len(items)] for slot in range(size)], weakest)[
             : total - done
         ]
         done += size

@@ -5,17 +5,23 @@ import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from contourpy import contour_generator
 from PIL import Image
 
 from toolkit.accuracy.matching import Pairing
 from toolkit.images.decoding import read_image
+from toolkit.images.drawing import Figure, scaled
 from toolkit.records.schema import Box, Picture, RowKey
 from toolkit.runtime.detections import Detections, label_name
+from toolkit.runtime.tasks import task_behind
+from toolkit.runtime.tasks.task import rounded
 
 _SIDE = 560
 _MOST_BOXES = 100  # of one side; those without a partner come first
+_MOST_CONTOURS, _MOST_POINTS = 4, 60  # of a mask, and of each
 
 
 @dataclass
@@ -60,10 +66,30 @@ class WorstImages:
         )
 
     def _boxes(self, found: Detections, iou: np.ndarray, scale: float) -> tuple[Box, ...]:
-        boxes = []
+        boxes, task = [], task_behind(found)
         for index in np.argsort(iou, kind="stable")[:_MOST_BOXES]:
             x1, y1, x2, y2 = (round(float(value) * scale, 1) for value in np.nan_to_num(found.boxes[index]))
             name = label_name(self._labels, int(found.labels[index]))
             score = round(float(found.scores[index]), 3)
-            boxes.append(Box(corners=(x1, y1, x2, y2), score=score, label=name, paired=bool(iou[index])))
+            strokes = _strokes(task.figure(found, index), scale) if task.field else ()
+            boxes.append(
+                Box(
+                    corners=(x1, y1, x2, y2),
+                    score=score,
+                    label=name,
+                    paired=bool(iou[index]),
+                    strokes=strokes,
+                )
+            )
         return tuple(boxes)
+
+
+def _strokes(figure: Figure, scale: float) -> tuple[tuple[float, ...], ...]:
+    lines = [np.vstack([each, each[:1]]) * scale for each in (figure.corners, *figure.strokes)]
+    if figure.mask and figure.mask.pixels.size:
+        left, top, pixels = scaled(figure.mask, scale)
+        contours: Any = contour_generator(z=np.pad(pixels, 1)).lines(0.5)
+        for contour in sorted(contours, key=len)[-_MOST_CONTOURS:]:
+            points = np.vstack([contour[:: -(-len(contour) // _MOST_POINTS)], contour[:1]])
+            lines.append(points + (left - 0.5, top - 0.5))
+    return tuple(tuple(rounded(np.nan_to_num(line), 1)) for line in lines)

@@ -15,12 +15,12 @@ from PIL import Image
 from toolkit.detect import results
 from toolkit.detect.run import Outcome
 from toolkit.errors import BadInput
-from toolkit.images.drawing import draw_boxes
 from toolkit.package.literals import Decode
 from toolkit.runtime import video
-from toolkit.runtime.detections import Detections, captions
+from toolkit.runtime.detections import Detections
 from toolkit.runtime.detector import Detector
 from toolkit.runtime.frame import Frame
+from toolkit.runtime.tasks import draw_detections
 from toolkit.system.files import refuse_overwrite, replacing
 from toolkit.system.progress import Progress
 
@@ -130,7 +130,7 @@ def _drawing(
         def draw(frame: Frame, found: Detections) -> None:
             nonlocal last
             image = Image.fromarray(frame.array())
-            draw_boxes(image, found.boxes, found.labels, captions(found, labels))
+            draw_detections(image, found, labels)
             # H.264 needs even sides.
             image = image.crop((0, 0, image.width + image.width % 2, image.height + image.height % 2))
             if last < 0:

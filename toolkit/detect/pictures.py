@@ -8,8 +8,9 @@ from PIL import Image
 
 from toolkit.errors import BadInput
 from toolkit.images.decoding import read_image
-from toolkit.images.drawing import draw_boxes, is_drawn, save_drawn
-from toolkit.runtime.detections import Detections, captions
+from toolkit.images.drawing import is_drawn, save_drawn
+from toolkit.runtime.detections import Detections
+from toolkit.runtime.tasks import draw_detections
 from toolkit.system.files import refuse_overwrite
 
 
@@ -34,5 +35,5 @@ def plan_pictures(names: Sequence[Path], folder: Path) -> list[Path]:
 
 def draw(source: Path, found: Detections, labels: Sequence[str], target: Path) -> None:
     image = Image.fromarray(read_image(source))
-    draw_boxes(image, found.boxes, found.labels, captions(found, labels))
+    draw_detections(image, found, labels)
     save_drawn(image, target)

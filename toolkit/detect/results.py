@@ -10,6 +10,7 @@ from typing import BinaryIO
 from toolkit.accuracy.annotations import read_annotations
 from toolkit.accuracy.classes import map_classes
 from toolkit.runtime.detections import Detections, label_name
+from toolkit.runtime.tasks import task_behind
 from toolkit.system.files import has_mark, refuse_overwrite
 
 # The format is a bare list, so only its white space can say who wrote it.
@@ -41,7 +42,8 @@ def entries(
     found: Detections, place: int, name: str, labels: Sequence[str], numbering: Numbering
 ) -> Iterator[dict[str, object]]:
     rows = zip(found.boxes.tolist(), found.scores.tolist(), found.labels.tolist(), strict=True)
-    for (x1, y1, x2, y2), score, label in rows:
+    task = task_behind(found)
+    for index, ((x1, y1, x2, y2), score, label) in enumerate(rows):
         category = label if numbering.categories is None else numbering.categories.get(label)
         if category is not None:
             yield {
@@ -51,6 +53,7 @@ def entries(
                 "score": round(score, 5),
                 "file_name": name,
                 "category_name": label_name(labels, label),
+                **task.entry(found, index),
             }
 
 

@@ -16,6 +16,7 @@ from toolkit.images.finding import find_images
 from toolkit.package.folder import Package
 from toolkit.runtime.detections import Detections
 from toolkit.runtime.detector import Detector
+from toolkit.runtime.tasks import task_of
 from toolkit.system.progress import Progress
 from toolkit.system.threads import ahead
 
@@ -40,7 +41,7 @@ class Outcome:
 
 
 def require_boxes(package: Package) -> None:
-    if package.manifest.head == "raw":
+    if not task_of(package.manifest.head).has_boxes:
         raise BadInput(
             f"{package.folder} has a raw head, which gives no boxes. Export it with another --head, "
             "or read its outputs with Detector.stream."

@@ -14,14 +14,14 @@ import torch
 from toolkit.errors import BadInput, CheckFailed, summarise
 from toolkit.export import plausibility
 from toolkit.export.head_choice import choose_reading, is_background
-from toolkit.export.heads import Decoder, Reading, has_class_scores, make_decoder
-from toolkit.export.module import Pipeline, flatten
+from toolkit.export.heads import Decoder, Reading, has_class_scores
+from toolkit.export.module import Pipeline, flatten, make_decoder
 from toolkit.export.output_roles import Outputs, describe_outputs, tables
 from toolkit.export.sizes import resize_for, sizes_to_export
 from toolkit.images.decoding import read_image
 from toolkit.images.finding import ImageSource, find_images
 from toolkit.images.fitting import fit, normalise
-from toolkit.package.literals import Head, Size
+from toolkit.package.literals import Head, Size, output_names, split_head
 from toolkit.package.manifest import Canvas, Recipe
 from toolkit.sources.source import Source
 
@@ -123,7 +123,7 @@ def _assemble_first(source: Source, recipe: Recipe, images: ImageSource, size: S
         level = logging.WARNING if tables(unused) else logging.INFO
         log.log(level, "Not using the model's %s. --model-output NAME chooses.", describe_outputs(unused))
     pipeline = Pipeline(source.module, canvas, decoder_of(reading))
-    return Assembly(pipeline, reading, canvas, ["boxes", "scores", "labels"], labels, source.max_detections)
+    return Assembly(pipeline, reading, canvas, output_names(reading.head), labels, source.max_detections)
 
 
 def _plausible(
@@ -149,6 +149,8 @@ def _plausible(
 
 def _canvas(head: Head | None, size: tuple[int, int], source: Source, recipe: Recipe) -> Canvas:
     is_yolox, resize = head == "yolox", resize_for(head, source, recipe)
+    if head and split_head(head)[1] == "obb" and resize == "stretch":
+        raise BadInput("A rotated box that is stretched is no longer a rectangle. Drop --resize stretch.")
     is_masked = resize == "letterbox" and source.takes_mask and head != "raw"
     return Canvas(
         height=size[0],

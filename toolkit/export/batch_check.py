@@ -45,12 +45,8 @@ class SourceOutputs:
         return _specs(decoder.reading.reads, self.dense) if decoder else ()
 
     def results(self, outputs: Sequence[np.ndarray]) -> list[Result]:
-        return as_results(
-            outputs[: len(self.outputs)],
-            self.specs,
-            self.assembly.reading.head,
-            self.assembly.reading.nms_iou,
-        )
+        reading, final = self.assembly.reading, outputs[: len(self.outputs)]
+        return as_results(final, self.specs, reading.head, reading.nms_iou, self.assembly.canvas)
 
     def agreement(self, outputs: Sequence[np.ndarray]) -> Agreement:
         """For the outputs of one batch of all the inputs."""

@@ -2,6 +2,7 @@
 
 from toolkit.export.heads import Reading
 from toolkit.package.manifest import Canvas, Manifest
+from toolkit.runtime.tasks import task_of
 
 _FORMATS = {"xyxy": "corners", "cxcywh": "centre and size", "xywh": "top left corner and size"}
 
@@ -24,6 +25,7 @@ def describe_reading(manifest: Manifest) -> str:
         *["scores as logits" if layout.logits else "scores as probabilities"] * (layout.logits is not None),
         *[f"class {layout.background} as the background"] * (layout.background is not None),
         *[f"{len(manifest.labels)} classes"] * bool(manifest.labels),
+        task_of(manifest.head).describe(layout.further),
         "no NMS" if manifest.nms_iou is None else f"NMS at IoU {manifest.nms_iou:g}",
     ]
     return (

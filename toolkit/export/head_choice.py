@@ -19,7 +19,8 @@ from toolkit.export.output_roles import (
     sum_to_1,
 )
 from toolkit.export.table_heads import read_table
-from toolkit.package.literals import Head
+from toolkit.export.task_heads import read_task, refuse_unnamed_task
+from toolkit.package.literals import TASK_HEADS, Head
 from toolkit.package.manifest import Layout
 from toolkit.sources.source import Source, unsupported
 
@@ -40,11 +41,15 @@ def is_background(name: str) -> bool:
 
 def choose_reading(outputs: Outputs, head: Head | None, source: Source, size: tuple[int, int]) -> Reading:
     """`head` is the one that was asked for. It is refused where the values clearly contradict it."""
+    if head in TASK_HEADS:
+        return read_task(outputs, head, source, size)
+    roles, reading = find_roles(outputs), None
     if head is None:
+        if roles and not (roles.class_scores or roles.labels):
+            refuse_unnamed_task(outputs, source, size)
         for word, kind in (("mask", "masks"), ("keypoint", "keypoints")):
             if any(word in name.lower() for name in outputs):
                 raise unsupported("The model", kind)
-    roles, reading = find_roles(outputs), None
     if roles and roles.class_scores:
         reading = _class_scores(outputs, roles, head, source)
     elif roles and roles.labels and head in (None, "boxes"):

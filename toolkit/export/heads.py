@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from toolkit.package.literals import BoxFormat, Head
+from toolkit.package.literals import BoxFormat, Head, split_head
 from toolkit.package.manifest import Canvas, Layout
 from toolkit.sources.boxes import CANDIDATES, Nms, best_first, corners, take_boxes
 from toolkit.sources.source import Source
@@ -21,6 +21,7 @@ _USUAL_FORMATS: dict[Head, BoxFormat] = {
     "detr": "cxcywhn",
     "detr-sigmoid": "cxcywhn",
     "boxes": "xyxy",
+    "boxes-obb": "cxcywh",
 }
 
 
@@ -35,7 +36,11 @@ class Reading:
 
     @property
     def box_format(self) -> BoxFormat | None:
-        return self.layout.box_format or _USUAL_FORMATS.get(self.head)
+        return (
+            self.layout.box_format
+            or _USUAL_FORMATS.get(self.head)
+            or _USUAL_FORMATS.get(split_head(self.head)[0])
+        )
 
 
 def grid_cells(height: int, width: int, count: int) -> Tensor | None:
@@ -82,7 +87,7 @@ class Decoder(torch.nn.Module):
             boxes = torch.cat([boxes[..., :2], boxes[..., :2] + boxes[..., 2:]], dim=2)
         return boxes * self.extent if form.endswith("n") else boxes
 
-    def forward(self, *outputs: Tensor) -> Triple:
+    def forward(self, *outputs: Tensor) -> tuple[Tensor, ...]:
         boxes, scores, labels = self.split(*(output.float() for output in outputs))
         # Labels travel as floats, for which every backend has GPU kernels.
         count = min(self.count, CANDIDATES)
@@ -186,17 +191,3 @@ class ClassScores(Decoder):
 
 def has_class_scores(head: Head, shapes: Sequence[Shape]) -> bool:
     return head.startswith("detr") or (len(shapes) == 2 and shapes[0][-1] == 4)
-
-
-def make_decoder(reading: Reading, shapes: Sequence[Shape], canvas: Canvas, source: Source) -> Decoder:
-    """`shapes` are those of the outputs that `reading` reads."""
-    decoder: Decoder
-    if reading.head.startswith("yolo"):
-        decoder = Yolo(reading, canvas, shapes[0])
-    elif has_class_scores(reading.head, shapes):
-        decoder = ClassScores(reading, canvas, shapes, source)
-    else:
-        decoder = Boxes(reading, canvas, shapes[0])
-    if reading.nms_iou is not None:
-        decoder.nms = Nms(min(decoder.count, CANDIDATES), reading.nms_iou)
-    return decoder.eval()

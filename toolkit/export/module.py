@@ -7,8 +7,11 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from toolkit.export.heads import Decoder, Reading, make_decoder
+from toolkit.export.heads import Boxes, ClassScores, Decoder, Reading, Shape, Yolo, has_class_scores
+from toolkit.export.task_decoders import DECODERS
+from toolkit.package.literals import split_head
 from toolkit.package.manifest import Canvas, Manifest
+from toolkit.sources.boxes import CANDIDATES, Nms
 from toolkit.sources.source import Source
 
 T = TypeVar("T")
@@ -108,6 +111,22 @@ class Pipeline(torch.nn.Module):
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         return self.finish(self.dense(images))
+
+
+def make_decoder(reading: Reading, shapes: Sequence[Shape], canvas: Canvas, source: Source) -> Decoder:
+    """`shapes` are those of the outputs that `reading` reads."""
+    decoder: Decoder
+    if task := split_head(reading.head)[1]:
+        decoder = DECODERS[task](reading, canvas, shapes[0])
+    elif reading.head.startswith("yolo"):
+        decoder = Yolo(reading, canvas, shapes[0])
+    elif has_class_scores(reading.head, shapes):
+        decoder = ClassScores(reading, canvas, shapes, source)
+    else:
+        decoder = Boxes(reading, canvas, shapes[0])
+    if reading.nms_iou is not None:
+        decoder.nms = Nms(min(decoder.count, CANDIDATES), reading.nms_iou)
+    return decoder.eval()
 
 
 def reassemble(source: Source, manifest: Manifest) -> Pipeline:

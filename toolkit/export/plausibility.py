@@ -128,7 +128,7 @@ def refuse_degenerate_boxes(decoder: Decoder, outputs: Sequence[Tensor], canvas:
 
 def add_missing_nms(decoder: Decoder, outputs: Sequence[Tensor], canvas: Canvas) -> Reading:
     """For a reading without NMS, whose boxes should be final."""
-    reading, (boxes, scores, labels) = decoder.reading, decoder(*outputs)
+    reading, (boxes, scores, labels, *_) = decoder.reading, decoder(*outputs)
     found = scores > CONFIDENT
     pairs = overlapping(boxes, _PILE_IOU) & (labels.unsqueeze(2) == labels.unsqueeze(1))
     copies, total = int((pairs.tril(-1).any(2) & found).sum()), int(found.sum())

@@ -24,10 +24,16 @@ class Placement:
     scale_y: float = 1.0
     left: int = 0
     top: int = 0
+    canvas_size: Size | None = None  # None: that of the image
 
     def to_image(self, boxes: np.ndarray) -> np.ndarray:
         """New boxes in the image's own pixels, clipped to it."""
         return to_images(boxes[None], [self])[0]
+
+    @property
+    def canvas(self) -> tuple[int, int]:
+        """The canvas's width and height."""
+        return self.canvas_size[::-1] if self.canvas_size else (self.width, self.height)
 
     @functools.cached_property
     def inner(self) -> tuple[int, int]:
@@ -92,7 +98,7 @@ def place(width: int, height: int, canvas: Canvas) -> Placement:
         whole = math.floor if canvas.masked else round
         inner_w, inner_h = max(1, whole(width * scale)), max(1, whole(height * scale))
     left, top = ((canvas.width - inner_w) // 2, (canvas.height - inner_h) // 2) if canvas.centred else (0, 0)
-    return Placement(width, height, inner_w / width, inner_h / height, left, top)
+    return Placement(width, height, inner_w / width, inner_h / height, left, top, canvas.size)
 
 
 def best_size(width: int, height: int, sizes: Sequence[Size]) -> int:

@@ -14,8 +14,8 @@ from toolkit.errors import BadInput
 from toolkit.images.decoding import read_image, upright_size
 from toolkit.images.fitting import best_size
 from toolkit.package.manifest import Manifest
-from toolkit.runtime.detections import Detections
 from toolkit.runtime.preparing import prepare_input
+from toolkit.runtime.tasks import task_behind, task_of
 from toolkit.system.files import sha256
 from toolkit.system.progress import Progress
 from toolkit.system.threads import ahead, default_workers
@@ -97,7 +97,7 @@ class Pool:
 def write_results(path: Path, results: Iterable[Result]) -> None:
     with path.open("wb") as file:
         for result in results:
-            for array in (vars(result) if isinstance(result, Detections) else result).values():
+            for array in task_behind(result).saved(result):
                 np.save(file, array)
 
 
@@ -105,5 +105,4 @@ def read_results(path: Path, manifest: Manifest) -> Iterator[Result]:
     """An image at a time, so that memory does not grow with their number."""
     with path.open("rb") as file:
         while file.peek(1):
-            arrays = {spec.name: np.load(file) for spec in manifest.outputs}
-            yield arrays if manifest.head == "raw" else Detections(**arrays)
+            yield task_of(manifest.head).restored(manifest, lambda: np.load(file))

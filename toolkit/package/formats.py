@@ -7,12 +7,13 @@ from typing import Any, Literal, TypeVar
 from pydantic import Field, ValidationError
 
 from toolkit.errors import BadInput
+from toolkit.package.literals import TASK_HEADS
 from toolkit.system.record import Record
 
 Kind = Literal["package", "report", "profile"]
 NEWEST: dict[Kind, int] = {"package": 2, "report": 2, "profile": 1}
 
-_VALUES_SINCE_2 = {("head", "yolox")}
+_VALUES_SINCE_2 = {("head", name) for name in ("yolox", *TASK_HEADS)}
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Record)

@@ -1,6 +1,6 @@
 """The fixed sets of names that files, flags and arguments use. Nothing heavy is imported here."""
 
-from typing import Literal, get_args
+from typing import Literal, cast, get_args
 
 BackendName = Literal["torch", "ort", "trt"]
 # Corners, centre and size, or top left corner and size; in pixels, or with an n from 0 to 1.
@@ -9,7 +9,9 @@ Decode = Literal["auto", "gpu", "cpu"]
 Device = Literal["cuda", "cpu"]
 # Pillow's filters, which widen as they reduce; and OpenCV's INTER_LINEAR, which does not.
 Filter = Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos", "opencv-linear"]
-Head = Literal["yolov5", "yolov8", "yolox", "detr", "detr-sigmoid", "boxes", "raw"]
+# A task's head is that of its boxes, with the task's suffix.
+TaskHead = Literal["yolov8-seg", "yolov8-pose", "yolov8-obb", "boxes-seg", "boxes-pose", "boxes-obb"]
+Head = Literal["yolov5", "yolov8", "yolox", "detr", "detr-sigmoid", "boxes", TaskHead, "raw"]
 Library = Literal["tensorrt", "tensorrt-rtx"]
 Mode = Literal["plain", "tuned"]
 Precision = Literal["fp32", "fp16"]
@@ -27,3 +29,18 @@ MODES: tuple[Mode, ...] = get_args(Mode)
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 RESIZES: tuple[Resize, ...] = get_args(Resize)
 SENT: tuple[Sent, ...] = get_args(Sent)
+TASK_HEADS: tuple[TaskHead, ...] = get_args(TaskHead)
+
+# A graph's outputs after boxes, scores and labels, by the head's suffix. The first has a row for each box.
+FURTHER_OUTPUTS = {"": (), "seg": ("coefficients", "prototypes"), "pose": ("keypoints",), "obb": ("rotated",)}
+
+
+def split_head(head: Head) -> tuple[Head, str]:
+    """The head that reads the boxes, and the task's suffix, if it has one."""
+    base, _, suffix = head.rpartition("-")
+    return (cast(Head, base), suffix) if head in TASK_HEADS else (head, "")
+
+
+def output_names(head: Head) -> list[str]:
+    """For any head but raw."""
+    return ["boxes", "scores", "labels", *FURTHER_OUTPUTS[split_head(head)[1]]]

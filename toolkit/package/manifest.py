@@ -7,7 +7,17 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, StringConstraints, model_validator
 
 from toolkit.package.formats import ignorable, since_format_2
-from toolkit.package.literals import BoxFormat, Filter, Head, Library, Mode, Precision, Resize, Size
+from toolkit.package.literals import (
+    BoxFormat,
+    Filter,
+    Head,
+    Library,
+    Mode,
+    Precision,
+    Resize,
+    Size,
+    output_names,
+)
 from toolkit.system.record import Record
 
 Rgb = tuple[float, float, float]
@@ -62,6 +72,8 @@ class Layout(Record):
     columns: tuple[int, ...] | None = None  # of [batch, N, 6]: those of the box, the score and the label
     logits: bool | None = None  # whether the scores still need a sigmoid or a softmax
     background: int | None = None  # a column of class scores that is no class
+    # The shape of what a task adds at the end of each row: a mask's weights, the keypoints or the angle.
+    further: tuple[PositiveInt, ...] = since_format_2(())
 
 
 class Recipe(Record):
@@ -219,8 +231,9 @@ class Manifest(Record):
         for each in self.split() if self.head != "raw" else ():
             if not each.canvas or (each.input.dtype, each.input.shape) != ("uint8", (*each.canvas.size, 3)):
                 raise ValueError("the canvas is not the size of the input. To change the size, export again")
-            if [output.name for output in each.outputs] != ["boxes", "scores", "labels"]:
-                raise ValueError("the outputs are not boxes, scores and labels")
+            *first, last = names = output_names(self.head)
+            if [output.name for output in each.outputs] != names:
+                raise ValueError(f"the outputs are not {', '.join(first)} and {last}")
         return self
 
     @property

@@ -277,6 +277,8 @@ class Box(Record):
     score: float
     label: str
     paired: bool
+    # Drawn in place of the corners, for more than a box: lines as x, y, x, y. One of no length is a dot.
+    strokes: tuple[tuple[float, ...], ...] = ignorable(())
 
 
 class Picture(Record):

@@ -16,6 +16,7 @@ from toolkit.records.formatting import NONE, dollars, number, phases, times
 from toolkit.records.schema import BatchTimes, Interval, Load, Replay, Report, Row
 from toolkit.records.statistics import P99_SAMPLES
 from toolkit.report.document import Marked, Table
+from toolkit.runtime.tasks import task_of
 
 _NAME = "Configuration"
 
@@ -54,8 +55,10 @@ def _agreement(row: Row, report: Report) -> list[str | Marked]:
 
 def _agreement_note(report: Report) -> str:
     inputs = report.inputs
-    what = "outputs" if report.model.head == "raw" else f"boxes above {report.settings.threshold:g}"
-    score = "" if inputs.reference_map is None else f", whose mAP is {inputs.reference_map:.2f}"
+    task = task_of(report.model.head)
+    what = task.name + f" above {report.settings.threshold:g}" * task.has_boxes
+    kind = f" of {task.name}" * bool(task.field)
+    score = "" if inputs.reference_map is None else f", whose mAP{kind} is {inputs.reference_map:.2f}"
     return f"Matched: {what} on {inputs.count} images, against {inputs.reference}{score}."
 
 

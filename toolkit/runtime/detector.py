@@ -14,13 +14,14 @@ from toolkit.package.manifest import Manifest
 from toolkit.runtime.backends.interface import Backend, Batch
 from toolkit.runtime.batcher import Batcher
 from toolkit.runtime.conveyor import Conveyor, Source
-from toolkit.runtime.detections import Detections, Selection, select, unpack_batch
+from toolkit.runtime.detections import Detections, Selection
 from toolkit.runtime.frame import Frame, Frames, Input, as_frames, is_one
 from toolkit.runtime.gpu.jpeg import DECODERS, JpegDecoder
 from toolkit.runtime.grouping import by_size
 from toolkit.runtime.preparing import Prepared, Preparer
 from toolkit.runtime.requests import MAX_QUEUE, Request, RequestQueue
 from toolkit.runtime.streaming import Results, Started, is_bound_to_thread, on_callers_cuda_stream
+from toolkit.runtime.tasks import task_of
 from toolkit.runtime.turns import CLOSED, Turns
 from toolkit.system.threads import MAX_WORKERS, default_workers
 
@@ -53,7 +54,9 @@ class Detector:
         self._turns = Turns(runner, decoder.close if decoder else tuple)
         self._manifest = manifest
         self._preparer = Preparer(manifest, runner.resizes, decoder)
-        self._unpack = functools.partial(_results, manifest)
+        self._task = task = task_of(manifest.head)
+        self._select = functools.partial(task.select, manifest)
+        self._unpack = functools.partial(task.unpack, manifest)
         self._queue = RequestQueue(self._preparer.variants, max_batch, max_queue)
         decoders = DECODERS if decoder else default_workers()
         self._batcher = Batcher(self._turns, self._preparer, self._unpack, self._queue, decoders)
@@ -73,7 +76,7 @@ class Detector:
 
         A package exported with `--head raw` gives a dict of the model's outputs for each instead.
         """
-        selection, preparer = select(self._manifest, threshold, classes), self._preparer
+        selection, preparer = self._select(threshold, classes), self._preparer
         (many, is_held), step = self._as_many(images), self.max_batch
         results: list[Detections] = []
         whole = isinstance(many, np.ndarray) and not bgr and preparer.whole.get((many.dtype, many.shape[1:]))
@@ -103,7 +106,7 @@ class Detector:
         """
         self._refuse_closed()
         try:
-            selection, (many, is_held) = select(self._manifest, threshold, classes), self._as_many(image)
+            selection, (many, is_held) = self._select(threshold, classes), self._as_many(image)
             frames = _raising(list(as_frames(many, bgr, True))) if is_held else []
             if len(frames) != 1:
                 raise BadInput(
@@ -137,7 +140,7 @@ class Detector:
         An image that cannot be read is logged, and gives `Detections` with no boxes and an `error`.
         An iterator is read on another thread, and what it has given never waits for a batch to fill.
         """
-        start = functools.partial(self._start, selection=select(self._manifest, threshold, classes))
+        start = functools.partial(self._start, selection=self._select(threshold, classes))
         workers = default_workers() if workers is None else whole_number("workers", workers, MAX_WORKERS)
         batch = self.max_batch if batch is None else whole_number("batch", batch, self.max_batch)
         self._turns.refuse_fork()
@@ -145,7 +148,8 @@ class Detector:
         source: Source = "held" if is_held else "bound" if is_bound_to_thread(many) else "free"
         frames = as_frames(many.for_stream() if isinstance(many, Frames) else many, bgr, is_held)
         frames = on_callers_cuda_stream(frames) if source == "free" else frames
-        return Results(Conveyor(frames, self._preparer, workers, batch, source), start)
+        conveyor = Conveyor(frames, self._preparer, workers, batch, source)
+        return Results(conveyor, start, self._task.nothing(self._manifest))
 
     def _as_many(self, images: Any) -> tuple[Iterable[Input], bool]:
         """With whether the caller holds them all."""
@@ -225,15 +229,6 @@ class Detector:
 
     def __repr__(self) -> str:
         return f"<Detector {self.backend} {self.precision} on {self.device}, max_batch={self.max_batch}>"
-
-
-def _results(
-    manifest: Manifest, outputs: Sequence[np.ndarray], placements: Sequence[Any], selection: Selection
-) -> list[Any]:
-    if manifest.head != "raw":
-        return unpack_batch(outputs, placements, selection, manifest)
-    named = list(zip(manifest.outputs, outputs, strict=True))
-    return [{spec.name: np.array(out[slot]) for spec, out in named} for slot in range(len(placements))]
 
 
 def _raising(outcomes: Sequence[Any]) -> Any:

@@ -28,6 +28,7 @@ from toolkit.runtime.gpu import cuda
 from toolkit.runtime.gpu.jpeg import JpegDecoder, sample_file
 from toolkit.runtime.gpu.workspace import Workspace
 from toolkit.runtime.requests import MAX_QUEUE
+from toolkit.runtime.tasks import task_of
 from toolkit.runtime.turns import FORKED
 from toolkit.system.progress import Progress, silent
 from toolkit.system.threads import submit
@@ -92,7 +93,7 @@ def open_detector(
 ) -> Detector:
     """Warm at `batches`, or at every batch size."""
     check_decode(decode)
-    is_on_gpu, takes_images = choice.device == "cuda", package.manifest.head != "raw"
+    is_on_gpu, takes_images = choice.device == "cuda", task_of(package.manifest.head).has_boxes
     if decode == "gpu" and not (is_on_gpu and takes_images):
         why = "this package has a raw head" if is_on_gpu else "the model runs on the CPU"
         raise (BadInput if is_on_gpu else Unavailable)(
@@ -242,8 +243,9 @@ def _warm(detector: Detector, variant: Manifest, batches: Sequence[int], progres
                 break  # beside a call this slow, what is left to warm is nothing
     if detector.device == "cuda":
         detector(np.stack([blank] * batches[0]))  # a stacked batch takes a path of its own
-        list(detector.stream([blank] * batches[0]))  # and so does one that overlaps another
-        if variant.head != "raw" and (canvas := variant.canvas):  # and so does a camera's frame
+        # So does one that overlaps another. At threshold 0 it has boxes, and whatever goes with them.
+        list(detector.stream([blank] * batches[0], 0))
+        if task_of(variant.head).has_boxes and (canvas := variant.canvas):  # and so does a camera's frame
             scale = math.sqrt(1920 * 1080 / math.prod(canvas.size))
             frame = np.zeros((round(canvas.height * scale), round(canvas.width * scale), 3), np.uint8)
             # The second is for a size that shares its shape with a larger one.

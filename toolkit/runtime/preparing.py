@@ -16,6 +16,7 @@ from toolkit.runtime.gpu import jpeg
 from toolkit.runtime.gpu.jpeg_check import jpeg_check
 from toolkit.runtime.gpu.pixels import DevicePixels, Pixels, on_host, upright
 from toolkit.runtime.gpu.resizing import can_resize
+from toolkit.runtime.tasks import task_of
 
 # An input for the graph, where the image lies on it, and the index of its size in the package.
 Prepared = tuple[Pixels, Placement | None, int]
@@ -94,7 +95,7 @@ class Preparer:
 
 def prepare_input(image: ImageLike, variants: Sequence[Manifest]) -> tuple[np.ndarray, Placement | None, int]:
     """On the CPU, at the best of `Manifest.split()`."""
-    is_raw, spec = variants[0].head == "raw", variants[0].input
+    is_raw, spec = not task_of(variants[0].head).has_boxes, variants[0].input
     for variant, each in enumerate(variants if is_raw else ()):
         if isinstance(image, np.ndarray) and (image.dtype, image.shape) == (spec.dtype, each.input.shape):
             return image, None, variant

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from toolkit.errors import BadInput
 from toolkit.runtime.conveyor import Conveyor
-from toolkit.runtime.detections import Detections, unread
+from toolkit.runtime.detections import NOTHING, Detections, unread
 from toolkit.runtime.preparing import Prepared
 
 log = logging.getLogger(__name__)
@@ -35,9 +35,10 @@ Start = Callable[[Sequence[Prepared]], Started]
 class Results(Iterator[Detections]):
     """One result for each image, in order."""
 
-    def __init__(self, conveyor: Conveyor, start: Start) -> None:
+    def __init__(self, conveyor: Conveyor, start: Start, nothing: Detections = NOTHING) -> None:
+        """`nothing` has the fields of an image that cannot be read."""
         # A generator that held `self` would outlive a loop that breaks off.
-        self._conveyor, self._results = conveyor, _results(conveyor, start)
+        self._conveyor, self._results = conveyor, _results(conveyor, start, nothing)
 
     @property
     def waited_s(self) -> float:
@@ -52,7 +53,7 @@ class Results(Iterator[Detections]):
         self._results.close()
 
 
-def _results(conveyor: Conveyor, start: Start) -> Generator[Detections, None, None]:
+def _results(conveyor: Conveyor, start: Start, nothing: Detections) -> Generator[Detections, None, None]:
     """Each batch is started before the one ahead of it is collected, so the GPU never waits for Python."""
     running: deque[tuple[list[BaseException | None], Started]] = deque()
 
@@ -67,7 +68,7 @@ def _results(conveyor: Conveyor, start: Start) -> Generator[Detections, None, No
                 raise error
             if error:
                 log.warning("%s", error)
-            yield unread(str(error)) if error else next(found)
+            yield unread(str(error), nothing) if error else next(found)
 
     def begin(entries: list[_Entry]) -> bool:
         if entries:

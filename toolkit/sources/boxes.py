@@ -71,6 +71,12 @@ class Nms(torch.nn.Module):
         self.register_buffer("last", (self.rank == 1).float(), persistent=False)
 
     def forward(self, boxes: Tensor, scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return self.with_order(boxes, scores, labels)[:3]
+
+    def with_order(
+        self, boxes: Tensor, scores: Tensor, labels: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """And the index that each came from, so that any other column can follow."""
         same_class = labels.unsqueeze(2) == labels.unsqueeze(1)
         fewer, keep = suppress(overlapping(boxes, self.iou) & same_class, scores, self.rank, STEPS)
 
@@ -81,4 +87,4 @@ class Nms(torch.nn.Module):
         settled = (kept_rank > open_rank).float().sum(1, keepdim=True)
         marker = (open_rank > 0).float() * (settled + 1) * self.last
         boxes = torch.where(kept_rank.unsqueeze(2) > 0, take_boxes(boxes, order), 0.0)
-        return boxes, scores.gather(1, order) * kept, labels.gather(1, order) * kept - marker
+        return boxes, scores.gather(1, order) * kept, labels.gather(1, order) * kept - marker, order

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from toolkit.errors import BadInput, summarise
-from toolkit.sources.source import Source, label_names
+from toolkit.sources.source import Source, keypoint_shape, label_names
 
 
 def load_factory(model: str, has_weights: bool) -> Source:
@@ -46,7 +46,12 @@ def load_factory(model: str, has_weights: bool) -> Source:
     names = getattr(module, "names", None)
     if arguments.get("weights"):
         names = arguments["weights"].meta.get("categories")
-    return Source(module, definition, labels=label_names(names))
+    return Source(
+        module,
+        definition,
+        labels=label_names(names),
+        keypoints=keypoint_shape(getattr(module, "kpt_shape", None)),
+    )
 
 
 def _torchvision_arguments(factory: object, has_weights: bool) -> dict[str, Any]:

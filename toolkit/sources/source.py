@@ -1,6 +1,7 @@
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -43,6 +44,7 @@ class Source:
     std: Rgb | None = None
     usually_normalised: str | None = None  # the family, if it is and this model does not say
     labels: tuple[str, ...] = ()
+    keypoints: tuple[int, int] | None = None  # how many, and the numbers of each
     nms_iou: float | None = None  # the NMS that the family applies to these outputs
     usual_iou: float | None = None  # the family's, if the outputs turn out to need NMS
     multi_label: bool = False  # a box is a candidate for every class, not just its best
@@ -69,10 +71,27 @@ def label_names(names: object) -> tuple[str, ...]:
     return tuple(map(str, names)) if isinstance(names, Sequence) and not isinstance(names, str) else ()
 
 
-def as_detections(boxes: torch.Tensor, scores: torch.Tensor, labels: torch.Tensor) -> Detections:
-    order = scores.argsort(descending=True, stable=True)
-    return Detections(*(each[order].cpu().numpy() for each in (boxes.float(), scores.float(), labels.int())))
+def keypoint_shape(stated: object) -> tuple[int, int] | None:
+    """From a model's kpt_shape."""
+    match stated:
+        case None:
+            return None
+        case [int(count), (2 | 3) as numbers] if count > 0:
+            return count, numbers
+    raise BadInput(f"The model's kpt_shape is {stated!r}. Make it the number of points, and then 2 or 3.")
+
+
+def as_detections(
+    boxes: torch.Tensor, scores: torch.Tensor, labels: torch.Tensor, **further: Any
+) -> Detections:
+    found = Detections(
+        *(each.cpu().numpy() for each in (boxes.float(), scores.float(), labels.int())), **further
+    )
+    return found.take(np.argsort(-found.scores, kind="stable"))
 
 
 def unsupported(model: str, kind: str) -> BadInput:
-    return BadInput(f"{model} predicts {kind}, and wtk exports upright boxes only. Use a detection model.")
+    return BadInput(
+        f"{model} predicts {kind}, which wtk reads only in the layouts of Ultralytics' YOLOv8, 11 and 26. "
+        "Use one of those, or a model of boxes alone."
+    )

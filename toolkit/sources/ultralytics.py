@@ -3,18 +3,19 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from toolkit.errors import BadInput
 from toolkit.package.literals import Head
 from toolkit.sources.boxes import are_labels, corners
-from toolkit.sources.source import Source, label_names, unsupported
+from toolkit.sources.source import Source, keypoint_shape, label_names
 from toolkit.sources.ultralytics_predict import own_library
 
 _IOU = 0.7  # that of their predict
-_NOT_BOXES = {"segment": "masks", "pose": "keypoints", "obb": "rotated boxes"}
+_SUFFIXES = {"detect": "", "segment": "-seg", "pose": "-pose", "obb": "-obb"}  # of each task's head
+_REFUSED = {"semantic": "semantic masks", "depth": "depth"}
 
 
 class _RtDetr(torch.nn.Module):
@@ -49,15 +50,17 @@ def with_metadata(source: Source, metadata: Mapping[str, Any], path: Path) -> So
         source,
         size=(int(size[-2]), int(size[-1])) if isinstance(size, list | tuple) and len(size) > 1 else None,
         labels=label_names(metadata.get("names")),
+        keypoints=keypoint_shape(metadata.get("kpt_shape")),
     )
     if isinstance(options := metadata.get("args"), Mapping) and options.get("nms") is True:
         raise BadInput("This file was exported with nms=True, which loops over images. Export it without.")
     described = f"{metadata.get('head')} {metadata.get('description')}".lower().replace("-", "")
     parts = {getattr(part, "original_name", "") for part in source.module.modules()}
     is_rt_detr = "rtdetr" in described or "RTDETRDecoder" in parts
+    task = str(metadata.get("task"))
     if "task" in metadata:
-        source = _as_predicted(source, path, is_rt_detr, metadata.get("stride"))
-    return _with_head(source, str(metadata.get("task")), is_rt_detr, metadata.get("end2end"))
+        source = _as_predicted(source, path, "rtdetr" if is_rt_detr else task, metadata.get("stride"))
+    return _with_head(source, task, is_rt_detr, metadata.get("end2end"))
 
 
 def adapt(source: Source) -> Source:
@@ -66,27 +69,31 @@ def adapt(source: Source) -> Source:
         return source
     head = model.model[-1]
     kinds = " ".join(kind.__name__.lower() for kind in type(head).__mro__)
-    task = next((task for task in (*_NOT_BOXES, "classify") if task in kinds), "detect")
+    task = next(
+        (task for task in (*_REFUSED, "segment", "pose", "obb", "classify") if task in kinds), "detect"
+    )
     model.fuse(verbose=False)
     head.export = True  # only the predictions, without what training needs
-    source = replace(source, labels=label_names(model.names))
-    source = _as_predicted(source, model, "rtdetr" in kinds, int(model.stride.max()))
+    source = replace(
+        source, labels=label_names(model.names), keypoints=keypoint_shape(getattr(head, "kpt_shape", None))
+    )
+    source = _as_predicted(source, model, "rtdetr" if "rtdetr" in kinds else task, int(model.stride.max()))
     return _with_head(source, task, "rtdetr" in kinds, bool(getattr(head, "end2end", False)))
 
 
-def _as_predicted(source: Source, model: torch.nn.Module | Path, is_rt_detr: bool, stride: object) -> Source:
+def _as_predicted(source: Source, model: torch.nn.Module | Path, kind: str, stride: object) -> Source:
     return replace(
         source,
         filter="opencv-linear",
         usual_iou=_IOU,
-        stride=None if is_rt_detr else max(32, stride if isinstance(stride, int) else 0),
-        library=own_library(model, is_rt_detr, source.size or (640, 640)),
+        stride=None if kind == "rtdetr" else max(32, stride if isinstance(stride, int) else 0),
+        library=own_library(model, kind, source.size or (640, 640)),
     )
 
 
 def _with_head(source: Source, task: str, is_rt_detr: bool, end_to_end: bool | None) -> Source:
-    if task in _NOT_BOXES:
-        raise unsupported(f"This Ultralytics {task} model", _NOT_BOXES[task])
+    if task in _REFUSED:
+        raise BadInput(f"This Ultralytics model predicts {_REFUSED[task]}, and no objects. Use a detector.")
     if is_rt_detr:
         device = next(source.module.parameters(), torch.empty(0)).device
         with torch.no_grad():
@@ -98,6 +105,7 @@ def _with_head(source: Source, task: str, is_rt_detr: bool, end_to_end: bool | N
     head: Head | None = None
     if task == "classify":
         head, source = "raw", replace(source, filter="bilinear", stride=None)  # these are resized by Pillow
-    elif task == "detect" and end_to_end is not None:
-        head = "boxes" if end_to_end else "yolov8"
+    elif task in _SUFFIXES and (task != "detect" or end_to_end is not None):
+        # Files from before that key can be end to end only for boxes.
+        head = cast(Head, ("boxes" if end_to_end else "yolov8") + _SUFFIXES[task])
     return replace(source, head=head)

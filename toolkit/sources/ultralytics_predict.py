@@ -3,6 +3,8 @@
 import copy
 import importlib.util
 import os
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -11,12 +13,14 @@ import numpy as np
 import torch
 
 from toolkit.accuracy.matching import WEAKEST
+from toolkit.images.masks import Masks, Region, trimmed
 from toolkit.package.literals import Size
 from toolkit.runtime.detections import Detections
 from toolkit.sources.source import Detect, OwnLibrary, as_detections
 
 
-def own_library(model: torch.nn.Module | Path, is_rt_detr: bool, size: Size) -> OwnLibrary | None:
+def own_library(model: torch.nn.Module | Path, kind: str, size: Size) -> OwnLibrary | None:
+    """`kind` is their name for the task, or rtdetr."""
     # It tells an exported file's format by the name alone.
     is_readable = not isinstance(model, Path) or model.suffix in (".onnx", ".torchscript")
     if not (is_readable and importlib.util.find_spec("ultralytics")):
@@ -25,8 +29,7 @@ def own_library(model: torch.nn.Module | Path, is_rt_detr: bool, size: Size) -> 
     # It would otherwise install packages and look for the network. What it sets must not reach workers.
     @mock.patch.dict(os.environ, YOLO_AUTOINSTALL="false", YOLO_OFFLINE="1", YOLO_VERBOSE="false")
     def start(device: str, iou: float | None) -> Detect:
-        from ultralytics.models.rtdetr import RTDETRPredictor
-        from ultralytics.models.yolo.detect import DetectionPredictor
+        from ultralytics.models import rtdetr, yolo
         from ultralytics.utils.callbacks import get_default_callbacks
 
         network: Any = str(model) if isinstance(model, Path) else copy.deepcopy(model)
@@ -38,14 +41,47 @@ def own_library(model: torch.nn.Module | Path, is_rt_detr: bool, size: Size) -> 
             network.model[-1].export = False
             if getattr(network, "end2end", False):
                 settings["nms"] = False
-        predictor: Any = (RTDETRPredictor if is_rt_detr else DetectionPredictor)(overrides=settings)
+        predictors = {
+            "rtdetr": rtdetr.RTDETRPredictor,
+            "segment": yolo.segment.SegmentationPredictor,
+            "pose": yolo.pose.PosePredictor,
+            "obb": yolo.obb.OBBPredictor,
+        }
+        predictor: Any = predictors.get(kind, yolo.detect.DetectionPredictor)(overrides=settings)
         predictor.callbacks = get_default_callbacks()  # without those that send analytics
         predictor.setup_model(network, verbose=False)
 
-        def detect(image: np.ndarray) -> Detections:
-            boxes = predictor(np.ascontiguousarray(image[..., ::-1]))[0].boxes
-            return as_detections(boxes.xyxy, boxes.conf, boxes.cls)
-
-        return detect
+        return lambda image: from_results(predictor(np.ascontiguousarray(image[..., ::-1]))[0], kind)
 
     return OwnLibrary("Ultralytics", start)
+
+
+def from_results(results: Any, kind: str) -> Detections:
+    if kind == "obb":
+        boxes = results.obb
+        hulls = boxes.xyxy.clamp(min=0).minimum(boxes.conf.new_tensor(results.orig_shape[::-1] * 2))
+        return as_detections(hulls, boxes.conf, boxes.cls, rotated=boxes.xywhr.float().cpu().numpy())
+    further: dict[str, object] = {}
+    if kind == "pose":
+        points = results.keypoints.data.float().cpu().numpy()
+        further["keypoints"] = np.pad(points, [(0, 0), (0, 0), (0, 3 - points.shape[2])], constant_values=1)
+    elif kind == "segment":
+        regions = _Enlarged(results.masks.data if results.masks else (), results.orig_shape)
+        further["masks"] = Masks(regions.size[0], regions.size[1], regions)
+    return as_detections(results.boxes.xyxy, results.boxes.conf, results.boxes.cls, **further)
+
+
+@dataclass(frozen=True)
+class _Enlarged(Sequence[Region]):
+    """Their masks are on their canvas. All at once in a large image's pixels, they would take gigabytes."""
+
+    masks: Any
+    size: Size
+
+    def __len__(self) -> int:
+        return len(self.masks)
+
+    def __getitem__(self, index: Any) -> Any:
+        from ultralytics.utils.ops import scale_masks
+
+        return trimmed((scale_masks(self.masks[index][None, None], self.size)[0, 0] > 0.5).cpu().numpy())

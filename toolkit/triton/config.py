@@ -7,6 +7,7 @@ from toolkit.errors import BadInput
 from toolkit.package.client_facts import KEY, client_facts
 from toolkit.package.literals import Size
 from toolkit.package.manifest import Manifest, Tensor
+from toolkit.runtime.tasks import task_of
 from toolkit.triton.serving import Serving
 
 LABELS = "labels.txt"
@@ -67,12 +68,7 @@ def render_python(name: str, manifest: Manifest, serving: Serving) -> str:
     """For the model around `toolkit.load`."""
     image = {"name": "image", "data_type": _Enum("TYPE_UINT8"), "dims": (-1,), "allow_ragged_batch": True}
     threshold = {"name": "threshold", "data_type": _Enum("TYPE_FP32"), "dims": (1,), "optional": True}
-    outputs = list(map(_tensor, manifest.outputs))
-    if manifest.head != "raw":
-        outputs = [
-            each | {"dims": (-1, *spec.shape[1:])}
-            for each, spec in zip(outputs, manifest.outputs, strict=True)
-        ]
+    outputs = list(map(_tensor, task_of(manifest.head).served(manifest)))
     arguments = {"backend": serving.backend, "precision": serving.precision, "device": serving.device}
     taken = _BATCHES_A_TURN * serving.batching.max_batch
     config = {
@@ -106,13 +102,18 @@ def _type(tensor: Tensor) -> _Enum:
 
 
 def _tensor(tensor: Tensor) -> dict[str, object]:
+    dims = tuple(-1 if side is None else side for side in tensor.shape)
     # Triton's API has no tensor that is one number an image.
-    shape = {"dims": tensor.shape} if tensor.shape else {"dims": (1,), "reshape": {}}
+    shape = {"dims": dims} if dims else {"dims": (1,), "reshape": {}}
     return {"name": tensor.name, "data_type": _type(tensor), **shape}
 
 
 def _names(output: Tensor, manifest: Manifest) -> dict[str, str]:
-    named = output.shape == (len(manifest.labels),) if manifest.head == "raw" else output.name == "labels"
+    named = (
+        output.name == "labels"
+        if task_of(manifest.head).has_boxes
+        else output.shape == (len(manifest.labels),)
+    )
     return {"label_filename": LABELS} if named and manifest.labels else {}
 
 

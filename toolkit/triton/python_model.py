@@ -1,6 +1,7 @@
 """A model for Triton's Python backend, around `toolkit.load`. `wtk triton` copies this file as model.py."""
 
 import json
+import math
 import os
 import sys
 from concurrent.futures import Future
@@ -14,6 +15,8 @@ import numpy as np  # noqa: E402
 import triton_python_backend_utils as triton  # noqa: E402
 
 import toolkit  # noqa: E402
+
+_MOST_MASK_BYTES = 1 << 30  # of one response
 
 
 def _report_unraisable(error: Any) -> None:
@@ -34,7 +37,7 @@ class TritonPythonModel:
 
     def execute(self, requests: list[Any]) -> list[Any]:
         futures = list(map(self._submit, requests))
-        return list(map(_response, futures))
+        return list(map(_response, requests, futures))
 
     def _submit(self, request: Any) -> Future:
         # Through DLPack: with NumPy 2, as_numpy() gives wrong values in a server that was built for NumPy 1.
@@ -54,17 +57,23 @@ class TritonPythonModel:
         self._detector.close()
 
 
-def _response(future: Future) -> Any:
+def _response(request: Any, future: Future) -> Any:
     if error := future.exception():
-        code = (
-            triton.TritonError.INVALID_ARG
-            if isinstance(error, toolkit.BadInput)
-            else triton.TritonError.INTERNAL
-        )
-        return triton.InferenceResponse(error=triton.TritonError(str(error), code))
+        return _refusal(error)
     found = future.result()
-    arrays = found if isinstance(found, dict) else vars(found)
-    return triton.InferenceResponse([_tensor(name, array[None]) for name, array in arrays.items()])
+    columns = found if isinstance(found, dict) else vars(found)
+    # Only what is asked for, since masks are large.
+    wanted = {name: columns[name] for name in request.requested_output_names()}
+    if math.prod(getattr(wanted.get("masks"), "shape", ())) > _MOST_MASK_BYTES:
+        cause = "{} masks of {}x{} pixels take over 1 GiB".format(*wanted["masks"].shape)
+        return _refusal(toolkit.BadInput(f"{cause}. Raise the threshold, or send a smaller image."))
+    return triton.InferenceResponse([_tensor(name, np.asarray(each)[None]) for name, each in wanted.items()])
+
+
+def _refusal(error: BaseException) -> Any:
+    codes = triton.TritonError
+    code = codes.INVALID_ARG if isinstance(error, toolkit.BadInput) else codes.INTERNAL
+    return triton.InferenceResponse(error=triton.TritonError(str(error), code))
 
 
 def _tensor(name: str, array: np.ndarray) -> Any:

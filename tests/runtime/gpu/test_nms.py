@@ -6,10 +6,11 @@ import torch
 from torchvision.ops import nms
 
 from tests.runtime.gpu.emulation import HostStream, emulate
-from toolkit.runtime.detections import Detections, unpack
+from toolkit.runtime.detections import Detections
 from toolkit.runtime.gpu.buffers import Binding
 from toolkit.runtime.gpu.cuda import Stream, call
 from toolkit.runtime.gpu.nms import NmsFinisher
+from toolkit.runtime.unpacking import kept_rows
 
 IOU = 0.45
 
@@ -32,21 +33,22 @@ def crowds():
         apart = torch.tensor(boxes[row, :count] + 1000.0 * labels[row, :count, None], dtype=torch.float32)
         kept.append(nms(apart, torch.tensor(scores[row, :count]), IOU).numpy())
     labels[:, -1] = -2
-    return [boxes, scores, labels], kept
+    return [boxes, scores, labels, random.random((*scores.shape, 17, 3), np.float32)], kept
 
 
 def assert_finished(got, given, kept):
     for row, indices in enumerate(kept):
         for after, before in zip(got, given, strict=True):
             np.testing.assert_array_equal(after[row, : len(indices)], before[row, indices])
-            assert not after[row, len(indices) :].any()
+        assert not any(after[row, len(indices) :].any() for after in got[:3])
 
 
 def test_the_cpu_keeps_what_torchvision_keeps():
     given, kept = crowds()
     for row, indices in enumerate(kept):
-        found = unpack(Detections(*(each[row] for each in given)), 0, IOU)
-        np.testing.assert_array_equal(found.scores, given[1][row, indices])
+        np.testing.assert_array_equal(
+            kept_rows(Detections(*(each[row] for each in given[:3])), 0, IOU), indices
+        )
 
 
 def test_the_kernels_logic_keeps_what_torchvision_keeps(monkeypatch):

@@ -17,6 +17,7 @@ from toolkit.runtime.gpu.nms import NmsFinisher, needs_finishing
 from toolkit.runtime.gpu.resizing import Resizer, room_bytes
 from toolkit.runtime.gpu.uploading import Uploader
 from toolkit.runtime.gpu.workspace import Workspace
+from toolkit.runtime.tasks import task_of
 from toolkit.system.progress import Progress
 
 Launch = Callable[[], None]  # enqueues one run on the runner's stream
@@ -61,17 +62,18 @@ class GraphRunner(Backend):
         stream, manifest, captured = self.stream, self.manifest, self.sizes_to_capture(sizes)
         self._padded = {size: captured[bisect_left(captured, size)] for size in sizes}
         self._sizes = sorted(set(self._padded.values()))
-        canvas = None if manifest.head == "raw" else manifest.canvas
+        task = task_of(manifest.head)
+        canvas = manifest.canvas if task.has_boxes else None
         with stream:
             self._input = Buffers(stream, [manifest.input], self._sizes)
-            self._output = Buffers(stream, manifest.outputs, self._sizes)
             self._staged, self._uploads = self._input.bindings[self._sizes[-1]][0].host, stream.sibling()
             self._uploader = Uploader(stream, self._staged, room_bytes(canvas) if canvas else 0)
-            self._resizer = self._finisher = None
+            self._resizer = self._finisher = self._resident = None
             try:
                 self._resizer = Resizer(stream, canvas, self._uploader) if canvas else None
                 if needs_finishing(manifest):
                     self._finisher = NmsFinisher(stream, manifest.nms_iou or 0)
+                self._resident = task.resident(stream, manifest)
             except CudaError as error:
                 self.notes.append(
                     f"Images are resized on the CPU, and NMS is finished there, which is slower: {error}. "
@@ -79,6 +81,7 @@ class GraphRunner(Backend):
                 )
             finally:
                 stream.on_close(self._uploader.close)
+            self._output = Buffers(stream, manifest.outputs, self._sizes, self._resident)
             self.resizes = self._resizer is not None
             self._spare = [self._allocate() for _ in range(IN_FLIGHT)]
             stream.wait()
@@ -147,7 +150,7 @@ class GraphRunner(Backend):
         stream, outputs = self.stream, self.manifest.outputs
         return (
             stream.device_memory(self._staged.nbytes),
-            Buffers(stream, outputs, self._sizes),
+            Buffers(stream, outputs, self._sizes, self._resident),
             (stream.event(sleeps=True), stream.event()),
         )
 

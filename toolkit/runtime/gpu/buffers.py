@@ -1,8 +1,9 @@
 """Pinned host memory and its twin on the GPU, at addresses that CUDA graphs can rely on."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from toolkit.package.manifest import Tensor
 from toolkit.runtime.gpu.cuda import Stream, call
 
 _ALIGNMENT = 256  # what TensorRT asks of a tensor's address
+
+Resident = Callable[[int, tuple[int, ...]], object]  # stands for a tensor, given its address and shape
 
 
 @dataclass(frozen=True)
@@ -22,28 +25,50 @@ class Binding:
 
 
 class Buffers:
-    """Tensors packed into one allocation, so that one copy moves them all. Every batch size shares it."""
+    """Tensors packed into one allocation, so that one copy moves them all. Every batch size shares it.
 
-    def __init__(self, stream: Stream, tensors: Sequence[Tensor], sizes: Sequence[int]) -> None:
-        capacity = sum(_padded_bytes(tensor, max(sizes)) for tensor in tensors)
-        memory = stream.pinned_memory(capacity)
+    With `resident`, the last tensor stays on the GPU.
+    """
+
+    def __init__(
+        self,
+        stream: Stream,
+        tensors: Sequence[Tensor],
+        sizes: Sequence[int],
+        resident: Resident | None = None,
+    ) -> None:
+        moved = len(tensors) - bool(resident)
+        capacities = [_padded_bytes(tensor, max(sizes)) for tensor in tensors]
+        memory = stream.pinned_memory(sum(capacities[:moved]))
         memory[:] = 0
-        self._stream, self._host, self.device = stream, memory.ctypes.data, stream.device_memory(capacity)
-        call("cuMemsetD8Async", self.device, 0, capacity, stream.handle)
+        self._stream, self._host, self.device = (
+            stream,
+            memory.ctypes.data,
+            stream.device_memory(sum(capacities)),
+        )
+        call("cuMemsetD8Async", self.device, 0, sum(capacities), stream.handle)
         self.bindings: dict[int, list[Binding]] = {size: [] for size in sizes}
-        self._bytes: dict[int, int] = {}
-        for size in sizes:
+        self._arrays: dict[int, list[Any]] = {}
+        self._bytes: dict[int, tuple[int, int]] = {}  # of what moves, and of what stays
+        for size, bound in self.bindings.items():
             offset = 0
-            for tensor in tensors:
+            for tensor in tensors[:moved]:
                 view = np.ndarray(_shape(tensor, size), tensor.dtype, memory, offset)
-                self.bindings[size].append(Binding(tensor.name, view, self.device + offset))
+                bound.append(Binding(tensor.name, view, self.device + offset))
                 offset += _padded_bytes(tensor, size)
-            self._bytes[size] = offset
-        self._arrays = {size: [each.host for each in bound] for size, bound in self.bindings.items()}
+            self._arrays[size], self._bytes[size] = [each.host for each in bound], (offset, 0)
+            if resident:
+                like = np.broadcast_to(np.zeros((), tensors[-1].dtype), _shape(tensors[-1], size))
+                bound.append(Binding(tensors[-1].name, like, self.device + offset))
+                self._arrays[size].append(resident(self.device + offset, like.shape))
+                self._bytes[size] = offset, like.nbytes
 
-    def download(self, source: int, size: int) -> list[np.ndarray]:
+    def download(self, source: int, size: int) -> list[Any]:
         """Enqueue the copy from `source` on the device. The arrays hold it once the stream has run."""
-        call("cuMemcpyDtoHAsync", self._host, source, self._bytes[size], self._stream.handle)
+        (moved, staying), handle = self._bytes[size], self._stream.handle
+        call("cuMemcpyDtoHAsync", self._host, source, moved, handle)
+        if staying and source != self.device:
+            call("cuMemcpyDtoDAsync", self.device + moved, source + moved, staying, handle)
         return self._arrays[size]
 
 

@@ -12,10 +12,13 @@ struct Job {
     int* labels;
     long long count;
     double iou;
+    float* further;  // a row of `width` numbers for each box, such as its keypoints
+    long long width;
 };
 
 // Boxes are settled a tile at a time, since a barrier for each box would take several times as long.
 constexpr int MOST = 1024, TILE = 32;
+constexpr int HELD = 4;  // numbers that a thread moves in one round
 
 // The same operations as the CPU's, so that the two agree at the threshold.
 __device__ inline bool overlap(const Box& a, const Box& b, float iou) {
@@ -94,5 +97,23 @@ extern "C" __global__ void finish(const Job job) {
         job.boxes[place] = box[i];
         job.scores[place] = score[i];
         job.labels[place] = label[i];
+        rivals[place - offset] = i;  // from here on, the row that each kept box came from
+    }
+    const int width = job.width;
+    if (!width) return;
+    int total = 0;
+#pragma unroll 1
+    for (int tile = 0; tile * TILE < end; tile++) total += __popc(kept[tile]) * width;
+    __syncthreads();
+    // Rows only move up, so no round overwrites what a later one has still to read.
+    float* rows = job.further + (long long)offset * width;
+#pragma unroll 1
+    for (int first = settled * width; first < total; first += HELD * blockDim.x) {
+        float held[HELD];
+        for (int k = 0, at = first + threadIdx.x; k < HELD; k++, at += blockDim.x)
+            if (at < total) held[k] = rows[rivals[at / width] * width + at % width];
+        __syncthreads();
+        for (int k = 0, at = first + threadIdx.x; k < HELD; k++, at += blockDim.x)
+            if (at < total) rows[at] = held[k];
     }
 }

@@ -13,16 +13,17 @@ _MOST = 1024  # boxes, as in nms.cu
 
 def needs_finishing(manifest: Manifest) -> bool:
     types = [output.dtype for output in manifest.outputs]
-    fits = types == ["float32", "float32", "int32"] and (manifest.outputs[0].shape[0] or 0) <= _MOST
+    fits = types[:3] == ["float32", "float32", "int32"] and (manifest.outputs[0].shape[0] or 0) <= _MOST
     return manifest.nms_iou is not None and fits
 
 
 class NmsFinisher:
     def __init__(self, stream: Stream, iou: float) -> None:
-        self._kernel = Kernel(stream, "nms", "finish", 5)
+        self._kernel = Kernel(stream, "nms", "finish", 7)
         (self._iou,) = struct.unpack("q", struct.pack("d", iou))
 
     def enqueue(self, outputs: Sequence[Binding], handle: int) -> None:
         images, count = outputs[1].host.shape
-        fields = [*(output.address for output in outputs), count, self._iou]
+        further = (outputs[3].address, outputs[3].host[0, 0].size) if outputs[3:] else (0, 0)
+        fields = [*(output.address for output in outputs[:3]), count, self._iou, *further]
         self._kernel.launch(fields, (images, 1, 1), (_MOST, 1), handle)

@@ -1,0 +1,184 @@
+"""Masks: each is where a weighted sum of the image's prototypes is above 0, inside its box."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from toolkit.images.drawing import Figure
+from toolkit.images.fitting import Placement
+from toolkit.images.masks import Masks, Region, mask_iou, run_lengths
+from toolkit.package.manifest import Manifest, Tensor
+from toolkit.runtime.detections import Detections
+from toolkit.runtime.gpu.buffers import Resident
+from toolkit.runtime.gpu.cuda import Stream
+from toolkit.runtime.gpu.prototypes import MOST_CHANNELS, Weigher, weigh
+from toolkit.runtime.tasks.task import Entry, Task, numbers
+from toolkit.runtime.unpacking import Rows
+
+_EDGES = np.array([0, 0, 1, 1], np.float32)
+
+
+class MaskTask(Task):
+    name = field = "masks"
+
+    def describe(self, further: Sequence[int]) -> str:
+        return f"masks from {further[0]} prototypes"
+
+    def resident(self, stream: Stream, manifest: Manifest) -> Resident | None:
+        channels, height, width = (side or 0 for side in manifest.outputs[4].shape)
+        return Weigher(stream, channels, height, width).prototypes if channels <= MOST_CHANNELS else None
+
+    def column(
+        self,
+        outputs: Sequence[Any],
+        rows: Sequence[Rows],
+        found: list[Detections],
+        places: Sequence[Placement],
+    ) -> Iterator[Masks]:
+        coefficients, prototypes = outputs
+        grids = [
+            _Grid.under(each.boxes, at, prototypes.shape) for each, at in zip(found, places, strict=True)
+        ]
+        weights = [every[kept] for every, kept in zip(coefficients, rows, strict=False)]
+        sums = weigh(prototypes, weights, [grid.windows for grid in grids])
+        for grid, logits, place in zip(grids, sums, places, strict=True):
+            yield Masks(place.height, place.width, _Logits(grid, logits))
+
+    def _no_column(self, manifest: Manifest) -> Masks:
+        return Masks(0, 0, [])
+
+    def served(self, manifest: Manifest) -> list[Tensor]:
+        return [*super().served(manifest)[:3], Tensor(name="masks", dtype="bool", shape=(None,) * 3)]
+
+    def saved(self, result: Any) -> Iterator[np.ndarray]:
+        from faster_coco_eval.core.mask import encode
+
+        yield from super().saved(result)
+        places, runs = [], []
+        for left, top, pixels in map(result.masks.region, range(len(result))):
+            places.append((left, top, *pixels.shape))
+            runs.append(encode(np.asfortranarray(pixels, np.uint8))["counts"] if pixels.size else b"")
+        yield np.array(result.masks.shape[1:])
+        yield np.array(places, np.int32).reshape(-1, 4)
+        yield np.frombuffer(b" ".join(runs), np.uint8)
+
+    def _read_column(self, read: Callable[[], np.ndarray]) -> Masks:
+        height, width = read().tolist()
+        return Masks(height, width, _Runs(read().tolist(), read().tobytes().split(b" ")))
+
+    def entry(self, found: Detections, index: int) -> Entry:
+        from faster_coco_eval.core.mask import frPyObjects
+
+        masks = _masks(found)
+        size = list(masks.shape[1:])
+        packed = frPyObjects({"size": size, "counts": run_lengths(masks.region(index), *size)}, *size)
+        return {"segmentation": {"size": size, "counts": packed["counts"].decode()}}
+
+    def figure(self, found: Detections, index: int) -> Figure:
+        return replace(super().figure(found, index), mask=_masks(found).region(index))
+
+    def likeness(self, first: Detections, second: Detections, pairs: tuple[np.ndarray, ...]) -> np.ndarray:
+        one, other = _masks(first), _masks(second)
+        return np.array([mask_iou(one.region(a), other.region(b)) for a, b in zip(*pairs, strict=True)])
+
+    def truth(self, entry: Entry, width: int, height: int, manifest: Manifest) -> Entry:
+        given = entry.get("segmentation")
+        if isinstance(given, dict):
+            return {"segmentation": _checked_runs(given, width, height)}
+        parts = given if isinstance(given, list) else []
+        parts = [parts] if parts and not isinstance(parts[0], list) else parts  # one, without its own list
+        outlines = [each for part in parts if len(each := numbers(part, "outlines")) >= 6]
+        if not outlines or any(len(each) % 2 for each in outlines):
+            raise ValueError("has no outline, as three or more pairs of x and y")
+        # Far outside the image, the library would draw for ever.
+        limit = 2 * max(width, height)
+        return {"segmentation": [each.clip(-limit, limit).tolist() for each in outlines]}
+
+    def evaluation(self, truths: Any, results: Any, sigmas: Sequence[float], **options: Any) -> Any:
+        from faster_coco_eval import COCOeval_faster
+
+        return COCOeval_faster(truths, results, "segm", **options)
+
+
+def _masks(found: Detections) -> Masks:
+    assert found.masks is not None
+    return found.masks
+
+
+def _checked_runs(given: Entry, width: int, height: int) -> Entry:
+    counts, size = given.get("counts"), [height, width]
+    if numbers(given.get("size") or [], "sizes").tolist() != size:
+        raise ValueError(f"has a mask whose size is not {size}, the image's height and width")
+    if not isinstance(counts, str):
+        runs = numbers(counts or [], "run lengths")
+        if runs.sum() != height * width or runs.min() < 0:
+            raise ValueError("has run lengths that do not add up to the image's pixels")
+        counts = runs.astype(int).tolist()
+    return {"size": size, "counts": counts}
+
+
+@dataclass(frozen=True)
+class _Grid:
+    """Where one image's boxes lie among the prototypes' cells. Pixel p is at `p * scale + offset`."""
+
+    scale: np.ndarray
+    offset: np.ndarray
+    pixels: np.ndarray  # [n, 4]: the first column and row of each box, and those just after it
+    windows: np.ndarray  # int32 [n, 4]: left, top, columns and rows of the cells that those pixels need
+
+    @staticmethod
+    def under(boxes: np.ndarray, place: Placement, shape: Sequence[int]) -> "_Grid":
+        across, down = shape[3] / place.canvas[0], shape[2] / place.canvas[1]
+        x, y = place.scale_x * across, place.scale_y * down
+        left, top = x / 2 + place.left * across - 0.5, y / 2 + place.top * down - 0.5
+        scale, offset, last = np.array([(x, y) * 2, (left, top) * 2, (shape[3] - 1, shape[2] - 1) * 2])
+        # fmin and fmax also get rid of NaN, which must never become an address.
+        pixels = np.fmin(np.fmax(np.ceil(boxes), 0), place.frame[2])
+        cells = np.floor((pixels - _EDGES) * scale + offset) + _EDGES
+        windows = np.minimum(np.maximum(cells, 0), last).astype(np.int32)
+        windows[:, 2:] = np.maximum(windows[:, 2:] - windows[:, :2], 0) + 1
+        return _Grid(scale, offset, pixels, windows)
+
+
+@dataclass(frozen=True)
+class _Logits(Sequence[Region]):
+    """Each mask as the sums in its window, which are enlarged to the image's pixels on demand."""
+
+    grid: _Grid
+    sums: np.ndarray  # window after window
+
+    def __len__(self) -> int:
+        return len(self.grid.windows)
+
+    def __getitem__(self, index: Any) -> Any:
+        windows, pixels = self.grid.windows, self.grid.pixels[index].astype(int).tolist()
+        start, (columns, rows) = int(windows[:index, 2] @ windows[:index, 3]), windows[index, 2:].tolist()
+        values = self.sums[start : start + rows * columns].reshape(rows, columns)
+        for axis, count in enumerate((columns, rows)):  # bilinear: across, then down
+            at = np.arange(pixels[axis], pixels[axis + 2]) * self.grid.scale[axis] + self.grid.offset[axis]
+            at = (at - windows[index, axis]).clip(0, count - 1)
+            low = at.astype(np.intp)
+            steps = np.diff(values := values.T, axis=0, append=values[-1:])[low]
+            steps *= (at - low).astype(np.float32)[:, None]
+            steps += values[low]
+            values = steps
+        return Region(pixels[0], pixels[1], values > 0)
+
+
+@dataclass(frozen=True)
+class _Runs(Sequence[Region]):
+    """Each mask's region, in COCO's run-length code."""
+
+    places: list[list[int]]  # left, top, height and width
+    runs: list[bytes]
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, index: Any) -> Any:
+        from faster_coco_eval.core.mask import decode
+
+        (left, top, *size), counts = self.places[index], self.runs[index]
+        return Region(left, top, (decode({"size": size, "counts": counts}) if counts else np.zeros(size)) > 0)

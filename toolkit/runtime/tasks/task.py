@@ -1,0 +1,135 @@
+"""Boxes, and the steps at which another task adds to them."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from toolkit.images.drawing import Figure
+from toolkit.images.fitting import Placement
+from toolkit.package.manifest import Manifest, Tensor
+from toolkit.runtime.detections import NOTHING, Detections, Selection, select
+from toolkit.runtime.gpu.buffers import Resident
+from toolkit.runtime.gpu.cuda import Stream
+from toolkit.runtime.unpacking import Rows, kept_rows, unpack_boxes
+
+Result = Detections | Mapping[str, np.ndarray]
+Entry = dict[str, Any]  # a result or an annotation, with COCO's keys
+
+
+class Task:
+    name = "boxes"
+    field = ""  # the one of `Detections` that it fills
+    has_boxes = True  # and so takes images, which the graph normalises
+
+    def describe(self, further: Sequence[int]) -> str:
+        """What a row has after its box and class, given that part's shape."""
+        return ""
+
+    # Running.
+
+    def select(self, manifest: Manifest, threshold: float, classes: Any) -> Selection:
+        return select(manifest.labels, threshold, classes)
+
+    def resident(self, stream: Stream, manifest: Manifest) -> Resident | None:
+        """What stands for the graph's last output, if that stays on the GPU."""
+        return None
+
+    def column(
+        self,
+        outputs: Sequence[Any],
+        rows: Sequence[Rows],
+        found: list[Detections],
+        places: Sequence[Placement],
+    ) -> Iterable[object]:
+        """Each image's `field`, from the outputs after the first three. It must share no memory with them."""
+        raise NotImplementedError
+
+    def unpack(
+        self, manifest: Manifest, outputs: Sequence[Any], placements: Sequence[Any], selection: Selection
+    ) -> list[Any]:
+        found, rows = unpack_boxes(outputs, placements, selection, manifest)
+        return self._completed(outputs, rows, found, placements) if self.field else found
+
+    def on_canvas(
+        self, outputs: Sequence[np.ndarray], specs: Sequence[Tensor], whole: Placement, nms_iou: float | None
+    ) -> list[Result]:
+        """Everything that the graph keeps. Upright boxes are not clipped."""
+        padded = [Detections(*slot) for slot in zip(*outputs[:3], strict=True)]
+        rows = [kept_rows(each, 0, nms_iou) for each in padded]
+        found = [each.take(kept) for each, kept in zip(padded, rows, strict=True)]
+        return [*(self._completed(outputs, rows, found, [whole] * len(found)) if self.field else found)]
+
+    def _completed(
+        self,
+        outputs: Sequence[Any],
+        rows: Sequence[Rows],
+        found: list[Detections],
+        places: Sequence[Placement],
+    ) -> list[Detections]:
+        columns = self.column(outputs[3:], rows, found, places)
+        return [self._with(each, column) for each, column in zip(found, columns, strict=True)]
+
+    def _with(self, found: Detections, column: Any) -> Detections:
+        return replace(found, **{self.field: column})
+
+    def nothing(self, manifest: Manifest) -> Detections:
+        return self._with(NOTHING, self._no_column(manifest)) if self.field else NOTHING
+
+    def _no_column(self, manifest: Manifest) -> object:
+        return np.empty([0, *(side or 0 for side in manifest.outputs[3].shape[1:])], np.float32)
+
+    # Handing results to another process.
+
+    def served(self, manifest: Manifest) -> list[Tensor]:
+        """The arrays of one image's result."""
+        return [each.model_copy(update={"shape": (None, *each.shape[1:])}) for each in manifest.outputs]
+
+    def saved(self, result: Any) -> Iterator[np.ndarray]:
+        return (each for each in vars(result).values() if isinstance(each, np.ndarray))
+
+    def restored(self, manifest: Manifest, read: Callable[[], np.ndarray]) -> Result:
+        found = Detections(read(), read(), read())
+        return self._with(found, self._read_column(read)) if self.field else found
+
+    def _read_column(self, read: Callable[[], np.ndarray]) -> object:
+        return read()
+
+    def entry(self, found: Detections, index: int) -> Entry:
+        """What it adds to a box in COCO's results format."""
+        return {}
+
+    def figure(self, found: Detections, index: int) -> Figure:
+        return Figure(found.boxes[index][[(0, 1), (2, 1), (2, 3), (0, 3)]])
+
+    # Accuracy.
+
+    def likeness(self, first: Detections, second: Detections, pairs: tuple[np.ndarray, ...]) -> np.ndarray:
+        """From 0 to 1, on the scale of an IoU, for each of these pairs of indices."""
+        return np.ones(len(pairs[0]))
+
+    def truth(self, entry: Entry, width: int, height: int, manifest: Manifest) -> Entry:
+        """What mAP needs of an annotation beyond its box. A ValueError says what that lacks."""
+        return {}
+
+    def evaluation(self, truths: Any, results: Any, sigmas: Sequence[float], **options: Any) -> Any:
+        """faster-coco-eval's, for two of its data sets. `sigmas` are the annotations' own, for keypoints."""
+        from faster_coco_eval import COCOeval_faster
+
+        return COCOeval_faster(truths, results, "bbox", **options)
+
+
+def rounded(values: np.ndarray, digits: int = 2) -> list[float]:
+    return [round(value, digits) for value in values.ravel().tolist()]
+
+
+def numbers(values: object, what: str) -> np.ndarray:
+    """An annotation's list, flat."""
+    try:
+        array = np.array(values, np.float64).ravel()
+    except (TypeError, ValueError):
+        array = np.array([np.nan])
+    if not np.isfinite(array).all():
+        raise ValueError(f"has {what} that are not all numbers")
+    return array
