@@ -1,3 +1,4 @@
+import functools
 import logging
 import shutil
 import signal
@@ -68,6 +69,18 @@ def shaped_scenes(tmp_path_factory):
 def two_sizes(tmp_path_factory, shaped_scenes):
     folder = tmp_path_factory.mktemp("two")
     return export_model(TINY, folder, shaped_scenes, size=WIDE, further_sizes=(TALL,)).folder
+
+
+@pytest.fixture(scope="session")
+def task_package(tmp_path_factory, scenes):
+    """Given seg, pose or obb, the package of a tiny model with that task."""
+
+    @functools.cache
+    def exported(task):
+        model = zoo({"seg": "Segmenter", "pose": "Poser", "obb": "Turner"}[task])
+        return export_model(model, tmp_path_factory.mktemp(task), scenes, head=f"yolov8-{task}").folder
+
+    return exported
 
 
 @pytest.fixture(scope="session")

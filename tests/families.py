@@ -5,7 +5,7 @@ A maker takes a scratch folder and returns a `Family`.
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -19,6 +19,7 @@ from toolkit.accuracy.matching import match_results
 from toolkit.images.decoding import read_image
 from toolkit.images.finding import find_images
 from toolkit.images.fitting import fit
+from toolkit.images.masks import Masks, trimmed
 from toolkit.package.manifest import Canvas
 
 os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="false", YOLO_VERBOSE="false")
@@ -39,7 +40,9 @@ class Family:
         """The family's own, and the detector's."""
         stacks = [photographs(*shape) for shape in self.frames or [(self.side,)]]
         expected = [found for images in stacks for found in self.answer(images)]
-        return expected, [found for images in stacks for found in detector(images, 0.3)]
+        found = [each for images in stacks for each in detector(images, 0.3)]
+        # Ultralytics drops an object whose mask is empty.
+        return expected, [each[list(map(np.any, each.masks))] if each.masks else each for each in found]
 
     def agreement(self, detector):
         # A box on the padding is clipped to a line, which overlaps nothing.
@@ -157,16 +160,20 @@ def _narrowed(config):
     return config
 
 
-def ultralytics_family(config, side, form, folder, frames=()):
+_TASKS = {"seg": ("segment", "SegmentationModel"), "pose": ("pose", "PoseModel"), "obb": ("obb", "OBBModel")}
+
+
+def ultralytics_family(config, side, form, folder, frames=(), end_to_end=True):
     ultralytics = pytest.importorskip("ultralytics")
     from ultralytics.nn import tasks
 
     torch.manual_seed(0)
     is_detr = "rtdetr" in config
+    task, kind = _TASKS.get(config.removesuffix(".yaml").partition("-")[2], ("detect", "DetectionModel"))
     if is_detr:
         model = tasks.RTDETRDetectionModel(_narrowed(tasks.yaml_model_load(config)), nc=5, verbose=False)
     else:
-        model = tasks.DetectionModel(config, nc=5, verbose=False)
+        model = getattr(tasks, kind)(config, nc=5, verbose=False)
     model.names, head = dict(enumerate(CLASSES)), model.model[-1]
     if is_detr:
         scorers = [head.enc_score_head, head.dec_score_head[-1]]
@@ -175,11 +182,14 @@ def ultralytics_family(config, side, form, folder, frames=()):
         for branch in (*head.cv2, *getattr(head, "one2one_cv2", ())):
             branch[-1].bias.data = -0.7 * torch.arange(head.reg_max).repeat(4) + 2
     liven(model, partial(model, floats(photographs(side))), scorers, 30 if is_detr else 10)
+    if task == "segment":
+        # Each mask is then a pattern, and not all of its box or none of it.
+        head.proto.cv3.bn.bias.data.zero_()
     path, mode = folder / "model.pt", {}
-    if hasattr(head, "one2one_cv3"):
+    if hasattr(head, "one2one_cv3") and end_to_end:
         model.end2end, mode = True, {"nms": False}
     # As training leaves it: half precision, with its arguments.
-    torch.save({"model": model.half(), "ema": None, "train_args": {"imgsz": side, "task": "detect"}}, path)
+    torch.save({"model": model.half(), "ema": None, "train_args": {"imgsz": side, "task": task}}, path)
     load = ultralytics.RTDETR if is_detr else ultralytics.YOLO
     if form != "pt":
         extra = {"simplify": False} if form == "onnx" else {}
@@ -188,11 +198,22 @@ def ultralytics_family(config, side, form, folder, frames=()):
     def answer(images):
         bgr = list(images[..., ::-1].copy())
         results = load(str(folder / "model.pt")).predict(
-            bgr, imgsz=side, conf=0.3, rect=False, device="cpu", **mode
+            bgr, imgsz=side, conf=0.3, rect=False, retina_masks=True, device="cpu", **mode
         )
-        return [detections(found.boxes.xyxy, found.boxes.conf, found.boxes.cls, images) for found in results]
+        return [_as_detections(found, images) for found in results]
 
     return Family(str(path), side, answer, {"trust_pickle": form == "pt"}, tuple(CLASSES), frames)
+
+
+def _as_detections(found, images):
+    boxes, further = found.boxes if found.obb is None else found.obb, {}
+    if found.obb is not None:
+        further["rotated"] = found.obb.xywhr.numpy()
+    if found.keypoints is not None:
+        further["keypoints"] = found.keypoints.data.numpy()
+    if found.masks is not None:
+        further["masks"] = Masks(*images.shape[1:3], list(map(trimmed, found.masks.data.numpy() > 0)))
+    return replace(detections(boxes.xyxy, boxes.conf, boxes.cls, images), **further)
 
 
 def _small_config(transformers, name):
@@ -324,3 +345,14 @@ FITS = {
         huggingface_family, "yolos", "YolosImageProcessor", resample=0, rescale_factor=1 / 128, **_FRAMES
     ),
 }
+
+# Masks, keypoints and rotated boxes: each of the three families in each kind of file.
+_MIXED = {"frames": ((270, 480), (333, 250), (100, 75))}
+TASKS = {
+    f"{family}-{task}-{form}": partial(ultralytics_family, f"{family}n-{task}.yaml", 160, form, **_MIXED)
+    for turn, family in enumerate(["yolov8", "yolo11", "yolo26"])
+    for task, form in zip(_TASKS, (["pt", "torchscript", "onnx"] * 2)[turn:], strict=False)
+}
+TASKS["yolo26-seg-pt-nms"] = partial(
+    ultralytics_family, "yolo26n-seg.yaml", 160, "pt", end_to_end=False, **_MIXED
+)

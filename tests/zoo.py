@@ -191,3 +191,47 @@ def classifier():
 
 def not_a_module():
     return {"weights": 1}
+
+
+class Segmenter(Yolov8):
+    """Each colour's own pixels are a prototype, which the boxes of that colour take whole."""
+
+    def forward(self, pixels):
+        table = super().forward(pixels)
+        weights = (table[:, 4:] > 0).float() * 2
+        return torch.cat([table, weights], dim=1), nn.functional.avg_pool2d(
+            self.colour(pixels).clamp(0, 1), 2
+        ) - 0.5
+
+
+class Poser(Yolov8):
+    """Its keypoints are a box's top left corner, which it is sure of, and its centre, which it is not."""
+
+    def forward(self, pixels):
+        table = super().forward(pixels)
+        centre, one = table[:, :2], torch.ones_like(table[:, :1])
+        return torch.cat([table, centre - table[:, 2:4] / 2, 0.9 * one, centre, 0.2 * one], dim=1)
+
+
+class FlatPoser(Poser):
+    def forward(self, pixels):
+        table = super().forward(pixels)
+        return torch.cat([table[:, :9], table[:, 10:12]], dim=1).transpose(1, 2)
+
+
+class Turner(Yolov8):
+    """A square's box is the same after a quarter turn."""
+
+    def forward(self, pixels):
+        table = super().forward(pixels)
+        return torch.cat([table, torch.full_like(table[:, :1], torch.pi / 2)], dim=1)
+
+
+class EchoPoser(Echo):
+    """Its one keypoint is the box's centre."""
+
+    kpt_shape = 1, 2
+
+    def forward(self, pixels):
+        table = super().forward(pixels)
+        return torch.cat([table, table[:, :2]], dim=1)

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
-from benchmarks import load, media, sizes, verdict, workers
+from benchmarks import load, media, sizes, tasks, verdict, workers
 from benchmarks.peers import PEERS
 from toolkit.accuracy.matching import match_results
 from toolkit.engine.run import build_engine
@@ -180,6 +180,23 @@ def input_sizes(work, images, annotations):
     found = _follow([sizes.yolo, sizes.detr, sizes.transformers_alone], job)
     starts = (run_worker(sizes.start, job | {"count": count}, patience_s=900) for count in (1, 2))
     return found | {"starts": list(starts)}
+
+
+def by_task(work):
+    def built_for(task):
+        folder = work / f"yolo11s-{task}"
+        if not (folder / "manifest.json").exists():
+            _run("-m", "toolkit", "export", folder.with_suffix(".pt"), "-o", folder, *flags)
+        build_engine(folder, "fp16", [1])
+        return folder
+
+    flags = "--trust-pickle", "--iou", 0.45, "--precision", "fp16"
+    for task in tasks.CLASSES:
+        if not (path := work / f"yolo11s-{task}.pt").exists():
+            tasks.write_checkpoint(task, path)
+    with ThreadPoolExecutor() as pool:
+        folders = dict(zip(tasks.CLASSES, pool.map(built_for, tasks.CLASSES), strict=True))
+    return _follow([tasks.own], folders)
 
 
 def under_load(work, images):

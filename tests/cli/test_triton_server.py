@@ -87,3 +87,26 @@ def test_the_manuals_client_runs(server, tmp_path, monkeypatch):
     (program,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/triton.md").read_text(), re.DOTALL)
     exec(program.replace("localhost:8000", server), names := {})
     assert names["boxes"].shape == (2, 4)
+
+
+def test_masks_keypoints_and_rotated_boxes_are_returned(task_package, tmp_path):
+    fields, file = {"seg": "masks", "pose": "keypoints", "obb": "rotated"}, jpeg(shaped_scene(0, (96, 104)))
+    for task in fields:
+        flags = "--backend", "wtk", "--device", "cpu", "--name", task
+        assert wtk("triton", task_package(task), "-o", tmp_path / "repository", *flags).exit_code == 0
+    content = np.frombuffer(file, np.uint8)[None]
+    image = triton.InferInput("image", content.shape, "UINT8").set_data_from_numpy(content)
+    one = triton.InferInput("threshold", (1, 1), "FP32").set_data_from_numpy(np.float32([[1]]))
+    with (
+        serving(tmp_path / "repository", tmp_path / "log") as (address, _),
+        triton.InferenceServerClient(address) as client,
+    ):
+        for task, name in fields.items():
+            with toolkit.load(task_package(task), device="cpu", max_batch=1) as detector:
+                wanted = np.asarray(getattr(detector(file)[0], name))
+            got = client.infer(task, [image]).as_numpy(name)[0]
+            assert len(got) == 2 and got.any() and got.dtype == wanted.dtype
+            np.testing.assert_allclose(got, wanted, atol=1e-2)
+            assert client.infer(task, [image, one]).as_numpy(name).shape == (1, 0, *got.shape[1:])
+            few = client.infer(task, [image], outputs=[triton.InferRequestedOutput("scores")])
+            assert [each["name"] for each in few.get_response()["outputs"]] == ["scores"]

@@ -7,6 +7,7 @@ import numpy as np
 from tests.support import ROOT
 from toolkit.engine import run
 from toolkit.engine.build_worker import compile_plan
+from toolkit.package.literals import output_names
 from toolkit.runtime.backends.trt_library import import_library
 from toolkit.runtime.gpu.cuda import Stream, probe
 
@@ -71,7 +72,7 @@ def build_and_check(package, batches, patch):
     else:
         tensors, shapes = json.loads((package.folder / "interface.json").read_text())
     manifest = package.manifest
-    assert [name for name, *_ in tensors] == ["images", "boxes", "scores", "labels"]
+    assert [name for name, *_ in tensors] == ["images", *output_names(manifest.head)]
     for (_, dtype, shape), spec in zip(tensors, (manifest.input, *manifest.outputs), strict=True):
         assert (dtype, shape[1:]) == (spec.dtype, list(spec.shape))
         assert shape[0] == -1 or [shape[0]] == batches  # an engine of one size has no dynamic axis

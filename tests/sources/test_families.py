@@ -1,7 +1,6 @@
 """Every family against its own library's post-processing."""
 
 import pytest
-import torch
 
 import toolkit
 from tests.engine.interfaces import build_and_check
@@ -59,14 +58,6 @@ def test_torchvisions_masks_and_keypoints_are_refused_by_name(tmp_path, builder,
     )
     with pytest.raises(toolkit.BadInput, match=f"predicts {kind}"):
         export_model(f"{tmp_path / 'net.py'}:build", tmp_path / "out")
-
-
-@pytest.mark.parametrize(("config", "kind"), [("yolov8n-seg", "masks"), ("yolov8n-pose", "keypoints")])
-def test_ultralytics_masks_and_keypoints_are_refused_by_name(tmp_path, config, kind):
-    model = pytest.importorskip("ultralytics").YOLO(f"{config}.yaml").model
-    torch.save({"model": model}, tmp_path / "model.pt")
-    with pytest.raises(toolkit.BadInput, match=f"predicts {kind}"):
-        export_model(tmp_path / "model.pt", tmp_path / "out", trust_pickle=True)
 
 
 def test_a_torchvision_model_with_its_own_post_processing_is_not_exported_wrongly(tmp_path):

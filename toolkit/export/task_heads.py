@@ -77,8 +77,8 @@ def refuse_unnamed_task(outputs: Outputs, source: Source, size: Size) -> None:
     for head in TASK_HEADS:
         if found := _fitting(outputs, head, source, size):
             further = found[1][..., -math.prod(found[0].layout.further) :]
-            # Class scores lie in 0..1, and labels are whole numbers.
-            if found[1].shape[1] > found[1].shape[2] and not (is_unit_range(further) or are_labels(further)):
+            is_class = is_unit_range(further) or (further.shape[2] == 1 and are_labels(further))
+            if found[1].shape[1] > found[1].shape[2] and not is_class:
                 raise BadInput(
                     f"The model gives {describe_outputs(outputs)}, which looks like {task_of(head).name}. "
                     f"Give --head {head} if that is so, or --head raw to keep the outputs as they are."

@@ -24,6 +24,13 @@ class Detections:
     keypoints: np.ndarray | None = None  # float32 [n, k, 3]: x, y, confidence
     rotated: np.ndarray | None = None  # float32 [n, 5]: centre x and y, width, height, radians
 
+    def __post_init__(self) -> None:
+        # The class has the None, so `vars` gives only what the model predicts.
+        held = self.__dict__
+        for name in _OPTIONAL:
+            if held[name] is None:
+                del held[name]
+
     def __len__(self) -> int:
         return len(self.scores)
 

@@ -50,6 +50,9 @@ class HostStream(nullcontext):
         super().__init__()
         self.blocks = []
 
+    def sibling(self):
+        return 0
+
     def kernel(self, ptx, name):
         return name, _compile(ptx.split(b" from ")[1].split(b",")[0].decode(), name)
 
@@ -71,10 +74,9 @@ def emulate(patch):
     def call(name, *arguments):
         if name == "cuLaunchKernel":
             (kernel, launch), columns, rows, depth, width, height, _, _, _, fields, _ = arguments
-            # NMS's threads stride over a block's work, so one of them does it all.
-            launch(
-                columns * (1 if kernel == "finish" else width), rows * height, depth, ctypes.c_void_p(fields)
-            )
+            # These kernels' threads stride over a block's work, so one of them does it all.
+            threads = 1 if kernel in ("finish", "weigh_prototypes") else width
+            launch(columns * threads, rows * height, depth, ctypes.c_void_p(fields))
         elif name != "cuStreamSynchronize":
             upload(name, *arguments)
 

@@ -40,7 +40,7 @@ def assert_as_pillow(resize, images, canvas):
     np.testing.assert_array_equal(resize(images, canvas), [fitted(image, canvas) for image in images])
 
 
-@pytest.mark.parametrize("name", ["resize", "nms", "nv12"])
+@pytest.mark.parametrize("name", ["resize", "nms", "nv12", "prototypes"])
 def test_the_ptx_is_that_of_the_source(name):
     heading = (kernels.FOLDER / f"{name}.ptx").read_text().splitlines()[0]
     assert sha256(kernels.FOLDER / f"{name}.cu") in heading, "run scripts/make-kernels"

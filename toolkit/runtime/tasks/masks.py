@@ -1,5 +1,6 @@
 """Masks: each is where a weighted sum of the image's prototypes is above 0, inside its box."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,6 +19,7 @@ from toolkit.runtime.tasks.task import Entry, Task, numbers
 from toolkit.runtime.unpacking import Rows
 
 _EDGES = np.array([0, 0, 1, 1], np.float32)
+_MARGINS = np.array([-0.5, -0.5, 1.5, 1.5])  # in cells, for both steps of interpolation
 
 
 class MaskTask(Task):
@@ -38,13 +40,15 @@ class MaskTask(Task):
         places: Sequence[Placement],
     ) -> Iterator[Masks]:
         coefficients, prototypes = outputs
-        grids = [
-            _Grid.under(each.boxes, at, prototypes.shape) for each, at in zip(found, places, strict=True)
+        grids = [_grid(place, *prototypes.shape[2:]) for place in places]
+        # fmin and fmax also get rid of NaN, which must never become an address.
+        pixels = [
+            np.fmin(np.fmax(np.ceil(f.boxes), 0), at.frame[2]) for f, at in zip(found, places, strict=True)
         ]
+        windows = list(map(_windows, pixels, grids))
         weights = [every[kept] for every, kept in zip(coefficients, rows, strict=False)]
-        sums = weigh(prototypes, weights, [grid.windows for grid in grids])
-        for grid, logits, place in zip(grids, sums, places, strict=True):
-            yield Masks(place.height, place.width, _Logits(grid, logits))
+        logits = map(_Logits, grids, pixels, windows, weigh(prototypes, weights, windows))
+        return (Masks(place.height, place.width, each) for place, each in zip(places, logits, strict=True))
 
     def _no_column(self, manifest: Manifest) -> Masks:
         return Masks(0, 0, [])
@@ -121,25 +125,35 @@ def _checked_runs(given: Entry, width: int, height: int) -> Entry:
 
 @dataclass(frozen=True)
 class _Grid:
-    """Where one image's boxes lie among the prototypes' cells. Pixel p is at `p * scale + offset`."""
+    """How an image lies on the prototypes' cells. Each array has x and y twice, as a box has."""
 
-    scale: np.ndarray
+    scale: np.ndarray  # pixel p is at cell `p * scale + offset`
     offset: np.ndarray
-    pixels: np.ndarray  # [n, 4]: the first column and row of each box, and those just after it
-    windows: np.ndarray  # int32 [n, 4]: left, top, columns and rows of the cells that those pixels need
+    last: np.ndarray  # cell
+    # As in Ultralytics, cells are first divided until the image's edges fall between parts, and cut there.
+    parts: int
+    ends: list[int]  # the first and the last part on the image
 
-    @staticmethod
-    def under(boxes: np.ndarray, place: Placement, shape: Sequence[int]) -> "_Grid":
-        across, down = shape[3] / place.canvas[0], shape[2] / place.canvas[1]
-        x, y = place.scale_x * across, place.scale_y * down
-        left, top = x / 2 + place.left * across - 0.5, y / 2 + place.top * down - 0.5
-        scale, offset, last = np.array([(x, y) * 2, (left, top) * 2, (shape[3] - 1, shape[2] - 1) * 2])
-        # fmin and fmax also get rid of NaN, which must never become an address.
-        pixels = np.fmin(np.fmax(np.ceil(boxes), 0), place.frame[2])
-        cells = np.floor((pixels - _EDGES) * scale + offset) + _EDGES
-        windows = np.minimum(np.maximum(cells, 0), last).astype(np.int32)
-        windows[:, 2:] = np.maximum(windows[:, 2:] - windows[:, :2], 0) + 1
-        return _Grid(scale, offset, pixels, windows)
+
+@functools.lru_cache(4096)
+def _grid(place: Placement, rows: int, columns: int) -> _Grid:
+    cells = np.array((columns, rows) * 2) / (place.canvas * 2)  # for each of the canvas's pixels
+    edges = cells * (place.left, place.top, place.left + place.inner[0], place.top + place.inner[1])
+    parts = next((each for each in (1, 2, 4) if np.allclose(edges * each, (edges * each).round())), 8)
+    scale = cells * ((place.scale_x, place.scale_y) * 2)
+    first = np.floor(edges[:2] * parts + 1e-6)
+    ends = np.r_[first, np.maximum(np.ceil(edges[2:] * parts - 1e-6) - 1, first)].astype(int).tolist()
+    return _Grid(
+        scale, scale / 2 + np.tile(edges[:2], 2) - 0.5, np.array((columns, rows) * 2) - 1, parts, ends
+    )
+
+
+def _windows(pixels: np.ndarray, grid: _Grid) -> np.ndarray:
+    """int32 `[n, 4]`: left, top, columns and rows of the cells that each box's pixels depend on."""
+    cells = np.floor((pixels - _EDGES) * grid.scale + (grid.offset + _MARGINS))
+    windows = np.minimum(np.maximum(cells, 0), grid.last).astype(np.int32)
+    windows[:, 2:] = np.maximum(windows[:, 2:] - windows[:, :2], 0) + 1
+    return windows
 
 
 @dataclass(frozen=True)
@@ -147,24 +161,36 @@ class _Logits(Sequence[Region]):
     """Each mask as the sums in its window, which are enlarged to the image's pixels on demand."""
 
     grid: _Grid
+    pixels: np.ndarray  # [n, 4]: the first column and row of each box, and those just after it
+    windows: np.ndarray
     sums: np.ndarray  # window after window
 
     def __len__(self) -> int:
-        return len(self.grid.windows)
+        return len(self.windows)
 
     def __getitem__(self, index: Any) -> Any:
-        windows, pixels = self.grid.windows, self.grid.pixels[index].astype(int).tolist()
-        start, (columns, rows) = int(windows[:index, 2] @ windows[:index, 3]), windows[index, 2:].tolist()
+        grid, pixels, before = self.grid, self.pixels[index].astype(int).tolist(), self.windows[:index]
+        start, (*corner, columns, rows) = int(before[:, 2] @ before[:, 3]), self.windows[index].tolist()
+        if pixels[2] <= pixels[0] or pixels[3] <= pixels[1]:
+            return Region(0, 0, np.zeros((0, 0), bool))
         values = self.sums[start : start + rows * columns].reshape(rows, columns)
-        for axis, count in enumerate((columns, rows)):  # bilinear: across, then down
-            at = np.arange(pixels[axis], pixels[axis + 2]) * self.grid.scale[axis] + self.grid.offset[axis]
-            at = (at - windows[index, axis]).clip(0, count - 1)
-            low = at.astype(np.intp)
-            steps = np.diff(values := values.T, axis=0, append=values[-1:])[low]
-            steps *= (at - low).astype(np.float32)[:, None]
-            steps += values[low]
-            values = steps
+        for axis in 0, 1:
+            at = np.arange(pixels[axis], pixels[axis + 2]) * grid.scale[axis] + grid.offset[axis]
+            at = ((at + 0.5) * grid.parts - 0.5).clip(*grid.ends[axis::2])
+            parts = np.arange(int(at[0]), int(at[-1]) + 2)
+            values = _between(values.T, (parts + 0.5) / grid.parts - 0.5 - corner[axis])
+            values = _between(values, at - parts[0])
         return Region(pixels[0], pixels[1], values > 0)
+
+
+def _between(rows: np.ndarray, at: np.ndarray) -> np.ndarray:
+    """Linear interpolation along the first axis."""
+    at = at.clip(0, len(rows) - 1)
+    low = at.astype(np.intp)
+    values = np.diff(rows, axis=0, append=rows[-1:])[low]
+    values *= (at - low).astype(np.float32)[:, None]
+    values += rows[low]
+    return values
 
 
 @dataclass(frozen=True)
