@@ -58,7 +58,9 @@ def ultralytics(package):
 
     def run(paths):
         for batch in _chunks(paths, MAX_BATCH):
-            for result in model.predict(list(map(str, batch)), half=True, device=0, verbose=False, **options):
+            for result in model.predict(
+                list(map(str, batch)), quantize=16, device=0, verbose=False, **options
+            ):
                 yield result.boxes.data.cpu()
 
     return run

@@ -117,7 +117,7 @@ def ultralytics(package: Package):
     options = {"imgsz": manifest.canvas.height, "conf": THRESHOLD, "iou": manifest.nms_iou}
 
     def detect(batch):
-        results = model.predict(list(batch), half=True, device=0, verbose=False, **options)
+        results = model.predict(list(batch), quantize=16, device=0, verbose=False, **options)
         tables = (result.boxes.data.cpu().numpy() for result in results)
         return [Detections(table[:, :4], table[:, 4], table[:, 5].astype(np.int32)) for table in tables]
 

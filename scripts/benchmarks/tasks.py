@@ -77,7 +77,7 @@ def _ultralytics(job, images, thresholds, progress):
     from ultralytics import YOLO
 
     def predict(model, image, threshold):
-        return model.predict(image, conf=threshold, max_det=OBJECTS, half=True, device=0, verbose=False)[
+        return model.predict(image, conf=threshold, max_det=OBJECTS, quantize=16, device=0, verbose=False)[
             0
         ].cpu()
 
