@@ -140,6 +140,14 @@ def test_map_is_the_tasks_own_and_the_same_from_both_formats(results, task_packa
     assert coco.mean_ap(map(spoilt, results[task])) < 55
 
 
+@pytest.mark.parametrize("task", TASKS)
+def test_a_crowd_needs_only_its_box(results, task_package, scenes, task, tmp_path):
+    def crowded(entry):
+        return entry if entry["id"] else entry | {"iscrowd": 1, "segmentation": [], "keypoints": []}
+
+    assert truth_of(as_coco(task, tmp_path, crowded), task_package(task), scenes).mean_ap(results[task]) > 85
+
+
 def test_masks_may_be_given_as_run_lengths(results, task_package, scenes, tmp_path):
     def encoded(entry):
         (runs,) = coco_mask.frPyObjects(entry["segmentation"], SIZE, SIZE)
@@ -162,6 +170,10 @@ def test_a_data_sets_own_sigmas_are_used(results, task_package, scenes, tmp_path
         ("seg", {"segmentation": [[1, 2, 3, 4, "x", 6]]}, "not all numbers"),
         ("seg", {"segmentation": {"size": [9, 9], "counts": [81]}}, "size is not [96, 96]"),
         ("seg", {"segmentation": {"size": [96, 96], "counts": [81]}}, "do not add up"),
+        ("seg", {"segmentation": {"size": [96, 96], "counts": "52"}}, "do not add up"),
+        ("seg", {"segmentation": {"size": [96, 96], "counts": "b'52'"}}, "not COCO's code"),
+        ("seg", {"segmentation": [[0.1, 0.1, 0.5, 0.1, 0.5, 0.5]]}, "in fractions of the image"),
+        ("pose", {"keypoints": []}, "No keypoint in the annotations"),
         ("pose", {"keypoints": None}, "has no keypoints"),
         ("pose", {"keypoints": [1, 1, 2] * 17}, "has 17 keypoints, where the model has 2"),
         ("obb", {"segmentation": [[1, 1, 5, 1, 5, 5]]}, "no outline of four corners"),

@@ -1,5 +1,7 @@
 """Reading a model of one's own with masks, keypoints or rotated boxes."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -51,6 +53,30 @@ def test_a_task_has_several_input_sizes(tmp_path, shaped_scenes):
     for found in wide, tall:
         areas = (found.boxes[:, 2:] - found.boxes[:, :2]).prod(1)
         np.testing.assert_allclose(np.asarray(found.masks).sum((1, 2)), areas, rtol=0.1)
+
+
+def rows(*columns):
+    """Boxes as corners, and then these columns, each repeated down the table."""
+    boxes = torch.tensor([10.0, 10, 30, 40]).repeat(60, 1)
+    return {"out": torch.cat([boxes, *(torch.tensor(each).repeat(30)[:, None] for each in columns)], 1)[None]}
+
+
+def test_finished_boxes_with_an_odd_last_column_are_still_boxes():
+    assert choose_reading(rows([0.0, 1], [0.7, -1]), None, SOURCE, (64, 64)).head == "boxes"
+
+
+@pytest.mark.parametrize(
+    ("outputs", "head", "stated", "complaint"),
+    [
+        (rows([0.7, 0.1], [0.0, 1], [-0.5, 2]), None, {}, "Give --head boxes-obb"),
+        (rows([0.7, 0.1], [0.3, 0.4], [0.5, 0.6]), None, {"keypoints": (1, 2)}, "Give --head yolov8-pose"),
+        (rows([0.7, 0.1], [-80.5, 45]), "yolov8-obb", {}, "seems to be in degrees"),
+        (rows([0.7, 0.1], [0.5, 0.2]), "yolov8", {"head": "yolov8-obb"}, "Drop --head"),
+    ],
+)
+def test_a_doubtful_reading_is_refused_with_the_right_remedy(outputs, head, stated, complaint):
+    with pytest.raises(toolkit.BadInput, match=complaint):
+        choose_reading(outputs, head, replace(SOURCE, **stated), (64, 64))
 
 
 @pytest.mark.parametrize("head", [None, "yolov8-seg"])

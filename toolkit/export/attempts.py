@@ -132,6 +132,9 @@ def _attempt(exporter: capture.Exporter, alone: SourceOutputs, scratch: Path, pr
     for value, spec in zip(model.graph.outputs, alone.specs, strict=True):
         value.shape = ir.Shape(["batch", *spec.shape])
     graphs.tidy(model)
+    if taps:  # an output that is also a tap, as prototypes are, may have been given the tap's name
+        for value, name in zip(model.graph.outputs, assembly.output_names, strict=True):
+            value.name = name
     graphs.infer_types(model)
     return Captured(model, program, outputs, is_inexact)
 

@@ -22,6 +22,7 @@ from toolkit.export.table_heads import read_table
 from toolkit.export.task_heads import read_task, refuse_unnamed_task
 from toolkit.package.literals import TASK_HEADS, Head
 from toolkit.package.manifest import Layout
+from toolkit.runtime.tasks import task_of
 from toolkit.sources.source import Source, unsupported
 
 _EXPECTS = {
@@ -41,6 +42,11 @@ def is_background(name: str) -> bool:
 
 def choose_reading(outputs: Outputs, head: Head | None, source: Source, size: tuple[int, int]) -> Reading:
     """`head` is the one that was asked for. It is refused where the values clearly contradict it."""
+    if head and source.head in TASK_HEADS and head != source.head:
+        raise BadInput(
+            f"The model's metadata says that it predicts {task_of(source.head).name}. "
+            "Drop --head; the results have boxes too."
+        )
     if head in TASK_HEADS:
         return read_task(outputs, head, source, size)
     roles, reading = find_roles(outputs), None

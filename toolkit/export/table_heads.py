@@ -38,7 +38,7 @@ def read_table(
     _, count, width = rows.shape
     if width < (5 if head in (None, "yolov8") else 6) or (head == "boxes" and width != 6):
         return None
-    order = next((order for order in _ORDERS if _has_labels(rows, order)), None) if width == 6 else None
+    order = column_order(rows)
     what = f"{name} has {count:,} rows of {width} numbers"
     if head is None:
         head = _table_head(what, rows, bool(order), len(source.labels), across, size)
@@ -67,6 +67,13 @@ def _lies_across(table: Tensor, head: Head | None, classes: int) -> bool:
     if across != down and width != 6 and max(height, width) < 4 * min(height, width):
         return across
     return head == "yolov8" if height == width else height < width and width != 6
+
+
+def column_order(rows: Tensor) -> tuple[int, ...] | None:
+    """Where the box, the score and the label lie, if these are rows of finished boxes."""
+    return (
+        next((order for order in _ORDERS if _has_labels(rows, order)), None) if rows.shape[2] == 6 else None
+    )
 
 
 def _has_labels(rows: Tensor, order: Sequence[int]) -> bool:

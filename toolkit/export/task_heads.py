@@ -8,6 +8,7 @@ from torch import Tensor
 from toolkit.errors import BadInput
 from toolkit.export.heads import Reading, grid_cells
 from toolkit.export.output_roles import Outputs, describe_outputs, is_unit_range, tables
+from toolkit.export.table_heads import column_order
 from toolkit.package.literals import TASK_HEADS, Head, Size, split_head
 from toolkit.package.manifest import Layout
 from toolkit.runtime.tasks import task_of
@@ -19,7 +20,12 @@ _FURTHER = {"seg": "M", "pose": "keypoints x 3", "obb": "1"}
 
 def read_task(outputs: Outputs, head: Head, source: Source, size: Size) -> Reading:
     if found := _fitting(outputs, head, source, size):
-        return found[0]
+        reading, rows = found
+        if head.endswith("obb") and head != source.head and (peak := float(rows[..., -1].abs().max())) > 15:
+            raise BadInput(
+                f"The model gives an angle of {peak:.0f}, which seems to be in degrees. Return radians."
+            )
+        return reading
     base, task = split_head(head)
     further = _FURTHER[task]
     expected = f"[batch, 4 + classes + {further}, N]" if base == "yolov8" else f"[batch, N, 6 + {further}]"
@@ -74,12 +80,14 @@ def _keypoint_shapes(rows: Tensor, base: Head, source: Source) -> list[tuple[int
 
 def refuse_unnamed_task(outputs: Outputs, source: Source, size: Size) -> None:
     """For a model that says nothing of itself. Read as boxes, its further columns would pass for classes."""
-    for head in TASK_HEADS:
-        if found := _fitting(outputs, head, source, size):
-            further = found[1][..., -math.prod(found[0].layout.further) :]
-            is_class = is_unit_range(further) or (further.shape[2] == 1 and are_labels(further))
-            if found[1].shape[1] > found[1].shape[2] and not is_class:
-                raise BadInput(
-                    f"The model gives {describe_outputs(outputs)}, which looks like {task_of(head).name}. "
-                    f"Give --head {head} if that is so, or --head raw to keep the outputs as they are."
-                )
+    fits = [found for head in TASK_HEADS if (found := _fitting(outputs, head, source, size))]
+    # A label of 0 or 1 passes for a class score, so the way that the table lies decides.
+    for reading, rows in sorted(fits, key=lambda each: each[0].layout.transposed):
+        is_class = is_unit_range(rows[..., -math.prod(reading.layout.further) :])
+        is_declared = source.keypoints == reading.layout.further
+        if is_declared or (rows.shape[1] > rows.shape[2] and not (is_class or column_order(rows))):
+            raise BadInput(
+                f"The model gives {describe_outputs(outputs)}, "
+                f"which looks like {task_of(reading.head).name}. "
+                f"Give --head {reading.head} if that is so, or --head raw to keep the outputs as they are."
+            )

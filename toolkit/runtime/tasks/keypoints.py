@@ -11,7 +11,7 @@ from toolkit.images.drawing import Figure
 from toolkit.images.fitting import Placement
 from toolkit.package.manifest import Manifest
 from toolkit.runtime.detections import Detections
-from toolkit.runtime.tasks.task import Entry, Task, numbers, rounded
+from toolkit.runtime.tasks.task import Entry, Task, in_pixels, numbers, rounded
 from toolkit.runtime.unpacking import Rows
 
 _SEEN = 0.5  # a point with less confidence is not drawn, and may lie anywhere
@@ -64,11 +64,12 @@ class KeypointTask(Task):
 
     def truth(self, entry: Entry, width: int, height: int, manifest: Manifest) -> Entry:
         count = manifest.outputs[3].shape[1] or 0
-        if not (entry.get("keypoints") or entry["iscrowd"]):
+        if entry.get("keypoints") is None and not entry["iscrowd"]:
             raise ValueError("has no keypoints")
         points = numbers(entry.get("keypoints") or [0] * 3 * count, "keypoints")
         if len(points) != 3 * count:
             raise ValueError(f"has {len(points) / 3:g} keypoints, where the model has {count}")
+        in_pixels(points.reshape(-1, 3)[:, :2], entry, "keypoints")
         area = numbers(entry.get("area") or _FILL * entry["bbox"][2] * entry["bbox"][3], "areas")[0]
         return {"keypoints": points.tolist(), "num_keypoints": int((points[2::3] > 0).sum()), "area": area}
 
@@ -76,6 +77,8 @@ class KeypointTask(Task):
         from faster_coco_eval import COCOeval_faster
 
         count = len(truths.dataset["annotations"][0]["keypoints"]) // 3
+        if not any(each["num_keypoints"] for each in truths.dataset["annotations"]):
+            raise BadInput("No keypoint in the annotations is marked as labelled. Give ones that are.")
         if sigmas and len(sigmas) != count:
             raise BadInput(f"kpt_oks_sigmas has {len(sigmas)} numbers, for {count} keypoints. Correct it.")
         # The library has COCO's own for a person. For any other set of points, these are Ultralytics'.

@@ -15,7 +15,7 @@ from toolkit.runtime.detections import Detections
 from toolkit.runtime.gpu.buffers import Resident
 from toolkit.runtime.gpu.cuda import Stream
 from toolkit.runtime.gpu.prototypes import MOST_CHANNELS, Weigher, weigh
-from toolkit.runtime.tasks.task import Entry, Task, numbers
+from toolkit.runtime.tasks.task import Entry, Task, crowd_outline, in_pixels, numbers
 from toolkit.runtime.unpacking import Rows
 
 _EDGES = np.array([0, 0, 1, 1], np.float32)
@@ -94,8 +94,10 @@ class MaskTask(Task):
         parts = given if isinstance(given, list) else []
         parts = [parts] if parts and not isinstance(parts[0], list) else parts  # one, without its own list
         outlines = [each for part in parts if len(each := numbers(part, "outlines")) >= 6]
+        outlines = outlines or [np.array(crowd_outline(entry))] * entry["iscrowd"]
         if not outlines or any(len(each) % 2 for each in outlines):
             raise ValueError("has no outline, as three or more pairs of x and y")
+        in_pixels(np.concatenate(outlines), entry, "an outline")
         # Far outside the image, the library would draw for ever.
         limit = 2 * max(width, height)
         return {"segmentation": [each.clip(-limit, limit).tolist() for each in outlines]}
@@ -112,15 +114,20 @@ def _masks(found: Detections) -> Masks:
 
 
 def _checked_runs(given: Entry, width: int, height: int) -> Entry:
+    from faster_coco_eval.mask_api_new_cpp import toUncompressedRLE
+
     counts, size = given.get("counts"), [height, width]
     if numbers(given.get("size") or [], "sizes").tolist() != size:
         raise ValueError(f"has a mask whose size is not {size}, the image's height and width")
-    if not isinstance(counts, str):
-        runs = numbers(counts or [], "run lengths")
-        if runs.sum() != height * width or runs.min() < 0:
-            raise ValueError("has run lengths that do not add up to the image's pixels")
-        counts = runs.astype(int).tolist()
-    return {"size": size, "counts": counts}
+    if isinstance(counts, str):
+        try:
+            counts = toUncompressedRLE([{"size": size, "counts": counts}])[0]["counts"]
+        except (RuntimeError, ValueError, OverflowError):
+            raise ValueError(f"has run lengths that are not COCO's code, starting {counts[:12]!r}") from None
+    runs = numbers(counts or [], "run lengths")
+    if runs.sum() != height * width or runs.min() < 0:  # the library would never end
+        raise ValueError("has run lengths that do not add up to the image's pixels")
+    return {"size": size, "counts": runs.astype(int).tolist()}
 
 
 @dataclass(frozen=True)

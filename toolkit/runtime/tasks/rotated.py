@@ -10,7 +10,7 @@ from toolkit.images.drawing import Figure
 from toolkit.images.fitting import Placement
 from toolkit.package.manifest import Manifest
 from toolkit.runtime.detections import Detections
-from toolkit.runtime.tasks.task import Entry, Task, numbers, rounded
+from toolkit.runtime.tasks.task import Entry, Task, crowd_outline, in_pixels, numbers, rounded
 from toolkit.runtime.unpacking import Rows
 
 _AROUND = np.array([(-0.5, -0.5), (0.5, -0.5), (0.5, 0.5), (-0.5, 0.5)])
@@ -61,9 +61,13 @@ class RotatedTask(Task):
         points = numbers(outline if isinstance(outline, list) else [], "corners")
         if len(points) == 10 and (points[:2] == points[8:]).all():  # closed, as GIS tools write a ring
             points = points[:8]
-        if len(points) != 8:
+        if len(points) != 8 and not entry["iscrowd"]:
             raise ValueError("has no outline of four corners")
-        return {"corners": points.tolist()}
+        return {
+            "corners": in_pixels(points, entry, "corners").tolist()
+            if len(points) == 8
+            else crowd_outline(entry)
+        }
 
     def evaluation(self, truths: Any, results: Any, sigmas: Sequence[float], **options: Any) -> Any:
         evaluation = super().evaluation(truths, results, sigmas, **options)

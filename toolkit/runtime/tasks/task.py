@@ -133,3 +133,15 @@ def numbers(values: object, what: str) -> np.ndarray:
     if not np.isfinite(array).all():
         raise ValueError(f"has {what} that are not all numbers")
     return array
+
+
+def in_pixels(coordinates: np.ndarray, entry: Entry, what: str) -> np.ndarray:
+    if 0 < coordinates.max(initial=0) <= 1 and min(entry["bbox"][2:]) > 3:
+        raise ValueError(f"has {what} in fractions of the image, where COCO has pixels")
+    return coordinates
+
+
+def crowd_outline(entry: Entry) -> list[float]:
+    """A crowd only excuses the results that lie on it, so its box will do. Nothing for any other object."""
+    x, y, width, height = entry["bbox"]
+    return [x, y, x + width, y, x + width, y + height, x, y + height] * entry["iscrowd"]
