@@ -1,5 +1,6 @@
 """Keypoints: x, y and a confidence for each of a box's points."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -38,10 +39,8 @@ class KeypointTask(Task):
         places: Sequence[Placement],
     ) -> Iterator[np.ndarray]:
         for every, kept, place in zip(outputs[0], rows, places, strict=False):
-            points = np.array(every[kept])
-            for axis, (offset, scale, limit) in enumerate(place.frame.T[:2]):
-                points[..., axis] = np.minimum(np.maximum((points[..., axis] - offset) / scale, 0), limit)
-            yield points
+            offset, scale, limit = _frame(place, every.shape[1])
+            yield np.minimum(np.maximum((every[kept] - offset) / scale, 0), limit)
 
     def entry(self, found: Detections, index: int) -> Entry:
         return {"keypoints": rounded(_points(found)[index], 3)}
@@ -89,3 +88,11 @@ class KeypointTask(Task):
 def _points(found: Detections) -> np.ndarray:
     assert found.keypoints is not None
     return found.keypoints
+
+
+@functools.lru_cache(4096)
+def _frame(place: Placement, count: int) -> tuple[np.ndarray, ...]:
+    """Each number's offset, scale and limit. Repeated for each point: NumPy is slow along an axis of 3."""
+    return tuple(
+        np.tile(each, (count, 1)) for each in np.c_[place.frame[:, :2], (0, 1, np.inf)].astype(np.float32)
+    )

@@ -1,7 +1,6 @@
 """Boxes, and the steps at which another task adds to them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -72,7 +71,7 @@ class Task:
         return [self._with(each, column) for each, column in zip(found, columns, strict=True)]
 
     def _with(self, found: Detections, column: Any) -> Detections:
-        return replace(found, **{self.field: column})
+        return Detections(found.boxes, found.scores, found.labels, **{self.field: column})
 
     def nothing(self, manifest: Manifest) -> Detections:
         return self._with(NOTHING, self._no_column(manifest)) if self.field else NOTHING
