@@ -191,7 +191,7 @@ def by_task(work):
         try:
             build_engine(folder, "fp16", [1])
         except CheckFailed as error:
-            # Rounding can reorder an untrained model's piles of boxes. That is reported, and the time still holds.
+            # Rounding can reorder an untrained model's piles of boxes. The time still holds.
             refusals.append(f"{task}, timed unchecked: {error}")
             manifest = json.loads((folder / "manifest.json").read_text())
             (folder / "manifest.json").write_text(json.dumps(manifest | {"reference": None}))
