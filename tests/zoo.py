@@ -235,3 +235,41 @@ class EchoPoser(Echo):
     def forward(self, pixels):
         table = super().forward(pixels)
         return torch.cat([table, table[:, :2]], dim=1)
+
+
+class Layered(Yolov8):
+    """Eight convolutions hand the pixels on, with a fourth channel that holds a constant."""
+
+    def __init__(self, loud=()):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Conv2d(4 if at else 3, 4, 1) for at in range(8))
+        for at, layer in enumerate(self.layers):
+            layer.weight.data = (torch.eye(4, layer.in_channels) * torch.tensor([[1], [1], [1], [0]]))[
+                ..., None, None
+            ]
+            # One scale must span all of a layer's input, so beside 3,000 the pixels round to 0.
+            layer.bias.data = torch.tensor([0, 0, 0, 3000.0 if at + 1 in loud else 1.0])
+        self.merge = nn.Conv2d(8, 3, 1, bias=False)
+        self.merge.weight.data = torch.eye(3, 8)[..., None, None] / 2
+
+    def forward(self, pixels):
+        for layer in self.layers[:-1]:
+            pixels = layer(pixels).relu()
+        summed = self.layers[-1](pixels).relu() + pixels
+        return super().forward(self.merge(torch.cat([summed, nn.functional.max_pool2d(pixels, 3, 1, 1)], 1)))
+
+
+def fragile():
+    return Layered(loud=[3])
+
+
+class Hopeless(Yolov8):
+    """Its only convolution that is neither first nor last is fragile."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = Layered(loud=[1]).layers[0]
+        self.colour.weight.data = torch.cat([self.colour.weight, torch.zeros(3, 1, 1, 1)], 1)
+
+    def forward(self, pixels):
+        return super().forward(self.first(pixels))

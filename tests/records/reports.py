@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from toolkit.accuracy.matching import FLOOR
+from toolkit.accuracy.matching import floors
 from toolkit.analysis.assessment import open_report
 from toolkit.records.schema import Accuracy, Row, Settings
 from toolkit.records.statistics import batch_times, rotation
@@ -14,7 +14,9 @@ YOLO = Path(__file__).parent / "yolov5s-h100.json"
 AGAIN = Path(__file__).parent / "yolov5s-h100-again.json"  # its TensorRT FP16 rows, straight afterwards
 SLOWED = Path(__file__).parent / "yolov5s-h100-slowed.json"  # the same, with every call spinning 20% longer
 INTERRUPTED = Path(__file__).parent / "interrupted-h100.json"  # YOLOv5s, stopped before its last row
-SETTINGS = Settings(batches=[1], device="cuda", threshold=0.5, quick=False, floors=FLOOR, max_map_drop=0.5)
+SETTINGS = Settings(
+    batches=[1], device="cuda", threshold=0.5, quick=False, floors=floors(0), max_map_drop=0.5
+)
 
 
 def row(name, ms, matched=1.0, first=(1, 1, 1), map_drop=None, count=20, **others):

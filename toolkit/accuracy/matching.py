@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from toolkit.package.literals import Head, Precision
+from toolkit.package.precisions import DEFAULTS, floor_of, widest_first
 from toolkit.runtime.detections import Detections, box_iou
 from toolkit.runtime.tasks import Result, task_behind
 
@@ -13,15 +14,16 @@ THRESHOLD = 0.5
 WEAKEST = 0.001  # results for mAP keep boxes down to this score
 MIN_IOU = 0.8
 SCORE_TOLERANCE = 0.1
-FLOOR: dict[Precision, float] = {"fp32": 0.98, "fp16": 0.95}
 MAX_MAP_DROP = 0.5
 RAW_TOLERANCE = 0.02  # relative error of a raw output
 _SAME_OBJECT_IOU = 0.5
 
 
-def floors(min_matched: float) -> dict[Precision, float]:
-    """A budget can raise the floors, and never lower them."""
-    return {precision: max(floor, min_matched) for precision, floor in FLOOR.items()}
+def floors(
+    min_matched: float, precisions: Iterable[Precision] = (), head: Head | None = None
+) -> dict[Precision, float]:
+    """A budget can raise the floors, and never lower them. Any but the default ones must be named."""
+    return {each: max(floor_of(each, head), min_matched) for each in widest_first([*DEFAULTS, *precisions])}
 
 
 def least_matched(threshold: float) -> float:
@@ -49,10 +51,10 @@ class Agreement:
         """None when neither side found anything, which verifies nothing."""
         return self.paired / self.total if self.total else None
 
-    def contradicts(self, precision: Precision) -> bool:
+    def contradicts(self, precision: Precision, head: Head | None = None) -> bool:
         """For checks on a few images. With at least ten boxes, one missed and one extra are allowed."""
         is_allowed = self.total >= 10 and self.missed <= 1 and self.extra <= 1
-        return self.matched is not None and self.matched < FLOOR[precision] and not is_allowed
+        return self.matched is not None and self.matched < floor_of(precision, head) and not is_allowed
 
     def __str__(self) -> str:
         return f"{self.paired} matched, {self.missed} missed, {self.extra} extra"

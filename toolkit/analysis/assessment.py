@@ -44,7 +44,9 @@ def rejudge(
     settings = report.settings
     changes = {
         "budgets": settings.budgets.model_copy(update=budgets.model_dump(exclude_none=True)),
-        "floors": settings.floors if min_matched is None else floors(min_matched),
+        "floors": settings.floors
+        if min_matched is None
+        else floors(min_matched, settings.floors, report.model.head),
         "max_map_drop": settings.max_map_drop if max_map_drop is None else max_map_drop,
         "eligible": tuple(batches),
         "traffic": settings.traffic if on_traffic else None,

@@ -8,13 +8,14 @@ import numpy as np
 from toolkit.accuracy.matching import MAX_MAP_DROP, loses_too_many
 from toolkit.analysis.stalls import slowest_first_calls, stalled_sizes
 from toolkit.package.batches import format_batches
+from toolkit.package.literals import PRECISIONS, Precision
 from toolkit.package.sizes import format_sizes
 from toolkit.records import statistics
 from toolkit.records.formatting import counted, number, phases, times
 from toolkit.records.schema import Finding, Report, Row, RowKey
 
 SWITCHING = 1.15  # the time with mixed sizes, over that with each size repeated
-FP16_GAIN = 1.05
+LEAST_GAIN = 1.05  # for a narrower precision to count as faster
 SLOW_START_S = 2
 OUTSIDE_GPU = 0.4  # of a call
 
@@ -42,6 +43,7 @@ def find(report: Report) -> Iterator[Finding]:
         _pictures,
         _switching,
         _fp16,
+        _int8,
         _cpu_nodes,
         _cold_start,
         _empty_caches,
@@ -167,22 +169,49 @@ def _switching(rows: list[Row]) -> Iterator[Finding]:
     )
 
 
-def _fp16(rows: list[Row]) -> Iterator[Finding]:
-    full = {(row.backend, row.mode): row.mixed for row in rows if row.precision == "fp32"}
-    evidence = {}
-    for row in rows:
-        if row.precision == "fp16" and (other := full.get((row.backend, row.mode))):
-            half = row.mixed
-            tie = statistics.overlap(half.mean_interval_ms, other.mean_interval_ms)
-            if tie or half.mean_ms * FP16_GAIN > other.mean_ms:
+def _no_faster(rows: list[Row], precision: Precision) -> LinesByRow:
+    """Than the same configuration in the next wider precision that was measured."""
+    times, evidence = {(row.backend, row.mode, row.precision): row.mixed for row in rows}, {}
+    for row in (row for row in rows if row.precision == precision):
+        wider = [
+            each
+            for each in PRECISIONS[: PRECISIONS.index(precision)]
+            if (row.backend, row.mode, each) in times
+        ]
+        if wider:
+            own, other = row.mixed, times[row.backend, row.mode, wider[-1]]
+            tie = statistics.overlap(own.mean_interval_ms, other.mean_interval_ms)
+            if tie or own.mean_ms * LEAST_GAIN > other.mean_ms:
                 evidence[row.key] = (
-                    f"{number(half.mean_ms)} ms a call, against {number(other.mean_ms)} in FP32"
+                    f"{number(own.mean_ms)} ms a call, against {number(other.mean_ms)} in {wider[-1].upper()}"
                 )
+    return evidence
+
+
+def _int8(rows: list[Row]) -> Iterator[Finding]:
+    evidence = _no_faster(rows, "int8")
+    on_cpu = any(key.device == "cpu" for key in evidence)
+    rival = "FP16" if any(row.precision == "fp16" for row in rows) else "FP32"
+    yield _finding(
+        evidence,
+        kind="int8",
+        title=f"INT8 is not faster than {rival}, or by under {LEAST_GAIN - 1:.0%}",
+        cause="On the CPU, wtk has ONNX Runtime emulate INT8 in floating point."
+        if on_cpu
+        else "The time likely goes to the layers in FP16, to converting between the two, and to copies.",
+        remedy="Use these rows to judge accuracy, and measure speed with trt on a GPU."
+        if on_cpu
+        else "Keep FP16, which is more accurate, or try larger batches.",
+    )
+
+
+def _fp16(rows: list[Row]) -> Iterator[Finding]:
+    evidence = _no_faster(rows, "fp16")
     on_cpu = any(key.device == "cpu" for key in evidence)
     yield _finding(
         evidence,
         kind="fp16",
-        title=f"FP16 is not faster than FP32, or by under {FP16_GAIN - 1:.0%}",
+        title=f"FP16 is not faster than FP32, or by under {LEAST_GAIN - 1:.0%}",
         cause="The CPU likely emulates FP16."
         if on_cpu
         else "The time likely goes to launching kernels, casts and copies, which FP16 does not shorten.",

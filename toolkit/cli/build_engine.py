@@ -9,6 +9,7 @@ from toolkit.cli.common import console, deployment, options
 from toolkit.errors import BadInput
 from toolkit.package.batches import DEFAULT_BATCHES, format_batches
 from toolkit.package.literals import Precision
+from toolkit.package.precisions import unasked, widest_first
 
 if TYPE_CHECKING:
     from toolkit.package.folder import Package
@@ -19,7 +20,8 @@ def command(
     target: Annotated[Path, Argument(metavar="DIR|FILE.onnx", help="A package, or an ONNX file.")],
     batch: options.Batch = None,
     precision: Annotated[
-        str | None, Option(metavar="LIST", help="fp16, fp32 or both. Default: fp16, or an ONNX file's own.")
+        str | None,
+        Option(metavar="LIST", help="Any of fp32,fp16,int8. Default: fp16, or an ONNX file's own."),
     ] = None,
     profile: deployment.ProfileName = None,
     traffic: deployment.TrafficFile = None,
@@ -63,7 +65,7 @@ def _resolve(target: Path, asked: tuple[Precision, ...]) -> tuple["Package", tup
         package = open_package(target)
         for precision in asked:
             package.require(precision)
-        return package, asked or (min(package.manifest.graphs),)
+        return package, asked or (unasked(package.manifest.graphs, "cuda")[0],)
     if read_own_json(target.parent / MANIFEST):
         package = open_package(target.parent)
         for precision, graph in (pair for each in package.manifest.split() for pair in each.graphs.items()):
@@ -72,7 +74,7 @@ def _resolve(target: Path, asked: tuple[Precision, ...]) -> tuple["Package", tup
     from toolkit.export.from_onnx import adopt
 
     package = adopt(target, target.with_suffix(".wtk"), asked)
-    return package, asked or (max(package.manifest.graphs),)
+    return package, asked or (widest_first(package.manifest.graphs)[0],)
 
 
 def _summary(package: "Package", engine: "Engine", built: bool) -> str:

@@ -171,8 +171,9 @@ def command(
                     progress("importing PyTorch")
                     from toolkit.export.run import export
 
-                    precisions = wanted.precisions or ("fp32", "fp16")
-                    package = export(recipe, path.parent, precisions, found, progress, True, wanted.auto_size)
+                    package = export(
+                        recipe, path.parent, wanted.precisions, found, progress, True, wanted.auto_size
+                    )
                 console.log.info("%s", summary(package))
             built = next((e.batches for e in package.manifest.engines if e.mode == "tuned"), DEFAULT_BATCHES)
             request = Request(

@@ -18,7 +18,10 @@ def command(
     size: options.Size = None,
     weights: options.Weights = None,
     head: options.HeadName = None,
-    precision: Annotated[str, Option(metavar="LIST", help="The graphs to write.")] = "fp32,fp16",
+    precision: Annotated[
+        str | None,
+        Option(metavar="LIST", help="The graphs to write. Default: fp32,fp16. int8 needs --images."),
+    ] = None,
     resize: options.Resize = None,
     iou: options.Iou = None,
     mean: options.Mean = None,
@@ -72,6 +75,8 @@ def summary(package: "Package") -> str:
 
 
 def _variant_lines(variant: "Manifest", is_alone: bool) -> Iterator[str]:
+    from toolkit.export.description import describe_quantization
+
     for role, tensor in [("in", variant.input), *(("out", output) for output in variant.outputs)]:
         yield f"  {role:<4}{tensor.name:<8} {tensor.dtype} [{', '.join(map(str, ['batch', *tensor.shape]))}]"
     for graph in variant.graphs.values():
@@ -79,3 +84,4 @@ def _variant_lines(variant: "Manifest", is_alone: bool) -> Iterator[str]:
         megabytes = (graph.onnx.bytes + (graph.data.bytes if graph.data and is_alone else 0)) / 1e6
         kept = f"; {len(graph.kept_fp32)} nodes kept in FP32 for their range" if graph.kept_fp32 else ""
         yield f"  {graph.onnx.file}  {megabytes:,.1f} MB, {verdict}{kept}"
+        yield from (f"    {line}" for line in describe_quantization(graph.quantization))

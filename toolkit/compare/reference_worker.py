@@ -13,6 +13,7 @@ from toolkit.images.decoding import upright_size
 from toolkit.measure import inputs
 from toolkit.package.folder import Package
 from toolkit.package.manifest import Manifest
+from toolkit.package.precisions import widest_first
 from toolkit.records.schema import SourceRun
 from toolkit.runtime.detections import Detections
 from toolkit.runtime.loading import as_detector
@@ -50,7 +51,7 @@ def produce_reference(job: CompareJob, progress: Progress) -> Reference:
         device = choice.device if torch.cuda.is_available() else "cpu"
         choice, name = replace(choice, backend="torch", precision="fp32", device=device), "PyTorch FP32"
     else:
-        precision = max(manifest.graphs)
+        precision = widest_first(manifest.graphs)[0]
         choice = replace(choice, backend="ort", precision=precision, device="cpu")
         name = f"ONNX Runtime {precision.upper()} on the CPU"
     from_source = bool(source and manifest.torch)

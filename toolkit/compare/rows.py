@@ -10,8 +10,9 @@ from toolkit.accuracy.matching import MAX_MAP_DROP, THRESHOLD
 from toolkit.deployment.traffic import Traffic
 from toolkit.images.finding import ImageSource
 from toolkit.package.folder import Package
-from toolkit.package.literals import BACKENDS, MODES, BackendName, Device, Mode, Precision
+from toolkit.package.literals import BACKENDS, MODES, PRECISIONS, BackendName, Device, Mode, Precision
 from toolkit.package.manifest import ProfileGoal
+from toolkit.package.precisions import DEFAULTS, cannot_run, unasked, widest_first
 from toolkit.records.schema import Arrivals, Budgets, Row, RowKey
 from toolkit.runtime.choice import lacks
 
@@ -52,15 +53,15 @@ class Request:
 def plan_rows(package: Package, request: Request) -> dict[RowKey, str | None]:
     """Each row, with the reason to skip it if there is one."""
     backends = request.backends or BACKENDS
-    precisions = request.precisions or sorted(package.manifest.graphs, reverse=True)
+    precisions = request.precisions or widest_first(package.manifest.graphs)
     rows = {}
     for backend, precision, mode in product(backends, precisions, request.modes or MODES):
-        reason = lacks(backend, request.device)
+        reason = lacks(backend, request.device) or cannot_run(backend, precision, request.device)
         if not reason and backend == "torch" and not package.manifest.torch:
             reason = "The package was made from an ONNX file, so there is no PyTorch model."
         if not reason and request.device == "cpu" and precision == "fp16" and not request.precisions:
             emulated = "CPUs mostly emulate FP16, so its speed there says nothing; --precision fp16 runs it."
-            reason = emulated if len(precisions) > 1 else None
+            reason = emulated if "fp32" in precisions else None
         rows[RowKey(backend=backend, precision=precision, mode=mode, device=request.device)] = reason
     return rows
 
@@ -71,10 +72,12 @@ def to_measure(planned: Mapping[RowKey, str | None], request: Request) -> list[R
     return sorted((key for key, why in planned.items() if why is None and key not in settled), key=_odds)
 
 
-def _odds(row: RowKey) -> tuple[bool, bool, bool, bool]:
+def _odds(row: RowKey) -> tuple[bool, bool, int, bool]:
     on_gpu = row.device == "cuda"
     is_second_choice = row.backend == ("ort" if on_gpu else "torch")
-    return row.mode == "plain", row.backend != "trt", (row.precision == "fp16") != on_gpu, is_second_choice
+    # INT8 comes after the one that it has to beat.
+    order = [*unasked(DEFAULTS, row.device)[:1], *PRECISIONS[::-1]]
+    return row.mode == "plain", row.backend != "trt", order.index(row.precision), is_second_choice
 
 
 def what_runs(package: Package, row: RowKey, from_source: bool) -> str:

@@ -58,6 +58,7 @@ def compare(
         raise Unavailable(f"No configuration can run. {' '.join(dict.fromkeys(map(str, planned.values())))}")
     images = tuple(str(image.resolve()) for image in find_images(request.images))
     truth = GroundTruth(request.annotations, package.manifest) if request.annotations else None
+    _warn_if_calibrated_on(images, package, todo)
 
     with scratch_folder() as scratch:
         digest = inputs.write_pool(scratch / "pool.npz", package.manifest, images, request.batches[-1])
@@ -118,6 +119,18 @@ def compare(
                 yield assessed
 
 
+def _warn_if_calibrated_on(images: Sequence[str], package: Package, todo: Sequence[RowKey]) -> None:
+    if (calibration := package.manifest.calibration) and any(row.precision == "int8" for row in todo):
+        from toolkit.export.int8.calibration import split_images
+
+        with suppress(BadInput):
+            if split_images(list(map(Path, images))).sha256 == calibration.sha256:
+                log.warning(
+                    "INT8 was calibrated on %d of these images, so its accuracy may look too good.",
+                    calibration.images,
+                )
+
+
 def _refuse_bad_input(package: Package, request: Request, path: Path) -> None:
     refuse_foreign_report(path)
     refuse_unbatched(package)
@@ -140,7 +153,7 @@ def _empty_report(
     return Report(
         environment=describe_machine(),
         model=describe_model(package),
-        settings=_settings(request),
+        settings=_settings(package, request),
         inputs=Inputs(
             count=len(images),
             sha256=digest,
@@ -163,7 +176,7 @@ def _earlier_verdict(path: Path, package: Package, request: Request) -> Verdict:
     return report.verdict if request.device == "cpu" or (gpu and device(report) == gpu.name) else Verdict()
 
 
-def _settings(request: Request) -> Settings:
+def _settings(package: Package, request: Request) -> Settings:
     traffic, most = request.traffic, sampling.REPLAY_CALLS[request.quick]
     return Settings(
         batches=request.batches,
@@ -172,7 +185,7 @@ def _settings(request: Request) -> Settings:
         quick=request.quick,
         adaptive=request.is_adaptive,
         max_profiles=request.demand.max_profiles if request.demand else None,
-        floors=floors(request.min_matched),
+        floors=floors(request.min_matched, package.manifest.graphs, package.manifest.head),
         max_map_drop=request.max_map_drop,
         budgets=request.budgets,
         arrivals=request.arrivals,

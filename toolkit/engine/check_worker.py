@@ -10,6 +10,7 @@ from toolkit.accuracy.reference import load_reference
 from toolkit.errors import CheckFailed
 from toolkit.measure.stopwatch import Stopwatch
 from toolkit.package.folder import Package, describe
+from toolkit.package.literals import PRECISIONS
 from toolkit.package.manifest import Engine
 from toolkit.runtime.backends.trt import TrtBackend
 from toolkit.runtime.choice import Choice
@@ -55,12 +56,9 @@ def check_engine(job: CheckJob, progress: Progress) -> Engine:
             for start in range(0, len(results) - count + 1, count):
                 agreement = match_results(expected, results[start : start + count])
                 total += agreement
-                if agreement.contradicts(engine.precision):
-                    remedy = (
-                        "Build with --precision fp32"
-                        if engine.precision == "fp16"
-                        else "Try another TensorRT"
-                    )
+                if agreement.contradicts(engine.precision, package.manifest.head):
+                    wider = PRECISIONS[: PRECISIONS.index(engine.precision)]
+                    remedy = f"Build with --precision {wider[-1]}" if wider else "Try another TensorRT"
                     raise CheckFailed(
                         f"The {engine.precision} engine disagrees with the reference at batch {size} "
                         f"({agreement}), so it was not kept. {remedy}, or deploy with ONNX Runtime."

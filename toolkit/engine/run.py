@@ -73,6 +73,12 @@ def build_held(
     progress = prefixed(progress, format_sizes([sizes[variant]])) if len(sizes) > 1 else progress
     engine = package.manifest.engine(precision, mode)
     library = trt_library.import_library(trt_library.choose(engine.library if engine else None, bool(gpu)))
+    quantization = package.manifest.graphs[precision].quantization
+    if quantization and quantization.convolutions and not library.builds_int8_convolutions:
+        raise Unavailable(
+            f"TensorRT-RTX {library.version} builds no INT8 convolutions. Use --precision fp16, or install "
+            "tensorrt 10.12 or later. TensorRT-RTX 1.7 builds them too, but does not run on Hopper GPUs."
+        )
     stem = file_name("model" if mode == "tuned" else "baseline", precision, sizes, variant)
     plan, cache = staging / f"{stem}.engine", staging / f"{stem}.{library.cache_kind}"
     with _RECORDING:

@@ -21,8 +21,8 @@ from toolkit.export.sizes import resize_for, sizes_to_export
 from toolkit.images.decoding import read_image
 from toolkit.images.finding import ImageSource, find_images
 from toolkit.images.fitting import fit, normalise
-from toolkit.package.literals import Head, Size, output_names, split_head
-from toolkit.package.manifest import Canvas, Recipe
+from toolkit.package.literals import Head, Precision, Size, output_names, split_head
+from toolkit.package.manifest import Canvas, Quantization, Recipe
 from toolkit.sources.source import Source
 
 log = logging.getLogger(__name__)
@@ -38,6 +38,11 @@ class Assembly:
     output_names: list[str]
     labels: tuple[str, ...]
     max_detections: int | None = None
+    quantization: Quantization | None = None  # the model's own
+
+    @property
+    def precision(self) -> Precision:
+        return "int8" if self.quantization else "fp32"
 
 
 def check_paths(images: ImageSource, most: int = CHECK_IMAGES) -> list[Path]:
@@ -58,7 +63,7 @@ def check_images(canvas: Canvas, images: ImageSource, least: int, most: int) -> 
 def assemble(source: Source, recipe: Recipe, images: ImageSource) -> list[Assembly]:
     """One for each input size. `source` is on the CPU."""
     size, *further = sizes_to_export(source, recipe)
-    first = _assemble_first(source, recipe, images, size)
+    first = replace(_assemble_first(source, recipe, images, size), quantization=source.quantization)
     return [first, *(_at_size(first, source, recipe, each) for each in further)]
 
 

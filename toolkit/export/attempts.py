@@ -119,7 +119,8 @@ def _attempt(exporter: capture.Exporter, alone: SourceOutputs, scratch: Path, pr
     )
     is_inexact = bool(fault)
     if is_inexact and (
-        (agreement := alone.agreement(outputs)).matched is None or agreement.contradicts("fp32")
+        (agreement := alone.agreement(outputs)).matched is None
+        or agreement.contradicts(assembly.precision, assembly.reading.head)
     ):
         found = f"with {agreement}" if agreement.total else "and no box was found to compare"
         raise _Inexact(f"the graph's outputs differ from PyTorch's even at batch 1, {found}")

@@ -17,13 +17,14 @@ from torch import Tensor
 from toolkit.export.module import Pipeline
 from toolkit.export.passes import graphs
 from toolkit.export.passes.splice import splice
+from toolkit.package.precisions import TRAITS
 from toolkit.sources.onnx_file import OnnxNetwork
 from toolkit.sources.onnx_reading import read_onnx
 
 Program = TypeVar("Program")
 
 INPUT = "images"
-OPSET = 18  # the newest for which ONNX Runtime has all its CUDA kernels
+OPSET = TRAITS["fp32"].opset
 
 
 class _Tapped(torch.nn.Module):

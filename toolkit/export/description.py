@@ -1,7 +1,9 @@
-"""How wtk read a model, in one line."""
+"""How wtk read a model, and what of it is in INT8."""
+
+from collections.abc import Iterator
 
 from toolkit.export.heads import Reading
-from toolkit.package.manifest import Canvas, Manifest
+from toolkit.package.manifest import Canvas, Manifest, Quantization
 from toolkit.runtime.tasks import task_of
 
 _FORMATS = {"xyxy": "corners", "cxcywh": "centre and size", "xywh": "top left corner and size"}
@@ -43,3 +45,24 @@ def _input(canvas: Canvas) -> str:
     fit += " at the top left" * (canvas.resize == "letterbox" and not canvas.centred)
     fit += " with a mask" * canvas.masked + f" by the {canvas.filter} filter" * (canvas.filter != "bilinear")
     return f"{'BGR' if canvas.bgr else 'RGB'} {scale or f'with mean {mean} and deviation {std}'}, {fit}"
+
+
+def describe_quantization(found: Quantization | None) -> Iterator[str]:
+    if found is None:
+        return
+    inside = f"{found.convolutions} of {found.all_convolutions} convolutions"
+    if (others := found.layers - found.convolutions) > 0:
+        inside += f" and {others} other layers"
+    if (calibration := found.calibration) is None:
+        yield f"{inside} are in INT8, by the model's own quantizers."
+        return
+    yield f"{inside} are in INT8, with {calibration.arithmetic:.0%} of the arithmetic. The rest is FP16."
+    yield (
+        f"Calibrated on {calibration.images} images, and checked on {calibration.held_out} others, "
+        f"where scores moved by {calibration.score_shift:+.3f} in the mean."
+    )
+    if calibration.returned:
+        yield "These did harm, and went back to FP16:"
+        yield from (f"  {name}" for name in calibration.returned)
+    if calibration.arithmetic < 0.5:
+        yield "Under half of the arithmetic is in INT8, so INT8 is unlikely to pay."

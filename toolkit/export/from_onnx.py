@@ -14,8 +14,9 @@ from toolkit.export.passes.fp16 import HALF, to_half
 from toolkit.package.folder import Package, commit, describe, editing, existing_package
 from toolkit.package.literals import Precision
 from toolkit.package.manifest import Canvas, Graph, Manifest, Recipe, Tensor
+from toolkit.package.precisions import graphs_to_write
 from toolkit.runtime.backends.ort_session import cpu_session
-from toolkit.sources.onnx_reading import image_input, read_onnx
+from toolkit.sources.onnx_reading import image_input, own_quantization, read_onnx
 from toolkit.system import versions
 from toolkit.system.files import sha256
 
@@ -27,9 +28,15 @@ def adopt(path: Path, folder: Path, precisions: Sequence[Precision] = ()) -> Pac
     model = read_onnx(path)
     source = _input(model, path)
     weights = {value.dtype for value in model.graph.initializers.values()}
-    own: Precision = "fp16" if HALF in weights or source.dtype == "float16" else "fp32"
-    if own == "fp16" and "fp32" in precisions:
-        raise BadInput(f"{path} is FP16 already, and precision comes from the graph. Use --precision fp16.")
+    quantization = own_quantization(model, path)
+    own: Precision = (
+        "int8" if quantization else "fp16" if HALF in weights or source.dtype == "float16" else "fp32"
+    )
+    if own == "fp32" and "int8" in precisions:
+        raise BadInput(
+            f"INT8 needs calibrating first. Run: wtk export {path} -o DIR --precision int8 --images DIR"
+        )
+    graphs_to_write(path, precisions, own)
     with editing(folder) as staging:
         before, written = existing_package(folder), {}
         earlier = before.manifest.graphs if before else {}
@@ -41,7 +48,9 @@ def adopt(path: Path, folder: Path, precisions: Sequence[Precision] = ()) -> Pac
                 to_half(model)
             target = staging / f"model.{precision}.onnx"
             data = graphs.save(model, target)
-            written[precision] = Graph(onnx=describe(target), data=data and describe(data))
+            written[precision] = Graph(
+                onnx=describe(target), data=data and describe(data), quantization=quantization
+            )
         outputs = _run(staging / f"model.{own}.onnx", source, staging / REFERENCE)
         canvas = None
         if source.dtype == "float32" and len(source.shape) == 3 and source.shape[0] == 3:

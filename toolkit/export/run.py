@@ -9,6 +9,7 @@ from toolkit.errors import CheckFailed
 from toolkit.export import batch_check
 from toolkit.export.assembly import assemble, check_paths
 from toolkit.export.freshness import is_exported_model
+from toolkit.export.int8.calibration import ENOUGH, Split, split_images
 from toolkit.export.library_check import warn_of_loss
 from toolkit.export.passes.shared_weights import share_weights
 from toolkit.export.preview import write_preview
@@ -26,6 +27,7 @@ from toolkit.package.folder import (
 )
 from toolkit.package.literals import Precision
 from toolkit.package.manifest import Artifact, Manifest, Recipe, Variant
+from toolkit.package.precisions import DEFAULTS, graphs_to_write
 from toolkit.package.sizes import format_sizes
 from toolkit.sources.loading import load_source
 from toolkit.sources.source import Source
@@ -38,7 +40,7 @@ log = logging.getLogger(__name__)
 def export(
     recipe: Recipe,
     folder: Path,
-    precisions: Sequence[Precision] = ("fp32", "fp16"),
+    precisions: Sequence[Precision] = (),
     images: ImageSource = None,
     progress: Progress = silent,
     reuse: bool = False,
@@ -46,33 +48,58 @@ def export(
 ) -> Package:
     """With `reuse`, a package that already holds this very model is returned as it is."""
     with editing(folder) as staging:
-        refuse_foreign(folder, [f"model.{precision}.onnx" for precision in precisions])
         progress("loading the model")
         source = load_source(recipe)
+        precisions = (
+            graphs_to_write(recipe.model, precisions, "int8" if source.quantization else "fp32") or DEFAULTS
+        )
+        refuse_foreign(folder, [f"model.{precision}.onnx" for precision in precisions])
+        split = split_images(images) if "int8" in precisions and not source.quantization else None
         if auto_size:
             recipe = recipe.at_sizes(choose_sizes(source, recipe, find_images(images)))
             log.info("--size auto chose %s.", format_sizes(recipe.sizes))
         before = existing_package(folder)
         if reuse and before:
-            if _is_current(before, recipe, source, precisions):
+            if _is_current(before, recipe, source, precisions, split):
                 log.info("The export in %s is up to date.", folder)
                 return before
-            # A step that only refreshes must not drop a graph.
-            precisions = [*precisions, *before.manifest.graphs]
-        parts = _export(source, recipe, precisions, images, staging, progress)
+            precisions = _with_earlier(precisions, before, source)
+        if split and (count := len(split.calibrating) + len(split.held_out)) < ENOUGH:
+            log.warning(
+                "INT8 has only %d different images to calibrate and check on. Give %d or more.", count, ENOUGH
+            )
+        refusals: list[CheckFailed] = []
+        parts = _export(source, recipe, precisions, images, staging, progress, split, refusals)
+        if refusals and before and set(precisions) == {"int8"}:
+            raise CheckFailed(f"{refusals[0]} {folder} stays as it was.")
         package = commit(folder, _with_engines(parts, before), staging)
         write_preview(package, check_paths(images))
+        if refusals:
+            raise CheckFailed(f"{refusals[0]} {folder} has only {' and '.join(package.manifest.graphs)}.")
         return package
 
 
-def _is_current(package: Package, recipe: Recipe, source: Source, precisions: Sequence[Precision]) -> bool:
+def _is_current(
+    package: Package, recipe: Recipe, source: Source, precisions: Sequence[Precision], split: Split | None
+) -> bool:
     manifest = package.manifest
     return (
         manifest.recipe == recipe
         and set(precisions) <= set(manifest.graphs)
+        and (split is None or split.sha256 == (manifest.calibration and manifest.calibration.sha256))
         and not any(package.damage(artifact) for artifact in manifest.without_engines().artifacts())
         and is_exported_model(source, package)
     )
+
+
+def _with_earlier(precisions: Sequence[Precision], before: Package, source: Source) -> Sequence[Precision]:
+    """A step that only refreshes must not drop a graph. INT8 it cannot make again without being asked."""
+    if before.manifest.calibration and "int8" not in precisions:
+        log.warning(
+            "The int8 graph in %s is dropped. To calibrate it again, add int8 to --precision.", before.folder
+        )
+    earlier = [each for each in before.manifest.graphs if each in DEFAULTS and not source.quantization]
+    return [*precisions, *earlier]
 
 
 def _with_engines(parts: Sequence[Manifest], before: Package | None) -> Manifest:
@@ -90,6 +117,8 @@ def _export(
     images: ImageSource,
     staging: Path,
     progress: Progress,
+    split: Split | None,
+    refusals: list[CheckFailed],
 ) -> list[Manifest]:
     progress("running the model in PyTorch")
     fingerprint = source.fingerprint()
@@ -104,11 +133,17 @@ def _export(
             batch_check.check_source(alone)
             if source.original and not (recipe.overrules_reading or recipe.iou is not None):
                 batch_check.check_original(alone, source)
-            variants.append(export_variant(alone, precisions, images, folder, told))
+            variants.append(export_variant(alone, precisions, images, folder, told, split, refusals))
         except CheckFailed as error:
             if len(assemblies) > 1:
                 raise CheckFailed(f"At {size}: {error}") from error
             raise
+    if refusals:
+        usable = [name for name in variants[0].graphs if name != "int8"]
+        variants = [
+            each.model_copy(update={"graphs": {name: each.graphs[name] for name in usable}})
+            for each in variants
+        ]
     if any(graph.matched is None for each in variants for graph in each.graphs.values()):
         log.warning(
             "Detections are not verified: the model finds nothing above %s in the check images. "

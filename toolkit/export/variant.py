@@ -13,6 +13,8 @@ from toolkit.export import batch_check, capture
 from toolkit.export.attempts import proven_graph
 from toolkit.export.batch_check import SourceOutputs
 from toolkit.export.fp16_emulation import first_divergence, run_half
+from toolkit.export.int8.calibration import Split
+from toolkit.export.int8.run import write_int8
 from toolkit.export.passes import graphs
 from toolkit.export.passes.fp16 import to_half
 from toolkit.export.passes.fp16_ranges import out_of_range
@@ -35,36 +37,55 @@ def export_variant(
     images: ImageSource,
     staging: Path,
     progress: Progress,
+    split: Split | None,
+    refusals: list[CheckFailed],
 ) -> Variant:
-    """Its files go into `staging`, named as those of a package's first size."""
+    """Its files go into `staging`, named as those of a package's first size.
+
+    With `split` it tries INT8 too. A failure of that goes into `refusals`, and costs no other precision.
+    """
     captured = proven_graph(alone, staging, progress)
     model, program, agreement = captured.model, captured.program, alone.agreement(captured.outputs)
-    if captured.is_inexact:
+    assembly, reading, own = alone.assembly, alone.assembly.reading, alone.assembly.precision
+    if captured.is_inexact and not assembly.quantization:  # there, rounding moves values by whole steps
         log.warning(
             "The graph's values differ from PyTorch's by more than rounding usually does, but its detections "
             "match and its batch axis holds. Check it on more images with wtk compare."
         )
-    if agreement.contradicts("fp32"):
+    if agreement.contradicts(own, reading.head):
         raise CheckFailed(
             f"The graph disagrees with the model ({agreement}). --verbose shows the exporter's output."
         )
-    assembly, reading = alone.assembly, alone.assembly.reading
     facts = client_facts(
         assembly.canvas, reading.head, reading.nms_iou, assembly.max_detections, assembly.labels
     )
     model.metadata_props[KEY] = json.dumps(facts)
-    progress("writing fp32")
-    full = _write(model, staging / "model.fp32.onnx")
-    written: dict[Precision, Graph] = {"fp32": full.model_copy(update={"matched": agreement.matched})}
+    progress(f"writing {own}")
+    full = _write(model, path := staging / f"model.{own}.onnx")
+    written = {
+        own: full.model_copy(update={"matched": agreement.matched, "quantization": assembly.quantization})
+    }
+    kept: tuple[str, ...] = ()
+    if "fp16" in precisions or split:
+        progress("measuring activation ranges")
+        inputs = batch_check.check_inputs(assembly, images, 1, RANGE_IMAGES)
+        kept = out_of_range(model, (single[None] for single in inputs), staging)
     if "fp16" in precisions:
-        written["fp16"] = _write_half(model, alone, images, staging, progress)
+        written["fp16"] = _write_half(model, kept, alone, staging, progress)
+    if split:
+        try:
+            written["int8"] = write_int8(path, kept, alone, split, progress)
+        except CheckFailed as error:
+            refusals.append(error)
     save_reference(staging / REFERENCE, alone.inputs, alone.outputs)
+    # With INT8 alone, FP32 stays too: as the reference, and in case INT8 fails at any input size.
+    is_needed = {*precisions, *[own] * (set(precisions) == {"int8"})}
     return Variant(
         canvas=alone.assembly.canvas,
         input=Tensor(name=capture.INPUT, dtype=alone.inputs.dtype.name, shape=alone.inputs.shape[1:]),
         outputs=alone.specs,
         decoded_from=alone.dense_specs,
-        graphs={precision: graph for precision, graph in written.items() if precision in precisions},
+        graphs={precision: graph for precision, graph in written.items() if precision in is_needed},
         torch=describe(program.replace(staging / program.name)) if program else None,
         reference=describe(staging / REFERENCE),
     )
@@ -76,11 +97,8 @@ def _write(model: ir.Model, path: Path) -> Graph:
 
 
 def _write_half(
-    model: ir.Model, alone: SourceOutputs, images: ImageSource, staging: Path, progress: Progress
+    model: ir.Model, kept: tuple[str, ...], alone: SourceOutputs, staging: Path, progress: Progress
 ) -> Graph:
-    progress("measuring activation ranges")
-    inputs = batch_check.check_inputs(alone.assembly, images, 1, RANGE_IMAGES)
-    kept = out_of_range(model, (single[None] for single in inputs), staging)
     progress("writing and checking fp16")
     to_half(model, kept)
     path = staging / "model.fp16.onnx"

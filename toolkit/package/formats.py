@@ -8,12 +8,15 @@ from pydantic import Field, ValidationError
 
 from toolkit.errors import BadInput
 from toolkit.package.literals import TASK_HEADS
+from toolkit.package.precisions import TRAITS
 from toolkit.system.record import Record
 
 Kind = Literal["package", "report", "profile"]
 NEWEST: dict[Kind, int] = {"package": 2, "report": 2, "profile": 1}
 
 _VALUES_SINCE_2 = {("head", name) for name in ("yolox", *TASK_HEADS)}
+_PRECISIONS_SINCE_2 = {name for name, traits in TRAITS.items() if traits.format == 2}
+_VALUES_SINCE_2 |= {("precision", name) for name in _PRECISIONS_SINCE_2}
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Record)
@@ -44,6 +47,7 @@ def _lowest_format(value: object) -> int:
         inner = getattr(value, name)
         is_new = field.exclude_if and not (field.json_schema_extra or field.exclude_if(inner))
         is_new = is_new or (isinstance(inner, str) and (name, inner) in _VALUES_SINCE_2)
+        is_new = is_new or (name in ("graphs", "onnx_sha256") and not _PRECISIONS_SINCE_2.isdisjoint(inner))
         lowest = max(lowest, 2 if is_new else _lowest_format(inner))
     return lowest
 

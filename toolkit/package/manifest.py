@@ -107,11 +107,31 @@ class Recipe(Record):
         )
 
 
+class Calibration(Record):
+    """How wtk chose an INT8 graph's scales, and checked them."""
+
+    method: str
+    images: int
+    sha256: str  # of those images' contents
+    held_out: int  # further images, on which `Graph.matched` was measured
+    score_shift: float  # the mean change in a box's score there
+    arithmetic: float  # the share of all multiplications that is in INT8
+    returned: tuple[str, ...]  # the layers that went back to FP16, the most harmful first
+
+
+class Quantization(Record):
+    layers: int  # in INT8
+    convolutions: int  # in INT8
+    all_convolutions: int
+    calibration: Calibration | None = None  # None: the model came with its own quantizers
+
+
 class Graph(Record):
     onnx: Artifact
     data: Artifact | None = None  # the weights, where input sizes share them or they pass ONNX's 2 GB limit
     matched: float | None = None  # agreement with PyTorch at export; None: not verified
     kept_fp32: tuple[str, ...] = ()  # nodes whose values FP16 cannot hold
+    quantization: Quantization | None = since_format_2(None)
 
     @property
     def sha256(self) -> str:
@@ -258,6 +278,11 @@ class Manifest(Record):
     def outgrows_fp16(self) -> bool:
         """Whether some values need FP32. The FP16 graph gives them that; PyTorch's FP16 cannot."""
         return any(graph.kept_fp32 for each in self.split() for graph in each.graphs.values())
+
+    @property
+    def calibration(self) -> Calibration | None:
+        graph = self.graphs.get("int8")
+        return graph.quantization.calibration if graph and graph.quantization else None
 
     @property
     def onnx_sha256(self) -> dict[Precision, str]:

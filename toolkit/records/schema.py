@@ -15,7 +15,16 @@ Budget = Literal["p99", "cold-start", "max-memory", "min-matched", "max-map-drop
 MemoryScope = Literal["process", "device"]  # device: the rise in the whole GPU's use
 StepKind = Literal["export", "engine", "reference", "row"]
 CompareFinding = Literal[
-    "stall", "switching", "fp16", "cpu-nodes", "cold-start", "copies", "neighbours", "pictures", "canvas"
+    "stall",
+    "switching",
+    "fp16",
+    "int8",
+    "cpu-nodes",
+    "cold-start",
+    "copies",
+    "neighbours",
+    "pictures",
+    "canvas",
 ]
 SoakFinding = Literal["drop", "drift", "leak", "freeze", "idle"]
 PipelineFinding = Literal["starved", "contention", "unreadable"]

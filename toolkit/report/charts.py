@@ -11,6 +11,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from toolkit.analysis.budgets import tail_ms
 from toolkit.analysis.loads import holds
 from toolkit.analysis.stalls import worst_sizes
+from toolkit.package.precisions import TRAITS
 from toolkit.records import formatting
 from toolkit.records.schema import Report, Row
 from toolkit.report.document import NARROW, Chart
@@ -155,7 +156,7 @@ def _tradeoff(report: Report, width: int) -> Figure:
         axes.plot(
             x,
             y,
-            ("o" if row.precision == "fp16" else "s") + ("-" if tuned else ":"),
+            TRAITS[row.precision].marker + ("-" if tuned else ":"),
             color=colour,
             markerfacecolor=colour if tuned else "white",
             markersize=6 if on_traffic else 4,
@@ -196,7 +197,7 @@ def _under_load(report: Report, width: int) -> Figure:
     figure, axes = framed(width, 220 if width == NARROW else 300, 50, 16, 44 + 13 * -(-len(rows) // columns))
     for row in rows:
         rates, colour = [load.rate for load in row.load], _BACKENDS[row.backend]
-        marker = "o" if row.precision == "fp16" else "s"
+        marker = TRAITS[row.precision].marker
         axes.plot(rates, [load.p99_ms for load in row.load], f"{marker}-", color=colour, ms=5, label=row.name)
         axes.plot(rates, [load.p50_ms for load in row.load], ":", color=colour, linewidth=1)
         for load in (load for load in row.load if not holds(load, limit)):

@@ -10,6 +10,7 @@ from toolkit.package.batches import DEFAULT_BATCHES, MAX_BATCH
 from toolkit.package.folder import Package
 from toolkit.package.literals import BACKENDS, DECODERS, DEVICES, PRECISIONS, BackendName, Device, Precision
 from toolkit.package.manifest import Manifest
+from toolkit.package.precisions import cannot_run, unasked
 from toolkit.package.sizes import format_sizes, parse_sizes
 from toolkit.package.stored_verdict import StoredVerdict, stored_verdict
 from toolkit.runtime.backends import trt_library
@@ -60,15 +61,18 @@ def select(
             if backend or can_run(ranked[0]):
                 return ranked
             log.warning("The report ranks %s %s higher, but that backend is not available here.", *ranked)
-    built = [engine.precision for engine in manifest.engines if engine.mode == "tuned"]
+    wanted = [precision] if precision else unasked(manifest.graphs, device)
+    built = [each for each in wanted if manifest.engine(each)]
     if backend is None:
-        has_engine = precision in built if precision else bool(built)
-        backend = "trt" if device == "cuda" and has_engine and can_run("trt") else "ort"
-    if precision is None and backend == "torch" and (device == "cpu" or manifest.outgrows_fp16):
-        precision = "fp32"
-    present = built if backend == "trt" and built else manifest.graphs
-    order = PRECISIONS[::-1] if device == "cuda" else PRECISIONS
-    return backend, precision or next(each for each in order if each in present)
+        needs_trt = device == "cuda" and (cannot_run("ort", wanted[0], device) or (built and can_run("trt")))
+        backend = "trt" if needs_trt else "ort"
+    if precision is None and backend == "torch":  # it runs the package's own program, in either precision
+        usual = [each for each in wanted if not cannot_run(backend, each, device)]
+        wanted = usual if usual and device == "cuda" and not manifest.outgrows_fp16 else ["fp32"]
+    chosen = (built if backend == "trt" and built else wanted)[0]
+    if why := cannot_run(backend, chosen, device):
+        raise BadInput(f"{why} Choose another backend, device or precision.")
+    return backend, chosen
 
 
 def choose(

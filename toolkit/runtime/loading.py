@@ -55,7 +55,7 @@ def load(
     """Load a package, and return once every batch size up to `max_batch` has run.
 
     backend: "trt", "ort" or "torch". By default the report's recommendation, else the fastest present.
-    precision: "fp16" or "fp32". By default the recommendation's, else FP16 on a GPU and FP32 on a CPU.
+    precision: "fp32", "fp16" or "int8". By default the recommendation's, else FP16 on a GPU, FP32 on a CPU.
     device: "cuda", "cpu" or "auto", which warns if it finds no GPU.
     max_batch: longer lists are split. By default the engine's largest size, else 8.
     decode: where JPEG files are decoded: "gpu", "cpu" or "auto", which notes it if the GPU cannot.

@@ -11,7 +11,7 @@ import torch
 
 from toolkit.errors import BadInput, summarise
 from toolkit.runtime.backends.ort_session import cpu_session
-from toolkit.sources.onnx_reading import SIZES_INPUT, image_input, read_onnx
+from toolkit.sources.onnx_reading import SIZES_INPUT, image_input, own_quantization, read_onnx
 from toolkit.sources.source import IMAGENET_MEAN, IMAGENET_STD, Source
 from toolkit.sources.ultralytics import with_metadata
 from toolkit.system.files import sha256
@@ -58,13 +58,14 @@ def load_onnx(path: Path) -> Source:
             f"{path} takes {value.dtype} {value.shape}, and wtk export needs float32 [batch, 3, H, W]. "
             f"Export it so, or build it as it is: wtk build-engine {path}"
         )
+    quantization = own_quantization(model, path)
     try:
         network = OnnxNetwork(path, shape[0] or 1)
     except Exception as error:
         raise BadInput(f"ONNX Runtime cannot load {path} ({summarise(error)}). Export it again.") from error
     tensors = (each.const_value for each in model.graph.initializers.values())
     files = {path, *(Path(t.path) for t in tensors if isinstance(t, ir.ExternalTensor))}
-    source = Source(network, "".join(map(sha256, sorted(files))).encode())
+    source = Source(network, "".join(map(sha256, sorted(files))).encode(), quantization=quantization)
     source = with_metadata(source, {key: _literal(text) for key, text in model.metadata_props.items()}, path)
     if shape[2] and shape[3]:
         source = replace(source, size=(shape[2], shape[3]), is_size_fixed=True)

@@ -1,11 +1,17 @@
 """Opening a user's ONNX file."""
 
+import logging
+import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import onnx_ir as ir
 
 from toolkit.errors import BadInput, summarise
+from toolkit.package.manifest import Quantization
 from toolkit.sources.bad_downloads import refuse_impostor
+
+log = logging.getLogger(__name__)
 
 
 def read_onnx(path: Path) -> ir.Model:
@@ -38,3 +44,40 @@ def image_input(model: ir.Model, path: Path, beside: str | None = None) -> ir.Va
             remedy = f"Pass it to wtk export first, which supplies {SIZES_INPUT}."
         raise BadInput(f"{path} has {len(inputs)} inputs ({names}). {remedy}")
     return images[0]
+
+
+QUANTIZERS = {"QuantizeLinear", "DequantizeLinear"}
+
+
+def own_quantization(model: ir.Model, path: Path) -> Quantization | None:
+    """For a model that has INT8 quantizers already, from training or from another tool."""
+    nodes = [*model.graph.all_nodes(), *(node for each in model.functions.values() for node in each)]
+    if any(node.op_type.startswith("QLinear") or node.op_type.endswith("Integer") for node in nodes):
+        log.warning("%s has integer operators, which TensorRT lacks. It needs the QDQ format.", path)
+    elif not any(node.op_type in QUANTIZERS or node.op_type.startswith("TRT_FP") for node in nodes):
+        return None
+    zeros = [node.inputs[2] for node in nodes if node.op_type in QUANTIZERS and len(node.inputs) > 2]
+    tensors = [
+        tensor for value in zeros if value and (tensor := ir.convenience.get_const_tensor(value)) is not None
+    ]
+    kinds = {tensor.dtype.name for tensor in tensors} - {"INT8", "UINT8", "INT32"}
+    if kinds := kinds | {node.op_type for node in nodes if node.op_type.startswith("TRT_FP")}:
+        raise BadInput(f"{path} is quantized to {min(kinds)}, and wtk takes only INT8. Give the FP32 model.")
+    if any(tensor.numpy().any() for tensor in tensors):
+        log.warning("%s has zero points other than 0, which TensorRT refuses. It needs symmetric INT8.", path)
+    return count_quantized(nodes)
+
+
+def count_quantized(nodes: Sequence[ir.Node]) -> Quantization:
+    def is_dequantized(value: ir.Value | None) -> bool:
+        source = value.producer() if value else None
+        if source and source.op_type in ("Identity", "Transpose", "Cast", "Reshape"):
+            return is_dequantized(source.inputs[0])
+        return source is not None and source.op_type == "DequantizeLinear"
+
+    layers = [node for node in nodes if re.search("Conv|MatMul|Gemm", node.op_type)]
+    inside = [
+        n for n in layers if re.search("^Q|Integer$", n.op_type) or all(map(is_dequantized, n.inputs[:2]))
+    ]
+    convolutions, every = (sum("Conv" in node.op_type for node in each) for each in (inside, layers))
+    return Quantization(layers=len(inside), convolutions=convolutions, all_convolutions=every)

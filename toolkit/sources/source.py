@@ -8,7 +8,7 @@ import torch
 
 from toolkit.errors import BadInput
 from toolkit.package.literals import Filter, Head, Resize, Size
-from toolkit.package.manifest import Rgb
+from toolkit.package.manifest import Quantization, Rgb
 from toolkit.runtime.detections import Detections
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -53,6 +53,7 @@ class Source:
     # 0..1 that is scaled already, and the size to pad that to.
     original: Callable[[torch.Tensor, Size], Mapping[str, torch.Tensor]] | None = None
     library: OwnLibrary | None = None
+    quantization: Quantization | None = None  # if it is in INT8 already
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(self.definition)

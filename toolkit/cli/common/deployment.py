@@ -99,8 +99,8 @@ class Deployment:
 
 def resolve(profile: str | None, **flags: object) -> Deployment:
     """`flags` are named as the profile's keys, with underscores."""
-    from toolkit.accuracy.matching import FLOOR
     from toolkit.deployment.profile import as_traffic, read_profile
+    from toolkit.package.precisions import TRAITS
     from toolkit.records.schema import Arrivals, Budgets
 
     entries: dict[str, tuple[str, str | Traffic]] = dict(read_profile(profile)) if profile is not None else {}
@@ -117,8 +117,8 @@ def resolve(profile: str | None, **flags: object) -> Deployment:
     traffic = as_traffic(*entries["traffic"]) if "traffic" in entries else None
     batches = parsed("batch", lambda name, text: parse_batches(text, name))
     min_matched = parsed("min-matched", units.parse_share)
-    if flags.get("min_matched") and min_matched is not None and min_matched < max(FLOOR.values()):
-        floors = ", ".join(f"{floor:.0%} in {name}" for name, floor in FLOOR.items())
+    if flags.get("min_matched") and min_matched is not None and min_matched < TRAITS["fp32"].floor:
+        floors = ", ".join(f"{traits.floor:.0%} in {name}" for name, traits in TRAITS.items())
         console.log.warning("--min-matched can only raise the floors, which are %s.", floors)
     auto_size = bool(parsed("size", lambda _, text: options.is_auto(text)))
     p99_s = parsed("p99", units.parse_seconds)

@@ -14,6 +14,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from toolkit.export.passes.graphs import append, constant, observing, operands, subgraphs, tidy
+from toolkit.sources.onnx_reading import QUANTIZERS
 
 SIZES = (1, 2, 3)
 
@@ -81,7 +82,8 @@ def _image_dependent(graph: ir.Graph) -> set[ir.Value]:
         reads, kind = operands(node), node.op_type
         if kind in ("Shape", "Size") and reads[0] not in ragged:
             continue
-        if not (kind.startswith("Random") or live.intersection(reads)):
+        # Folding a weight's quantizer would leave it a float.
+        if not (kind.startswith("Random") or kind in QUANTIZERS or live.intersection(reads)):
             continue
         live.update(node.outputs)
         if (

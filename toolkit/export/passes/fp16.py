@@ -20,7 +20,7 @@ _ALWAYS_FP32 = {"Cast", "CastLike", "CumSum", "Range", "TopK", "GridSample", "Ro
 _ALWAYS_FP32 |= {"ReduceL2", "ReduceSumSquare", "LpNormalization", "InstanceNormalization"}
 
 
-def _is_layer(node: ir.Node) -> bool:
+def is_layer(node: ir.Node) -> bool:
     if node.op_type not in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
         return False
     weights = next((value.const_value for value in operands(node) if value.const_value is not None), None)
@@ -43,7 +43,7 @@ def _features(node: ir.Node) -> list[ir.Value]:
 
 def convertible(graph: ir.Graph) -> list[ir.Node]:
     """The learned layers, and the nodes that carry features from one to another."""
-    layers = {node for node in graph if _is_layer(node)}
+    layers = {node for node in graph if is_layer(node)}
     after, before = set(layers), set(layers)
     for node in graph:
         if any(value.producer() in after for value in operands(node)):

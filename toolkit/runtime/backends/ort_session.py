@@ -21,6 +21,9 @@ def _options() -> ort.SessionOptions:
 
 def cpu_session(model: Path, optimise: bool = True) -> ort.InferenceSession:
     options = _options()
+    # Quantizers run as they are written. The INT8 kernels that would replace them saturate on many CPUs,
+    # and results must be those that TensorRT would give.
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
     if not optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     return ort.InferenceSession(

@@ -34,6 +34,10 @@ class TensorRT:
         return self.name == "tensorrt-rtx"
 
     @property
+    def builds_int8_convolutions(self) -> bool:
+        return not self.compiles_at_load or _release(self.version) >= (1, 7)
+
+    @property
     def cache_kind(self) -> str:
         return "kernels" if self.compiles_at_load else "timing"
 
@@ -88,6 +92,10 @@ class Contexts:
         return None if content is None else bytes(content)
 
 
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")[:2]))
+
+
 def installed() -> list[Library]:
     return [name for name, module in _MODULES.items() if importlib.util.find_spec(module)]
 
@@ -113,7 +121,7 @@ def import_library(name: Library) -> TensorRT:
         trt = importlib.import_module(_MODULES[name])
     except (ImportError, OSError) as error:
         raise Unavailable(f"{name} does not import ({summarise(error)}). Install it again.") from error
-    if tuple(map(int, trt.__version__.split(".")[:2])) < _OLDEST[name]:
+    if _release(trt.__version__) < _OLDEST[name]:
         oldest = ".".join(map(str, _OLDEST[name]))
         raise Unavailable(f"{name} {trt.__version__} is too old. Install {oldest} or later.")
     errors: list[str] = []

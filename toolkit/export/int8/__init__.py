@@ -1,0 +1,1 @@
+"""INT8: where quantizers go, their scales, and the guard on accuracy."""
