@@ -1,5 +1,6 @@
-from tests.records.reports import ADAPTIVE, INTERRUPTED, detr, edited
-from toolkit.analysis.assessment import open_report
+from tests.records.reports import ADAPTIVE, INTERRUPTED, SETTINGS, detr, edited, row
+from toolkit.accuracy.matching import floors
+from toolkit.analysis.assessment import assess, open_report
 
 
 def found(report, kind):
@@ -68,3 +69,16 @@ def test_time_that_depends_on_the_picture_names_both_images(tmp_path):
     assert (
         "crowd.jpg takes 9" in finding.evidence[0] and "4.5 times as long as sky.jpg" in finding.evidence[0]
     )
+
+
+def test_int8_is_recommended_only_if_it_is_correct_and_is_faulted_if_it_gains_nothing():
+    def judged(ms, **accuracy):
+        measured = row("trt fp32 tuned", 3), row("trt fp16 tuned", 2), row("trt int8 tuned", ms, **accuracy)
+        settings = SETTINGS.model_copy(update={"floors": floors(0, ["int8"])})
+        return assess(detr().model_copy(update={"rows": measured, "settings": settings}))
+
+    assert judged(1.4, matched=0.92).recommended.precision == "int8" and not found(judged(1.4), "int8")
+    for accuracy in {"matched": 0.88}, {"map_drop": 0.8}:
+        assert [each.precision for each in judged(1.4, **accuracy).verdict.ranking] == ["fp16", "fp32"]
+    (finding,) = found(judged(1.97), "int8")
+    assert rows(finding) == ["trt int8 tuned"] and finding.evidence[0].endswith("in FP16")
