@@ -18,7 +18,7 @@ from tests.support import ROOT, TINY, python, wtk, zoo
         ([TINY, "--size", "99999"], "from 8 to 8192"),
         ([TINY, "--size", "big"], "384x640"),
         ([TINY, "--precision", "fp8"], "Use fp32, fp16 or int8"),
-        ([TINY, "--precision", "int8"], "bundled photographs cannot stand in"),
+        ([TINY, "--precision", "int8"], "your own images"),
         ([TINY, "--head", "yolo"], "Use auto, yolov5"),
         ([TINY, "--iou", "45"], "from 0 to 1"),
         ([TINY, "--std", "0"], "all above 0"),

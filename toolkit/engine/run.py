@@ -76,8 +76,8 @@ def build_held(
     quantization = package.manifest.graphs[precision].quantization
     if quantization and quantization.convolutions and not library.builds_int8_convolutions:
         raise Unavailable(
-            f"TensorRT-RTX {library.version} builds no INT8 convolutions. Use --precision fp16, or install "
-            "tensorrt 10.12 or later. TensorRT-RTX 1.7 builds them too, but does not run on Hopper GPUs."
+            f"TensorRT-RTX {library.version} builds no INT8 convolutions. Install tensorrt 10.12 or later, "
+            "or deploy FP16. TensorRT-RTX 1.7 builds them too, but does not run on Hopper GPUs."
         )
     stem = file_name("model" if mode == "tuned" else "baseline", precision, sizes, variant)
     plan, cache = staging / f"{stem}.engine", staging / f"{stem}.{library.cache_kind}"

@@ -96,7 +96,7 @@ def _attempt(exporter: capture.Exporter, alone: SourceOutputs, scratch: Path, pr
         value.shape = None
     model.graph.inputs[0].shape = ir.Shape(["batch", *alone.inputs.shape[1:]])
     try:
-        fold(model, alone.inputs, scratch)
+        fold(model, alone.inputs, scratch, bool(assembly.quantization))
         concatenate_pool_padding(model)
         graphs.save(model, scratch / "folded.onnx")
         session = cpu_session(scratch / "folded.onnx")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from toolkit.accuracy.matching import THRESHOLD
-from toolkit.errors import CheckFailed
+from toolkit.errors import BadInput, CheckFailed
 from toolkit.export import batch_check
 from toolkit.export.assembly import assemble, check_paths
 from toolkit.export.freshness import is_exported_model
@@ -27,7 +27,7 @@ from toolkit.package.folder import (
 )
 from toolkit.package.literals import Precision
 from toolkit.package.manifest import Artifact, Manifest, Recipe, Variant
-from toolkit.package.precisions import DEFAULTS, graphs_to_write
+from toolkit.package.precisions import DEFAULTS, graphs_to_write, widest_first
 from toolkit.package.sizes import format_sizes
 from toolkit.sources.loading import load_source
 from toolkit.sources.source import Source
@@ -50,27 +50,26 @@ def export(
     with editing(folder) as staging:
         progress("loading the model")
         source = load_source(recipe)
-        precisions = (
-            graphs_to_write(recipe.model, precisions, "int8" if source.quantization else "fp32") or DEFAULTS
-        )
+        asked = graphs_to_write(recipe.model, precisions, "int8" if source.quantization else "fp32")
+        calibrates = "int8" in asked and not source.quantization
+        # FP32 is what INT8 is held against, and what remains if that fails.
+        precisions = widest_first(["fp32", *asked] if calibrates else asked or DEFAULTS)
         refuse_foreign(folder, [f"model.{precision}.onnx" for precision in precisions])
-        split = split_images(images) if "int8" in precisions and not source.quantization else None
         if auto_size:
             recipe = recipe.at_sizes(choose_sizes(source, recipe, find_images(images)))
             log.info("--size auto chose %s.", format_sizes(recipe.sizes))
         before = existing_package(folder)
         if reuse and before:
-            if _is_current(before, recipe, source, precisions, split):
-                log.info("The export in %s is up to date.", folder)
+            if _can_reuse(before, recipe, source, asked):
                 return before
             precisions = _with_earlier(precisions, before, source)
+        split, refusals = split_images(images) if calibrates else None, list[CheckFailed]()
         if split and (count := len(split.calibrating) + len(split.held_out)) < ENOUGH:
             log.warning(
                 "INT8 has only %d different images to calibrate and check on. Give %d or more.", count, ENOUGH
             )
-        refusals: list[CheckFailed] = []
         parts = _export(source, recipe, precisions, images, staging, progress, split, refusals)
-        if refusals and before and set(precisions) == {"int8"}:
+        if refusals and before and (set(asked) == {"int8"} or before.manifest.calibration):
             raise CheckFailed(f"{refusals[0]} {folder} stays as it was.")
         package = commit(folder, _with_engines(parts, before), staging)
         write_preview(package, check_paths(images))
@@ -79,24 +78,33 @@ def export(
         return package
 
 
-def _is_current(
-    package: Package, recipe: Recipe, source: Source, precisions: Sequence[Precision], split: Split | None
-) -> bool:
+def _can_reuse(package: Package, recipe: Recipe, source: Source, asked: Sequence[Precision]) -> bool:
+    """The images at hand may be for validation, so they never replace a calibration that still holds."""
     manifest = package.manifest
-    return (
-        manifest.recipe == recipe
-        and set(precisions) <= set(manifest.graphs)
-        and (split is None or split.sha256 == (manifest.calibration and manifest.calibration.sha256))
-        and not any(package.damage(artifact) for artifact in manifest.without_engines().artifacts())
-        and is_exported_model(source, package)
-    )
+    missing = set(asked or ([] if manifest.calibration else DEFAULTS)) - set(manifest.graphs)
+    if (
+        manifest.recipe != recipe
+        or (missing and not manifest.calibration)
+        or any(package.damage(artifact) for artifact in manifest.without_engines().artifacts())
+        or not is_exported_model(source, package)
+    ):
+        return False
+    if missing:
+        raise BadInput(
+            f"{package.folder} has no {min(missing)} graph, and exporting again here would replace its INT8. "
+            "Run wtk export with every precision and the images to calibrate on."
+        )
+    kept = " INT8 keeps its calibration; wtk export makes a new one." * bool(manifest.calibration)
+    log.info("The export in %s is up to date.%s", package.folder, kept)
+    return True
 
 
 def _with_earlier(precisions: Sequence[Precision], before: Package, source: Source) -> Sequence[Precision]:
     """A step that only refreshes must not drop a graph. INT8 it cannot make again without being asked."""
     if before.manifest.calibration and "int8" not in precisions:
         log.warning(
-            "The int8 graph in %s is dropped. To calibrate it again, add int8 to --precision.", before.folder
+            "The int8 graph in %s is out of date, and is dropped. Add int8 to --precision to make it again.",
+            before.folder,
         )
     earlier = [each for each in before.manifest.graphs if each in DEFAULTS and not source.quantization]
     return [*precisions, *earlier]
@@ -134,6 +142,8 @@ def _export(
             if source.original and not (recipe.overrules_reading or recipe.iou is not None):
                 batch_check.check_original(alone, source)
             variants.append(export_variant(alone, precisions, images, folder, told, split, refusals))
+            if refusals and split and len(assemblies) > 1:
+                refusals[0], split = CheckFailed(f"At {size}: {refusals[0]}"), None
         except CheckFailed as error:
             if len(assemblies) > 1:
                 raise CheckFailed(f"At {size}: {error}") from error

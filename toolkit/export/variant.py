@@ -78,14 +78,12 @@ def export_variant(
         except CheckFailed as error:
             refusals.append(error)
     save_reference(staging / REFERENCE, alone.inputs, alone.outputs)
-    # With INT8 alone, FP32 stays too: as the reference, and in case INT8 fails at any input size.
-    is_needed = {*precisions, *[own] * (set(precisions) == {"int8"})}
     return Variant(
         canvas=alone.assembly.canvas,
         input=Tensor(name=capture.INPUT, dtype=alone.inputs.dtype.name, shape=alone.inputs.shape[1:]),
         outputs=alone.specs,
         decoded_from=alone.dense_specs,
-        graphs={precision: graph for precision, graph in written.items() if precision in is_needed},
+        graphs={precision: graph for precision, graph in written.items() if precision in precisions},
         torch=describe(program.replace(staging / program.name)) if program else None,
         reference=describe(staging / REFERENCE),
     )

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import onnx_ir as ir
@@ -50,22 +50,39 @@ QUANTIZERS = {"QuantizeLinear", "DequantizeLinear"}
 
 
 def own_quantization(model: ir.Model, path: Path) -> Quantization | None:
-    """For a model that has INT8 quantizers already, from training or from another tool."""
+    """For a model that has INT8 layers already. Quantized weights alone are only a way to store floats."""
     nodes = [*model.graph.all_nodes(), *(node for each in model.functions.values() for node in each)]
-    if any(node.op_type.startswith("QLinear") or node.op_type.endswith("Integer") for node in nodes):
-        log.warning("%s has integer operators, which TensorRT lacks. It needs the QDQ format.", path)
-    elif not any(node.op_type in QUANTIZERS or node.op_type.startswith("TRT_FP") for node in nodes):
+    if not (found := count_quantized(nodes)).layers:
         return None
-    zeros = [node.inputs[2] for node in nodes if node.op_type in QUANTIZERS and len(node.inputs) > 2]
-    tensors = [
-        tensor for value in zeros if value and (tensor := ir.convenience.get_const_tensor(value)) is not None
-    ]
-    kinds = {tensor.dtype.name for tensor in tensors} - {"INT8", "UINT8", "INT32"}
-    if kinds := kinds | {node.op_type for node in nodes if node.op_type.startswith("TRT_FP")}:
-        raise BadInput(f"{path} is quantized to {min(kinds)}, and wtk takes only INT8. Give the FP32 model.")
-    if any(tensor.numpy().any() for tensor in tensors):
-        log.warning("%s has zero points other than 0, which TensorRT refuses. It needs symmetric INT8.", path)
-    return count_quantized(nodes)
+    quantizers = [node for node in nodes if node.op_type in QUANTIZERS]
+    zeros = _constants(value for node in quantizers for value in node.inputs[2:])
+    stored = _constants(node.inputs[0] for node in quantizers if node.op_type == "DequantizeLinear")
+    kinds = {tensor.dtype.name for tensor in (*zeros, *stored)}
+    kinds |= {
+        ir.DataType(kind).name for node in quantizers if (kind := node.attributes.get_int("output_dtype"))
+    }
+    if others := kinds - {"INT8", "UINT8", "INT32", "FLOAT", "FLOAT16"}:
+        raise BadInput(f"{path} is quantized to {min(others)}, and wtk takes only INT8. Give the FP32 model.")
+    faults = {
+        "integer operators": any(re.search("^QLinear|Integer$", node.op_type) for node in nodes),
+        "zero points other than 0": any(tensor.numpy().any() for tensor in zeros),
+        "biases in INT32": "INT32" in kinds,
+    }
+    if any(faults.values()):
+        log.warning(
+            "%s has %s, so TensorRT will likely refuse it. It needs symmetric QDQ with float biases. "
+            "wtk makes that from the FP32 model, with --precision int8.",
+            path,
+            " and ".join(fault for fault, is_present in faults.items() if is_present),
+        )
+    if any(value.is_graph_output() for node in quantizers for value in node.outputs):
+        log.warning("An output of %s is quantized too. Scores that share a scale with pixels are lost.", path)
+    return found
+
+
+def _constants(values: Iterable[ir.Value | None]) -> list[ir.TensorProtocol]:
+    tensors = (ir.convenience.get_const_tensor(value) for value in values if value)
+    return [tensor for tensor in tensors if tensor is not None]
 
 
 def count_quantized(nodes: Sequence[ir.Node]) -> Quantization:

@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 from onnxruntime import quantization
 from PIL import Image
@@ -13,10 +14,12 @@ import toolkit
 from tests.support import SIZE, assert_finds, export_model, scene, wtk, zoo
 from toolkit.export.int8.calibration import split_images
 from toolkit.export.int8.guard import judge, most_harmful
+from toolkit.export.run import export
 from toolkit.images.finding import find_images
 from toolkit.package.folder import open_package
 from toolkit.runtime.backends import trt_library
 from toolkit.runtime.choice import select
+from toolkit.sources.onnx_reading import own_quantization
 
 
 @pytest.fixture(scope="module")
@@ -102,6 +105,29 @@ def test_if_nothing_holds_it_exits_1_and_keeps_the_other_precisions(tmp_path, im
     assert before.manifest.format == 1 and not (tmp_path / "out/model.int8.onnx").exists()
     status, said = run_export(zoo("Hopeless"), tmp_path / "out", images, "int8")
     assert status == 1 and "stays as it was" in said and open_package(tmp_path / "out") == before
+
+
+def test_a_comparison_of_the_same_model_never_replaces_its_calibration(layered, scenes, tmp_path):
+    folder = shutil.copytree(layered.folder, tmp_path / "copy")
+    for precisions, images in (["int8"], None), (["fp16", "int8"], scenes), ([], scenes):
+        assert (
+            export(layered.manifest.recipe, folder, precisions, images, reuse=True).manifest
+            == layered.manifest
+        )
+
+
+def test_weights_alone_in_int8_are_a_float_model_and_other_widths_are_refused(layered, tmp_path):
+    model = ir.load(layered.onnx("int8"))
+    weights = [
+        node for node in model.graph if node.op_type == "DequantizeLinear" and node.inputs[0].const_value
+    ]
+    stored = weights[0].inputs[0]
+    stored.const_value = ir.tensor(np.zeros(stored.shape, ir.DataType.INT4.numpy()), name=stored.name)
+    with pytest.raises(toolkit.BadInput, match="quantized to INT4"):
+        own_quantization(model, tmp_path)
+    for node in [node for node in model.graph if node.op_type == "QuantizeLinear"]:
+        node.successors()[0].outputs[0].replace_all_uses_with(node.inputs[0])
+    assert own_quantization(model, tmp_path) is None
 
 
 def test_images_without_objects_check_nothing(tmp_path):

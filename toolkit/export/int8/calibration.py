@@ -36,8 +36,9 @@ def split_images(images: ImageSource) -> Split:
     by_hash = {digest: path for path in spread if (digest := sha256(path)) not in bundled}
     if len(by_hash) < 2:
         raise BadInput(
-            "INT8 takes its scales from your own images, and the bundled photographs cannot stand in for "
-            f"them. Give --images with {ENOUGH} or more different ones, like those that the model will see."
+            f"INT8 takes its scales from your own images, and has {len(by_hash)}: "
+            "copies count once, and the bundled photographs do not count. "
+            f"Give --images with {ENOUGH} or more like those that the model will see."
         )
     order = sorted(by_hash)
     count = min(max(1, len(order) // 3), _MOST_HELD_OUT)

@@ -6,7 +6,7 @@ the graph is run at three batch sizes, and each such tensor is replaced by the r
 The batch check then checks the result at other sizes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -25,13 +25,14 @@ _SHAPED_BY_OPERAND = {"Reshape", "Expand", "Slice", "TopK", "Tile", "Pad", "Spli
 Shapes = dict[ir.Value, list[tuple[int, ...]]]  # a value's shape at each of SIZES
 
 
-def fold(model: ir.Model, inputs: np.ndarray, scratch: Path) -> None:
+def fold(model: ir.Model, inputs: np.ndarray, scratch: Path, is_quantized: bool = False) -> None:
     passes.InlinePass()(model)
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     passes.IdentityEliminationPass()(model)
     tidy(model)
     graph = model.graph
-    live = _image_dependent(graph)
+    # Folding a weight's quantizer would leave it a float.
+    live = _image_dependent(graph, QUANTIZERS if is_quantized else ())
     readers = [node for node in graph if node.outputs[0] in live]
     frontier = {v: None for n in readers for v in operands(n) if v not in live and _computed_in(graph, v)}
     shaped = {
@@ -75,15 +76,15 @@ def _computed_in(graph: ir.Graph, value: ir.Value) -> bool:
     return producer is not None and producer.graph is graph and not is_sequence
 
 
-def _image_dependent(graph: ir.Graph) -> set[ir.Value]:
+def _image_dependent(graph: ir.Graph, kept: Collection[str]) -> set[ir.Value]:
+    """With the results of the operators `kept`."""
     live: set[ir.Value] = set(graph.inputs)
     ragged: set[ir.Value] = set()  # even the shape depends on the images
     for node in graph:
         reads, kind = operands(node), node.op_type
         if kind in ("Shape", "Size") and reads[0] not in ragged:
             continue
-        # Folding a weight's quantizer would leave it a float.
-        if not (kind.startswith("Random") or kind in QUANTIZERS or live.intersection(reads)):
+        if not (kind.startswith("Random") or kind in kept or live.intersection(reads)):
             continue
         live.update(node.outputs)
         if (
