@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, count, islice
 
 import numpy as np
 
@@ -70,24 +70,31 @@ def _nearest(own: Detections, other: Detections) -> tuple[float, list[float]]:
 
 
 def return_layers(
-    layers: Layers, head: Head, images: int, try_layers: Callable[[Layers, Sequence[int]], Trial]
+    layers: Layers, head: Head, sets: Sequence[range], try_layers: Callable[[Layers, Sequence[int]], Trial]
 ) -> tuple[Layers, Trial]:
-    """The layers to take out of INT8, and the last trial. If nothing holds, that is all of them.
+    """The layers to take out of INT8 for every set of images to hold, and the trial of the first set.
 
-    `try_layers` runs some of the images, by their places, with only those layers in INT8.
+    If nothing holds, that is all of them, and the trial that failed. `try_layers` runs some of the images, by
+    their places, with only those layers in INT8.
     """
-    every, returned, rounds = range(images), list[str](), 0
-    trial = try_layers(layers, every)
-    worst = sorted(every, key=lambda at: -trial.harms[at])[:_PROBES]
+    returned: list[str] = []
+    worst: list[int] = []
     suspects = most_harmful(layers, lambda group: sum(try_layers(group, worst).harms))
-    while not trial.holds(head):
-        rounds += 1
+    for rounds in count(1):
+        chosen, trials = tuple(name for name in layers if name not in returned), []
+        for places in sets:
+            trials.append(try_layers(chosen, places))
+            if not trials[-1].holds(head):
+                break
+        else:
+            return tuple(returned), trials[0]
+        # The same images throughout, so that harms can be compared.
+        worst = worst or [places[at] for at in np.argsort(trials[-1].harms)[-_PROBES:]]
         # Each round runs every image, so they grow where the harm is spread thinly.
         returned += chain.from_iterable(islice(suspects, 1 + rounds // 3))
         if len(returned) == len(layers):
             break
-        trial = try_layers(tuple(name for name in layers if name not in returned), every)
-    return tuple(returned), trial
+    return tuple(returned), trials[-1]
 
 
 def most_harmful(layers: Layers, harm_of: Callable[[Layers], float]) -> Iterator[Layers]:

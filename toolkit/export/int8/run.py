@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from toolkit.accuracy.matching import THRESHOLD
+from toolkit.accuracy.matching import THRESHOLD, match_results
 from toolkit.errors import CheckFailed
 from toolkit.export import batch_check
 from toolkit.export.batch_check import SourceOutputs
 from toolkit.export.int8 import guard, placement
-from toolkit.export.int8.calibration import METHOD, Split, find_ranges
+from toolkit.export.int8.calibration import ENOUGH, METHOD, Split, find_ranges
 from toolkit.export.int8.quantizers import quantize
 from toolkit.export.passes import graphs
 from toolkit.export.passes.fp16 import to_half
@@ -53,8 +53,13 @@ def write_int8(
     layers = tuple(placement.candidates(model.graph, kept_fp32))
     if not layers:
         raise CheckFailed("The model has no convolution that can be in INT8.")
-    expected = results(full, split.held_out, "running the held-out images in fp32")
-    _require_boxes(guard.judge(expected, expected).agreement.total, expected, split)
+    # Few images pass by chance, and the search fits itself to them. Then some of the others must hold too.
+    checked, held = [*split.held_out, *split.calibrating][:ENOUGH], len(split.held_out)
+    expected = results(full, checked, "running the images in fp32")
+    sets = [range(held), range(held, len(checked))]
+    boxes = [match_results(*[[expected[at] for at in each]] * 2).total for each in sets]
+    _require_boxes(boxes[0], expected, split)
+    sets = [each for each, count in zip(sets, boxes, strict=True) if count]
     values = list(dict.fromkeys(placement.quantized_inputs(model.graph, layers).values()))
     peaks = find_ranges(model, values, lambda: inputs(split.calibrating, "calibrating int8"), scratch)
     counts = placement.multiplications(model, alone.inputs[0], scratch)
@@ -67,13 +72,13 @@ def write_int8(
 
     def try_layers(chosen: guard.Layers, places: Sequence[int]) -> guard.Trial:
         write(chosen)
-        doing = "checking" if len(places) == len(expected) else "looking for harm among"
-        found = results(path, [split.held_out[at] for at in places], f"{doing} {len(chosen)} int8 layers")
+        doing = "checking" if places in sets else "looking for harm among"
+        found = results(path, [checked[at] for at in places], f"{doing} {len(chosen)} int8 layers")
         trial = guard.judge([expected[at] for at in places], found)
         log.debug("With %d layers in INT8, from %s: %s.", len(chosen), chosen[0], trial)
         return trial
 
-    returned, trial = guard.return_layers(layers, head, len(expected), try_layers)
+    returned, trial = guard.return_layers(layers, head, sets, try_layers)
     if not (chosen := tuple(name for name in layers if name not in returned)):
         raise CheckFailed(
             "INT8 changes the results too much, whichever layers go back to FP16. "
