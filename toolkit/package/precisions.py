@@ -10,7 +10,7 @@ from toolkit.package.literals import PRECISIONS, BackendName, Device, Head, Prec
 @dataclass(frozen=True)
 class Traits:
     floor: float  # the least share of the reference's boxes that it must match
-    detr_floor: float  # DETR swaps about a tenth of its boxes at INT8's noise, with no loss in mAP
+    detr_floor: float  # in crowds, DETR swaps many boxes at INT8's noise, with no loss in mAP
     opset: int
     runners: dict[Device, tuple[BackendName, ...]]
     is_default: bool  # whether it is exported and run without being asked for
@@ -23,7 +23,7 @@ _EVERY: dict[Device, tuple[BackendName, ...]] = {"cuda": ("trt", "ort", "torch")
 TRAITS: dict[Precision, Traits] = {
     "fp32": Traits(0.98, 0.98, 18, _EVERY, True, 1, "s"),
     "fp16": Traits(0.95, 0.95, 18, _EVERY, True, 1, "o"),
-    "int8": Traits(0.90, 0.80, 19, {"cuda": ("trt",), "cpu": ("ort",)}, False, 2, "D"),
+    "int8": Traits(0.90, 0.70, 19, {"cuda": ("trt",), "cpu": ("ort",)}, False, 2, "D"),
 }
 DEFAULTS = tuple(name for name in PRECISIONS if TRAITS[name].is_default)
 

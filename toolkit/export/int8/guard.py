@@ -16,7 +16,8 @@ from toolkit.runtime.tasks import Result, task_behind
 MAX_SCORE_SHIFT = 0.03  # in the mean. INT8 can lower every score and leave mAP as it was.
 WEAKEST = 0.1  # of the boxes that can be a partner
 _COUNTED = 0.3  # the boxes whose changes are harm
-_MARGIN = 0.04  # over the floor, so that other images do not fall under it by chance
+# Over the floor, so that other images do not fall under it by chance. A few crowds can decide DETR's share.
+_MARGIN, _DETR_MARGIN = 0.04, 0.14
 _PROBES = 6  # images, for ranking layers
 
 Layers = tuple[str, ...]
@@ -37,7 +38,7 @@ class Trial:
 
 
 def least_matched(head: Head) -> float:
-    return floor_of("int8", head) + _MARGIN
+    return floor_of("int8", head) + (_DETR_MARGIN if head.startswith("detr") else _MARGIN)
 
 
 def judge(expected: Sequence[Result], results: Sequence[Result]) -> Trial:

@@ -57,7 +57,7 @@ def write_int8(
     checked, held = [*split.held_out, *split.calibrating][:ENOUGH], len(split.held_out)
     expected = results(full, checked, "running the images in fp32")
     sets = [range(held), range(held, len(checked))]
-    boxes = [match_results(*[[expected[at] for at in each]] * 2).total for each in sets]
+    boxes = [match_results(part, part).total for part in (expected[:held], expected[held:])]
     _require_boxes(boxes[0], expected, split)
     sets = [each for each, count in zip(sets, boxes, strict=True) if count]
     values = list(dict.fromkeys(placement.quantized_inputs(model.graph, layers).values()))
