@@ -76,7 +76,7 @@ def test_engines_are_built_together_and_one_failure_costs_only_its_row(package):
             assert engines.of(row, silent) == [manifest.engine(row.precision, row.mode)]
 
 
-def test_on_a_gpu_tensorrt_in_fp16_is_first_and_plain_rows_are_last():
+def test_on_a_gpu_tensorrt_in_fp16_is_first_then_its_int8_and_plain_rows_are_last():
     keys = [
         RowKey(backend=b, precision=p, mode=m, device="cuda")
         for b in BACKENDS
@@ -84,5 +84,5 @@ def test_on_a_gpu_tensorrt_in_fp16_is_first_and_plain_rows_are_last():
         for m in MODES
     ]
     names = [key.name for key in to_measure(dict.fromkeys(keys), Request((1,), "cuda"))]
-    assert names[:3] == ["trt fp16 tuned", "trt fp32 tuned", "torch fp16 tuned"]
-    assert all(name.endswith("plain") for name in names[6:])
+    assert names[:4] == ["trt fp16 tuned", "trt int8 tuned", "trt fp32 tuned", "torch fp16 tuned"]
+    assert [name.split()[-1] for name in names] == ["tuned"] * 9 + ["plain"] * 9
