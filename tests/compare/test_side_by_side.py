@@ -14,6 +14,7 @@ from toolkit.errors import BadInput
 from toolkit.measure.timeline import Timeline
 from toolkit.package.folder import open_package
 from toolkit.package.literals import BACKENDS, MODES, PRECISIONS
+from toolkit.package.precisions import DEFAULTS
 from toolkit.records.schema import RowKey
 from toolkit.system.progress import silent
 
@@ -60,7 +61,7 @@ def test_leaving_early_ends_the_workers_that_had_begun(reports):
 @pytest.mark.tensorrt
 def test_engines_are_built_together_and_one_failure_costs_only_its_row(package):
     (package / "baseline.fp16.engine").write_text("mine")
-    rows = [RowKey(backend="trt", precision=p, mode=m, device="cuda") for m in MODES for p in PRECISIONS]
+    rows = [RowKey(backend="trt", precision=p, mode=m, device="cuda") for m in MODES for p in DEFAULTS]
     engines = Engines(package, Request((1, 2, 3), "cuda"), timeline := Timeline())
     if not engines.shareable(rows, 4):
         pytest.skip("needs TensorRT-RTX")
