@@ -6,7 +6,7 @@ import signal
 import pytest
 from PIL import Image
 
-from tests.support import ECHO_IOU, TALL, TINY, WIDE, export_model, scene, shaped_scene, zoo
+from tests.support import ECHO_IOU, TALL, TINY, WIDE, export_model, save_scenes, shaped_scene, zoo
 from toolkit.runtime.backends import trt_library
 from toolkit.runtime.gpu.cuda import probe
 
@@ -39,10 +39,7 @@ def _library_logging():
 
 @pytest.fixture(scope="session")
 def scenes(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("scenes")
-    for seed in range(6):
-        Image.fromarray(scene(seed).pixels).save(folder / f"{seed}.png")
-    return folder
+    return save_scenes(tmp_path_factory.mktemp("scenes"), 6)
 
 
 @pytest.fixture(scope="session")

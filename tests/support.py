@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+from PIL import Image
 from typer.testing import CliRunner
 
 from toolkit.cli import app
@@ -49,6 +50,12 @@ def scene(seed):
         pixels[y : y + side, x : x + side] = np.eye(3)[label] * 255
         boxes.append([x, y, x + side, y + side])
     return Scene(pixels, np.array(boxes, np.float32), labels)
+
+
+def save_scenes(folder, count):
+    for seed in range(count):
+        Image.fromarray(scene(seed).pixels).save(folder / f"{seed}.png")
+    return folder
 
 
 def shaped_scene(seed, size):

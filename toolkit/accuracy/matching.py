@@ -26,7 +26,7 @@ def floors(
     return {each: max(floor_of(each, head), min_matched) for each in widest_first([*DEFAULTS, *precisions])}
 
 
-def least_matched(threshold: float) -> float:
+def weakest_compared(threshold: float) -> float:
     """The lowest score that any matching at `threshold` looks at."""
     return max(WEAKEST, min(threshold - SCORE_TOLERANCE, threshold / 2))
 

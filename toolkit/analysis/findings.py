@@ -171,15 +171,15 @@ def _switching(rows: list[Row]) -> Iterator[Finding]:
 
 def _no_faster(rows: list[Row], precision: Precision) -> LinesByRow:
     """Than the same configuration in the next wider precision that was measured."""
-    times, evidence = {(row.backend, row.mode, row.precision): row.mixed for row in rows}, {}
+    mixed, evidence = {(row.backend, row.mode, row.precision): row.mixed for row in rows}, {}
     for row in (row for row in rows if row.precision == precision):
         wider = [
             each
             for each in PRECISIONS[: PRECISIONS.index(precision)]
-            if (row.backend, row.mode, each) in times
+            if (row.backend, row.mode, each) in mixed
         ]
         if wider:
-            own, other = row.mixed, times[row.backend, row.mode, wider[-1]]
+            own, other = row.mixed, mixed[row.backend, row.mode, wider[-1]]
             tie = statistics.overlap(own.mean_interval_ms, other.mean_interval_ms)
             if tie or own.mean_ms * LEAST_GAIN > other.mean_ms:
                 evidence[row.key] = (

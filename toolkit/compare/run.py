@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from toolkit.accuracy.matching import WEAKEST, floors, least_matched
+from toolkit.accuracy.matching import WEAKEST, floors, weakest_compared
 from toolkit.accuracy.mean_ap import GroundTruth
 from toolkit.analysis.assessment import assess
 from toolkit.compare.accuracy import AccuracyCheck
@@ -62,7 +62,7 @@ def compare(
 
     with scratch_folder() as scratch:
         digest = inputs.write_pool(scratch / "pool.npz", package.manifest, images, request.batches[-1])
-        report = _empty_report(package, request, path, images, digest)
+        report = _empty_report(package, request, path, images, digest, truth)
         earlier = resumable(path, report, package, todo) if request.resume else None
         rows = {
             key: Row(**dict(key), status="skipped", reason=reason or _UNFINISHED)
@@ -144,12 +144,17 @@ def _refuse_bad_input(package: Package, request: Request, path: Path) -> None:
 
 
 def _empty_report(
-    package: Package, request: Request, path: Path, images: Sequence[str], digest: str
+    package: Package,
+    request: Request,
+    path: Path,
+    images: Sequence[str],
+    digest: str,
+    truth: GroundTruth | None,
 ) -> Report:
-    truth = request.annotations
-    boxes = truth and repr([sorted(each.items()) for each in (truth.boxes, truth.names)])
-    if truth and task_of(package.manifest.head).field:
-        boxes = repr((GroundTruth(truth, package.manifest).truths, truth.names, truth.sigmas))
+    given = request.annotations
+    boxes = given and repr([sorted(each.items()) for each in (given.boxes, given.names)])
+    if given and truth and task_of(package.manifest.head).field:
+        boxes = repr((truth.truths, given.names, given.sigmas))
     return Report(
         environment=describe_machine(),
         model=describe_model(package),
@@ -158,7 +163,7 @@ def _empty_report(
             count=len(images),
             sha256=digest,
             reference="",
-            annotated=len(truth.boxes) if truth else 0,
+            annotated=len(given.boxes) if given else 0,
             annotations_sha256=hashlib.sha256(boxes.encode()).hexdigest() if boxes else None,
             size_mix=inputs.size_mix(package.manifest, images),
         ),
@@ -213,7 +218,7 @@ def _job(
         images=images,
         results=scratch / "reference",
         threshold=request.threshold,
-        weakest=WEAKEST if request.annotations else least_matched(request.threshold),
+        weakest=WEAKEST if request.annotations else weakest_compared(request.threshold),
         quick=request.quick,
         budget=sampling.QUICK if request.quick else sampling.THOROUGH if request.thorough else adaptive,
         traffic=settings.traffic.sizes if settings.traffic else (),

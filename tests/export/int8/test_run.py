@@ -11,7 +11,7 @@ from onnxruntime import quantization
 from PIL import Image
 
 import toolkit
-from tests.support import SIZE, assert_finds, export_model, scene, wtk, zoo
+from tests.support import SIZE, assert_finds, export_model, save_scenes, scene, wtk, zoo
 from toolkit.export.int8.calibration import split_images
 from toolkit.export.int8.guard import judge, most_harmful
 from toolkit.export.run import export
@@ -24,10 +24,7 @@ from toolkit.sources.onnx_reading import own_quantization
 
 @pytest.fixture(scope="module")
 def images(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("many")
-    for seed in range(30):
-        Image.fromarray(scene(seed).pixels).save(folder / f"{seed}.png")
-    return folder
+    return save_scenes(tmp_path_factory.mktemp("many"), 30)
 
 
 def run_export(model, folder, images, precision="fp32,fp16,int8", *more):
