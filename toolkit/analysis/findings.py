@@ -8,7 +8,8 @@ import numpy as np
 from toolkit.accuracy.matching import MAX_MAP_DROP, loses_too_many
 from toolkit.analysis.stalls import slowest_first_calls, stalled_sizes
 from toolkit.package.batches import format_batches
-from toolkit.package.literals import PRECISIONS, Precision
+from toolkit.package.literals import Precision
+from toolkit.package.precisions import wider_than
 from toolkit.package.sizes import format_sizes
 from toolkit.records import statistics
 from toolkit.records.formatting import counted, number, phases, times
@@ -173,17 +174,13 @@ def _no_faster(rows: list[Row], precision: Precision) -> LinesByRow:
     """Than the same configuration in the next wider precision that was measured."""
     mixed, evidence = {(row.backend, row.mode, row.precision): row.mixed for row in rows}, {}
     for row in (row for row in rows if row.precision == precision):
-        wider = [
-            each
-            for each in PRECISIONS[: PRECISIONS.index(precision)]
-            if (row.backend, row.mode, each) in mixed
-        ]
+        wider = [each for each in wider_than(precision) if (row.backend, row.mode, each) in mixed]
         if wider:
-            own, other = row.mixed, mixed[row.backend, row.mode, wider[-1]]
+            own, other = row.mixed, mixed[row.backend, row.mode, wider[0]]
             tie = statistics.overlap(own.mean_interval_ms, other.mean_interval_ms)
             if tie or own.mean_ms * LEAST_GAIN > other.mean_ms:
                 evidence[row.key] = (
-                    f"{number(own.mean_ms)} ms a call, against {number(other.mean_ms)} in {wider[-1].upper()}"
+                    f"{number(own.mean_ms)} ms a call, against {number(other.mean_ms)} in {wider[0].upper()}"
                 )
     return evidence
 

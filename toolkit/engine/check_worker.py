@@ -10,8 +10,8 @@ from toolkit.accuracy.reference import load_reference
 from toolkit.errors import CheckFailed
 from toolkit.measure.stopwatch import Stopwatch
 from toolkit.package.folder import Package, describe
-from toolkit.package.literals import PRECISIONS
 from toolkit.package.manifest import Engine
+from toolkit.package.precisions import wider_than
 from toolkit.runtime.backends.trt import TrtBackend
 from toolkit.runtime.choice import Choice
 from toolkit.runtime.loading import open_backend, warm_detector
@@ -57,8 +57,8 @@ def check_engine(job: CheckJob, progress: Progress) -> Engine:
                 agreement = match_results(expected, results[start : start + count])
                 total += agreement
                 if agreement.contradicts(engine.precision, package.manifest.head):
-                    wider = PRECISIONS[: PRECISIONS.index(engine.precision)]
-                    remedy = f"Build with --precision {wider[-1]}" if wider else "Try another TensorRT"
+                    wider = wider_than(engine.precision)
+                    remedy = f"Build with --precision {wider[0]}" if wider else "Try another TensorRT"
                     raise CheckFailed(
                         f"The {engine.precision} engine disagrees with the reference at batch {size} "
                         f"({agreement}), so it was not kept. {remedy}, or deploy with ONNX Runtime."

@@ -36,6 +36,11 @@ def widest_first(precisions: Iterable[Precision]) -> list[Precision]:
     return sorted(set(precisions), key=PRECISIONS.index)
 
 
+def wider_than(precision: Precision) -> tuple[Precision, ...]:
+    """The nearest first."""
+    return PRECISIONS[: PRECISIONS.index(precision)][::-1]
+
+
 def unasked(present: Iterable[Precision], device: Device) -> list[Precision]:
     """Those that may run without being asked for, with the likely fastest first. Any may if it is alone."""
     every = widest_first(present)

@@ -41,11 +41,8 @@ class Buffers:
         capacities = [_padded_bytes(tensor, max(sizes)) for tensor in tensors]
         memory = stream.pinned_memory(sum(capacities[:moved]))
         memory[:] = 0
-        self._stream, self._host, self.device = (
-            stream,
-            memory.ctypes.data,
-            stream.device_memory(sum(capacities)),
-        )
+        self._stream, self._host = stream, memory.ctypes.data
+        self.device = stream.device_memory(sum(capacities))
         call("cuMemsetD8Async", self.device, 0, sum(capacities), stream.handle)
         self.bindings: dict[int, list[Binding]] = {size: [] for size in sizes}
         self._arrays: dict[int, list[Any]] = {}

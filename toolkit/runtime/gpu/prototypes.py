@@ -32,19 +32,14 @@ class Weigher:
 
     def __init__(self, stream: cuda.Stream, channels: int, height: int, width: int) -> None:
         self._stream, self._handle, self._lock = stream, stream.sibling(), threading.RLock()
-        self._kernel, self._sides = (
-            Kernel(stream, "prototypes", "weigh_prototypes", 7),
-            (channels, height, width),
-        )
+        self._kernel = Kernel(stream, "prototypes", "weigh_prototypes", 7)
         self._windows = stream.pinned_memory(4 * 6 * _MOST_WINDOWS).view(np.int32).reshape(-1, 6)
         self._weights = (
             stream.pinned_memory(4 * channels * _MOST_WINDOWS).view(np.float32).reshape(-1, channels)
         )
         self._sums = stream.pinned_memory(4 * max(_ROOM, height * width)).view(np.float32)
-        self._fields = [
-            *(each.ctypes.data for each in (self._windows, self._weights, self._sums)),
-            *self._sides,
-        ]
+        addresses = (each.ctypes.data for each in (self._windows, self._weights, self._sums))
+        self._fields = [*addresses, channels, height, width]
 
     def prototypes(self, address: int, shape: tuple[int, ...]) -> DevicePrototypes:
         return DevicePrototypes(address, shape, self)
