@@ -63,18 +63,18 @@ def export(
             if _can_reuse(before, recipe, source, asked):
                 return before
             precisions = _with_earlier(precisions, before, source)
-        split, refusals = split_images(images) if calibrates else None, list[CheckFailed]()
+        split = split_images(images) if calibrates else None
         if split and (count := len(split.calibrating) + len(split.held_out)) < ENOUGH:
             log.warning(
                 "INT8 has only %d different images to calibrate and check on. Give %d or more.", count, ENOUGH
             )
-        parts = _export(source, recipe, precisions, images, staging, progress, split, refusals)
-        if refusals and before and (set(asked) == {"int8"} or before.manifest.calibration):
-            raise CheckFailed(f"{refusals[0]} {folder} stays as it was.")
+        parts, refusal = _export(source, recipe, precisions, images, staging, progress, split)
+        if refusal and before and (set(asked) == {"int8"} or before.manifest.calibration):
+            raise CheckFailed(f"{refusal} {folder} stays as it was.")
         package = commit(folder, _with_engines(parts, before), staging)
         write_preview(package, check_paths(images))
-        if refusals:
-            raise CheckFailed(f"{refusals[0]} {folder} has only {' and '.join(package.manifest.graphs)}.")
+        if refusal:
+            raise CheckFailed(f"{refusal} {folder} has only {' and '.join(package.manifest.graphs)}.")
         return package
 
 
@@ -126,11 +126,11 @@ def _export(
     staging: Path,
     progress: Progress,
     split: Split | None,
-    refusals: list[CheckFailed],
-) -> list[Manifest]:
+) -> tuple[list[Manifest], str | None]:
+    """One for each input size, and why INT8 was refused, if it was."""
     progress("running the model in PyTorch")
     fingerprint = source.fingerprint()
-    assemblies, checked, variants = assemble(source, recipe, images), [], []
+    assemblies, checked, variants, refusal = assemble(source, recipe, images), [], [], None
     for assembly in assemblies:
         size = format_sizes([assembly.canvas.size])
         (folder := staging / size).mkdir()
@@ -141,14 +141,15 @@ def _export(
             batch_check.check_source(alone)
             if source.original and not (recipe.overrules_reading or recipe.iou is not None):
                 batch_check.check_original(alone, source)
-            variants.append(export_variant(alone, precisions, images, folder, told, split, refusals))
-            if refusals and split and len(assemblies) > 1:
-                refusals[0], split = CheckFailed(f"At {size}: {refusals[0]}"), None
+            variant, cause = export_variant(alone, precisions, images, folder, told, split)
+            variants.append(variant)
+            if cause:
+                refusal, split = f"At {size}: {cause}" if len(assemblies) > 1 else cause, None
         except CheckFailed as error:
             if len(assemblies) > 1:
                 raise CheckFailed(f"At {size}: {error}") from error
             raise
-    if refusals:
+    if refusal:
         usable = [name for name in variants[0].graphs if name != "int8"]
         variants = [
             each.model_copy(update={"graphs": {name: each.graphs[name] for name in usable}})
@@ -162,7 +163,7 @@ def _export(
         )
     warn_of_loss(source, recipe, checked, images, progress)
     reading = assemblies[0].reading
-    return [
+    parts = [
         Manifest(
             versions=versions.installed("torch", "onnx", "transformers"),
             recipe=recipe,
@@ -177,6 +178,7 @@ def _export(
         )
         for variant in _gather(variants, staging)
     ]
+    return parts, refusal
 
 
 def _gather(variants: Sequence[Variant], staging: Path) -> list[Variant]:

@@ -38,11 +38,10 @@ def export_variant(
     staging: Path,
     progress: Progress,
     split: Split | None,
-    refusals: list[CheckFailed],
-) -> Variant:
+) -> tuple[Variant, str | None]:
     """Its files go into `staging`, named as those of a package's first size.
 
-    With `split` it tries INT8 too. A failure of that goes into `refusals`, and costs no other precision.
+    With `split` it tries INT8 too. If that fails, the cause is returned and the other precisions stay.
     """
     captured = proven_graph(alone, staging, progress)
     model, program, agreement = captured.model, captured.program, alone.agreement(captured.outputs)
@@ -72,13 +71,14 @@ def export_variant(
         kept = out_of_range(model, (single[None] for single in inputs), staging)
     if "fp16" in precisions:
         written["fp16"] = _write_half(model, kept, alone, staging, progress)
+    refusal = None
     if split:
         try:
             written["int8"] = write_int8(path, kept, alone, split, progress)
         except CheckFailed as error:
-            refusals.append(error)
+            refusal = str(error)
     save_reference(staging / REFERENCE, alone.inputs, alone.outputs)
-    return Variant(
+    variant = Variant(
         canvas=alone.assembly.canvas,
         input=Tensor(name=capture.INPUT, dtype=alone.inputs.dtype.name, shape=alone.inputs.shape[1:]),
         outputs=alone.specs,
@@ -87,6 +87,7 @@ def export_variant(
         torch=describe(program.replace(staging / program.name)) if program else None,
         reference=describe(staging / REFERENCE),
     )
+    return variant, refusal
 
 
 def _write(model: ir.Model, path: Path) -> Graph:
