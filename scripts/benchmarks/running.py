@@ -1,6 +1,5 @@
 """Preparing each model's package, and giving each contestant the GPU in turn."""
 
-import json
 import shutil
 import subprocess
 import sys
@@ -14,7 +13,7 @@ from benchmarks import load, media, sizes, tasks, verdict, workers
 from benchmarks.peers import PEERS
 from toolkit.accuracy.matching import match_results
 from toolkit.engine.run import build_engine
-from toolkit.errors import CheckFailed, WtkError
+from toolkit.errors import WtkError
 from toolkit.images.finding import find_images
 from toolkit.measure import inputs
 from toolkit.package.batches import parse_batches
@@ -186,26 +185,19 @@ def input_sizes(work, images, annotations):
 def by_task(work):
     def built_for(task):
         folder = work / f"yolo11s-{task}"
+        # Each IoU leaves few pairs of these untrained boxes near it, where rounding would decide.
+        flags = ("--trust-pickle", "--iou", 0.7 if task == "obb" else 0.45, "--precision", "fp16")
         if not (folder / "manifest.json").exists():
             _run("-m", "toolkit", "export", folder.with_suffix(".pt"), "-o", folder, *flags)
-        try:
-            build_engine(folder, "fp16", [1])
-        except CheckFailed as error:
-            # Rounding can reorder an untrained model's piles of boxes. The time still holds.
-            refusals.append(f"{task}, timed unchecked: {error}")
-            manifest = json.loads((folder / "manifest.json").read_text())
-            (folder / "manifest.json").write_text(json.dumps(manifest | {"reference": None}))
-            build_engine(folder, "fp16", [1])
+        build_engine(folder, "fp16", [1])
         return folder
 
-    flags, refusals = ("--trust-pickle", "--iou", 0.45, "--precision", "fp16"), []
     for task in tasks.CLASSES:
         if not (path := work / f"yolo11s-{task}.pt").exists():
             tasks.write_checkpoint(task, path)
     with ThreadPoolExecutor() as pool:
         folders = dict(zip(tasks.CLASSES, pool.map(built_for, tasks.CLASSES), strict=True))
-    found = _follow([tasks.own], folders)
-    return found | {"failures": refusals + found["failures"]}
+    return _follow([tasks.own], folders)
 
 
 def under_load(work, images):

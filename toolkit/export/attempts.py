@@ -13,9 +13,11 @@ from toolkit.errors import CheckFailed, summarise
 from toolkit.export import batch_check, capture
 from toolkit.export.batch_check import SourceOutputs
 from toolkit.export.passes import graphs
+from toolkit.export.passes.channel_padding import pad_channels
 from toolkit.export.passes.fold import fold
 from toolkit.export.passes.pool_padding import concatenate_pool_padding
 from toolkit.package.batches import MAX_BATCH
+from toolkit.package.literals import split_head
 from toolkit.runtime.backends.ort_session import cpu_session
 from toolkit.runtime.backends.torch import TorchModuleBackend, packaged_forward
 from toolkit.sources.onnx_file import OnnxNetwork
@@ -98,6 +100,8 @@ def _attempt(exporter: capture.Exporter, alone: SourceOutputs, scratch: Path, pr
     try:
         fold(model, alone.inputs, scratch, bool(assembly.quantization))
         concatenate_pool_padding(model)
+        if split_head(assembly.reading.head)[1]:  # a change to a box model's graph would outdate its engines
+            pad_channels(model)
         graphs.save(model, scratch / "folded.onnx")
         session = cpu_session(scratch / "folded.onnx")
     except Exception as error:
