@@ -99,6 +99,13 @@ def chain(length):
     return [(20 + index, 100, 4, 40, 255 - index, 1) for index in range(length)]
 
 
+def crowd(seed):
+    """Best first. Their sizes differ widely, so a pair's overlap needs the size of both."""
+    random = np.random.default_rng(seed)
+    centres, sides = random.integers(70, 180, (200, 2)), random.integers(5, 100, (200, 2))
+    return np.c_[centres, sides, 255 - np.arange(200), random.integers(0, 3, 200)].tolist()
+
+
 def wtk(*arguments):
     """Run the command in this process."""
     return CliRunner().invoke(app, [str(argument) for argument in arguments], catch_exceptions=False)

@@ -237,6 +237,14 @@ class EchoPoser(Echo):
         return torch.cat([table, table[:, :2]], dim=1)
 
 
+class EchoTurner(Echo):
+    """Its angle is a hundredth of x."""
+
+    def forward(self, pixels):
+        table = super().forward(pixels)
+        return torch.cat([table, table[:, :1] / 100], dim=1)
+
+
 class Layered(Yolov8):
     """Eight convolutions hand the pixels on, with a fourth channel that holds a constant."""
 

@@ -6,9 +6,21 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 
 import toolkit
-from tests.support import ECHO_IOU, assert_finds, chain, echo_image, export_model, greedy_nms, scene, zoo
+from tests.support import (
+    ECHO_IOU,
+    assert_finds,
+    chain,
+    crowd,
+    echo_image,
+    export_model,
+    greedy_nms,
+    scene,
+    zoo,
+)
+from tests.zoo import EchoTurner
 from toolkit.engine.run import build_engine
 from toolkit.runtime.tasks.rotated import corners
 
@@ -115,3 +127,18 @@ def test_keypoints_follow_their_boxes_through_nms_that_has_to_be_finished(backen
         assert len(boxes) == (length + 1) // 2
         wanted = np.c_[(boxes[:, :2] + boxes[:, 2:]) / 2, np.ones(len(boxes))]
         np.testing.assert_allclose(found.keypoints[:, 0], wanted, atol=1e-4)
+
+
+@pytest.mark.parametrize(("backend", "device"), WAYS)
+def test_rotated_nms_keeps_what_ultralytics_keeps_of_a_crowd(backend, device, tmp_path):
+    nms = pytest.importorskip("ultralytics.utils.nms").non_max_suppression
+    options = {"size": (256, 256), "head": "yolov8-obb", "iou": ECHO_IOU}
+    package = export_model(zoo("EchoTurner"), tmp_path / "echo", None, ["fp32"], **options).folder
+    images = np.stack([echo_image(crowd(seed)) for seed in range(3)])
+    with load(package, backend, device, tmp_path, "fp32") as detector:
+        results = detector(images, 0.01)
+    table = EchoTurner()(torch.from_numpy(images).permute(0, 3, 1, 2) / 255)
+    for found, wanted in zip(results, nms(table, 0.01, ECHO_IOU, nc=3, rotated=True), strict=True):
+        assert 10 < len(wanted) < 150
+        ours = np.c_[found.rotated[:, :4], found.scores, found.labels, found.rotated[:, 4]]
+        np.testing.assert_allclose(ours, wanted, atol=1e-4)

@@ -8,7 +8,7 @@ from torch import Tensor
 from toolkit.export.heads import Decoder, Reading, Shape, Triple
 from toolkit.package.literals import split_head
 from toolkit.package.manifest import Canvas
-from toolkit.sources.boxes import CANDIDATES, take_boxes
+from toolkit.sources.boxes import CANDIDATES, suppress, take_boxes
 
 _TINY = 1e-7
 
@@ -84,10 +84,10 @@ class RotatedBoxes(TaskDecoder):
         low, high = boxes.split(2, dim=2)
         rotated = torch.cat([(low + high) * 0.5, high - low, self.further(table, order)], dim=2)
         if self.nms:
-            rank = self.nms.rank
-            is_rival = (labels.unsqueeze(2) == labels.unsqueeze(1)) & (rank.unsqueeze(1) < rank)
-            is_beaten = (gaussians_overlap(rotated, self.nms.iou) & is_rival).float().amax(2)
-            kept_rank, order = ((1 - is_beaten) * rank).topk(self.nms.count, dim=1)
+            clashes = gaussians_overlap(rotated, self.nms.iou) & (labels.unsqueeze(2) == labels.unsqueeze(1))
+            # Not with amax: in a reduction, TensorRT-RTX 1.6 takes a column's transpose for the column.
+            keep = suppress(clashes, scores, self.nms.rank, 1)[1]
+            kept_rank, order = (keep * self.nms.rank).topk(self.nms.count, dim=1)
             kept = (kept_rank > 0).float()
             rotated = rotated.gather(1, order.unsqueeze(2).expand(-1, -1, 5)) * kept.unsqueeze(2)
             scores, labels = scores.gather(1, order) * kept, labels.gather(1, order) * kept

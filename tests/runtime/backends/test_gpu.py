@@ -17,6 +17,7 @@ from tests.support import (
     assert_finds,
     assert_greedy,
     chain,
+    crowd,
     echo_image,
     export_model,
     fitted,
@@ -226,12 +227,13 @@ def test_an_engine_that_disagrees_with_the_reference_is_not_kept(package, tmp_pa
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_nms_is_greedy_along_a_long_chain(echo, tmp_path, backend):
+def test_nms_is_greedy_along_a_long_chain_and_in_a_crowd(echo, tmp_path, backend):
     folder = shutil.copytree(echo, tmp_path / "echo")
     if backend == "trt":
         build_engine(folder, "fp32", [2])
     with toolkit.load(folder, backend, precision="fp32", max_batch=2) as detector:
-        long, short = detector([echo_image(chain(200)), echo_image(chain(5))], 0)
+        long, short, mixed = detector([echo_image(rows) for rows in (chain(200), chain(5), crowd(0))], 0)
+    assert_greedy(mixed, crowd(0))
     assert len(long) == 100
     assert_greedy(long, chain(200))
     assert_greedy(short, chain(5))
