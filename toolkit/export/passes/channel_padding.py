@@ -7,7 +7,7 @@ every call, and then runs an older, slower kernel.
 import numpy as np
 import onnx_ir as ir
 
-from toolkit.export.passes.graphs import append, constant, infer_types, tidy
+from toolkit.export.passes.graphs import constant, infer_types, leading, tidy
 
 MULTIPLE = 8
 
@@ -31,10 +31,7 @@ def pad_channels(model: ir.Model) -> None:
             if _is_plain_convolution(reader):
                 _pad(reader, 1, 1, extra)
             elif value := reader.inputs[index]:
-                bounds = (
-                    constant(graph, np.array([each], np.int64), "channels") for each in (0, channels, 1)
-                )
-                reader.replace_input_with(index, append(graph, "Slice", value, *bounds))
+                reader.replace_input_with(index, leading(graph, value, channels, 1, "channels"))
     tidy(model)
     infer_types(model)
 

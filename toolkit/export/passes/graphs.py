@@ -66,6 +66,12 @@ def append(graph: ir.Graph, operator: str, *inputs: ir.Value, **attributes: int)
     return node.outputs[0]
 
 
+def leading(graph: ir.Graph, value: ir.Value, count: int, axis: int, stem: str) -> ir.Value:
+    """The first `count` entries along `axis`."""
+    bounds = (constant(graph, np.array([each], np.int64), stem) for each in (0, count, axis))
+    return append(graph, "Slice", value, *bounds)
+
+
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
     return [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
 

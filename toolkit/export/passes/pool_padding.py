@@ -7,7 +7,7 @@ HGNet's stem, which D-FINE and RT-DETR use, has one.
 import numpy as np
 import onnx_ir as ir
 
-from toolkit.export.passes.graphs import append, constant, infer_types, tidy
+from toolkit.export.passes.graphs import append, constant, infer_types, leading, tidy
 
 
 def concatenate_pool_padding(model: ir.Model) -> None:
@@ -43,6 +43,5 @@ def _zero_padding(node: ir.Node) -> list[tuple[int, int]] | None:
 
 def _zero_slice(graph: ir.Graph, value: ir.Value, axis: int) -> ir.Value:
     """Made from the value, since a constant could not follow the batch size."""
-    bounds = (constant(graph, np.array([each], np.int64), "padding") for each in (0, 1, axis))
-    edge = append(graph, "Slice", value, *bounds)
+    edge = leading(graph, value, 1, axis, "padding")
     return append(graph, "Mul", edge, constant(graph, np.float32(0), "padding"))
