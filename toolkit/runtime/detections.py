@@ -60,6 +60,13 @@ class Detections:
 _OPTIONAL = [each.name for each in fields(Detections) if each.kw_only]
 
 
+def only_boxes(boxes: np.ndarray, scores: np.ndarray, labels: np.ndarray) -> Detections:
+    """Skips the constructor, which takes several times as long to set and drop each optional field."""
+    found = object.__new__(Detections)
+    vars(found).update(boxes=boxes, scores=scores, labels=labels)
+    return found
+
+
 @dataclass(frozen=True, eq=False)
 class _Unread(Detections):
     reason: str

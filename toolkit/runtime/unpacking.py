@@ -6,7 +6,7 @@ import numpy as np
 
 from toolkit.images.fitting import Placement, to_images
 from toolkit.package.manifest import Manifest
-from toolkit.runtime.detections import Detections, Selection
+from toolkit.runtime.detections import Detections, Selection, only_boxes
 
 Rows = np.ndarray | slice
 
@@ -30,13 +30,13 @@ def unpack_boxes(
     if wanted is not None or (manifest.nms_iou is not None and min(labels[:count, -1].tolist()) < 0):
         results, kept = [], []
         for slot, placement in enumerate(placements):
-            padded = Detections(boxes[slot], scores[slot], labels[slot])
+            padded = only_boxes(boxes[slot], scores[slot], labels[slot])
             rows = kept_rows(padded, threshold, manifest.nms_iou)
             kept.append(
                 rows := (rows if wanted is None else rows[np.isin(padded.labels[rows], wanted)])[:limit]
             )
             found = padded.take(rows)
-            results.append(Detections(placement.to_image(found.boxes), found.scores, found.labels))
+            results.append(only_boxes(placement.to_image(found.boxes), found.scores, found.labels))
         return results, kept
     scores = scores[:count]
     counts = np.add.reduce(scores >= threshold if threshold > 0 else scores > 0, 1, np.int32).tolist()
@@ -44,7 +44,7 @@ def unpack_boxes(
         counts = [min(each, limit) for each in counts]
     boxes = to_images(boxes[:count, : max(counts)], placements)
     return [
-        Detections(boxes[row, :n].copy(), scores[row, :n].copy(), labels[row, :n].copy())
+        only_boxes(boxes[row, :n].copy(), scores[row, :n].copy(), labels[row, :n].copy())
         for row, n in enumerate(counts)
     ], list(map(slice, counts))
 
