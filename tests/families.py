@@ -15,7 +15,7 @@ from PIL import Image
 from torch import nn
 
 from toolkit import Detections
-from toolkit.accuracy.matching import match_results
+from toolkit.accuracy.matching import Agreement, pair_boxes
 from toolkit.images.decoding import read_image
 from toolkit.images.finding import find_images
 from toolkit.images.fitting import fit
@@ -45,9 +45,17 @@ class Family:
         return expected, [each[list(map(np.any, each.masks))] if each.masks else each for each in found]
 
     def agreement(self, detector):
-        # A box on the padding is clipped to a line, which overlaps nothing.
-        sides = self.results(detector)
-        return match_results(*([f[(f.boxes[:, 2:] > f.boxes[:, :2]).all(1)] for f in side] for side in sides))
+        total = Agreement()
+        for expected, found in zip(*self.results(detector), strict=True):
+            pairs = pair_boxes(expected, found)
+            theirs, ours = pairs.reference_iou[_wide(pairs.reference)], pairs.found_iou[_wide(pairs.found)]
+            total += Agreement(*map(np.count_nonzero, (theirs, theirs == 0, ours == 0)))
+        return total
+
+
+def _wide(found):
+    """A box on the padding is clipped to a line or a sliver, whose IoU is down to rounding."""
+    return (found.boxes[:, 2:] - found.boxes[:, :2]).min(1) >= 1
 
 
 def photographs(height, width=None):

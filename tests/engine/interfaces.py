@@ -62,7 +62,7 @@ def _of_plan(package, record):
     return tensors, shapes
 
 
-def _lost_transposes(plan):
+def lost_transposes(plan):
     """RTX's plan holds its kernels' source. Where it loses a transpose, a value meets its own copy."""
     sources = re.findall(r"__global__ void [^\0]*?(__myl_\w+)([^\0]*)", plan.read_text("latin-1"))
     assert sources
@@ -91,4 +91,4 @@ def build_and_check(package, batches, patch):
         assert shape[0] == -1 or [shape[0]] == batches  # an engine of one size has no dynamic axis
     assert shapes == [[[size, *manifest.input.shape]] * 3 for size in batches]
     assert [(each.min, each.opt, each.max) for each in record.profiles] == [(size,) * 3 for size in batches]
-    assert record.library != "tensorrt-rtx" or not _lost_transposes(package.folder / record.plan.file)
+    assert record.library != "tensorrt-rtx" or not lost_transposes(package.folder / record.plan.file)

@@ -32,7 +32,7 @@ WAYS += [pytest.param(backend, "cuda", marks=pytest.mark.gpu) for backend in ("t
 def load(folder, backend, device, scratch, precision=None):
     if backend == "trt":
         folder = shutil.copytree(folder, scratch / "package")
-        build_engine(folder, precision or "fp16", [3])
+        build_engine(folder, precision or "fp16", [1, 3])
     return toolkit.load(folder, backend, precision=precision, device=device, max_batch=3)
 
 
@@ -134,7 +134,7 @@ def test_rotated_nms_keeps_what_ultralytics_keeps_of_a_crowd(backend, device, tm
     nms = pytest.importorskip("ultralytics.utils.nms").non_max_suppression
     options = {"size": (256, 256), "head": "yolov8-obb", "iou": ECHO_IOU}
     package = export_model(zoo("EchoTurner"), tmp_path / "echo", None, ["fp32"], **options).folder
-    images = np.stack([echo_image(crowd(seed)) for seed in range(3)])
+    images = np.stack([echo_image(crowd(seed)) for seed in range(4)])  # a batch of 3, and one of 1
     with load(package, backend, device, tmp_path, "fp32") as detector:
         results = detector(images, 0.01)
     table = EchoTurner()(torch.from_numpy(images).permute(0, 3, 1, 2) / 255)

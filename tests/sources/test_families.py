@@ -28,7 +28,7 @@ def test_a_family_exports_agrees_with_its_own_library_and_builds(name, tmp_path,
         agreement = family.agreement(detector)
     assert agreement.paired >= 4 and agreement.matched == 1
     if "tensorrt-rtx" in trt_library.installed():
-        build_and_check(package, [3], monkeypatch)
+        build_and_check(package, [1, 3], monkeypatch)
 
 
 @pytest.mark.gpu

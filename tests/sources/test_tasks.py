@@ -48,7 +48,7 @@ def test_a_task_gives_what_predict_gives_and_builds(name, tmp_path, monkeypatch,
             np.testing.assert_allclose(corners(ours.rotated), corners(theirs.rotated), atol=0.1)
     assert "seg" not in name or sum(0.1 < fill < 0.9 for fill in fills) >= 3
     if "tensorrt-rtx" in trt_library.installed():
-        build_and_check(package, [3], monkeypatch)
+        build_and_check(package, [1, 3], monkeypatch)
 
 
 @pytest.mark.gpu

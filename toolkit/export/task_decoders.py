@@ -85,7 +85,6 @@ class RotatedBoxes(TaskDecoder):
         rotated = torch.cat([(low + high) * 0.5, high - low, self.further(table, order)], dim=2)
         if self.nms:
             clashes = gaussians_overlap(rotated, self.nms.iou) & (labels.unsqueeze(2) == labels.unsqueeze(1))
-            # Not with amax: in a reduction, TensorRT-RTX 1.6 takes a column's transpose for the column.
             keep = suppress(clashes, scores, self.nms.rank, 1)[1]
             kept_rank, order = (keep * self.nms.rank).topk(self.nms.count, dim=1)
             kept = (kept_rank > 0).float()

@@ -1,0 +1,43 @@
+"""NMS over few candidates at batch 1, which TensorRT-RTX turns into a reduction."""
+
+import shutil
+
+import pytest
+
+import toolkit
+from tests.engine.interfaces import build_and_check, lost_transposes
+from tests.support import assert_greedy, crowd, echo_image, export_model, zoo
+from toolkit.engine import build_worker, run
+from toolkit.package.folder import open_package
+from toolkit.package.manifest import ProfileGoal
+from toolkit.runtime.backends import trt_library
+
+needs_rtx = pytest.mark.skipif("tensorrt-rtx" not in trt_library.installed(), reason="needs TensorRT-RTX")
+
+
+def _compile_unguarded(job, progress):
+    build_worker.guard_transposes = lambda *_: []
+    build_worker.compile_plan(job, progress)
+
+
+@needs_rtx
+@pytest.mark.no_gpu
+@pytest.mark.parametrize(("model", "head"), [("Echo", "yolov8"), ("EchoTurner", "yolov8-obb")])
+def test_only_an_unguarded_build_loses_a_transpose(model, head, tmp_path, monkeypatch):
+    package = export_model(zoo(model), tmp_path / "a", None, ["fp16"], size=(256, 256), head=head, iou=0.4321)
+    unguarded = shutil.copytree(package.folder, tmp_path / "b")
+    build_and_check(package, [1], monkeypatch)
+    monkeypatch.setattr(run, "compile_plan", _compile_unguarded)
+    run.build_engine(unguarded, "fp16", [1])
+    assert lost_transposes(unguarded / open_package(unguarded).manifest.engines[0].plan.file)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("profiles", [1, 3])
+def test_a_crowd_gets_greedy_nms_at_each_size(echo, tmp_path, profiles):
+    folder = shutil.copytree(echo, tmp_path / "echo")
+    run.build_engine(folder, "fp32", [1, 2, 3], demand=ProfileGoal(max_profiles=profiles))
+    with toolkit.load(folder, "trt") as detector:
+        for size in 1, 2, 3:
+            for seed, found in enumerate(detector([echo_image(crowd(seed)) for seed in range(size)], 0)):
+                assert_greedy(found, crowd(seed))
