@@ -138,7 +138,9 @@ def test_rotated_nms_keeps_what_ultralytics_keeps_of_a_crowd(backend, device, tm
     with load(package, backend, device, tmp_path, "fp32") as detector:
         results = detector(images, 0.01)
     table = EchoTurner()(torch.from_numpy(images).permute(0, 3, 1, 2) / 255)
-    for found, wanted in zip(results, nms(table, 0.01, ECHO_IOU, nc=3, rotated=True), strict=True):
+    # On a busy machine, its default time limit leaves later images with nothing.
+    expected = nms(table, 0.01, ECHO_IOU, nc=3, rotated=True, max_time_img=600)
+    for found, wanted in zip(results, expected, strict=True):
         assert 10 < len(wanted) < 150
         ours = np.c_[found.rotated[:, :4], found.scores, found.labels, found.rotated[:, 4]]
         np.testing.assert_allclose(ours, wanted, atol=1e-4)

@@ -45,7 +45,7 @@ def compile_plan(job: BuildJob, progress: Progress) -> None:
             f"{library.name} cannot parse {job.onnx}: {library.explain()}. {_REMEDY}"
         ) from error
 
-    _held = guard_transposes(library.module, network) if library.compiles_at_load else None
+    _indices = guard_transposes(library.module, network) if library.compiles_at_load else None
     profiles = [
         polygraphy.Profile().add(source.name, *((size, *source.shape) for size in (p.min, p.opt, p.max)))
         for p in job.profiles
