@@ -15,7 +15,7 @@ from PIL import Image
 from torch import nn
 
 from toolkit import Detections
-from toolkit.accuracy.matching import Agreement, pair_boxes
+from toolkit.accuracy.matching import Agreement, Pairing, pair_boxes
 from toolkit.images.decoding import read_image
 from toolkit.images.finding import find_images
 from toolkit.images.fitting import fit
@@ -45,17 +45,16 @@ class Family:
         return expected, [each[list(map(np.any, each.masks))] if each.masks else each for each in found]
 
     def agreement(self, detector):
-        total = Agreement()
-        for expected, found in zip(*self.results(detector), strict=True):
-            pairs = pair_boxes(expected, found)
-            theirs, ours = pairs.reference_iou[_wide(pairs.reference)], pairs.found_iou[_wide(pairs.found)]
-            total += Agreement(*map(np.count_nonzero, (theirs, theirs == 0, ours == 0)))
-        return total
+        pairings = (pair_boxes(*pair) for pair in zip(*self.results(detector), strict=True))
+        return sum((_without_slivers(each).agreement for each in pairings), Agreement())
 
 
-def _wide(found):
+def _without_slivers(pairs):
     """A box on the padding is clipped to a line or a sliver, whose IoU is down to rounding."""
-    return (found.boxes[:, 2:] - found.boxes[:, :2]).min(1) >= 1
+    theirs, ours = ((f.boxes[:, 2:] - f.boxes[:, :2]).min(1) >= 1 for f in (pairs.reference, pairs.found))
+    return Pairing(
+        pairs.reference[theirs], pairs.found[ours], pairs.reference_iou[theirs], pairs.found_iou[ours]
+    )
 
 
 def photographs(height, width=None):

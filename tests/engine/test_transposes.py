@@ -6,9 +6,8 @@ import pytest
 
 import toolkit
 from tests.engine.interfaces import build_and_check, lost_transposes
-from tests.support import assert_greedy, crowd, echo_image, export_model, zoo
+from tests.support import ECHO_IOU, assert_greedy, crowd, echo_image, export_model, zoo
 from toolkit.engine import build_worker, run
-from toolkit.package.folder import open_package
 from toolkit.package.manifest import ProfileGoal
 from toolkit.runtime.backends import trt_library
 
@@ -24,12 +23,14 @@ def _compile_unguarded(job, progress):
 @pytest.mark.no_gpu
 @pytest.mark.parametrize(("model", "head"), [("Echo", "yolov8"), ("EchoTurner", "yolov8-obb")])
 def test_only_an_unguarded_build_loses_a_transpose(model, head, tmp_path, monkeypatch):
-    package = export_model(zoo(model), tmp_path / "a", None, ["fp16"], size=(256, 256), head=head, iou=0.4321)
+    package = export_model(
+        zoo(model), tmp_path / "a", None, ["fp16"], size=(256, 256), head=head, iou=ECHO_IOU
+    )
     unguarded = shutil.copytree(package.folder, tmp_path / "b")
     build_and_check(package, [1], monkeypatch)
     monkeypatch.setattr(run, "compile_plan", _compile_unguarded)
-    run.build_engine(unguarded, "fp16", [1])
-    assert lost_transposes(unguarded / open_package(unguarded).manifest.engines[0].plan.file)
+    engine, _ = run.build_engine(unguarded, "fp16", [1])
+    assert lost_transposes(unguarded / engine.plan.file)
 
 
 @pytest.mark.gpu
