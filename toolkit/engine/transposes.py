@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-# A product becomes a reduction only under 384 boxes. At this many, the gather would add 0.4% to a call.
+# NMS's product becomes a reduction only up to about 360 boxes. At this many, a gather adds 0.4% to a call.
 _SAFE_COUNT = 1024
 
 
