@@ -1,9 +1,9 @@
 import pytest
+from toolkit.compare.row_queue import seconds_left
 
 from tests.records.reports import SETTINGS, detr, row
 from toolkit.analysis.assessment import assess
 from toolkit.compare.leader import leader_of
-from toolkit.compare.row_queue import seconds_left
 from toolkit.package.manifest import Compilation
 from toolkit.records.schema import Budgets
 from toolkit.report.comparison import document

@@ -15,8 +15,9 @@ WEAKEST = 0.001  # results for mAP keep boxes down to this score
 MIN_IOU = 0.8
 SCORE_TOLERANCE = 0.1
 MAX_MAP_DROP = 0.5
+LEAST_MAP = 1  # under this, the model is not being fed, read or scored as it was trained
 RAW_TOLERANCE = 0.02  # relative error of a raw output
-_SAME_OBJECT_IOU = 0.5
+SAME_OBJECT_IOU = 0.5
 
 
 def floors(
@@ -103,7 +104,7 @@ def found_again(
     clipped = clipped.take(
         (clipped.boxes[:, 2:] - clipped.boxes[:, :2]).min(1) > 0
     )  # not those on the padding
-    return replace(match_boxes(clipped, found, 0, _SAME_OBJECT_IOU, 1), extra=0)
+    return replace(match_boxes(clipped, found, 0, SAME_OBJECT_IOU, 1), extra=0)
 
 
 def loses_too_many(lost: int, boxes: int, head: Head, has_remedy: bool) -> bool:

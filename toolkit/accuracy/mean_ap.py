@@ -1,6 +1,6 @@
 """COCO mAP of whatever the model predicts, through faster-coco-eval."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,9 @@ class GroundTruth:
         self.truths = [
             self._truth(image, box, manifest) for image, boxes in annotations.boxes.items() for box in boxes
         ]
-        self._evaluation([])  # so that whatever is wrong with them is said before anything is measured
+        self._evaluation(
+            [], list(annotations.boxes)
+        )  # so that whatever is wrong with them is said before anything is measured
 
     def _truth(self, image: int, box: Box, manifest: Manifest) -> Entry:
         entry = {
@@ -50,16 +52,22 @@ class GroundTruth:
                 "give annotations that have those, or drop --annotations."
             ) from error
 
-    def mean_ap(self, results: Iterable[Result]) -> float:
-        """0..100, averaged over IoU or OKS 0.5 to 0.95. `results` are in the order of the images."""
+    def mean_ap(self, results: Iterable[Result], places: Sequence[int] | None = None) -> float | None:
+        """0..100, averaged over IoU or OKS 0.5 to 0.95.
+
+        `results` are in the order of the images, or of those at `places`. None if those have no objects.
+        """
         boxes, found = self._annotations.boxes, []
-        for image, result in zip(range(max(boxes) + 1), results, strict=False):
+        images = range(max(boxes) + 1) if places is None else places
+        for image, result in zip(images, results, strict=False):
             assert isinstance(result, Detections)
             if image in boxes:
                 found += [entry | {"image_id": image} for entry in self._entries(result)]
+        if places is not None and not any(map(boxes.get, places)):
+            return None
         if not found:
             return 0.0
-        evaluation = self._evaluation(found)
+        evaluation = self._evaluation(found, [image for image in images if image in boxes])
         evaluation.run()
         return round(100 * max(0.0, float(evaluation.stats[0])), 4)
 
@@ -70,18 +78,19 @@ class GroundTruth:
             box = {"category_id": self._categories[label], "bbox": [x, y, x2 - x, y2 - y], "score": score}
             yield box | self._task.entry(best, index)
 
-    def _evaluation(self, found: list[Entry]) -> Any:
+    def _evaluation(self, found: list[Entry], images: Sequence[int]) -> Any:
         from faster_coco_eval import COCO
 
         annotations = self._annotations
         # An image with no label file has no size on record, and no outline that needs one.
-        sizes = {image: annotations.sizes.get(image, (0, 0)) for image in annotations.boxes}
+        sizes = {image: annotations.sizes.get(image, (0, 0)) for image in images}
+        truths = [truth for truth in self.truths if truth["image_id"] in sizes]
         categories = {*self._categories.values(), *(truth["category_id"] for truth in self.truths)}
         coco = COCO(
             {
                 "images": [{"id": image, "width": w, "height": h} for image, (w, h) in sizes.items()],
                 "categories": [{"id": category, "name": str(category)} for category in categories],
-                "annotations": [{"id": number, **truth} for number, truth in enumerate(self.truths, 1)],
+                "annotations": [{"id": number, **truth} for number, truth in enumerate(truths, 1)],
             }
         )
         results = coco.loadRes(found) if found else None

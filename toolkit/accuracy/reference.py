@@ -1,14 +1,18 @@
-"""The inputs and PyTorch results that a package keeps, so that an engine can be checked without torch."""
+"""The inputs and PyTorch results that a package keeps, so that an engine can be checked without torch.
 
-from collections.abc import Sequence
+The inputs are wtk's own photographs, never the user's. Reruns on them show which boxes rounding can move.
+"""
+
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from toolkit.accuracy.matching import Result
+from toolkit.accuracy.yardstick import Yardstick
 from toolkit.images.fitting import Placement
-from toolkit.package.literals import Head
-from toolkit.package.manifest import Canvas, Manifest, Tensor
+from toolkit.package.literals import Head, Precision
+from toolkit.package.manifest import Canvas, Manifest, Tensor, Variant
 from toolkit.runtime.detections import Selection
 from toolkit.runtime.tasks import task_of
 
@@ -29,6 +33,10 @@ def _whole(canvas: Canvas | None) -> Placement:
 
 
 REFERENCE = "reference.npz"
+DITHERED = (
+    "dithered1",
+    "dithered2",
+)  # the reruns that hold for every precision; any other is named for its own
 
 
 def random_inputs(spec: Tensor, count: int) -> np.ndarray:
@@ -37,18 +45,37 @@ def random_inputs(spec: Tensor, count: int) -> np.ndarray:
     return (np.random.default_rng(0).random(shape) * (255 if spec.dtype == "uint8" else 1)).astype(spec.dtype)
 
 
-def save_reference(path: Path, inputs: np.ndarray, outputs: Sequence[np.ndarray]) -> None:
-    np.savez_compressed(path, inputs, *outputs)
+def save_reference(
+    path: Path,
+    inputs: np.ndarray,
+    outputs: Sequence[np.ndarray],
+    reruns: Mapping[str, Sequence[np.ndarray]] | None = None,
+) -> None:
+    named = {f"{name}_{at}": array for name, run in (reruns or {}).items() for at, array in enumerate(run)}
+    np.savez_compressed(path, inputs, *outputs, allow_pickle=False, **named)
 
 
 def read_arrays(path: Path) -> tuple[np.ndarray, list[np.ndarray]]:
-    with np.load(path) as archive:
-        inputs, *outputs = (archive[f"arr_{index}"] for index in range(len(archive)))
+    inputs, *outputs = _series(path, "arr")
     return inputs, outputs
 
 
-def load_reference(path: Path, manifest: Manifest) -> tuple[np.ndarray, list[Result]]:
-    """The results are as a detector would return them."""
+def _series(path: Path, name: str) -> list[np.ndarray]:
+    with np.load(path) as archive:
+        return [archive[key] for key in archive if key.startswith(f"{name}_")]
+
+
+def as_returned(outputs: Sequence[np.ndarray], manifest: Manifest, variant: Variant) -> list[Result]:
+    """A batch of graph outputs, as a detector would return them for images of the canvas's size."""
+    whole = [_whole(variant.canvas)] * len(outputs[0])
+    return task_of(manifest.head).unpack(manifest, outputs, whole, Selection(0))
+
+
+def load_reference(
+    path: Path, manifest: Manifest, variant: Variant, precision: Precision
+) -> tuple[np.ndarray, Yardstick]:
+    """The inputs, and what an engine of this precision is held to on them."""
     inputs, outputs = read_arrays(path)
-    whole, task = [_whole(manifest.canvas)] * len(inputs), task_of(manifest.head)
-    return inputs, task.unpack(manifest, outputs, whole, Selection(0))
+    stored = filter(None, (_series(path, name) for name in (*DITHERED, precision)))
+    reruns = [as_returned(each, manifest, variant) for each in stored]
+    return inputs, Yardstick(as_returned(outputs, manifest, variant), reruns)

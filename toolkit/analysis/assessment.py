@@ -7,7 +7,6 @@ from toolkit.accuracy.matching import floors
 from toolkit.analysis import fleet
 from toolkit.analysis.findings import find
 from toolkit.analysis.verdict import decide
-from toolkit.package.formats import in_lowest_format
 from toolkit.package.literals import Precision
 from toolkit.records.reader import read_report
 from toolkit.records.schema import Budgets, Report, Verdict
@@ -28,7 +27,7 @@ def assess(report: Report) -> Report:
             caveats=(f"Provisional verdict: {verdict.reason.removeprefix('Deploy ')}",)
             * bool(verdict.recommended),
         )
-    return in_lowest_format(report.model_copy(update={"verdict": verdict, "findings": tuple(find(report))}))
+    return report.model_copy(update={"verdict": verdict, "findings": tuple(find(report))})
 
 
 def rejudge(
@@ -61,3 +60,10 @@ def open_report(path: Path) -> Report:
     report = read_report(path)
     parts = [assess(part) for part in fleet.split(report)]
     return fleet.merge(parts, fleet.failures(report), report.complete) if report.machines else parts[0]
+
+
+def outdated(report: Report) -> Report:
+    """Its measurements, without the advice that they gave about graphs which have been replaced."""
+    reason = "The package was exported again after this was measured, so nothing is recommended. "
+    verdict = Verdict(reason=f"{reason}Run wtk compare again.")
+    return report.model_copy(update={"verdict": verdict, "findings": (), "purchase": None})

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from toolkit.accuracy.matching import LEAST_MAP
 from toolkit.analysis import loads
 from toolkit.records import statistics
 from toolkit.records.formatting import number
@@ -68,6 +69,7 @@ def has_budgets(budgets: Budgets) -> bool:
 def options(row: Row, settings: Settings) -> list[Option]:
     limit = settings.budgets.p99_ms or math.inf
     sizes = [times for times in row.batches if not settings.eligible or times.batch in settings.eligible]
+    sizes = sizes or list(row.batches)  # a partial row may have none of them
     common = (*_resources(row, settings), *inaccuracies(row, settings))
     if settings.arrivals and row.load:
         option = _under_load(row, settings)
@@ -128,7 +130,9 @@ def _resources(row: Row, settings: Settings) -> Iterator[Breach]:
 
 
 def inaccuracies(row: Row, settings: Settings) -> Iterator[Breach]:
-    accuracy, floor, most = row.accuracy, settings.floors[row.precision], settings.max_map_drop
+    accuracy, floor, most = row.known_accuracy, settings.floors[row.precision], settings.max_map_drop
+    if accuracy and (score := accuracy.map) is not None and score < LEAST_MAP:
+        yield Breach("min-map", 2, f"It scores only {score:.2f} mAP.")
     if accuracy and (matched := accuracy.matched) is not None and matched < floor:
         digits = 1 if floor - matched > 0.001 else 2
         text = f"It matches {matched:.{digits}%} of the reference, under the floor of {100 * floor:g}%."

@@ -13,6 +13,7 @@ from toolkit.package.precisions import wider_than
 from toolkit.package.sizes import format_sizes
 from toolkit.records import statistics
 from toolkit.records.formatting import counted, number, phases, times
+from toolkit.records.narrowing import alike
 from toolkit.records.schema import Finding, Report, Row, RowKey
 
 SWITCHING = 1.15  # the time with mixed sizes, over that with each size repeated
@@ -85,8 +86,8 @@ def _canvas(report: Report) -> Iterator[Finding]:
             cause="The model likely sees images in other shapes or at other scales than in its own library.",
             remedy=f"Export with {source.better_flags}."
             if source.better_flags
-            else "These sizes suit the images already. Add others to --size, or export again if an "
-            "earlier wtk made this package. On few images, part of the gap is chance.",
+            else "No other input size is known to suit better. On few images, part of the gap is chance: "
+            "compare on more of your own, with --annotations.",
         )
 
 
@@ -172,11 +173,11 @@ def _switching(rows: list[Row]) -> Iterator[Finding]:
 
 def _no_faster(rows: list[Row], precision: Precision) -> LinesByRow:
     """Than the same configuration in the next wider precision that was measured."""
-    mixed, evidence = {(row.backend, row.mode, row.precision): row.mixed for row in rows}, {}
+    by_name, evidence = {(row.backend, row.mode, row.precision): row for row in rows}, {}
     for row in (row for row in rows if row.precision == precision):
-        wider = [each for each in wider_than(precision) if (row.backend, row.mode, each) in mixed]
+        wider = [each for each in wider_than(precision) if (row.backend, row.mode, each) in by_name]
         if wider:
-            own, other = row.mixed, mixed[row.backend, row.mode, wider[0]]
+            own, other = (each.mixed for each in alike(row, by_name[row.backend, row.mode, wider[0]]))
             tie = statistics.overlap(own.mean_interval_ms, other.mean_interval_ms)
             if tie or own.mean_ms * LEAST_GAIN > other.mean_ms:
                 evidence[row.key] = (

@@ -7,6 +7,7 @@ from toolkit.analysis import regressions
 from toolkit.errors import BadInput
 from toolkit.package.batches import format_batches
 from toolkit.records import formatting
+from toolkit.records.narrowing import alike
 from toolkit.records.schema import Report
 
 
@@ -41,6 +42,7 @@ def check(old: Report, new: Report, max_slowdown: float) -> Gate:
         after = now.get(before.name)
         if after and after.status == "ok":
             compared += bool(set(old.settings.batches) & set(new.settings.batches))
+            before, after = alike(before, after)
             noise = regressions.unsteadiness(before, after)
             if noise > max_slowdown:
                 warnings.append(

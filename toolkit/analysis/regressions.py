@@ -143,7 +143,7 @@ def stalls(before: Row, after: Row) -> Iterator[str]:
 
 
 def resources(before: Row, after: Row) -> Iterator[str]:
-    if before.batches[-1].batch != after.batches[-1].batch:
+    if (before.batches[-1].batch, before.partial) != (after.batches[-1].batch, after.partial):
         return
     if before.cold and after.cold and _doubled(before.cold.ready_s, after.cold.ready_s, START_EXCESS_S):
         yield _change("A restart", before.cold.ready_s, after.cold.ready_s, "s")
@@ -154,7 +154,7 @@ def resources(before: Row, after: Row) -> Iterator[str]:
 
 
 def accuracy(before: Row, after: Row, new: Report) -> Iterator[str]:
-    was, now = before.accuracy, after.accuracy
+    was, now = before.known_accuracy, after.known_accuracy
     if was is None or was.matched is None:
         return
     if now is None or now.matched is None:
@@ -163,9 +163,10 @@ def accuracy(before: Row, after: Row, new: Report) -> Iterator[str]:
     # Images repeat until every size has run, so one borderline box can be counted many times.
     boxes = (now.paired + now.missed + now.extra) * min(1, new.inputs.count / sum(new.settings.batches))
     drop = was.matched - now.matched
-    if drop > MATCHED_DROP and (drop * boxes > 1.5 or inaccuracy(after, new.settings)):
+    on_same_images = before.only_size == after.only_size
+    if on_same_images and drop > MATCHED_DROP and (drop * boxes > 1.5 or inaccuracy(after, new.settings)):
         yield f"Its agreement with the reference fell from {was.matched:.1%} to {now.matched:.1%}."
     elif (fault := inaccuracy(after, new.settings)) and not inaccuracy(before, new.settings):
         yield f"It is no longer correct. {fault}"
-    elif was.map is not None and now.map is not None and was.map - now.map > new.settings.max_map_drop:
+    elif on_same_images and was.map and now.map is not None and was.map - now.map > new.settings.max_map_drop:
         yield f"Its mAP fell from {was.map:.2f} to {now.map:.2f}."

@@ -2,16 +2,29 @@
 
 from collections.abc import Iterator, Sequence
 
-from toolkit.accuracy.matching import MAX_MAP_DROP
+from toolkit.accuracy.matching import LEAST_MAP, MAX_MAP_DROP
 from toolkit.analysis.budgets import Option, has_budgets, inaccuracies, merit, options
 from toolkit.analysis.loads import is_late
 from toolkit.records.formatting import names, number
 from toolkit.records.schema import Rejected, Row, Settings, Verdict
 from toolkit.records.statistics import P99_SAMPLES, overlap
 
+_MORE_SAMPLES = {
+    "quick": "Run without --quick to take more.",
+    "default": "Run wtk compare with this budget to take more.",
+    "thorough": "",
+}
+_EMULATED = "On the CPU, FP16 mostly runs in FP32, so its accuracy is not known."
+
 
 def is_verified(row: Row) -> bool:
-    return row.accuracy is not None and row.accuracy.matched is not None
+    return row.known_accuracy is not None and row.known_accuracy.matched is not None
+
+
+def scores_nothing(rows: Sequence[Row]) -> bool:
+    """Whether every row that has a mAP is under the least that a working model gets."""
+    scores = [each.map for row in rows if (each := row.known_accuracy) and each.map is not None]
+    return bool(scores) and max(scores) < LEAST_MAP
 
 
 def inaccuracy(row: Row, settings: Settings) -> str | None:
@@ -22,23 +35,28 @@ def inaccuracy(row: Row, settings: Settings) -> str | None:
 def decide(rows: Sequence[Row], settings: Settings) -> Verdict:
     ways = [options(row, settings) for row in rows if row.status == "ok"]
     best = sorted((min(way, key=merit) for way in ways), key=merit)
-    deployable = [option for option in best if option.row.mode == "tuned" and is_verified(option.row)]
+    tuned = [option for option in best if option.row.mode == "tuned" and is_verified(option.row)]
+    is_broken = scores_nothing([option.row for option in best])
+    deployable = [option for option in tuned if not (option.row.partial or is_broken)]
     winner = deployable[0] if deployable and not deployable[0].breaches else None
     equals = [o for o in deployable[1:] if winner and not o.breaches and overlap(o.interval, winner.interval)]
     by_row = {way[0].row.key: way for way in ways}
     correct = [
         option.row for option in best if is_verified(option.row) and not inaccuracy(option.row, settings)
     ]
-    by_pace = sorted(correct, key=lambda row: row.mixed.mean_ms)
+    by_pace = sorted((row for row in correct if not row.partial), key=lambda row: row.mixed.mean_ms)
     # Noise must not crown plain mode over its tuned twin.
     if twin := next((row for row in by_pace[1:] if _is_equal_twin(by_pace[0], row)), None):
         by_pace.sort(key=lambda row: row is not twin)
     caveats = list(_ties(winner, equals, by_row[winner.row.key])) if winner else []
     caveats += _doubts(deployable[0], settings) if deployable else []
+    if not winner and (unknown := [each.row for each in tuned if each.row.partial and not each.breaches]):
+        caveats.append(f"Only a glance was taken at {names(unknown)}. Run wtk compare with these settings.")
     return Verdict(
         fastest=by_pace[0].key if by_pace else None,
         ties=tuple(row.key for row in by_pace[1:] if _keep_pace(row, by_pace[0])),
-        ranking=tuple(row.key for row in correct if row.mode == "tuned"),
+        # A partial row's figures flatter it, since it was warmed at fewer sizes.
+        ranking=tuple(row.key for row in sorted(correct, key=lambda row: row.partial) if row.mode == "tuned"),
         recommended=winner.row.key if winner else None,
         batch=winner.batch if winner else None,
         max_batch=settings.batches[-1]
@@ -101,6 +119,15 @@ def _why(winner: Option, settings: Settings) -> str:
 
 
 def _why_not(deployable: Sequence[Option], measured: Sequence[Option], settings: Settings) -> str:
+    rows = [option.row for option in measured]
+    if scores_nothing(rows):
+        return (
+            f"Nothing is recommended, since the model scores under {LEAST_MAP} mAP. The likely causes: it is "
+            "fed with another normalisation or colour order than it was trained with (--mean, --std); its "
+            "outputs are misread (--head, --box-format); its weights are untrained or were not loaded "
+            "(--weights); or the annotations have other classes or are for other images. The export's "
+            "preview shows the boxes that it finds."
+        )
     if deployable:
         nearest = deployable[0]
         misses = " ".join(breach.sentence for breach in nearest.breaches)
@@ -108,13 +135,16 @@ def _why_not(deployable: Sequence[Option], measured: Sequence[Option], settings:
             f"Nothing that toolkit.load can run is inside the budgets. The closest is {nearest.row.name}. "
             f"{misses}"
         )
-    if any(option.row.mode == "tuned" for option in measured):
+    if rows and all(row.is_emulated for row in rows):
+        return f"Nothing is recommended. {_EMULATED} Compare on a GPU, or with --precision fp32."
+    if any(row.mode == "tuned" and not row.partial for row in rows):
         return (
             f"Not verified, so nothing is recommended. No box scored {settings.threshold:g} or more, "
             "or there "
             "was no reference. Give --images with things that the model can find, or lower --threshold."
         )
-    return "Tuned mode was not measured, so nothing is recommended."
+    extent = " in full" if any(row.mode == "tuned" for row in rows) else ""
+    return f"Tuned mode was not measured{extent}, so nothing is recommended."
 
 
 def _ties(winner: Option, equals: Sequence[Option], own: Sequence[Option]) -> Iterator[str]:
@@ -136,8 +166,7 @@ def _doubts(best: Option, settings: Settings) -> Iterator[str]:
             + (
                 "Give longer traffic."
                 if settings.traffic and not best.load
-                else "Run without --quick to take more." * settings.quick
-                or "Run wtk compare with this budget to take more." * settings.adaptive
+                else _MORE_SAMPLES[settings.protocol]
             )
         ).strip()
     elif limit and interval and interval[0] <= limit < interval[1]:
@@ -162,12 +191,16 @@ def _loser(option: Option, own: Sequence[Option], winner: Option | None) -> Reje
     rate = f"{number(option.images_per_s)} images/s {option.where}"
     if option.breaches:
         reason = " ".join(breach.sentence for breach in option.breaches)
+    elif option.row.is_emulated:
+        reason = _EMULATED
     elif not is_verified(option.row):
         reason = "Its results are not verified."
     elif winner and _same_code(option.row, winner.row):
         reason = (
             f"It gives {rate}. Once warm it runs the same code as tuned mode, so any difference is noise."
         )
+    elif option.row.beaten_by and option.row.partial:
+        reason = f"It is slower than {option.row.beaten_by.name}: {rate}."
     elif winner and option.interval[1] < winner.interval[0]:
         capped = any(other.images_per_s > option.images_per_s for other in own)
         reason = f"It is slower: {rate}" + ("; its faster sizes break the p99 budget." if capped else ".")

@@ -31,22 +31,31 @@ def command(
 ) -> None:
     """Build TensorRT engines whose profiles cover a range of batch sizes."""
     with console.explaining(verbose):
-        from toolkit.engine.run import build_engine
+        from toolkit.engine.making import Making, Order
+        from toolkit.engine.run import build_engine, estimate
 
         flags = {"batch": batch, "precision": precision, "traffic": traffic, "max_profiles": max_profiles}
         wanted = deployment.resolve(profile, **flags)
         package, precisions = _resolve(target, wanted.precisions)
         wanted.refuse_other_sizes(package.manifest.sizes, package.folder)
-        results = []
-        for each, variant in product(precisions, range(len(package.split()))):
-            earlier = package.manifest.engine(each)
-            sizes = wanted.batches or (earlier.batches if earlier else DEFAULT_BATCHES)
-            if earlier and wanted.batches_are_traffics:
-                # A day's traffic must not narrow an engine that is already deployed.
-                sizes = tuple(sorted({*sizes, *earlier.batches}))
+        orders, results = [], []
+        for each, variant in product(precisions, range(len(package.manifest.variants))):
+            built_for = {size for engine in package.manifest.engines(each) for size in engine.batches}
+            sizes = set(wanted.batches or built_for or DEFAULT_BATCHES)
+            if wanted.batches_are_traffics:
+                sizes |= built_for  # a day's traffic must not narrow an engine that is already deployed
+            orders.append(Order(each, tuple(sorted(sizes)), demand=wanted.demand, variant=variant))
+        if duration := estimate([Making(package, order) for order in orders]):
+            console.log.info("%s", duration)
+        for order in orders:
             with console.progress_bar() as progress:
                 engine, built = build_engine(
-                    package.folder, each, sizes, progress=progress, demand=wanted.demand, variant=variant
+                    package.folder,
+                    order.precision,
+                    order.batches,
+                    progress=progress,
+                    demand=order.demand,
+                    variant=order.variant,
                 )
             results.append({"built": built, **engine.model_dump(mode="json")})
             if not json:
@@ -65,16 +74,16 @@ def _resolve(target: Path, asked: tuple[Precision, ...]) -> tuple["Package", tup
         package = open_package(target)
         for precision in asked:
             package.require(precision)
-        return package, asked or (unasked(package.manifest.graphs, "cuda")[0],)
+        return package, asked or (unasked(package.manifest.precisions, "cuda")[0],)
     if read_own_json(target.parent / MANIFEST):
         package = open_package(target.parent)
-        for precision, graph in (pair for each in package.manifest.split() for pair in each.graphs.items()):
+        for precision, graph in (pair for each in package.manifest.variants for pair in each.graphs.items()):
             if graph.onnx.file == target.name:
                 return package, asked or (precision,)
     from toolkit.export.from_onnx import adopt
 
     package = adopt(target, target.with_suffix(".wtk"), asked)
-    return package, asked or (widest_first(package.manifest.graphs)[0],)
+    return package, asked or (widest_first(package.manifest.precisions)[0],)
 
 
 def _summary(package: "Package", engine: "Engine", built: bool) -> str:

@@ -46,8 +46,8 @@ def command(
     min_matched: deployment.MinMatched = None,
     max_map_drop: deployment.MaxMapDrop = None,
     pictures: Annotated[
-        int, Option(metavar="N", help="How many of the images the report shows; 0 keeps them out of it.")
-    ] = 4,
+        int, Option(metavar="N", help="Put this many of your images into the report: the worst matched.")
+    ] = 0,
     threshold: Annotated[float, Option(metavar="SCORE", help="Boxes from this score up are matched.")] = 0.5,
     quick: Annotated[
         bool, Option("--quick", help="Take fewer samples, and no start with empty caches.")
@@ -87,6 +87,7 @@ def command(
     with console.explaining(verbose):
         from toolkit.accuracy.annotations import annotated_images, read_annotations
         from toolkit.accuracy.matching import MAX_MAP_DROP
+        from toolkit.compare.protocol import DEFAULT, QUICK, THOROUGH
         from toolkit.compare.rows import Request
         from toolkit.compare.run import compare
         from toolkit.images.finding import find_images
@@ -175,7 +176,8 @@ def command(
                         recipe, path.parent, wanted.precisions, found, progress, True, wanted.auto_size
                     )
                 console.log.info("%s", summary(package))
-            built = next((e.batches for e in package.manifest.engines if e.mode == "tuned"), DEFAULT_BATCHES)
+            engines = (engine for each in package.manifest.variants for engine in each.engines)
+            built = next((engine.batches for engine in engines if engine.mode == "tuned"), DEFAULT_BATCHES)
             request = Request(
                 batches=wanted.batches or built,
                 device=where,
@@ -186,8 +188,7 @@ def command(
                 annotations=truth,
                 threshold=threshold,
                 max_map_drop=MAX_MAP_DROP if wanted.max_map_drop is None else wanted.max_map_drop,
-                quick=quick,
-                thorough=thorough,
+                protocol=QUICK if quick else THOROUGH if thorough else DEFAULT,
                 resume=resume,
                 patience_s=timeout,
                 budgets=wanted.budgets,
@@ -204,7 +205,7 @@ def command(
                 from toolkit.compare.ray.run import compare_on_cluster
 
                 saving = compare_on_cluster(package, request, ray, device, prices, path, progress)
-            with closing(saving):  # which ends any row that has begun meanwhile
+            with closing(saving):  # which clears its scratch folder
                 report = follow(saving, path)
         raise typer.Exit(finish(report, request, path, json))
 

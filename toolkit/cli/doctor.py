@@ -26,11 +26,11 @@ def command(
     with console.explaining(verbose):
         from toolkit.doctor.run import examine
         from toolkit.runtime.choice import resolve_device
-        from toolkit.runtime.gpu.cuda import old_driver
+        from toolkit.runtime.gpu.cuda import unsupported
 
         asked = options.choices("--backends", backends, BACKENDS) or BACKENDS
         named = options.choice("--device", device, DEVICES)
-        where = "cpu" if old_driver() else resolve_device(named)  # a finding then names the driver
+        where = "cpu" if unsupported() else resolve_device(named)  # a finding then says why
         options.patience(timeout)
         try:
             path = studies.destination(output or Path("build"), "doctor")

@@ -9,7 +9,7 @@ from toolkit.package.literals import PRECISIONS
 
 if TYPE_CHECKING:
     from toolkit.package.folder import Package
-    from toolkit.package.manifest import Manifest
+    from toolkit.package.manifest import Variant
 
 
 def command(
@@ -58,23 +58,27 @@ def command(
 
 def summary(package: "Package") -> str:
     from toolkit.export.description import describe_reading
-    from toolkit.images.drawing import PREVIEW, is_drawn
+    from toolkit.export.preview import preview_path
+    from toolkit.images.drawing import is_drawn
 
     manifest = package.manifest
     lines = [f"Exported to {package.folder}", f"  {describe_reading(manifest)}"]
-    for variant in manifest.split():
-        lines += _variant_lines(variant, is_alone=not manifest.variants)
-    for graph in manifest.graphs.values() if manifest.variants else ():
-        if data := graph.data:
-            lines.append(f"  {data.file}  {data.bytes / 1e6:,.1f} MB, the weights of every size")
+    is_alone = len(manifest.variants) == 1
+    for variant in manifest.variants:
+        lines += _variant_lines(variant, is_alone)
+    shared = {
+        graph.data: None for each in manifest.variants for graph in each.graphs.values() if not is_alone
+    }
+    for data in filter(None, shared):
+        lines.append(f"  {data.file}  {data.bytes / 1e6:,.1f} MB, the weights of every input size")
     sizes = ", ".join(map(str, manifest.proven_batches))
     lines.append(f"  Batch axis proven at sizes {sizes}, on batches of different images.")
-    if is_drawn(preview := package.folder / PREVIEW):
+    if is_drawn(preview := preview_path(package.folder)):
         lines.append(f"  Look at {preview} to see that the boxes are right.")
     return "\n".join(lines)
 
 
-def _variant_lines(variant: "Manifest", is_alone: bool) -> Iterator[str]:
+def _variant_lines(variant: "Variant", is_alone: bool) -> Iterator[str]:
     from toolkit.export.description import describe_quantization
 
     for role, tensor in [("in", variant.input), *(("out", output) for output in variant.outputs)]:

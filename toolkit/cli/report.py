@@ -1,5 +1,6 @@
 import functools
 import json as jsonlib
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -48,7 +49,7 @@ def command(
     """Redraw saved reports, set them side by side, judge them by other budgets, or gate on a baseline."""
     with console.explaining(verbose):
         from toolkit.analysis import cost, fleet, gate
-        from toolkit.analysis.assessment import open_report
+        from toolkit.analysis.assessment import open_report, outdated
         from toolkit.analysis.budgets import has_budgets
         from toolkit.cli.common.study_kinds import assess_study, open_study
         from toolkit.report import comparison, writing
@@ -77,7 +78,12 @@ def command(
             return _publish(document, document, targets, kind, study.model_dump_json() if json else None)
         opened = {file: open_report(file) for file in files}
         parts = [(file, part) for file, report in opened.items() for part in fleet.split(report)]
+        replaced = [file for file, report in opened.items() if _is_replaced(file, report)]
         reports = [_judged(file, part, wanted) for file, part in parts]
+        reports = [
+            outdated(each) if file in replaced else each
+            for (file, _), each in zip(parts, reports, strict=True)
+        ]
         labelled, gates = comparison.label(reports, [str(file) for file, _ in parts]), dict[str, "Gate"]()
         prices = cost.match_prices(options.prices(price), list(labelled))
         labelled = {label: cost.priced(report, prices.get(label)) for label, report in labelled.items()}
@@ -116,6 +122,7 @@ def command(
         if (
             (judged and len(answered) < len(files))
             or vanished
+            or (baseline and replaced)
             or any(each.regressions for each in gates.values())
         ):
             raise typer.Exit(CheckFailed.exit_status)
@@ -135,6 +142,17 @@ def _publish(
         print(writing.FORMATS[kind].render(whole), end="")
     else:
         console.show(terminal.render(printed))
+
+
+def _is_replaced(file: Path, report: "Report") -> bool:
+    """Whether this is a package's own report, and the package now holds other graphs."""
+    from toolkit.package.folder import REPORT, existing_package
+
+    folder = file if file.is_dir() else file.parent
+    with suppress(BadInput):  # a report is of use beside a damaged package too
+        package = existing_package(folder) if file == folder or file.name == REPORT else None
+        return package is not None and package.manifest.onnx_sha256 != report.model.onnx_sha256
+    return False
 
 
 def _judged(file: Path, report: "Report", wanted: deployment.Deployment) -> "Report":

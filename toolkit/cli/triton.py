@@ -20,12 +20,12 @@ def command(
     folder: running.Folder,
     output: Annotated[Path, Option("--output", "-o", metavar="REPO", help="The model repository.")],
     backend: Annotated[
-        str | None,
+        str,
         Option(
             metavar="wtk|trt|ort",
-            help="wtk takes image files and gives final boxes. Default: the recommended one of the others.",
+            help="wtk takes image files and gives final boxes; the others are Triton's.",
         ),
-    ] = None,
+    ] = "wtk",
     precision: Annotated[
         str | None, Option(metavar="|".join(PRECISIONS), help="Default: the recommended one.")
     ] = None,
@@ -44,7 +44,10 @@ def command(
     ] = None,
     json: options.Json = False,
     verbose: options.Verbose = False,
-    no_graphs: Annotated[bool, Option("--no-graphs", help="Leave CUDA graphs out of a trt model.")] = False,
+    graphs: Annotated[
+        bool,
+        Option(help="CUDA graphs in a trt model. With them, Triton 25.10 is reported to give stale results."),
+    ] = False,
     instances: Annotated[
         int,
         Option(metavar="N", min=1, max=64, help="Copies of the model on each GPU, each with its own memory."),
@@ -57,11 +60,11 @@ def command(
         from toolkit.triton.serving import Overrides, plan_serving
 
         where = options.choice("--device", device, DEVICES)
-        asked = options.optional("--backend", backend, ("wtk", "trt", "ort"))
+        asked = options.choice("--backend", backend, ("wtk", "trt", "ort"))
         flags = Overrides(
             backend=next((name for name in BACKENDS if name == asked), None),
             in_python=asked == "wtk",
-            graphs=not no_graphs,
+            graphs=graphs,
             instances=instances,
             precision=options.optional("--precision", precision, PRECISIONS),
             device=None if where == "auto" else where,
@@ -70,8 +73,8 @@ def command(
         )
         package = open_package(folder)
         plans = plan_serving(package, flags)
-        if no_graphs and (plans[0].in_python or not plans[0].engine):
-            console.log.warning("--no-graphs has no effect, since this is not Triton's TensorRT backend.")
+        if graphs and asked != "trt":
+            console.log.warning("--graphs has no effect, since this is not Triton's TensorRT backend.")
         written = dict(
             zip(write_models(package, plans, output, model_name(name, package)), plans, strict=True)
         )

@@ -1,5 +1,6 @@
 """A row's accuracy, from the results that its worker left on disk."""
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -11,34 +12,46 @@ from toolkit.package.manifest import Manifest
 from toolkit.records.schema import Accuracy
 from toolkit.runtime.detections import Detections
 
+Places = tuple[int, ...] | None  # among the images, in order. None is all of them.
+
 
 class AccuracyCheck:
     def __init__(
         self, manifest: Manifest, reference: Path | None, truth: GroundTruth | None, threshold: float
     ) -> None:
         self._manifest, self._reference, self._truth, self._threshold = manifest, reference, truth, threshold
-        self.reference_map = self.map(reference)
+        self.reference_map = functools.cache(self._reference_map)
 
-    def map(self, results: Path | None) -> float | None:
-        return self._truth.mean_ap(read_results(results, self._manifest)) if self._truth and results else None
+    def map(self, results: Path | None, places: Places = None) -> float | None:
+        if not (self._truth and results):
+            return None
+        return self._truth.mean_ap(read_results(results, self._manifest), places)
 
-    def _expected(self, reference: Path) -> Iterator[Result]:
+    def _reference_map(self, places: Places) -> float | None:
+        if not (self._truth and self._reference):
+            return None
+        return self._truth.mean_ap((result for _, result in self._expected(self._reference, places)), places)
+
+    def _expected(self, reference: Path, places: Places) -> Iterator[tuple[int, Result]]:
         """Over and over, as a row goes through the images until it has run every batch size."""
+        wanted = set(places or ())
         while True:
-            yield from read_results(reference, self._manifest)
+            for place, result in enumerate(read_results(reference, self._manifest)):
+                if places is None or place in wanted:
+                    yield place, result
 
-    def accuracy(self, results: Path, seen: Callable[[int, Pairing], None] | None = None) -> Accuracy:
-        """`seen` is given each result's place and its boxes beside the reference's."""
-        agreement, score = Agreement(), self.map(results)
-        expectations = self._expected(self._reference) if self._reference else ()
-        pairs = zip(read_results(results, self._manifest), expectations, strict=False)
-        for index, (found, expected) in enumerate(pairs):
+    def accuracy(self, results: Path, places: Places, seen: Callable[[int, Pairing], None]) -> Accuracy:
+        """`seen` is given each image's place and its boxes beside the reference's."""
+        agreement, score, before = Agreement(), self.map(results, places), self.reference_map(places)
+        expectations = self._expected(self._reference, places) if self._reference else ()
+        for found, (place, expected) in zip(
+            read_results(results, self._manifest), expectations, strict=False
+        ):
             if isinstance(found, Detections) and isinstance(expected, Detections):
                 pairing = pair_boxes(expected, found, self._threshold)
                 agreement += pairing.agreement
-                if seen:
-                    seen(index, pairing)
+                seen(place, pairing)
             else:
                 agreement += match_results([expected], [found], self._threshold)
-        drop = None if score is None or self.reference_map is None else round(self.reference_map - score, 4)
+        drop = None if score is None or before is None else round(before - score, 4)
         return Accuracy(matched=agreement.matched, **asdict(agreement), map=score, map_drop=drop)

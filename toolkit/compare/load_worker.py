@@ -10,6 +10,7 @@ from pathlib import Path
 from PIL import Image
 
 from toolkit.analysis.loads import holds
+from toolkit.compare.protocol import Length
 from toolkit.images.decoding import read_image
 from toolkit.measure import arrivals, inputs
 from toolkit.measure.jobs import RowJob
@@ -22,27 +23,6 @@ from toolkit.system.progress import Progress
 MOST_REQUESTS = 1_000_000
 
 
-@dataclass(frozen=True)
-class Length:
-    """A trial lasts long enough for `requests`, within these limits."""
-
-    least_s: float
-    requests: int
-    most_s: float
-
-    def seconds(self, rate: float) -> float:
-        return min(max(self.least_s, self.requests / rate), self.most_s, MOST_REQUESTS / rate)
-
-
-# By --quick, and by whether it is one of a search's many.
-LENGTHS = {
-    (False, False): Length(10, 1000, 60),
-    (False, True): Length(4, 500, 20),
-    (True, False): Length(2, 100, 10),
-    (True, True): Length(1, 100, 3),
-}
-
-
 @dataclass(frozen=True, kw_only=True)
 class LoadJob(RowJob):
     arrivals: Arrivals
@@ -51,7 +31,7 @@ class LoadJob(RowJob):
     pool: Path
     images: tuple[str, ...]
     threshold: float
-    quick: bool
+    length: Length
 
 
 def measure_load(job: LoadJob, progress: Progress) -> tuple[Load, ...]:
@@ -61,7 +41,8 @@ def measure_load(job: LoadJob, progress: Progress) -> tuple[Load, ...]:
     with open_detector(job.open(), job.choice, "cpu" if sent == "array" else "auto", progress) as detector:
 
         def run(each: float) -> Load:
-            seconds = LENGTHS[job.quick, rate is None].seconds(each)
+            wanted_s = max(job.length.least_s, job.length.requests / each)
+            seconds = min(wanted_s, job.length.most_s, MOST_REQUESTS / each)
             return run_trial(detector, items, each, seconds, job.threshold, progress)
 
         if rate:

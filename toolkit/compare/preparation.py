@@ -1,7 +1,8 @@
-"""The work before the rows, which is not timed: the reference, the engines and their kernels."""
+"""The engines that rows need. Building is not timed, so it goes on side by side where there is room."""
 
 import functools
 import logging
+import shutil
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import wait
@@ -11,15 +12,15 @@ from pathlib import Path
 
 import psutil
 
-from toolkit.compare.rows import Request
-from toolkit.engine.run import Order, build_held
+from toolkit.compare.rows import Request, Scope
+from toolkit.engine.making import TIMINGS, Making, Order
+from toolkit.engine.run import build_held, estimate, is_built, keep_timings
 from toolkit.errors import CheckFailed, Unavailable, WtkError
 from toolkit.measure import telemetry
 from toolkit.measure.timeline import Timeline
-from toolkit.package.folder import Package, editing, open_package
+from toolkit.package.folder import editing, open_package
 from toolkit.package.manifest import Engine
 from toolkit.records.schema import RowKey
-from toolkit.runtime.backends import trt_library
 from toolkit.runtime.gpu.cuda import probe
 from toolkit.system.progress import Progress, prefixed
 from toolkit.system.tasks import Tasks
@@ -27,90 +28,130 @@ from toolkit.system.threads import cores
 
 log = logging.getLogger(__name__)
 
-SPARE_CORES = 12  # the upload uses 8, and the next row's imports and the report take one each
 _GPU_MB, _HOST_MB = 4000, 3000  # generous, for a process that builds an engine or compiles its kernels
+
+Need = tuple[RowKey, Scope]
+
+
+def count_processes(request: Request) -> int:
+    """How many untimed ones may run at once."""
+    gpu = probe()[0]
+    if not request.protocol.side_by_side or request.device == "cpu" or gpu is None:
+        return 1  # on the CPU, the reference uses every core
+    gpu_mb = gpu.memory_mb - (telemetry.used_mb(gpu.uuid) or 0)
+    host_mb = psutil.virtual_memory().available >> 20
+    return max(1, min(cores(), gpu_mb // _GPU_MB, host_mb // _HOST_MB))
 
 
 @dataclass(frozen=True)
-class Room:
-    """What may go on side by side on this machine."""
-
-    processes: int = 1  # untimed ones, while nothing is timed
-    beside_rows: bool = False  # whether the CPU's work may go on while a row is timed
-
-
-def find_room(request: Request) -> Room:
-    gpu = probe()[0]
-    if request.thorough or request.device == "cpu" or gpu is None:
-        return Room()  # on the CPU, a row and the reference each use every core
-    gpu_mb = gpu.memory_mb - (telemetry.used_mb(gpu.uuid) or 0)
-    host_mb = psutil.virtual_memory().available >> 20
-    processes = max(1, min(cores(), gpu_mb // _GPU_MB, host_mb // _HOST_MB))
-    return Room(processes, cores() >= SPARE_CORES and host_mb >= 4 * _HOST_MB)
+class Built:
+    engine: Engine
+    aside: Path | None = None  # its folder, if that is not the package
 
 
 class Engines:
-    """Builds what is missing or stale, once."""
+    """Builds what is missing or stale, once. A partial row's engine is kept out of the package."""
 
-    def __init__(self, folder: Path, request: Request, timeline: Timeline) -> None:
-        self._folder, self._request, self._timeline = folder, request, timeline
-        self._built: dict[RowKey, list[Engine] | WtkError] = {}
+    def __init__(self, folder: Path, scratch: Path, request: Request, timeline: Timeline) -> None:
+        self._folder, self._scratch, self._request, self._timeline = folder, scratch, request, timeline
+        self._built: dict[Need, list[Built] | WtkError] = {}
 
-    def of(self, row: RowKey, progress: Progress) -> list[Engine]:
-        """For each input size. Call it while nothing else uses the GPU."""
-        if row not in self._built:
-            orders = self._orders(open_package(self._folder), row)
+    def of(self, need: Need, progress: Progress) -> list[Built]:
+        """For each input size in its scope. Call it while nothing else uses the GPU."""
+        if need not in self._built:
             with editing(self._folder) as staging:
-                self._built[row] = [self._build(staging, row, order, progress) for order in orders]
-        if isinstance(built := self._built[row], WtkError):
+                self._built[need] = [
+                    self._build(staging, need, each, progress) for each in self._orders(need)
+                ]
+        if isinstance(built := self._built[need], WtkError):
             raise built
-        return built
+        return [self._started(need, each, progress) for each in built]
 
-    def shareable(self, rows: Sequence[RowKey], processes: int) -> list[RowKey]:
-        """Those of the rows whose engines so many processes can build at once.
+    def announce(self, needs: Sequence[Need]) -> None:
+        with suppress(WtkError):  # its row will say why
+            if duration := estimate([each for need in needs for each in self._makings(need)]):
+                log.info("%s", duration)
+
+    def shareable(self, needs: Sequence[Need], processes: int) -> list[Need]:
+        """Those whose engines are still to be built, as far as so many processes can do that at once.
 
         TensorRT itself times kernels on the GPU as it builds, so only TensorRT-RTX shares it.
         """
-        package, chosen = open_package(self._folder), []
-        for row in (row for row in rows if row.backend == "trt"):
-            earlier = package.manifest.engine(row.precision, row.mode)
+        chosen = []
+        for need in (need for need in needs if need not in self._built):
             with suppress(WtkError):  # its row will say why
-                library = trt_library.import_library(trt_library.choose(earlier.library if earlier else None))
-                chosen += [row] * library.compiles_at_load
-        return chosen[: processes // len(package.split())]
+                makings = self._makings(need)
+                if all(each.library.compiles_at_load for each in makings) and len(makings) <= processes:
+                    chosen.append(need)
+                    processes -= len(makings)
+        return chosen
 
-    def build_together(self, rows: Sequence[RowKey], processes: int, progress: Progress) -> None:
-        package = open_package(self._folder)
-        # A plain engine takes seconds and compiles nothing, so it leaves its process to the others.
-        share = processes // max(1, sum(row.mode == "tuned" for row in rows) * len(package.split()))
+    def build_together(self, needs: Sequence[Need], processes: int, progress: Progress) -> None:
+        orders = {need: self._orders(need) for need in needs}
+        # Only the package's tuned engines compile kernels here. The others take seconds.
+        compiling = [
+            orders[row, scope] for row, scope in needs if row.mode == "tuned" and not scope.is_partial
+        ]
+        share = processes // max(1, sum(map(len, compiling)))
         with editing(self._folder) as staging, Tasks(progress) as tasks:
             started = {
-                row: [
-                    tasks.start(functools.partial(self._build, staging, row, replace(order, processes=share)))
-                    for order in self._orders(package, row)
+                need: [
+                    tasks.start(
+                        functools.partial(self._build, staging, need, replace(order, processes=share))
+                    )
+                    for order in orders[need]
                 ]
-                for row in rows
+                for need in needs
             }
-            for row, futures in started.items():
+            for need, futures in started.items():
                 wait(futures)  # all of them, before a failure is passed on
                 try:
-                    self._built[row] = [future.result() for future in futures]
+                    self._built[need] = [future.result() for future in futures]
                 except (CheckFailed, Unavailable) as error:
-                    self._built[row] = error
+                    self._built[need] = error
                 except WtkError as error:  # perhaps for want of memory
-                    log.info("The engine for %s will be tried again alone: %s", row.name, error)
+                    log.info("The engine for %s will be tried again alone: %s", need[0].name, error)
 
-    def _orders(self, package: Package, row: RowKey) -> list[Order]:
+    def _makings(self, need: Need) -> list[Making]:
+        return [Making(open_package(self._folder), order) for order in self._orders(need)]
+
+    def _orders(self, need: Need) -> list[Order]:
+        (row, scope), package = need, open_package(self._folder)
         batches, demand = self._request.batches, self._request.demand if row.mode == "tuned" else None
-        if row.mode == "tuned" and (earlier := package.manifest.engine(row.precision)):
+        if row.mode == "tuned":
             # A comparison must not narrow an engine that is already deployed.
-            batches = tuple(sorted({*batches, *earlier.batches}))
-        return [Order(row.precision, batches, row.mode, demand, at) for at in range(len(package.split()))]
+            deployed = (size for each in package.manifest.engines(row.precision) for size in each.batches)
+            batches = tuple(sorted({*batches, *deployed}))
+        orders = [
+            Order(row.precision, batches, row.mode, demand, at)
+            for at in range(len(package.manifest.variants))
+        ]
+        if not scope.is_partial:
+            return orders
+        order = orders[scope.variant or 0]
+        return [order if is_built(Making(package, order)) else replace(order, batches=scope.batches)]
 
-    def _build(self, staging: Path, row: RowKey, order: Order, progress: Progress) -> Engine:
-        own, start_s = Path(tempfile.mkdtemp(dir=staging)), self._timeline.now()
+    def _build(self, staging: Path, need: Need, order: Order, progress: Progress) -> Built:
+        (row, scope), start_s = need, self._timeline.now()
+        own, patience_s = Path(tempfile.mkdtemp(dir=staging)), self._request.patience_s
         told = prefixed(progress, f"{row.precision} {row.mode} engine")
-        engine, is_new = build_held(self._folder, own, order, told, self._request.patience_s)
+        making = Making(open_package(self._folder), order) if scope.is_partial else None
+        if making and not is_built(making):
+            aside = Path(tempfile.mkdtemp(dir=self._scratch))
+            built, is_new = Built(making.make_plan(aside, told, patience_s), aside), True
+            if making.timing_cache(aside):
+                shutil.move(aside / TIMINGS, own)
+                keep_timings(making, own)
+        else:
+            engine, is_new = build_held(self._folder, own, order, told, patience_s)
+            built = Built(engine)
         if is_new:
-            self._timeline.add(engine.plan.file, "engine", start_s)
-        return engine
+            self._timeline.add(built.engine.plan.file, "engine", start_s)
+        return built
+
+    def _started(self, need: Need, built: Built, progress: Progress) -> Built:
+        """An engine that is kept aside gets its first start only now, so that it can be timed."""
+        if not built.aside or not (making := self._makings(need)[0]).is_checked:
+            return built
+        engine = making.first_start(built.aside, built.engine, progress, self._request.patience_s)
+        return Built(engine, built.aside)

@@ -6,18 +6,21 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from toolkit.accuracy.matching import Agreement, found_again
-from toolkit.compare.baselines import open_plain
+from toolkit.compare.baselines import open_plain, open_source
 from toolkit.compare.worker import CompareJob, detect_all
-from toolkit.errors import WtkError, summarise
+from toolkit.errors import Unavailable, WtkError, summarise
 from toolkit.images.decoding import upright_size
 from toolkit.measure import inputs
 from toolkit.package.folder import Package
+from toolkit.package.literals import Precision
 from toolkit.package.manifest import Manifest
+from toolkit.package.origins import located
 from toolkit.package.precisions import widest_first
 from toolkit.records.schema import SourceRun
 from toolkit.runtime.detections import Detections
 from toolkit.runtime.loading import as_detector
 from toolkit.runtime.tasks import task_of
+from toolkit.system.privacy import shareable
 from toolkit.system.progress import Progress, silent
 
 if TYPE_CHECKING:
@@ -41,9 +44,9 @@ def produce_reference(job: CompareJob, progress: Progress) -> Reference:
     manifest, source = package.manifest, None
     progress("loading")
     has_torch, has_boxes = importlib.util.find_spec("torch"), task_of(manifest.head).has_boxes
-    if has_torch and (manifest.torch or has_boxes):
+    if has_torch and manifest.proven_batches:  # or else the package is the user's own file, as it came
         source = _unchanged_source(package)
-    if has_torch and manifest.torch:
+    if has_torch and manifest.has_torch:
         import torch
 
         # cuDNN rounds FP32 to TF32 by default.
@@ -51,15 +54,18 @@ def produce_reference(job: CompareJob, progress: Progress) -> Reference:
         device = choice.device if torch.cuda.is_available() else "cpu"
         choice, name = replace(choice, backend="torch", precision="fp32", device=device), "PyTorch FP32"
     else:
-        precision = widest_first(manifest.graphs)[0]
+        precision = "fp32" if source else _own_precision(manifest)
         choice = replace(choice, backend="ort", precision=precision, device="cpu")
-        name = f"ONNX Runtime {precision.upper()} on the CPU"
-    from_source = bool(source and manifest.torch)
-    with as_detector(open_plain(package, choice, silent, from_source), package, choice) as detector:
+        name = f"{manifest.recipe.model} in ONNX Runtime" if source else f"ONNX Runtime {precision.upper()}"
+        name = shareable(f"{name} on the CPU")
+    runner = (
+        open_source(source, package, choice, silent) if source else open_plain(package, choice, silent, False)
+    )
+    with as_detector(runner, package, choice) as detector:
         inputs.write_results(
             job.results, detect_all(detector, inputs.items(manifest, job.images), [1], job.weakest, progress)
         )
-    reference = Reference(name, from_source, job.results)
+    reference = Reference(name, bool(source and manifest.has_torch), job.results)
     if not has_boxes or (source and not source.library):
         return reference
     if not (source and source.library):
@@ -76,13 +82,24 @@ def produce_reference(job: CompareJob, progress: Progress) -> Reference:
     return replace(reference, source=run, source_results=results)
 
 
+def _own_precision(manifest: Manifest) -> Precision:
+    """That of the graph which is the model itself. One that wtk narrowed cannot be its own reference."""
+    widest = widest_first(manifest.precisions)[0]
+    if manifest.proven_batches and (widest == "fp16" or (widest == "int8" and manifest.calibration)):
+        raise Unavailable(
+            f"{manifest.recipe.model} is gone, has changed or cannot be loaded here, and the package has no "
+            "FP32 graph. Give wtk compare the model itself, or export with --precision fp32,fp16."
+        )
+    return widest
+
+
 def _unchanged_source(package: Package) -> "Source | None":
     from toolkit.export.freshness import is_exported_model
     from toolkit.sources.loading import load_source
 
     try:
-        source = load_source(package.manifest.recipe)
-        return source if is_exported_model(source, package) else None
+        source = load_source(recipe := located(package.manifest))
+        return source if is_exported_model(source, recipe, package) else None
     except WtkError:
         return None
 

@@ -46,7 +46,7 @@ def _with_their_leaders(rows: Sequence[Row]) -> tuple[Row, ...]:
 
 def _changes(old: Report, new: Report) -> list[str]:
     if old.machines or not old.steps:
-        return ["it is from --ray" if old.machines else "it is from an earlier wtk"]
+        return ["it is from --ray" if old.machines else "it does not record its steps"]
     if old.inputs.reference == NO_REFERENCE:
         return ["its reference failed"]
     images = [(each.inputs.sha256, each.inputs.annotations_sha256) for each in (old, new)]
@@ -68,9 +68,18 @@ def _differences(what: str, old: Record, new: Record) -> list[str]:
 
 
 def _has_same_engines(row: Row, package: Package) -> bool:
-    parts = package.split() if row.backend == "trt" else []
-    engines = [(each, each.manifest.engine(row.precision, row.mode)) for each in parts]
-    whole = [engine.plan.sha256 for each, engine in engines if engine and not staleness(each, engine)]
+    """A partial row's engine may have been kept aside, and then it names none."""
+    if row.backend != "trt" or (row.partial and not row.engines_sha256):
+        return True
+    variants = [
+        each
+        for each in package.manifest.variants
+        if not each.canvas or row.only_size in (None, each.canvas.size)
+    ]
+    engines = [(each, each.engine(row.precision, row.mode)) for each in variants]
+    whole = [
+        engine.plan.sha256 for each, engine in engines if engine and not staleness(package, each, engine)
+    ]
     return tuple(whole) == row.engines_sha256
 
 

@@ -7,16 +7,16 @@ from pathlib import Path
 
 from toolkit.accuracy.ground_truth import Annotations
 from toolkit.accuracy.matching import MAX_MAP_DROP, THRESHOLD
+from toolkit.compare.protocol import DEFAULT, Protocol
 from toolkit.deployment.traffic import Traffic
 from toolkit.images.finding import ImageSource
 from toolkit.package.folder import Package
 from toolkit.package.literals import BACKENDS, MODES, PRECISIONS, BackendName, Device, Mode, Precision
-from toolkit.package.manifest import ProfileGoal
+from toolkit.package.manifest import Engine, ProfileGoal
+from toolkit.package.origins import located
 from toolkit.package.precisions import DEFAULTS, cannot_run, unasked, widest_first
 from toolkit.records.schema import Arrivals, Budgets, Row, RowKey
 from toolkit.runtime.choice import lacks
-
-PICTURES = 4
 
 
 @dataclass(frozen=True)
@@ -31,36 +31,50 @@ class Request:
     annotations: Annotations | None = None
     threshold: float = THRESHOLD
     max_map_drop: float = MAX_MAP_DROP
-    quick: bool = False
+    protocol: Protocol = DEFAULT
     patience_s: float = 600
     budgets: Budgets = field(default_factory=Budgets)
     min_matched: float = 0
     traffic: Traffic | None = None
     demand: ProfileGoal | None = None
-    pictures: int = PICTURES
+    pictures: int = 0
     command: str | None = None
     modes: Sequence[Mode] = ()
     arrivals: Arrivals | None = None
     settled: Sequence[Row] = ()  # rows that stand as they are, from a machine that was lost
-    thorough: bool = False
     resume: bool = False
 
-    @property
-    def is_adaptive(self) -> bool:
-        return not (self.quick or self.thorough)
+
+@dataclass(frozen=True)
+class Scope:
+    """How much of a row is measured."""
+
+    batches: tuple[int, ...]
+    variant: int | None = None  # the only one of several input sizes
+    is_glance: bool = False
+    is_partial: bool = False
+
+
+def glance_scope(request: Request, size_mix: Sequence[int]) -> Scope:
+    """The busiest input size, at the smallest and the largest batch size. Traffic needs them all."""
+    if request.traffic or request.arrivals:
+        return Scope(request.batches, is_glance=True)
+    batches = tuple(sorted({request.batches[0], request.batches[-1]}))
+    variant = size_mix.index(max(size_mix)) if size_mix else None
+    return Scope(batches, variant, is_glance=True, is_partial=bool(size_mix) or batches != request.batches)
 
 
 def plan_rows(package: Package, request: Request) -> dict[RowKey, str | None]:
     """Each row, with the reason to skip it if there is one."""
     backends = request.backends or BACKENDS
-    precisions = request.precisions or widest_first(package.manifest.graphs)
+    precisions = request.precisions or widest_first(package.manifest.precisions)
     rows = {}
     for backend, precision, mode in product(backends, precisions, request.modes or MODES):
         reason = lacks(backend, request.device) or cannot_run(backend, precision, request.device)
-        if not reason and backend == "torch" and not package.manifest.torch:
+        if not reason and backend == "torch" and not package.manifest.has_torch:
             reason = "The package was made from an ONNX file, so there is no PyTorch model."
         if not reason and request.device == "cpu" and precision == "fp16" and not request.precisions:
-            emulated = "CPUs mostly emulate FP16, so its speed there says nothing; --precision fp16 runs it."
+            emulated = "CPUs mostly run FP16 in FP32, which shows neither its speed nor its accuracy."
             reason = emulated if "fp32" in precisions else None
         rows[RowKey(backend=backend, precision=precision, mode=mode, device=request.device)] = reason
     return rows
@@ -80,15 +94,13 @@ def _odds(row: RowKey) -> tuple[bool, bool, int, bool]:
     return row.mode == "plain", row.backend != "trt", order.index(row.precision), is_second_choice
 
 
-def what_runs(package: Package, row: RowKey, from_source: bool) -> str:
+def what_runs(package: Package, row: RowKey, engines: Sequence[Engine], from_source: bool) -> str:
     """A row's way of calling its backend, in words."""
     manifest, graphs = package.manifest, " with CUDA graphs" if row.device == "cuda" else ", warmed"
     if row.backend == "trt":
-        engine = manifest.engine(row.precision, row.mode)
-        assert engine
         if row.mode == "plain":
             return "Polygraphy on one profile"
-        return f"{engine.library} {engine.version}{graphs}"
+        return f"{engines[0].library} {engines[0].version}{graphs}"
     if row.backend == "ort":
         return (
             "session.run"
@@ -99,4 +111,4 @@ def what_runs(package: Package, row: RowKey, from_source: bool) -> str:
         return f"the package's frozen program{graphs}"
     if not from_source:
         return "the package's frozen program (the source model is gone or changed)"
-    return "the TorchScript file" if Path(manifest.recipe.model).is_file() else "the eager model"
+    return "the TorchScript file" if Path(located(manifest).model).is_file() else "the eager model"

@@ -1,29 +1,29 @@
-"""`wtk compare`: what is not timed side by side, then one row at a time, with the report saved after each."""
+"""`wtk compare`: first what the verdict needs, then one row at a time, with the report saved after each."""
 
 import functools
 import hashlib
 import logging
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from toolkit.accuracy.matching import WEAKEST, floors, weakest_compared
+from toolkit.accuracy.matching import LEAST_MAP, WEAKEST, floors, weakest_compared
 from toolkit.accuracy.mean_ap import GroundTruth
 from toolkit.analysis.assessment import assess
 from toolkit.compare.accuracy import AccuracyCheck
 from toolkit.compare.leader import leader_of
-from toolkit.compare.measuring import Shared
-from toolkit.compare.preparation import Engines, Room, find_room
+from toolkit.compare.measuring import RowRun, Shared
+from toolkit.compare.preparation import Engines, Need, count_processes
 from toolkit.compare.reference_worker import NO_REFERENCE, Reference, produce_reference
 from toolkit.compare.resuming import resumable, with_earlier
-from toolkit.compare.row_queue import RowQueue
-from toolkit.compare.rows import Request, plan_rows, to_measure
+from toolkit.compare.rows import Request, Scope, glance_scope, plan_rows, to_measure
+from toolkit.compare.time_left import with_time_left
 from toolkit.compare.worker import CompareJob
 from toolkit.compare.worst_images import WorstImages
-from toolkit.errors import BadInput, Unavailable
+from toolkit.errors import BadInput, Unavailable, WtkError
 from toolkit.images.finding import find_images
-from toolkit.measure import inputs, sampling
+from toolkit.measure import inputs
 from toolkit.measure.environment import describe_machine, describe_model
 from toolkit.measure.timeline import Timeline
 from toolkit.package.folder import Package
@@ -83,40 +83,83 @@ def compare(
             yield report
             return
 
-        job = _job(package, request, todo[0], scratch, images, report.settings)
-        room, engines = find_room(request), Engines(package.folder, request, timeline)
-        shared = Shared(request, job, scratch, engines, timeline)
-        reference = _prepare(shared, todo, room, progress)
-        check = AccuracyCheck(package.manifest, reference.results, truth, request.threshold)
-        worst = WorstImages(images, package.manifest.labels, request.pictures)
-        known = {
-            "reference": reference.name,
-            "reference_map": check.reference_map,
-            "source_map": check.map(reference.source_results),
-            "source": reference.source,
+        shared = _shared(package, request, todo[0], scratch, images, report, timeline)
+        report = report.model_copy(update={"rows": tuple(rows.values())})
+        for measured in _measure(package, shared, todo, report, truth, progress):
+            pictures = with_earlier(measured.pictures, earlier.pictures if earlier else (), request.pictures)
+            save(path, report := measured.model_copy(update={"pictures": pictures}))
+            yield report
+
+
+def _measure(
+    package: Package,
+    shared: Shared,
+    todo: Sequence[RowKey],
+    report: Report,
+    truth: GroundTruth | None,
+    progress: Progress,
+) -> Iterator[Report]:
+    """`report` with each further row."""
+    request, timeline, report = shared.request, shared.timeline, assess(report)
+
+    def told(label: str, fraction: float | None = None) -> None:
+        progress(with_time_left(label, todo, timeline), fraction)
+
+    # By the time that the other rows begin, the first is likely to lead.
+    glance = shared.glance if request.protocol.cuts_short else shared.whole
+    shared.engines.announce(
+        [*_needs(shared, todo[:1], report), *((key, glance) for key in todo[1:] if key.backend == "trt")]
+    )
+    reference = _prepare(shared, _needs(shared, todo[:1], report), progress)
+    shared = replace(shared, job=replace(shared.job, from_source=reference.from_source))
+    check = AccuracyCheck(package.manifest, reference.results, truth, request.threshold)
+    worst = WorstImages(shared.job.images, package.manifest.labels, request.pictures)
+    report, rows = _with_reference(report, reference, check), {row.key: row for row in report.rows}
+    for done, key in enumerate(todo, 1):
+        if done > 1 and key.backend == "trt":
+            _build(shared, _needs(shared, todo[done - 1 :], report), count_processes(request), told)
+        title = f"{done}/{len(todo)} {key.name}"
+        row = RowRun(shared, key, prefixed(told, title)).measure(
+            _scope(shared, key, report), leader_of(report)
+        )
+        if row.status == "ok" and not row.is_emulated:
+            places = shared.glance_places if row.partial else None
+            accuracy = check.accuracy(shared.results(key), places, functools.partial(worst.offer, key))
+            row = row.model_copy(update={"accuracy": accuracy})
+        shared.results(key).unlink(missing_ok=True)
+        rows[key] = row
+        results = {
+            "rows": tuple(rows.values()),
+            "pictures": worst.pictures(),
+            "steps": timeline.steps,
+            "complete": done == len(todo),
         }
-        report = report.model_copy(update={"inputs": report.inputs.model_copy(update=known)})
-        shared = replace(shared, job=replace(job, from_source=reference.from_source))
-        with RowQueue(shared, todo, room, progress) as measured:
-            measured.leader = leader_of(assess(report.model_copy(update={"rows": tuple(rows.values())})))
-            for done, row in enumerate(measured, 1):
-                if row.status == "ok":
-                    accuracy = check.accuracy(shared.results(row), functools.partial(worst.offer, row.key))
-                    row = row.model_copy(update={"accuracy": accuracy})
-                shared.results(row).unlink(missing_ok=True)
-                rows[row.key] = row
-                results = {
-                    "rows": tuple(rows.values()),
-                    "pictures": with_earlier(
-                        worst.pictures(), earlier.pictures if earlier else (), request.pictures
-                    ),
-                    "steps": timeline.steps,
-                    "complete": done == len(todo),
-                }
-                save(path, assessed := assess(report.model_copy(update=results)))
-                measured.leader = leader_of(assessed)
-                log.info("%s", measured.with_time_left(f"{done}/{len(todo)} {row.name}: {outcome(row)}"))
-                yield assessed
+        report = assess(report.model_copy(update=results))
+        log.info("%s", with_time_left(f"{title}: {outcome(row)}", todo, timeline))
+        yield report
+
+
+def _scope(shared: Shared, key: RowKey, report: Report) -> Scope:
+    """A glance comes first where there is a row to beat. Plain mode is never recommended."""
+    has_tuned = any(row.mode == "tuned" for row in report.measured)
+    has_rival = leader_of(report) or (key.mode == "plain" and has_tuned)
+    return shared.glance if has_rival and shared.request.protocol.cuts_short else shared.whole
+
+
+def _needs(shared: Shared, keys: Sequence[RowKey], report: Report) -> list[Need]:
+    return [(key, _scope(shared, key, report)) for key in keys if key.backend == "trt"]
+
+
+def _with_reference(report: Report, reference: Reference, check: AccuracyCheck) -> Report:
+    known = {
+        "reference": reference.name,
+        "reference_map": (score := check.reference_map(None)),
+        "source_map": check.map(reference.source_results),
+        "source": reference.source,
+    }
+    if score is not None and score < LEAST_MAP:
+        log.warning("The model itself scores only %.2f mAP, so nothing will be recommended.", score)
+    return report.model_copy(update={"inputs": report.inputs.model_copy(update=known)})
 
 
 def _warn_if_calibrated_on(images: Sequence[str], package: Package, todo: Sequence[RowKey]) -> None:
@@ -134,10 +177,10 @@ def _warn_if_calibrated_on(images: Sequence[str], package: Package, todo: Sequen
 def _refuse_bad_input(package: Package, request: Request, path: Path) -> None:
     refuse_foreign_report(path)
     refuse_unbatched(package)
-    for precision in request.precisions or package.manifest.graphs:
-        for each in package.split():
-            each.onnx(precision)
-    if request.arrivals and request.arrivals.input != "array" and not package.manifest.canvas:
+    for precision in request.precisions or package.manifest.precisions:
+        for variant in package.manifest.variants:
+            package.onnx(variant, precision)
+    if request.arrivals and request.arrivals.input != "array" and not package.manifest.sizes:
         raise BadInput(
             f"{package.folder} takes no images, so --rate has no files to send. Add --input array."
         )
@@ -182,15 +225,14 @@ def _earlier_verdict(path: Path, package: Package, request: Request) -> Verdict:
 
 
 def _settings(package: Package, request: Request) -> Settings:
-    traffic, most = request.traffic, sampling.REPLAY_CALLS[request.quick]
+    traffic, most = request.traffic, request.protocol.replay_calls
     return Settings(
         batches=request.batches,
         device=request.device,
         threshold=request.threshold,
-        quick=request.quick,
-        adaptive=request.is_adaptive,
+        protocol=request.protocol.name,
         max_profiles=request.demand.max_profiles if request.demand else None,
-        floors=floors(request.min_matched, package.manifest.graphs, package.manifest.head),
+        floors=floors(request.min_matched, package.manifest.precisions, package.manifest.head),
         max_map_drop=request.max_map_drop,
         budgets=request.budgets,
         arrivals=request.arrivals,
@@ -200,16 +242,16 @@ def _settings(package: Package, request: Request) -> Settings:
     )
 
 
-def _job(
+def _shared(
     package: Package,
     request: Request,
     row: RowKey,
     scratch: Path,
     images: tuple[str, ...],
-    settings: Settings,
-) -> CompareJob:
-    adaptive = sampling.ADAPTIVE_TO_P99 if request.budgets.p99_ms else sampling.ADAPTIVE
-    return CompareJob(
+    report: Report,
+    timeline: Timeline,
+) -> Shared:
+    job = CompareJob(
         folder=package.folder,
         row=row,
         batches=request.batches,
@@ -219,26 +261,36 @@ def _job(
         results=scratch / "reference",
         threshold=request.threshold,
         weakest=WEAKEST if request.annotations else weakest_compared(request.threshold),
-        quick=request.quick,
-        budget=sampling.QUICK if request.quick else sampling.THOROUGH if request.thorough else adaptive,
-        traffic=settings.traffic.sizes if settings.traffic else (),
+        protocol=request.protocol.for_p99() if request.budgets.p99_ms else request.protocol,
+        traffic=report.settings.traffic.sizes if report.settings.traffic else (),
     )
+    glance, places = glance_scope(request, report.inputs.size_mix), None
+    if glance.variant is not None:
+        routes = enumerate(inputs.routes(package.manifest, images))
+        places = tuple(place for place, variant in routes if variant == glance.variant)
+    engines = Engines(package.folder, scratch, request, timeline)
+    return Shared(request, job, scratch, engines, timeline, glance, places)
 
 
-def _prepare(shared: Shared, todo: Sequence[RowKey], room: Room, progress: Progress) -> Reference:
-    """The reference, and beside it the engines that there is room for. Each other one waits for its row."""
-    others = room.processes - 1
-    reference = None
-    if rows := shared.engines.shareable(todo, others) if others else []:
+def _build(shared: Shared, needs: Sequence[Need], processes: int, progress: Progress) -> None:
+    """Those that there is room for. Each other one waits for its row."""
+    if processes > 1 and (together := shared.engines.shareable(needs, processes)):
+        shared.engines.build_together(together, processes, progress)
+
+
+def _prepare(shared: Shared, needs: Sequence[Need], progress: Progress) -> Reference:
+    """The reference, and beside it the first row's engines."""
+    others, reference = count_processes(shared.request) - 1, None
+    if shared.engines.shareable(needs, others):
         with Tasks(progress) as tasks:
-            building = tasks.start(functools.partial(shared.engines.build_together, rows, others))
+            building = tasks.start(functools.partial(_build, shared, needs, others))
             producing = tasks.start(functools.partial(_reference, shared))
             building.result()
-            with suppress(WorkerFailed):  # perhaps for want of memory, so it is tried again alone
+            with suppress(WtkError):  # perhaps for want of memory, so it is tried again alone
                 reference = producing.result()
     try:
         reference = reference or _reference(shared, progress)
-    except WorkerFailed as error:
+    except (WorkerFailed, Unavailable) as error:
         log.warning("No result can be verified, because the reference failed: %s", error)
         return Reference(NO_REFERENCE, from_source=False, results=None)
     if reference.source_failure:

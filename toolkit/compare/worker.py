@@ -1,7 +1,7 @@
 """What runs inside a row's own process. It collects samples, and leaves all judgement to others."""
 
 import functools
-import math
+import importlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle
@@ -10,12 +10,13 @@ from pathlib import Path
 import numpy as np
 
 from toolkit.accuracy.matching import WEAKEST, Result
-from toolkit.compare.baselines import open_plain, preload
-from toolkit.compare.leader import Leader
+from toolkit.compare.baselines import open_plain
+from toolkit.compare.protocol import Protocol
 from toolkit.measure import inputs, sampling
 from toolkit.measure.jobs import RowJob
 from toolkit.measure.stopwatch import Stopwatch
 from toolkit.measure.telemetry import MemoryWatch
+from toolkit.package.folder import Package
 from toolkit.package.manifest import Cold
 from toolkit.records import statistics
 from toolkit.records.schema import BatchTimes, Replay, Row, SizeTimes, Uneven
@@ -23,7 +24,6 @@ from toolkit.runtime.backends.interface import Backend
 from toolkit.runtime.detector import Detector
 from toolkit.runtime.loading import as_detector, open_backend, warm_detector
 from toolkit.system.progress import Progress
-from toolkit.system.subprocesses import ask_parent
 
 UNEVEN = 1.5  # the slowest image's time over the fastest's
 _DEVICE_SAMPLES = 20
@@ -37,37 +37,31 @@ class CompareJob(RowJob):
     images: tuple[str, ...]
     results: Path
     threshold: float
-    quick: bool
-    budget: sampling.Budget
+    protocol: Protocol
+    part: Package | None = None  # what runs, for a row that is measured in part
     from_source: bool = False  # PyTorch's plain mode runs the user's own model, not the package's copy
     use_cache: bool = True
     weakest: float = WEAKEST  # results are kept down to this score
     gpu_uuid: str | None = None
+    gpu_used_mb: int | None = None  # before the worker started
     traffic: tuple[int, ...] = ()
 
 
-@dataclass(frozen=True)
-class Turn:
-    """What a worker is told once it has the GPU to itself."""
-
-    gpu_used_mb: int | None
-    leader: Leader | None = None
-
-
 class _Started:
-    """A detector in this fresh process, loaded under the stopwatch. The wait for its turn is left out."""
+    """A detector in this fresh process, loaded under the stopwatch."""
 
     def __init__(self, job: CompareJob, progress: Progress) -> None:
         self.watch, self._job = Stopwatch(), job
         self.pool = inputs.Pool(job.pool)
         self.watch.mark("reading inputs")
         progress("loading")
-        self.package = job.open()
-        preload(self.package, job.row, self.watch.mark, job.from_source)
-        turn: Turn = ask_parent()
-        self.leader, self.memory = turn.leader, MemoryWatch(job.gpu_uuid, turn.gpu_used_mb)
+        whole = job.open()
+        self.package = job.part or whole
+        importlib.import_module(f"toolkit.runtime.backends.{job.row.backend}")
+        self.watch.mark("imports")
+        self.memory = MemoryWatch(job.gpu_uuid, job.gpu_used_mb)
         self.memory.look()
-        self.watch.mark("waiting")
+        self.watch.mark("looking at the GPU")
         with self.memory.polling():
             if job.row.mode == "plain":
                 self.runner = open_plain(self.package, job.choice, self.watch.mark, job.from_source)
@@ -77,9 +71,8 @@ class _Started:
         if job.row.mode == "plain":
             self.detector = as_detector(self.runner, self.package, job.choice)
         else:
-            self.detector = warm_detector(
-                self.runner, self.package, job.choice, _looking(self.memory, progress)
-            )
+            told, batches = _looking(self.memory, progress), job.batches if job.part else ()
+            self.detector = warm_detector(self.runner, self.package, job.choice, told, batches)
         self.watch.mark("prepare")
 
     def call(self, size: int, variant: int | None = None) -> None:
@@ -99,7 +92,7 @@ def measure_start(job: CompareJob, progress: Progress) -> Cold:
 
 def measure_traffic(job: CompareJob, progress: Progress) -> Replay:
     call, alive = _Started(job, progress).call, functools.partial(progress, "replaying the traffic")
-    samples = sampling.replay(call, job.traffic, sampling.REPLAY_LIMIT_S[job.quick], alive)
+    samples = sampling.replay(call, job.traffic, job.protocol.replay_s, alive)
     return statistics.replay(job.traffic, samples)
 
 
@@ -109,15 +102,13 @@ def measure_row(job: CompareJob, progress: Progress) -> Row:
     first, sizes = _first_calls(started, job, progress), started.detector.sizes
     started.memory.look()
 
-    # Each of several sizes is timed briefly, and the verdict rests on their mix.
-    budget, brief, leader = job.budget, job.budget.shared(len(first)), started.leader
-    each_size = [_warm_calls(started, first[at], at, brief, progress) for at in range(len(first))]
-    batches = _warm_calls(started, first[0], None, budget, progress) if len(first) > 1 else each_size.pop()
-    alive = functools.partial(progress, "timing mixed batch sizes")
-    alive()
-    rounds, hopeless_ms = replace(budget, least=3, enough=30), leader.mixed_ms if leader else math.inf
-    mixed = sampling.sample(started.call, job.batches, rounds, alive, hopeless_ms=hopeless_ms)
-    cut_short = leader.beats(batches) if leader else ()
+    protocol, each_size = job.protocol, []
+    if len(first) > 1:
+        each_size = [
+            _warm_calls(started, first[at], at, protocol.each_size, progress) for at in range(len(first))
+        ]
+    batches = _warm_calls(started, first[0], None if each_size else 0, protocol.warm, progress)
+    mixed = _mixed_calls(started, job, progress) if len(batches) > 1 else batches[0].samples_ms
     started.memory.look()
     uneven = _uneven(started, job, progress)
 
@@ -130,8 +121,6 @@ def measure_row(job: CompareJob, progress: Progress) -> Row:
         cold=started.watch.cold(),
         gpu_memory=started.memory.peak(),
         batches=batches,
-        cut_short=cut_short,
-        beaten_by=leader.row if leader and cut_short else None,
         sizes=tuple(SizeTimes(size=sizes[at], batches=times) for at, times in enumerate(each_size)),
         rotation=statistics.rotation(job.batches, mixed),
         uneven=uneven,
@@ -161,12 +150,18 @@ def _warm_calls(
     for done, size in enumerate(first):
         alive = functools.partial(progress, f"timing batch {size}", done / len(first))
         alive()
-        hopeless_ms = started.leader.hopeless_ms(variant, size) if started.leader else math.inf
         warm[size] = (
-            sampling.sample(call, [size], budget, alive, hopeless_ms=hopeless_ms),
+            sampling.sample(call, [size], budget, alive),
             [] if variant is None else _device_samples(started.runner.at(variant), size),
         )
     return tuple(statistics.batch_times(size, calls, *warm[size]) for size, calls in first.items())
+
+
+def _mixed_calls(started: _Started, job: CompareJob, progress: Progress) -> list[float]:
+    alive = functools.partial(progress, "timing mixed batch sizes")
+    alive()
+    rounds = replace(job.protocol.warm, least=3, enough=30)
+    return sampling.sample(started.call, job.batches, rounds, alive)
 
 
 def _uneven(started: _Started, job: CompareJob, progress: Progress) -> Uneven | None:
@@ -178,7 +173,7 @@ def _uneven(started: _Started, job: CompareJob, progress: Progress) -> Uneven | 
     extremes = sampling.extremes(
         lambda at: started.detector([images[at]] * size, job.threshold),
         len(places),
-        0.5 if job.quick else 3,
+        job.protocol.each_image_s,
         alive,
     )
     (fast, fastest_ms), (slow, slowest_ms) = extremes

@@ -36,8 +36,8 @@ class WorstImages:
         self._images, self._labels, self._most = images, labels, most
         self._worst: dict[str, _Entry] = {}
 
-    def offer(self, row: RowKey, index: int, pairing: Pairing) -> None:
-        path = self._images[index % len(self._images)]
+    def offer(self, row: RowKey, place: int, pairing: Pairing) -> None:
+        path = self._images[place]
         held = self._worst.get(path)
         if pairing.agreement.total and (held is None or pairing.distance > held.pairing.distance):
             self._worst[path] = _Entry(row, pairing)

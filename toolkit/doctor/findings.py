@@ -42,9 +42,11 @@ def _numbers(version: str) -> tuple[int, ...]:
 
 def _driver(checkup: Checkup) -> Findings:
     why = checkup.no_gpu or ""
-    if checkup.old_driver:
-        cause, remedy = checkup.old_driver.split(". ", 1)
-        yield _finding("driver", "The driver is too old", [f"{cause}."], remedy)
+    if problem := checkup.old_gpu or checkup.old_driver:
+        cause, remedy = problem.split(". ", 1)
+        yield _finding(
+            "driver", f"The {'GPU' if checkup.old_gpu else 'driver'} is too old", [f"{cause}."], remedy
+        )
     elif why and (checkup.gpus or "does not start" in why):
         evidence = [f"CUDA says that {why}.", *(f"The driver lists {name}." for name in checkup.gpus[:1])]
         remedy = "Install a driver for CUDA 13 (580 or later), and restart the machine after changing it."
@@ -96,7 +98,7 @@ def _cuda_versions(checkup: Checkup) -> Findings:
     said = {name: f"{name} is built for CUDA {cuda}." for name, cuda in built.items()}
     if (
         gpu
-        and not checkup.old_driver
+        and not (checkup.old_gpu or checkup.old_driver)
         and (ahead := [name for name, cuda in built.items() if _numbers(cuda)[0] > _numbers(gpu.cuda)[0]])
     ):
         yield _finding(

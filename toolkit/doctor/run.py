@@ -1,7 +1,6 @@
 """The facts of this machine, and a trial of each backend under the user's own settings."""
 
 import os
-import re
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
@@ -19,6 +18,7 @@ from toolkit.package.literals import BackendName, Device
 from toolkit.runtime.choice import PACKAGES, lacks
 from toolkit.runtime.gpu import copier, cuda
 from toolkit.system import versions
+from toolkit.system.privacy import without_home
 from toolkit.system.progress import Progress, prefixed
 from toolkit.system.scratch import scratch_folder
 from toolkit.system.subprocesses import follow_worker
@@ -49,11 +49,12 @@ def examine(
     checkup = Checkup(
         environment=describe_machine().model_copy(update=facts),
         no_gpu=cuda.probe()[1] or None,
+        old_gpu=cuda.old_gpu(),
         old_driver=cuda.old_driver(),
         gpus=[name for name, _ in telemetry.cards()],
-        variables={name: _shareable(os.environ[name]) for name in _VARIABLES if name in os.environ},
+        variables={name: without_home(os.environ[name]) for name in _VARIABLES if name in os.environ},
         cache=Cache(
-            path=_shareable(str(_cache_folder())), writable=_cache_is_writable(), used_mb=_cache_mb()
+            path=without_home(str(_cache_folder())), writable=_cache_is_writable(), used_mb=_cache_mb()
         ),
         has_copier=copier.library() is not None,
     )
@@ -77,15 +78,8 @@ def _try(backend: BackendName, device: Device, folder: Path, patience_s: float, 
             steps.append(steps[-1].model_copy(update={"build_s": engine.build_s}))
         follow_worker(try_backend, TrialJob(steps[-1], folder), steps.append, progress, patience_s)
     except WtkError as error:
-        steps.append(steps[-1].model_copy(update={"status": "failed", "reason": _shareable(str(error))}))
+        steps.append(steps[-1].model_copy(update={"status": "failed", "reason": without_home(str(error))}))
     return steps[-1].model_copy(update={"compiled_mb": round(max(0, _cache_mb() - before), 1)})
-
-
-def _shareable(text: str) -> str:
-    """Without the user's name, for a bug report."""
-    home = os.path.expanduser("~")  # noqa: PTH111 (Path.home raises where there is none)
-    short = re.sub(rf"(?<![\w/]){re.escape(home)}(?![\w-])", "~", text) if len(home) > 1 else text
-    return short.encode(errors="replace").decode()
 
 
 def _cache_folder() -> Path:

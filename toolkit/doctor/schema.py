@@ -2,7 +2,6 @@
 
 from typing import Literal
 
-from toolkit.package.formats import since_format_2
 from toolkit.package.literals import BackendName, Device
 from toolkit.package.manifest import Cold
 from toolkit.records.schema import Study
@@ -38,7 +37,8 @@ class Cache(Record):
 class Checkup(Study):
     kind: Literal["doctor"] = "doctor"
     no_gpu: str | None = None  # why CUDA has none
-    old_driver: str | None = since_format_2(None)
+    old_gpu: str | None = None
+    old_driver: str | None = None
     gpus: tuple[str, ...] = ()  # all that the driver knows
     variables: dict[str, str] = {}
     cache: Cache

@@ -40,7 +40,7 @@ def try_backend(job: TrialJob, progress: Progress) -> Iterator[Trial]:
     if choice.backend == "torch":
         runner = _open_torch(choice, watch.mark)
     else:
-        runner = open_backend(open_package(job.folder), choice, watch.mark, use_cache=False)
+        runner = open_backend(open_package(job.folder), choice, watch.mark, use_cache=False).at(0)
     watch.mark("load")
     runner.prepare([1], progress)
     watch.mark("prepare")

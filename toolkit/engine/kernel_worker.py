@@ -24,14 +24,16 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class KernelJob:
-    package: Package  # holds the new engine alone
+    package: Package  # holds the new engine and its input size alone
     sizes: tuple[int, ...]
     cache: Path  # where their kernels go
 
 
 def compile_kernels(job: KernelJob, progress: Progress) -> None:
-    (engine,) = job.package.manifest.engines
-    runner = open_backend(job.package, Choice("trt", engine.precision, "cuda", job.sizes[-1]), silent, False)
+    (engine,) = job.package.manifest.variants[0].engines
+    runner = open_backend(
+        job.package, Choice("trt", engine.precision, "cuda", job.sizes[-1]), silent, False
+    ).at(0)
     runner.prepare(job.sizes, lambda label, fraction=None: progress("compiling kernels", fraction))
     assert isinstance(runner, TrtBackend)
     job.cache.write_bytes(runner.kernels() or b"")
@@ -41,7 +43,7 @@ def compile_in_parts(
     package: Package, processes: int, progress: Progress, patience_s: float | None
 ) -> tuple[tuple[Path, ...], Compilation]:
     """The caches, which TensorRT-RTX merges as it reads them. The check compiles what a failure leaves."""
-    (engine,), started = package.manifest.engines, time.monotonic()
+    (engine,), started = package.manifest.variants[0].engines, time.monotonic()
     # Every context sets up the first profile before any other, so its size needs no process of its own.
     sizes = [size for size in exact_sizes(engine) if size != engine.profiles[0].opt] or exact_sizes(engine)
     jobs = [

@@ -19,13 +19,17 @@ Group = tuple[int, ...]
 
 
 def plan_profiles(
-    batches: Sequence[int], mode: Mode = "tuned", demand: ProfileGoal | None = None
+    batches: Sequence[int], mode: Mode = "tuned", demand: ProfileGoal | None = None, most: int = MAX_SINGLES
 ) -> tuple[Profile, ...]:
-    """Profiles that cover every size in `batches`, which is sorted. A size runs on the first that has it."""
+    """Profiles that cover every size in `batches`, which is sorted. A size runs on the first that has it.
+
+    `most` is the library's limit, for a demand that states none.
+    """
+    demand = demand or ProfileGoal()
     if mode == "plain":
         groups = [list(batches)]
-    elif demand and (demand.traffic or demand.max_profiles):
-        return _suited(batches, demand)
+    elif demand.traffic or demand.max_profiles or most < min(len(batches), MAX_SINGLES):
+        return _suited(batches, demand, demand.max_profiles or most)
     elif len(batches) <= MAX_SINGLES:
         groups = [[size] for size in batches]
     else:
@@ -34,14 +38,14 @@ def plan_profiles(
     return tuple(Profile(min=group[0], opt=group[-1], max=group[-1]) for group in groups)
 
 
-def _suited(batches: Sequence[int], demand: ProfileGoal) -> tuple[Profile, ...]:
+def _suited(batches: Sequence[int], demand: ProfileGoal, most: int) -> tuple[Profile, ...]:
     """Start from one range, and spend each further profile on the division that saves the most."""
     weights = np.zeros(batches[-1] + 1)
     for size in batches:
         # Without traffic, each doubling is taken to be as busy as the next.
         weights[size] = demand.traffic.get(size, _UNSEEN) if demand.traffic else 1 / size
     groups: list[Group] = [tuple(batches)]
-    while len(groups) < min(len(batches), demand.max_profiles or MAX_SINGLES):
+    while len(groups) < min(len(batches), most):
         costs = {group: _cost(group, weights) for group in groups}
         change, group, parts = min(
             (sum(_cost(part, weights) for part in parts) - costs[group], group, parts)

@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-# NMS's product becomes a reduction only up to about 360 boxes. At this many, a gather adds 0.4% to a call.
-_SAFE_COUNT = 1024
+from toolkit.runtime.engines import SAFE_CANDIDATES
 
 
 def guard_transposes(trt: Any, network: Any) -> list[np.ndarray]:
@@ -30,7 +29,7 @@ def guard_transposes(trt: Any, network: Any) -> list[np.ndarray]:
             if column.name not in computed or origins.get(row.name) != column.name:
                 continue
             shape = tuple(row.shape)
-            if shape[-2:-1] == (1,) and 1 < shape[-1] < _SAFE_COUNT:
+            if shape[-2:-1] == (1,) and 1 < shape[-1] < SAFE_CANDIDATES:
                 held.append(np.arange(shape[-1], dtype=np.int32))
                 indices = network.add_constant(shape[-1:], held[-1]).get_output(0)
                 layer.set_input(side, network.add_gather(row, indices, len(shape) - 1).get_output(0))

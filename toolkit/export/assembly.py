@@ -95,7 +95,12 @@ def _assemble_first(source: Source, recipe: Recipe, images: ImageSource, size: S
         # PyTorch's exporter numbers unnamed outputs, yet refuses a number as a name.
         names = [f"output_{name}" if name.isdigit() else name for name in on_noise]
         return Assembly(
-            Pipeline(source.module, canvas, None, reading.reads), reading, canvas, names, source.labels
+            Pipeline(source.module, canvas, None, reading.reads),
+            reading,
+            canvas,
+            names,
+            source.labels,
+            source.max_detections,
         )
 
     # A model that its library or its metadata describes needs no evidence from images.

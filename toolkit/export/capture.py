@@ -5,6 +5,7 @@ import io
 import logging
 import os
 import warnings
+import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -82,6 +83,9 @@ def _by_export(pipeline: Pipeline, example: Tensor, names: list[str], onnx: Path
     program = onnx.with_name("model.pt2")
     exported = torch.export.export(pipeline, (example,), dynamic_shapes=shapes)
     exported.example_inputs = None
+    for module in exported.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)
     _save(torch.export.save, exported, program)
     return program
 
@@ -177,4 +181,7 @@ def suspects(caught: Sequence[warnings.WarningMessage]) -> list[str]:
 def _save(save: Callable[[Program, io.BytesIO], None], program: Program, path: Path) -> None:
     """Through memory, since PyTorch aborts the process if the disk fills under its own writer."""
     save(program, content := io.BytesIO())
-    path.write_bytes(content.getbuffer())
+    with zipfile.ZipFile(content) as saved, zipfile.ZipFile(path, "w") as kept:
+        # Those hold the paths and the text of the model's source files.
+        for entry in (each for each in saved.infolist() if not each.filename.endswith(".debug_pkl")):
+            kept.writestr(zipfile.ZipInfo(entry.filename), saved.read(entry))

@@ -10,13 +10,14 @@ _FORMATS = {"xyxy": "corners", "cxcywh": "centre and size", "xywh": "top left co
 
 
 def describe_reading(manifest: Manifest) -> str:
-    assert manifest.canvas
+    variant = manifest.variants[0]  # every input size is read in the same way
+    assert variant.canvas
     if manifest.head == "raw":
-        return f"Kept the outputs as they are. The model gets {_input(manifest.canvas)}."
+        return f"Kept the outputs as they are. The model gets {_input(variant.canvas)}."
     layout = manifest.layout
     form = Reading(manifest.head, (), layout).box_format
     names = ", ".join(
-        f"{each.name} {['batch', *each.shape]}".replace("'", "") for each in manifest.decoded_from
+        f"{each.name} {['batch', *each.shape]}".replace("'", "") for each in variant.decoded_from
     )
     parts = [
         f"{_FORMATS[form.removesuffix('n')]} in {'0..1' if form.endswith('n') else 'pixels'}"
@@ -32,7 +33,7 @@ def describe_reading(manifest: Manifest) -> str:
     ]
     return (
         f"Read {names} as {manifest.head}: {', '.join(filter(None, parts))}. "
-        f"The model gets {_input(manifest.canvas)}."
+        f"The model gets {_input(variant.canvas)}."
     )
 
 

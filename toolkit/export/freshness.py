@@ -6,22 +6,24 @@ import torch
 from toolkit.accuracy.reference import read_arrays
 from toolkit.export.module import reassemble
 from toolkit.package.folder import Package
+from toolkit.package.manifest import Recipe
 from toolkit.sources.source import Source
 from toolkit.sources.spec import classify
 
 
-def is_exported_model(source: Source, package: Package) -> bool:
-    manifest = package.manifest
-    if source.fingerprint() != manifest.fingerprint or manifest.reference is None:
+def is_exported_model(source: Source, recipe: Recipe, package: Package) -> bool:
+    """`source` was loaded from `recipe`."""
+    manifest, variant = package.manifest, package.manifest.variants[0]  # any input size would tell
+    if source.fingerprint() != manifest.fingerprint or variant.reference is None:
         return False
     if source.max_detections != manifest.max_detections or source.labels not in ((), manifest.labels):
         return False
-    if classify(manifest.recipe.model) == "huggingface":
+    if classify(recipe.model) == "huggingface":
         return True
     # No hash covers all the code that a model imports, so see what it does.
-    inputs, outputs = read_arrays(package.exported(manifest.reference))
+    inputs, outputs = read_arrays(package.exported(variant.reference))
     try:
-        pipeline = reassemble(source, manifest)
+        pipeline = reassemble(source, manifest, variant)
         with torch.no_grad(), torch.jit.optimized_execution(False):
             runs = [pipeline(torch.from_numpy(single[None])) for single in inputs]
     except Exception:

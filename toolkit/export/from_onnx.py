@@ -13,12 +13,13 @@ from toolkit.export.passes import graphs
 from toolkit.export.passes.fp16 import HALF, to_half
 from toolkit.package.folder import Package, commit, describe, editing, existing_package
 from toolkit.package.literals import Precision
-from toolkit.package.manifest import Canvas, Graph, Manifest, Recipe, Tensor
+from toolkit.package.manifest import Canvas, Graph, Manifest, Recipe, Tensor, Variant
 from toolkit.package.precisions import graphs_to_write
 from toolkit.runtime.backends.ort_session import cpu_session
 from toolkit.sources.onnx_reading import image_input, own_quantization, read_onnx
 from toolkit.system import versions
 from toolkit.system.files import sha256
+from toolkit.system.privacy import shareable
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +27,8 @@ log = logging.getLogger(__name__)
 def adopt(path: Path, folder: Path, precisions: Sequence[Precision] = ()) -> Package:
     """The package has the file's own precision, and FP16 too if that is asked for."""
     model = read_onnx(path)
+    graphs.strip_notes(model)
+    model.metadata_props.update({key: shareable(text) for key, text in model.metadata_props.items()})
     source = _input(model, path)
     weights = {value.dtype for value in model.graph.initializers.values()}
     quantization = own_quantization(model, path)
@@ -39,7 +42,7 @@ def adopt(path: Path, folder: Path, precisions: Sequence[Precision] = ()) -> Pac
     graphs_to_write(path, precisions, own)
     with editing(folder) as staging:
         before, written = existing_package(folder), {}
-        earlier = before.manifest.graphs if before else {}
+        earlier = before.manifest.precisions if before else ()
         wanted: list[Precision] = (
             ["fp32", "fp16"] if own == "fp32" and "fp16" in (*precisions, *earlier) else [own]
         )
@@ -55,17 +58,21 @@ def adopt(path: Path, folder: Path, precisions: Sequence[Precision] = ()) -> Pac
         canvas = None
         if source.dtype == "float32" and len(source.shape) == 3 and source.shape[0] == 3:
             canvas = Canvas(height=source.shape[1] or 0, width=source.shape[2] or 0, resize="stretch")
-        manifest = Manifest(
-            versions=versions.installed("onnx"),
-            recipe=Recipe(model=str(path.resolve()), head="raw"),
-            fingerprint=sha256(path),
-            head="raw",
+        variant = Variant(
             canvas=canvas,
             input=source,
             outputs=outputs or tuple(_declared(value, model) for value in model.graph.outputs),
             graphs=written,
             reference=describe(staging / REFERENCE) if outputs else None,
-            engines=before.manifest.engines if before else (),
+            engines=before.manifest.variants[0].engines if before else (),
+        )
+        manifest = Manifest(
+            versions=versions.installed("onnx"),
+            recipe=Recipe(model=str(path.resolve()), head="raw"),
+            fingerprint=sha256(path),
+            head="raw",
+            variants=(variant,),
+            timing_cache=before.manifest.timing_cache if before else None,
         )
         return commit(folder, manifest, staging)
 

@@ -5,15 +5,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from toolkit.accuracy.matching import Agreement, found_again, loses_too_many
+from toolkit.accuracy.reference import as_results
 from toolkit.errors import summarise
 from toolkit.export.assembly import check_paths
-from toolkit.export.batch_check import SourceOutputs
 from toolkit.export.sizes import better_flags
 from toolkit.images.decoding import read_image, upright_size
 from toolkit.images.finding import ImageSource, find_images
 from toolkit.images.fitting import best_size, place
-from toolkit.package.manifest import Recipe
+from toolkit.package.manifest import Manifest, Recipe
 from toolkit.package.sizes import format_sizes
 from toolkit.runtime.detections import Detections
 from toolkit.sources.source import Source
@@ -33,14 +35,17 @@ def library_results(
 
 
 def warn_of_loss(
-    source: Source, recipe: Recipe, checked: Sequence[SourceOutputs], images: ImageSource, progress: Progress
+    source: Source,
+    manifest: Manifest,
+    outputs: Sequence[Sequence[np.ndarray]],
+    images: ImageSource,
+    progress: Progress,
 ) -> None:
-    """`checked` has each input size's results for the check images."""
-    head = checked[0].assembly.reading.head
+    """`outputs` has each input size's, for the check images."""
+    head, recipe, sizes = manifest.head, manifest.recipe, manifest.sizes
     if source.library is None or recipe.overrules_reading or head == "raw":
         return
     paths, name, total = check_paths(images), source.library.name, Agreement()
-    sizes = [each.assembly.canvas.size for each in checked]
     try:
         expected = list(library_results(source, recipe, paths, "cpu", progress))
     except Exception as error:
@@ -49,9 +54,10 @@ def warn_of_loss(
         )
     for index, (path, theirs) in enumerate(zip(paths, expected, strict=True)):
         shape = upright_size(path)
-        alone = checked[best_size(*shape, sizes)]
-        ours, placement = alone.results(alone.outputs)[index], place(*shape, alone.assembly.canvas)
+        variant = manifest.variants[at := best_size(*shape, sizes)]
+        ours = as_results(outputs[at], variant.outputs, head, manifest.nms_iou, variant.canvas)[index]
         assert isinstance(ours, Detections)
+        placement = place(*shape, variant.canvas)
         total += found_again(theirs, replace(ours, boxes=placement.to_image(ours.boxes)), *shape)
     flags = better_flags(source, recipe, sizes, find_images(images)) if total.missed else None
     if loses_too_many(total.missed, total.total, head, bool(flags)):

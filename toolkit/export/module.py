@@ -10,7 +10,7 @@ from torch import Tensor
 from toolkit.export.heads import Boxes, ClassScores, Decoder, Reading, Shape, Yolo, has_class_scores
 from toolkit.export.task_decoders import DECODERS
 from toolkit.package.literals import split_head
-from toolkit.package.manifest import Canvas, Manifest
+from toolkit.package.manifest import Canvas, Manifest, Variant
 from toolkit.sources.boxes import CANDIDATES, Nms
 from toolkit.sources.source import Source
 
@@ -129,12 +129,12 @@ def make_decoder(reading: Reading, shapes: Sequence[Shape], canvas: Canvas, sour
     return decoder.eval()
 
 
-def reassemble(source: Source, manifest: Manifest) -> Pipeline:
+def reassemble(source: Source, manifest: Manifest, variant: Variant) -> Pipeline:
     """The pipeline that a package was exported from, without running anything."""
-    assert manifest.canvas
+    assert variant.canvas
     if manifest.head == "raw":
-        return Pipeline(source.module, manifest.canvas, None, manifest.recipe.model_output)
-    reads = tuple(spec.name for spec in manifest.decoded_from)
-    shapes = [[side or 0 for side in spec.shape] for spec in manifest.decoded_from]
+        return Pipeline(source.module, variant.canvas, None, manifest.recipe.model_output)
+    reads = tuple(spec.name for spec in variant.decoded_from)
+    shapes = [[side or 0 for side in spec.shape] for spec in variant.decoded_from]
     reading = Reading(manifest.head, reads, manifest.layout, manifest.nms_iou)
-    return Pipeline(source.module, manifest.canvas, make_decoder(reading, shapes, manifest.canvas, source))
+    return Pipeline(source.module, variant.canvas, make_decoder(reading, shapes, variant.canvas, source))

@@ -1,18 +1,22 @@
-"""preview.jpg: the check images as the model sees them, with the boxes that wtk reads from it."""
+"""The preview: the check images as the model sees them, with the boxes that wtk reads from it.
+
+It shows the user's images, so it lies beside the package and is not copied with that.
+"""
 
 import logging
 import math
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
-from toolkit.accuracy.reference import load_reference
+from toolkit.accuracy.reference import as_returned
 from toolkit.errors import BadInput
-from toolkit.images.decoding import upright_size
 from toolkit.images.drawing import PREVIEW, is_drawn, save_drawn
-from toolkit.images.fitting import best_size
+from toolkit.images.fitting import read_fitted
 from toolkit.package.folder import Package
+from toolkit.package.manifest import Manifest
 from toolkit.runtime.detections import Detections
 from toolkit.runtime.tasks import draw_detections, task_of
 from toolkit.system.files import refuse_overwrite
@@ -23,26 +27,31 @@ _SIDE, _GAP, _COLUMNS = 480, 4, 3
 _LEAST_SCORE, _MOST_BOXES = 0.25, 100
 
 
-def write_preview(package: Package, paths: Sequence[Path]) -> None:
-    """`paths` are the check images. Each is drawn at the input size that it would go to."""
-    manifest, path = package.manifest, package.folder / PREVIEW
-    if not task_of(manifest.head).has_boxes or not manifest.reference or not manifest.canvas:
-        if is_drawn(path):
-            path.unlink()
-        return
+def preview_path(folder: Path) -> Path:
+    named = folder.resolve() if folder.name in ("", "..") else folder
+    return named.parent / f"{named.name}.{PREVIEW}"
+
+
+def write_preview(package: Package, paths: Sequence[Path], outputs: Sequence[Sequence[np.ndarray]]) -> None:
+    """`paths` are the check images, and `outputs` each input size's for them."""
+    path = preview_path(package.folder)
     try:
-        refuse_overwrite(path, is_drawn, "do without the preview")
-    except BadInput as error:
-        return log.warning("%s", error)
-    references = [
-        load_reference(package.folder / each.reference.file, each)
-        for each in manifest.split()
-        if each.reference
-    ]
-    tiles = []
+        for earlier in filter(is_drawn, (path, package.folder / PREVIEW)):
+            earlier.unlink()
+        if task_of(package.manifest.head).has_boxes:
+            refuse_overwrite(path, is_drawn, "do without the preview")
+            save_drawn(_sheet(package.manifest, paths, outputs), path)
+    except (BadInput, OSError) as error:
+        log.warning("There is no preview: %s", error)
+
+
+def _sheet(manifest: Manifest, paths: Sequence[Path], outputs: Sequence[Sequence[np.ndarray]]) -> Image.Image:
+    """Each image is drawn at the input size that it would go to."""
+    results = [as_returned(own, manifest, each) for own, each in zip(outputs, manifest.variants, strict=True)]
+    canvases, tiles = [each.canvas for each in manifest.variants if each.canvas], []
     for index, image in enumerate(paths):
-        images, results = references[best_size(*upright_size(image), manifest.sizes)]
-        pixels, found, scale = images[index], results[index], _SIDE / max(images.shape[1:3])
+        pixels, _, variant = read_fitted(image, canvases)
+        found, scale = results[variant][index], _SIDE / max(pixels.shape[:2])
         assert isinstance(found, Detections)
         shown = found.take(found.scores >= _LEAST_SCORE).take(slice(_MOST_BOXES))
         height, width = (max(1, round(side * scale)) for side in pixels.shape[:2])
@@ -53,4 +62,4 @@ def write_preview(package: Package, paths: Sequence[Path]) -> None:
     sheet = Image.new("RGB", (shape[0] - _GAP, shape[1] - _GAP), "white")
     for index, tile in enumerate(tiles):
         sheet.paste(tile, (index % _COLUMNS * across, index // _COLUMNS * down))
-    save_drawn(sheet, path)
+    return sheet

@@ -1,4 +1,4 @@
-"""Which input sizes to export: those given, the model's own, or the few that suit the user's images."""
+"""Which input sizes to export: those given, the model's own, or the fewest that suit the user's images."""
 
 import math
 from collections import Counter
@@ -14,6 +14,7 @@ import torch
 
 from toolkit.errors import BadInput
 from toolkit.images.decoding import upright_size
+from toolkit.images.finding import are_bundled
 from toolkit.images.fitting import scale_to_fill
 from toolkit.package.literals import Head, Resize, Size
 from toolkit.package.manifest import Recipe
@@ -26,7 +27,7 @@ MOST_SIZES = 3
 _MOST_IMAGES, _MOST_CANDIDATES = 1000, 32
 _SHRINKING = 3  # seeing an image smaller than its library would costs more than seeing it larger
 _LEAST_GAIN = 0.03  # in the mean misfit, for a further size to be worth its memory and start time
-_CLEAR_GAIN = 0.15  # for other sizes to be worth exporting again
+_CLEAR_GAIN = 0.15  # for other sizes to be worth leaving the usual ones, or exporting again
 
 
 def own_sizes(source: Source) -> tuple[Size, ...]:
@@ -73,14 +74,18 @@ class Shapes:
         misfit, routes = reshaping + np.maximum(scaling, -_SHRINKING * scaling), reshaping.argmin(0)
         return routes, float(misfit[routes, np.arange(len(routes))].mean())
 
-    def best_sizes(self, stride: int) -> tuple[Size, ...]:
-        """The busiest first."""
+    def best_sizes(self, stride: int, usual: Sequence[Size] = ()) -> tuple[Size, ...]:
+        """The busiest first. The `usual` ones also suit images that are not here, so they win near-ties."""
         steps = np.round(self.own / stride) if self.stretches else np.ceil(self.own.round() / stride)
         counts = Counter((int(down) * stride, int(across) * stride) for down, across in steps.clip(1))
-        candidates = [size for size, _ in counts.most_common(_MOST_CANDIDATES)]
-        choices = (each for count in range(MOST_SIZES) for each in combinations(candidates, count + 1))
-        best = min(choices, key=lambda sizes: self.route(sizes)[1] + _LEAST_GAIN * len(sizes))
+        best = self._best_among([size for size, _ in counts.most_common(_MOST_CANDIDATES)])
+        if usual and self.route(own := self._best_among(usual))[1] - self.route(best)[1] <= _CLEAR_GAIN:
+            best = own
         return tuple(best[index] for index, _ in Counter(self.route(best)[0].tolist()).most_common())
+
+    def _best_among(self, candidates: Sequence[Size]) -> tuple[Size, ...]:
+        choices = (each for count in range(MOST_SIZES) for each in combinations(candidates, count + 1))
+        return min(choices, key=lambda sizes: self.route(sizes)[1] + _LEAST_GAIN * len(sizes))
 
 
 def _shapes(source: Source, recipe: Recipe, images: Sequence[Path]) -> Shapes:
@@ -89,13 +94,18 @@ def _shapes(source: Source, recipe: Recipe, images: Sequence[Path]) -> Shapes:
     return Shapes.scaled(shapes, source.bounds or own_sizes(source), stretches)
 
 
+def keeps_shape(source: Source) -> bool:
+    """Whether its library scales an image by the short side, so that no one input size suits all shapes."""
+    return bool(source.further_sizes)
+
+
 def choose_sizes(source: Source, recipe: Recipe, images: Sequence[Path]) -> tuple[Size, ...]:
-    """For `--size auto`. A model that takes only its own size keeps it."""
-    if source.stride is None or source.is_size_fixed:
+    """The fewest that suit the user's images. A model that takes only its own size keeps it."""
+    if source.stride is None or source.is_size_fixed or are_bundled(images):
         return own_sizes(source)
-    sizes = _shapes(source, recipe, images).best_sizes(source.stride)
+    sizes = _shapes(source, recipe, images).best_sizes(source.stride, own_sizes(source))
     with suppress(Exception), torch.no_grad():  # a trace fails at any size but its own, or is refused
-        for size in sizes_to_export(source, recipe.at_sizes(sizes)):
+        for size in set(sizes_to_export(source, recipe.at_sizes(sizes))) - set(own_sizes(source)):
             source.module(torch.zeros(1, 3, *size))
         return sizes
     return own_sizes(source)
@@ -108,6 +118,6 @@ def better_flags(source: Source, recipe: Recipe, sizes: Sequence[Size], images: 
     flags = f"--size {format_sizes(chosen)}"
     if recipe.resize not in (None, "stretch" if shapes.stretches else "letterbox"):
         return f"{flags} and without --resize"
-    if source.stride is None or source.is_size_fixed:
+    if source.stride is None or source.is_size_fixed or are_bundled(images):
         return None if set(sizes) == set(chosen) else flags
     return flags if shapes.route(sizes)[1] - shapes.route(chosen)[1] > _CLEAR_GAIN else None

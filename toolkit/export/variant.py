@@ -7,11 +7,13 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from toolkit.accuracy.reference import REFERENCE, save_reference
+from toolkit.accuracy.matching import Agreement
+from toolkit.accuracy.reference import REFERENCE
 from toolkit.errors import CheckFailed, summarise
 from toolkit.export import batch_check, capture
 from toolkit.export.attempts import proven_graph
 from toolkit.export.batch_check import SourceOutputs
+from toolkit.export.engine_reference import write_reference, yardstick
 from toolkit.export.fp16_emulation import first_divergence, run_half
 from toolkit.export.int8.calibration import Split
 from toolkit.export.int8.run import write_int8
@@ -23,7 +25,6 @@ from toolkit.package.client_facts import KEY, client_facts
 from toolkit.package.folder import describe
 from toolkit.package.literals import Precision
 from toolkit.package.manifest import Graph, Tensor, Variant
-from toolkit.runtime.backends.ort_session import cpu_session
 from toolkit.system.progress import Progress
 
 log = logging.getLogger(__name__)
@@ -58,6 +59,7 @@ def export_variant(
     facts = client_facts(
         assembly.canvas, reading.head, reading.nms_iou, assembly.max_detections, assembly.labels
     )
+    graphs.strip_notes(model)
     model.metadata_props[KEY] = json.dumps(facts)
     progress(f"writing {own}")
     full = _write(model, path := staging / f"model.{own}.onnx")
@@ -77,7 +79,9 @@ def export_variant(
             written["int8"] = write_int8(path, kept, alone, split, progress)
         except CheckFailed as error:
             refusal = str(error)
-    save_reference(staging / REFERENCE, alone.inputs, alone.outputs)
+    progress("running the model on the photographs that engines are checked on")
+    int8 = staging / written["int8"].onnx.file if "int8" in written else None
+    write_reference(staging / REFERENCE, alone, images, int8)
     variant = Variant(
         canvas=alone.assembly.canvas,
         input=Tensor(name=capture.INPUT, dtype=alone.inputs.dtype.name, shape=alone.inputs.shape[1:]),
@@ -103,16 +107,24 @@ def _write_half(
     path = staging / "model.fp16.onnx"
     graph = _write(model, path)
     try:
-        cpu_session(path)
-        agreement = alone.agreement(run_half(path, alone.inputs, staging))
+        graphs.session_of(path)
+        outputs = run_half(path, alone.inputs, staging)
     except Exception as error:
         raise CheckFailed(
             f"The fp16 graph does not run ({summarise(error)}). Export with --precision fp32."
         ) from error
-    if agreement.contradicts("fp16"):
+    agreement = alone.agreement(outputs)
+    # Reruns take time, so they are made only where there is something to explain.
+    if agreement.contradicts("fp16") and not _steady_boxes_match(
+        yardstick(alone).agreement(alone.results(outputs))
+    ):
         progress("finding where fp16 diverges")
         where = first_divergence(staging / "model.fp32.onnx", path, alone.inputs, staging)
         raise CheckFailed(
             f"The fp16 graph disagrees with the model ({agreement}). {where} Export with --precision fp32."
         )
     return graph.model_copy(update={"matched": agreement.matched, "kept_fp32": kept})
+
+
+def _steady_boxes_match(agreement: Agreement) -> bool:
+    return agreement.matched is not None and not agreement.contradicts("fp16")

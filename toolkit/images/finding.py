@@ -27,8 +27,13 @@ def find_images(folder: ImageSource) -> list[Path]:
         and path.is_file()
         # Hidden entries are thumbnails, checkpoints and macOS's "._" companions.
         and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-        and not (path.name == PREVIEW and is_drawn(path))
+        and not (path.name.endswith(PREVIEW) and is_drawn(path))
     ]
     if not found:
         raise BadInput(f"{folder} holds no images. Give a folder with JPEG, PNG, WebP, BMP or TIFF files.")
     return found
+
+
+def are_bundled(images: ImageSource) -> bool:
+    """Whether these are wtk's own photographs, which say nothing about the user's."""
+    return all(path.resolve().parent == SAMPLES.resolve() for path in find_images(images))

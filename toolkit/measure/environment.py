@@ -5,6 +5,7 @@ from pathlib import Path
 
 from toolkit.measure.telemetry import driver_version
 from toolkit.package.folder import Package
+from toolkit.package.origins import without_folders
 from toolkit.records.schema import Environment, Model
 from toolkit.runtime.gpu.cuda import probe
 from toolkit.system import versions
@@ -30,12 +31,11 @@ def describe_machine() -> Environment:
 
 
 def describe_model(package: Package) -> Model:
-    manifest, source = package.manifest, Path(package.manifest.recipe.model)
-    name = source.name if source.is_absolute() else manifest.recipe.model
+    manifest = package.manifest
     return Model(
-        name=name,
+        name=without_folders(manifest.recipe).model,
         head=manifest.head,
-        canvas=manifest.canvas,
+        canvas=manifest.variants[0].canvas,
         onnx_sha256=manifest.onnx_sha256,
         further_sizes=manifest.sizes[1:],
     )

@@ -17,6 +17,7 @@ from toolkit.package.manifest import Manifest
 from toolkit.runtime.preparing import prepare_input
 from toolkit.runtime.tasks import task_behind, task_of
 from toolkit.system.files import sha256
+from toolkit.system.privacy import shareable
 from toolkit.system.progress import Progress
 from toolkit.system.threads import ahead, default_workers
 
@@ -26,7 +27,7 @@ TURNS = 101  # a prime, so that no input size keeps meeting the same batch size
 
 def items(manifest: Manifest, paths: Sequence[str]) -> Sequence[str | np.ndarray]:
     """What the rows' results are compared on."""
-    return paths if manifest.canvas else list(random_inputs(manifest.input, len(paths)))
+    return paths if manifest.sizes else list(random_inputs(manifest.variants[0].input, len(paths)))
 
 
 def readable(images: Sequence[Path], progress: Progress) -> tuple[dict[str, int], tuple[str, ...]]:
@@ -37,29 +38,34 @@ def readable(images: Sequence[Path], progress: Progress) -> tuple[dict[str, int]
         try:
             pixels[str(images[done].resolve())] = future.result()
         except BadInput as error:
-            errors.append(str(error).encode(errors="replace").decode())
+            errors.append(shareable(str(error).replace(str(images[done]), images[done].name)))
     if not pixels:
         raise BadInput(f"No image could be read. {errors[0]}")
     return pixels, tuple(errors)
 
 
+def routes(manifest: Manifest, paths: Sequence[str]) -> list[int]:
+    """The index of the input size that each image goes to."""
+    if len(manifest.variants) == 1:
+        return [0] * len(paths)
+    return [best_size(*upright_size(Path(path)), manifest.sizes) for path in paths]
+
+
 def size_mix(manifest: Manifest, paths: Sequence[str]) -> tuple[int, ...]:
     """How many of the images go to each input size. Empty if there is only one."""
-    if not manifest.variants:
-        return ()
-    counts = Counter(best_size(*upright_size(Path(path)), manifest.sizes) for path in paths)
-    return tuple(counts[variant] for variant in range(len(manifest.sizes)))
+    counts, variants = Counter(routes(manifest, paths)), len(manifest.variants)
+    return tuple(counts[variant] for variant in range(variants)) if variants > 1 else ()
 
 
 def write_pool(path: Path, manifest: Manifest, paths: Sequence[str], count: int) -> str:
     """Save the inputs that calls of up to `count` are timed on. Returns a hash of all the images."""
-    variants, timed = manifest.split(), items(manifest, paths)[: max(count, TIMED_IMAGES)]
-    prepared, arrays = [prepare_input(item, variants) for item in timed], {}
-    for variant, alone in enumerate(variants):
+    timed = items(manifest, paths)[: max(count, TIMED_IMAGES)]
+    prepared, arrays = [prepare_input(item, manifest) for item in timed], {}
+    for variant, alone in enumerate(manifest.variants):
         places = [place for place, each in enumerate(prepared) if each[2] == variant]
         # A size that none of these images goes to is timed on some of the others.
         fitted = [prepared[place][0] for place in places] or [
-            prepare_input(item, [alone])[0] for item in timed[:count]
+            prepare_input(item, manifest.with_variants([alone]))[0] for item in timed[:count]
         ]
         # The first ones come again, so that a batch from any start is one slice.
         arrays[f"inputs{variant}"] = np.stack(list(islice(cycle(fitted), len(fitted) + count - 1)))

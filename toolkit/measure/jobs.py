@@ -7,7 +7,7 @@ from toolkit.errors import BadInput
 from toolkit.package.folder import Package, open_package
 from toolkit.package.literals import Precision
 from toolkit.records.schema import RowKey
-from toolkit.runtime.backends.interface import Backend
+from toolkit.runtime.backends.variants import Backends
 from toolkit.runtime.choice import Choice
 from toolkit.runtime.detector import Detector
 from toolkit.runtime.loading import open_backend, warm_detector
@@ -32,7 +32,7 @@ class RowJob:
         return Choice(self.row.backend, self.row.precision, self.row.device, self.batches[-1])
 
 
-def open_tuned(job: RowJob, progress: Progress) -> tuple[Detector, Backend]:
+def open_tuned(job: RowJob, progress: Progress) -> tuple[Detector, Backends]:
     """What `toolkit.load` gives, warm at the job's sizes alone."""
     progress("loading")
     package = job.open()

@@ -3,12 +3,12 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import median
 
 import numpy as np
 
-from toolkit.records.statistics import SWITCHING_CALLS, interval
+from toolkit.records.statistics import interval
 
 FIRST_CALLS = 3
 
@@ -34,21 +34,8 @@ class Budget:
         is_many = count >= self.enough or seconds >= self.plenty_s
         return count >= self.least and is_many and seconds >= self.settle_s
 
-    def shared(self, parts: int) -> "Budget":
-        """For one of several series that get this much time together."""
-        times = {name: getattr(self, name) / parts for name in ("settle_s", "limit_s", "plenty_s")}
-        return replace(self, **times)
 
-
-THOROUGH = Budget(least=10, enough=100, most=1000, settle_s=0.5, limit_s=10)
-ADAPTIVE = Budget(least=5, enough=100, most=1000, settle_s=0.25, limit_s=5, precision=0.02, plenty_s=1.5)
-# A p99 needs its 100 calls, however steady the median is.
-ADAPTIVE_TO_P99 = replace(ADAPTIVE, limit_s=THOROUGH.limit_s, plenty_s=math.inf)
 QUICK = Budget(least=3, enough=100, most=100, settle_s=0, limit_s=0.5)
-_TO_GIVE_UP = Budget(least=3, enough=20, most=20, settle_s=0, limit_s=0.3)
-
-REPLAY_CALLS = {False: 2000, True: 500}  # by --quick
-REPLAY_LIMIT_S = {False: 180, True: 60}
 
 
 def timed_ms(call: Callable[[int], object], size: int, clock: Clock = time.perf_counter) -> float:
@@ -63,12 +50,8 @@ def sample(
     budget: Budget,
     alive: Callable[[], None],
     clock: Clock = time.perf_counter,
-    hopeless_ms: float = math.inf,
 ) -> list[float]:
-    """Whole rounds of `sizes`. `alive` is called about once a second, between calls.
-
-    It gives up early if the mean call of every round takes over `hopeless_ms`.
-    """
+    """Whole rounds of `sizes`. `alive` is called about once a second, between calls."""
     # One round unrecorded: it starts from some other size, which is not the pattern being measured.
     for size in sizes:
         if timed_ms(call, size, clock) > 1000:
@@ -76,11 +59,8 @@ def sample(
     samples: list[float] = []
     rounds: list[float] = []
     start = reported = clock()
-    fastest, next_look = math.inf, 0.0
+    next_look = 0.0
     while not budget.is_spent(count := len(rounds), seconds := clock() - start):
-        shows_switching = len(sizes) == 1 or len(samples) >= SWITCHING_CALLS
-        if fastest > hopeless_ms and _TO_GIVE_UP.is_spent(count, seconds) and shows_switching:
-            break
         if budget.is_enough(count, seconds) and count >= next_look:
             if budget.precision is None or _is_precise(rounds, budget.precision):
                 break
@@ -91,7 +71,6 @@ def sample(
                 alive()
                 reported = clock()
         rounds.append(sum(samples[-len(sizes) :]) / len(sizes))
-        fastest = min(fastest, rounds[-1])
     return samples
 
 

@@ -9,6 +9,7 @@ from toolkit.errors import WtkError
 from toolkit.measure.jobs import RowJob
 from toolkit.package.folder import Package
 from toolkit.records.schema import RowStudy
+from toolkit.system.privacy import shareable
 
 S = TypeVar("S", bound=RowStudy)
 
@@ -31,7 +32,7 @@ def run_study(measure: Callable[[], None], so_far: Callable[[], S | None]) -> S:
     except (KeyboardInterrupt, WtkError) as error:
         if so_far() is None:
             raise
-        ending = {"failure": str(error)} if isinstance(error, WtkError) else {}
+        ending = {"failure": shareable(str(error))} if isinstance(error, WtkError) else {}
     study = so_far()
     assert study
     return study.model_copy(update=ending)

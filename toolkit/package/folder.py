@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from toolkit.errors import BadInput
-from toolkit.package.formats import in_lowest_format, parse_own_json, read_own_json
+from toolkit.package.formats import parse_own_json, read_own_json
 from toolkit.package.literals import Precision, Size
-from toolkit.package.manifest import Artifact, Manifest
+from toolkit.package.manifest import Artifact, Manifest, Variant
+from toolkit.package.origins import keep_origin, located
 from toolkit.package.sizes import format_sizes
 from toolkit.system import journal
 from toolkit.system.files import refuse_overwrite, sha256
@@ -29,9 +30,9 @@ class Package:
         """The folder as it goes into a suggested command."""
         return shlex.quote(str(self.folder))
 
-    def split(self) -> list["Package"]:
-        """The package at each input size alone."""
-        return [Package(self.folder, each) for each in self.manifest.split()]
+    def only(self, *variants: Variant) -> "Package":
+        """The package with no other input sizes than these."""
+        return Package(self.folder, self.manifest.with_variants(variants))
 
     def damage(self, artifact: Artifact) -> str | None:
         """How a file differs from the one that wtk wrote, as the end of a sentence."""
@@ -47,7 +48,7 @@ class Package:
         """The path of a file that `wtk export` wrote, once it is known to be whole."""
         path = self.folder / artifact.file
         if damage := self.damage(artifact):
-            model = shlex.quote(self.manifest.recipe.model)
+            model = shlex.quote(located(self.manifest).model)
             raise BadInput(
                 f"{path} {damage}. Copy the package again, or export it again: "
                 f"wtk export {model} -o {self.quoted}, with the options in its manifest's recipe."
@@ -55,16 +56,16 @@ class Package:
         return path
 
     def require(self, precision: Precision) -> None:
-        if precision not in self.manifest.graphs:
-            present = ", ".join(self.manifest.graphs)
+        if precision not in self.manifest.precisions:
+            present = ", ".join(self.manifest.precisions)
             raise BadInput(
                 f"{self.folder} has no {precision} graph, only {present}. "
                 f"Use precision {present}, or export again with --precision {precision}."
             )
 
-    def onnx(self, precision: Precision) -> Path:
+    def onnx(self, variant: Variant, precision: Precision) -> Path:
         self.require(precision)
-        graph = self.manifest.graphs[precision]
+        graph = variant.graphs[precision]
         if graph.data:
             self.exported(graph.data)
         return self.exported(graph.onnx)
@@ -132,7 +133,7 @@ def commit(folder: Path, manifest: Manifest, staging: Path) -> Package:
     new = sorted(name for name in names if (staging / name).exists())
     refuse_foreign(folder, new)
     dropped = _owned(folder) - names
-    manifest = in_lowest_format(manifest)
+    manifest = keep_origin(manifest)
     (staging / MANIFEST).write_bytes(manifest.model_dump_json(indent=2).encode())
     journal.change(folder, staging, new, dropped, MANIFEST)
     return Package(folder, manifest)

@@ -1,24 +1,19 @@
-"""Reading wtk's own files, in any format up to the newest."""
+"""Reading wtk's own files, in any format up to the newest. Only the newest is written."""
 
 import json
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from pydantic import Field, ValidationError
+from pydantic import ValidationError
 
 from toolkit.errors import BadInput
-from toolkit.package.literals import TASK_HEADS
-from toolkit.package.precisions import TRAITS
+from toolkit.package.upgrades import upgrade_manifest, upgrade_report
 from toolkit.system.record import Record
 
 Kind = Literal["package", "report", "profile"]
-NEWEST: dict[Kind, int] = {"package": 2, "report": 2, "profile": 1}
+NEWEST: dict[Kind, int] = {"package": 3, "report": 3, "profile": 1}
+_UPGRADES = {"package": upgrade_manifest, "report": upgrade_report}
 
-_VALUES_SINCE_2 = {("head", name) for name in ("yolox", *TASK_HEADS)}
-_PRECISIONS_SINCE_2 = {name for name, traits in TRAITS.items() if traits.format == 2}
-_VALUES_SINCE_2 |= {("precision", name) for name in _PRECISIONS_SINCE_2}
-
-T = TypeVar("T")
 R = TypeVar("R", bound=Record)
 
 
@@ -27,34 +22,6 @@ def require_readable(path: Path, kind: Kind, stated: object) -> None:
     if str(stated) not in map(str, range(1, NEWEST[kind] + 1)):
         known = f"1 to {NEWEST[kind]}" if NEWEST[kind] > 1 else "1"
         raise BadInput(f"{path} has format {stated}; this wtk reads {known}. Upgrade wtk.")
-
-
-def since_format_2(default: T) -> T:
-    """A field that is written only where it differs from `default`, which raises the file's format."""
-    return Field(default, exclude_if=lambda value: value == default)
-
-
-def ignorable(default: T) -> T:
-    """As `since_format_2`, but it leaves the format alone: a release that skips it misreads nothing."""
-    return Field(default, exclude_if=lambda value: value == default, json_schema_extra={"ignorable": True})
-
-
-def _lowest_format(value: object) -> int:
-    if isinstance(value, tuple) and value and isinstance(value[0], Record):
-        return max(map(_lowest_format, value))
-    lowest = 1
-    for name, field in type(value).model_fields.items() if isinstance(value, Record) else ():
-        inner = getattr(value, name)
-        is_new = field.exclude_if and not (field.json_schema_extra or field.exclude_if(inner))
-        is_new = is_new or (isinstance(inner, str) and (name, inner) in _VALUES_SINCE_2)
-        is_new = is_new or (name in ("graphs", "onnx_sha256") and not _PRECISIONS_SINCE_2.isdisjoint(inner))
-        lowest = max(lowest, 2 if is_new else _lowest_format(inner))
-    return lowest
-
-
-def in_lowest_format(record: R) -> R:
-    """So that an earlier release reads whatever it could have written itself."""
-    return record.model_copy(update={"format": _lowest_format(record)})
 
 
 def read_own_json(path: Path) -> dict[str, Any] | None:
@@ -67,7 +34,9 @@ def read_own_json(path: Path) -> dict[str, Any] | None:
 
 
 def parse_own_json(path: Path, content: dict[str, Any], kind: Kind, record: type[R], remedy: str) -> R:
-    require_readable(path, kind, content.get("format", 1))
+    require_readable(path, kind, stated := content.get("format", 1))
+    if int(stated) < NEWEST[kind]:
+        content = _UPGRADES[kind](content) | {"format": NEWEST[kind]}
     try:
         return record.model_validate(content)
     except ValidationError as error:

@@ -15,6 +15,7 @@ Head = Literal["yolov5", "yolov8", "yolox", "detr", "detr-sigmoid", "boxes", Tas
 Library = Literal["tensorrt", "tensorrt-rtx"]
 Mode = Literal["plain", "tuned"]
 Precision = Literal["fp32", "fp16", "int8"]
+ProtocolName = Literal["quick", "default", "thorough"]  # how much `wtk compare` measures
 Resize = Literal["letterbox", "stretch"]
 Sent = Literal["files", "jpeg", "array"]  # what --rate sends
 Size = tuple[int, int]  # height and width

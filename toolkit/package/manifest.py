@@ -1,12 +1,12 @@
 """The records in a package's manifest.json."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, StringConstraints, model_validator
 
-from toolkit.package.formats import ignorable, since_format_2
+from toolkit.package.formats import NEWEST
 from toolkit.package.literals import (
     BoxFormat,
     Filter,
@@ -18,6 +18,7 @@ from toolkit.package.literals import (
     Size,
     output_names,
 )
+from toolkit.package.sizes import format_sizes
 from toolkit.system.record import Record
 
 Rgb = tuple[float, float, float]
@@ -45,14 +46,14 @@ class Canvas(Record):
     resize: Resize
     mean: Rgb = (0.0, 0.0, 0.0)
     std: Rgb = (1.0, 1.0, 1.0)
-    centred: bool = since_format_2(True)  # False: a letterboxed image lies at the top left
-    bgr: bool = since_format_2(False)  # the graph reverses the channels for the network
-    filter: Filter = since_format_2("bilinear")
+    centred: bool = True  # False: a letterboxed image lies at the top left
+    bgr: bool = False  # the graph reverses the channels for the network
+    filter: Filter = "bilinear"
     # A letterboxed image is scaled no further than to fill one of these heights and widths.
-    bounds: tuple[tuple[PositiveInt, PositiveInt], ...] = since_format_2(())
+    bounds: tuple[tuple[PositiveInt, PositiveInt], ...] = ()
     # As transformers and torchvision pad: the image's sides are rounded down, the padding is zero once
     # normalised, and the network is told where the image ends. The graph finds the padding by its colour.
-    masked: bool = since_format_2(False)
+    masked: bool = False
 
     @property
     def size(self) -> Size:
@@ -73,28 +74,23 @@ class Layout(Record):
     logits: bool | None = None  # whether the scores still need a sigmoid or a softmax
     background: int | None = None  # a column of class scores that is no class
     # The shape of what a task adds at the end of each row: a mask's weights, the keypoints or the angle.
-    further: tuple[PositiveInt, ...] = since_format_2(())
+    further: tuple[PositiveInt, ...] = ()
 
 
 class Recipe(Record):
     """What `wtk export` was asked for. None leaves the choice to the model."""
 
-    model: str
+    model: str  # a saved manifest has no folder here or in `weights`; see origins.py
     weights: str | None = None
-    size: Size | None = None
+    sizes: tuple[Size, ...] = ()
     head: Head | None = None
     resize: Resize | None = None
     iou: float | None = None
     mean: Rgb | None = None
     std: Rgb | None = None
     trust_pickle: bool = False
-    box_format: BoxFormat | None = since_format_2(None)
-    model_output: tuple[str, ...] | None = since_format_2(None)
-    further_sizes: tuple[Size, ...] = since_format_2(())
-
-    @property
-    def sizes(self) -> tuple[Size, ...]:
-        return (self.size, *self.further_sizes) if self.size else ()
+    box_format: BoxFormat | None = None
+    model_output: tuple[str, ...] | None = None
 
     @property
     def overrules_reading(self) -> bool:
@@ -102,9 +98,7 @@ class Recipe(Record):
         return bool(self.head or self.mean or self.std or self.box_format)
 
     def at_sizes(self, sizes: Sequence[Size]) -> "Recipe":
-        return self.model_copy(
-            update={"size": sizes[0] if sizes else None, "further_sizes": tuple(sizes[1:])}
-        )
+        return self.model_copy(update={"sizes": tuple(sizes)})
 
 
 class Calibration(Record):
@@ -131,7 +125,7 @@ class Graph(Record):
     data: Artifact | None = None  # the weights, where input sizes share them or they pass ONNX's 2 GB limit
     matched: float | None = None  # agreement with PyTorch at export; None: not verified
     kept_fp32: tuple[str, ...] = ()  # nodes whose values FP16 cannot hold
-    quantization: Quantization | None = since_format_2(None)
+    quantization: Quantization | None = None
 
     @property
     def sha256(self) -> str:
@@ -190,12 +184,13 @@ class Engine(Record):
     batches: Annotated[tuple[PositiveInt, ...], Field(min_length=1)]
     onnx_sha256: str
     build_s: float
-    cache: Artifact | None = None
+    builder: int = 1  # the revision of wtk's builder, by which its known faults are told
+    cache: Artifact | None = None  # TensorRT-RTX's compiled kernels
     checked: bool = False  # it has run on `gpu` and did not disagree with the reference
     matched: float | None = None
     first_start: Cold | None = None  # the start that filled the kernel cache
     demand: ProfileGoal = ProfileGoal()
-    compilation: Compilation | None = ignorable(None)  # in place of `first_start`
+    compilation: Compilation | None = None  # in place of `first_start`
 
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:
@@ -205,50 +200,60 @@ class Engine(Record):
         return self
 
 
+class TimingCache(Record):
+    """What `tensorrt` has timed in all the builds so far. It holds for one release and one GPU model."""
+
+    content: Artifact
+    version: str
+    gpu: str
+
+
 class Variant(Record):
     """What a package holds for one input size."""
 
-    canvas: Canvas
+    canvas: Canvas | None  # None: the input is not an image
     input: Tensor
     outputs: tuple[Tensor, ...]
-    decoded_from: tuple[Tensor, ...] = ()
+    decoded_from: tuple[Tensor, ...] = ()  # the network's own outputs that the head reads
     graphs: Annotated[dict[Precision, Graph], Field(min_length=1)]
     torch: Artifact | None = None
     reference: Artifact | None = None
     engines: tuple[Engine, ...] = ()
 
+    @property
+    def name(self) -> str:
+        return format_sizes([self.canvas.size] if self.canvas else [])
+
+    def engine(self, precision: Precision, mode: Mode = "tuned") -> Engine | None:
+        return next((e for e in self.engines if (e.precision, e.mode) == (precision, mode)), None)
+
+    def with_engines(self, engines: Iterable[Engine]) -> "Variant":
+        return self.model_copy(update={"engines": tuple(engines)})
+
 
 class Manifest(Record):
-    """Its own fields hold the first input size, as in format 1. Code for one size takes one of `split()`."""
-
-    format: int = 1
+    format: int = NEWEST["package"]
     tool: Literal["wtk"] = "wtk"
     versions: dict[str, str]
     recipe: Recipe
+    origin: Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{32}$")] | None = None  # see origins.py
     fingerprint: str  # of the source model's code and weights
     head: Head
     nms_iou: float | None = None  # None: the head needs no NMS
     max_detections: PositiveInt | None = None  # the model's own limit for an image
-    canvas: Canvas | None  # None: the input is not an image
     labels: tuple[str, ...] = ()
-    input: Tensor
-    outputs: tuple[Tensor, ...]
-    decoded_from: tuple[Tensor, ...] = ()  # the network's own outputs that the head reads
-    layout: Layout = since_format_2(Layout())
-    graphs: Annotated[dict[Precision, Graph], Field(min_length=1)]
+    layout: Layout = Layout()
     proven_batches: tuple[int, ...] = ()
-    torch: Artifact | None = None
-    reference: Artifact | None = None
-    engines: tuple[Engine, ...] = ()
-    variants: tuple[Variant, ...] = since_format_2(())  # the further sizes
+    variants: Annotated[tuple[Variant, ...], Field(min_length=1)]
+    timing_cache: TimingCache | None = None
 
     @model_validator(mode="after")
     def _check_tensors(self) -> Self:
-        if len(set(self.sizes)) <= len(self.variants) > 0:
+        if len(self.variants) > max(1, len(set(self.sizes))):
             raise ValueError("an input size is missing or repeated")
-        if any(set(each.graphs) != set(self.graphs) for each in self.variants):
+        if len({frozenset(each.graphs) for each in self.variants}) > 1:
             raise ValueError("the input sizes have different precisions")
-        for each in self.split() if self.head != "raw" else ():
+        for each in self.variants if self.head != "raw" else ():
             if not each.canvas or (each.input.dtype, each.input.shape) != ("uint8", (*each.canvas.size, 3)):
                 raise ValueError("the canvas is not the size of the input. To change the size, export again")
             *first, last = names = output_names(self.head)
@@ -258,46 +263,62 @@ class Manifest(Record):
 
     @property
     def sizes(self) -> tuple[Size, ...]:
-        return (self.canvas.size, *(each.canvas.size for each in self.variants)) if self.canvas else ()
+        """Empty if the input is not an image."""
+        return tuple(each.canvas.size for each in self.variants if each.canvas)
 
-    def split(self) -> list["Manifest"]:
-        """A manifest for each input size alone."""
-        return [self.model_copy(update={**dict(each), "variants": ()}) for each in (self, *self.variants)]
+    @property
+    def precisions(self) -> tuple[Precision, ...]:
+        return tuple(self.variants[0].graphs)
 
-    @staticmethod
-    def join(parts: Sequence["Manifest"]) -> "Manifest":
-        further = (
-            Variant(**{name: getattr(part, name) for name in Variant.model_fields}) for part in parts[1:]
-        )
-        return parts[0].model_copy(update={"variants": tuple(further)})
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        """What the input sizes' outputs have in common: a side that differs is None."""
+        if len(self.variants) == 1:
+            return self.variants[0].outputs
+        common = []
+        for alike in zip(*(each.outputs for each in self.variants), strict=False):
+            sides = zip(*(each.shape for each in alike), strict=False)
+            shape = tuple(side[0] if len(set(side)) == 1 else None for side in sides)
+            common.append(alike[0].model_copy(update={"shape": shape}))
+        return tuple(common)
 
-    def without_engines(self) -> "Manifest":
-        return Manifest.join([each.model_copy(update={"engines": ()}) for each in self.split()])
+    @property
+    def has_torch(self) -> bool:
+        return all(each.torch for each in self.variants)
 
     @property
     def outgrows_fp16(self) -> bool:
         """Whether some values need FP32. The FP16 graph gives them that; PyTorch's FP16 cannot."""
-        return any(graph.kept_fp32 for each in self.split() for graph in each.graphs.values())
+        return any(graph.kept_fp32 for each in self.variants for graph in each.graphs.values())
 
     @property
     def calibration(self) -> Calibration | None:
-        graph = self.graphs.get("int8")
+        """Every input size is calibrated on the same images."""
+        graph = self.variants[0].graphs.get("int8")
         return graph.quantization.calibration if graph and graph.quantization else None
 
     @property
     def onnx_sha256(self) -> dict[Precision, str]:
         """What tells this export from any other."""
-        digests = {key: "".join(each.graphs[key].sha256 for each in self.split()) for key in self.graphs}
-        if self.variants:
+        digests = {key: "".join(each.graphs[key].sha256 for each in self.variants) for key in self.precisions}
+        if len(self.variants) > 1:
             return {key: hashlib.sha256(text.encode()).hexdigest() for key, text in digests.items()}
         return digests
 
-    def engine(self, precision: Precision, mode: Mode = "tuned") -> Engine | None:
-        return next((e for e in self.engines if (e.precision, e.mode) == (precision, mode)), None)
+    def engines(self, precision: Precision, mode: Mode = "tuned") -> list[Engine]:
+        """Those of the input sizes that have one."""
+        return [engine for each in self.variants if (engine := each.engine(precision, mode))]
+
+    def with_variants(self, variants: Iterable[Variant]) -> "Manifest":
+        return self.model_copy(update={"variants": tuple(variants)})
+
+    def without_engines(self) -> "Manifest":
+        bare = self.with_variants(each.with_engines(()) for each in self.variants)
+        return bare.model_copy(update={"timing_cache": None})
 
     def artifacts(self) -> list[Artifact]:
-        found: list[Artifact | None] = []
-        for each in self.split():
+        found = [self.timing_cache.content if self.timing_cache else None]
+        for each in self.variants:
             found += [each.torch, each.reference]
             found += [part for graph in each.graphs.values() for part in (graph.onnx, graph.data)]
             found += [part for engine in each.engines for part in (engine.plan, engine.cache)]

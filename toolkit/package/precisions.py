@@ -14,16 +14,15 @@ class Traits:
     opset: int
     runners: dict[Device, tuple[BackendName, ...]]
     is_default: bool  # whether it is exported and run without being asked for
-    format: int  # the lowest whose files can name it
     marker: str  # in charts
 
 
 _EVERY: dict[Device, tuple[BackendName, ...]] = {"cuda": ("trt", "ort", "torch"), "cpu": ("ort", "torch")}
 # Opset 18 is the newest for which ONNX Runtime has all its CUDA kernels. Scales in FP16 need 19.
 TRAITS: dict[Precision, Traits] = {
-    "fp32": Traits(0.98, 0.98, 18, _EVERY, True, 1, "s"),
-    "fp16": Traits(0.95, 0.95, 18, _EVERY, True, 1, "o"),
-    "int8": Traits(0.90, 0.70, 19, {"cuda": ("trt",), "cpu": ("ort",)}, False, 2, "D"),
+    "fp32": Traits(0.98, 0.98, 18, _EVERY, True, "s"),
+    "fp16": Traits(0.95, 0.95, 18, _EVERY, True, "o"),
+    "int8": Traits(0.90, 0.70, 19, {"cuda": ("trt",), "cpu": ("ort",)}, False, "D"),
 }
 DEFAULTS = tuple(name for name in PRECISIONS if TRAITS[name].is_default)
 

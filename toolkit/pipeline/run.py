@@ -18,7 +18,7 @@ MOST_CELLS = 256
 
 
 def sweep(plan: StudyPlan, workers: tuple[int, ...], quick: bool, progress: Progress) -> Sweep:
-    if plan.package.manifest.canvas is None:
+    if not plan.package.manifest.sizes:
         raise BadInput(f"{plan.package.folder} takes no images, so it has none to decode. Use wtk compare.")
     if (cells := len(workers) * len(plan.job.batches)) > MOST_CELLS:
         raise BadInput(

@@ -5,7 +5,6 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from toolkit.package.formats import since_format_2
 from toolkit.records.schema import RowStudy
 from toolkit.system.record import Record
 
@@ -25,7 +24,7 @@ class Pass(Record):
 class Setting(Record):
     workers: PositiveInt
     batch: PositiveInt
-    decode: Decoder = since_format_2("cpu")
+    decode: Decoder = "cpu"
 
 
 class Cell(Setting):
@@ -47,7 +46,7 @@ class Sweep(RowStudy):
     megapixels: float  # their median
     unreadable: tuple[str, ...] = ()
     decoding_alone: dict[int, PositiveFloat] = {}  # images/s by workers
-    gpu_decoding_alone: dict[int, PositiveFloat] = since_format_2({})
+    gpu_decoding_alone: dict[int, PositiveFloat] = {}
     inference_alone: dict[int, PositiveFloat] = {}  # images/s by batch
     cells: tuple[Cell, ...] = ()
     best: Setting | None = None

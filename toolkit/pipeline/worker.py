@@ -47,10 +47,9 @@ def sweep_row(job: SweepJob, progress: Progress) -> Iterator[Sweep]:
     # A list, as a folder's files are, and longer than any pass.
     files = job.images * (1_000_000 // len(job.images))
     pass_s, largest = _PASS_S[job.quick], job.batches[-1]
-    variants = package.manifest.split()
     # With several sizes, enough images that their shapes split batches as the folder's do.
-    count = largest * (_MIXED_BATCHES if len(variants) > 1 else 1)
-    pool = [prepare_input(image, variants)[0] for image in islice(cycle(job.images), count)]
+    count = largest * (_MIXED_BATCHES if len(package.manifest.variants) > 1 else 1)
+    pool = [prepare_input(image, package.manifest)[0] for image in islice(cycle(job.images), count)]
     budget = sampling.Budget(least=3, enough=3, most=10_000, settle_s=pass_s / 2, limit_s=pass_s)
     inference, decoding = {}, defaultdict[str, dict[int, float]](dict)
     for batch in job.batches:

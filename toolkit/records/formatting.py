@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from toolkit.package.batches import format_batches
 from toolkit.package.manifest import Cold
 from toolkit.package.sizes import format_sizes
 from toolkit.records.schema import Environment, Report, Row, RowKey, RowStudy
@@ -38,7 +39,24 @@ def names(rows: Iterable[RowKey]) -> str:
 
 
 def outcome(row: Row) -> str:
-    return f"{row.rotation.mean_ms:,.2f} ms a call" if row.rotation else row.status
+    if not row.batches:
+        return row.status
+    return f"{row.batches[-1].p50_ms:,.2f} ms at batch {row.batches[-1].batch}"
+
+
+def marked(row: Row) -> str:
+    """Its name in a table or a chart."""
+    return row.name + "*" * row.partial
+
+
+def partial_note(report: Report) -> str:
+    """What the mark means, if any row has it."""
+    row = next((row for row in report.measured if row.partial), None)
+    if row is None:
+        return ""
+    size = f" and the input size {format_sizes([row.only_size])}" if row.only_size else ""
+    batches = format_batches(times.batch for times in row.batches)
+    return f" * It cannot win, so it ran only at batch {batches}{size}."
 
 
 def subject(report: Report | RowStudy) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from toolkit.errors import BadInput
 from toolkit.package.folder import REPORT, Package
-from toolkit.package.formats import in_lowest_format, parse_own_json, read_own_json, require_readable
+from toolkit.package.formats import parse_own_json, read_own_json, require_readable
 from toolkit.records.schema import Report, Row, Study
 from toolkit.system.files import refuse_overwrite, write_atomic
 
@@ -45,11 +45,13 @@ def refuse_foreign_report(path: Path) -> None:
 
 
 def save(path: Path, record: Report | Study) -> None:
-    write_atomic(path, in_lowest_format(record).model_dump_json().encode())
+    write_atomic(path, record.model_dump_json().encode())
 
 
 def _is_whole(row: Row, report: Report) -> bool:
     sizes = report.settings.batches
+    if row.partial:
+        sizes = tuple(size for size in sizes if any(times.batch == size for times in row.batches))
     lists = [row.batches, *(each.batches for each in row.sizes)]
     if not (
         row.cold and row.rotation and sizes and all(tuple(t.batch for t in each) == sizes for each in lists)

@@ -5,13 +5,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field, StringConstraints
 
-from toolkit.package.formats import ignorable, since_format_2
-from toolkit.package.literals import BackendName, Device, Head, Mode, Precision, Sent, Size
+from toolkit.package.formats import NEWEST
+from toolkit.package.literals import BackendName, Device, Head, Mode, Precision, ProtocolName, Sent, Size
 from toolkit.package.manifest import Canvas, Cold, Compilation, Gpu
 from toolkit.system.record import Record
 
 Interval = tuple[float, float]  # 95% confidence
-Budget = Literal["p99", "cold-start", "max-memory", "min-matched", "max-map-drop", "rate"]
+Budget = Literal["p99", "cold-start", "max-memory", "min-matched", "max-map-drop", "min-map", "rate"]
 MemoryScope = Literal["process", "device"]  # device: the rise in the whole GPU's use
 StepKind = Literal["export", "engine", "reference", "row"]
 CompareFinding = Literal[
@@ -49,6 +49,11 @@ class RowKey(Record):
     @property
     def name(self) -> str:
         return f"{self.backend} {self.precision} {self.mode}"
+
+    @property
+    def is_emulated(self) -> bool:
+        """On the CPU, FP16 operators run in FP32 unseen, so the results are not those of FP16."""
+        return (self.precision, self.device) == ("fp16", "cpu")
 
     @property
     def key(self) -> "RowKey":
@@ -148,20 +153,22 @@ class Row(RowKey):
     notes: tuple[str, ...] = ()
     cold: Cold | None = None  # a restart
     first_start: Cold | None = None  # with empty caches
-    compilation: Compilation | None = ignorable(None)  # of its engines' kernels, in place of `first_start`
-    engines_sha256: tuple[str, ...] = ignorable(())  # for each input size
-    cut_short: tuple[int, ...] = ignorable(())  # batch sizes that got few calls, since `beaten_by` is faster
-    beaten_by: RowKey | None = ignorable(None)
+    compilation: Compilation | None = None  # of its engines' kernels, in place of `first_start`
+    engines_sha256: tuple[str, ...] = ()  # for each input size
+    cut_short: tuple[int, ...] = ()  # batch sizes that got few calls, since it cannot win
+    beaten_by: RowKey | None = None  # the faster one, unless it cannot win for being in plain mode
+    partial: bool = False  # it ran only some of the batch sizes or input sizes, and is never recommended
+    only_size: Size | None = None  # of several. Its accuracy is then that on the images which go to this.
     accuracy: Accuracy | None = None
     gpu_memory: Memory | None = None
     batches: tuple[BatchTimes, ...] = ()  # with several input sizes, on the images' mix of them
-    sizes: tuple[SizeTimes, ...] = since_format_2(())
+    sizes: tuple[SizeTimes, ...] = ()
     rotation: Rotation | None = None
     replay: Replay | None = None
-    load: tuple[Load, ...] = since_format_2(())  # by rate
+    load: tuple[Load, ...] = ()  # by rate
     cpu_operators: dict[str, int] = {}  # nodes that a GPU row left on the CPU
     neighbours: Neighbours | None = None
-    uneven: Uneven | None = since_format_2(None)  # only where time depends on the picture
+    uneven: Uneven | None = None  # only where time depends on the picture
     machine: str | None = None  # in a fleet's report, the GPU type that it ran on
     dollars_per_million: float | None = None  # images, at its best size for the budgets
 
@@ -170,6 +177,10 @@ class Row(RowKey):
         """A measured row's timing with mixed batch sizes."""
         assert self.rotation
         return self.rotation
+
+    @property
+    def known_accuracy(self) -> Accuracy | None:
+        return None if self.is_emulated else self.accuracy
 
 
 class Environment(Record):
@@ -189,7 +200,7 @@ class Model(Record):
     head: Head
     canvas: Canvas | None
     onnx_sha256: dict[Precision, str]
-    further_sizes: tuple[Size, ...] = since_format_2(())
+    further_sizes: tuple[Size, ...] = ()
 
     @property
     def sizes(self) -> tuple[Size, ...]:
@@ -219,14 +230,13 @@ class Settings(Record):
     batches: tuple[int, ...]
     device: Device
     threshold: float
-    quick: bool
-    adaptive: bool = ignorable(False)  # neither --quick nor --thorough
-    max_profiles: int | None = ignorable(None)
+    protocol: ProtocolName
+    max_profiles: int | None = None
     floors: dict[Precision, float]
     max_map_drop: float
     budgets: Budgets = Budgets()
     traffic: Replayed | None = None
-    arrivals: Arrivals | None = since_format_2(None)
+    arrivals: Arrivals | None = None
     eligible: tuple[int, ...] = Field(default=(), exclude=True)  # sizes for the verdict, if not all
 
 
@@ -244,11 +254,11 @@ class Inputs(Record):
     sha256: str
     reference: str  # what the rows' results were matched against, in words
     annotated: int = 0  # how many of the images the annotations cover
-    annotations_sha256: str | None = ignorable(None)
+    annotations_sha256: str | None = None
     reference_map: float | None = None
     source_map: float | None = None  # in the model's own library; only beside `source`
-    source: SourceRun | None = since_format_2(None)
-    size_mix: tuple[int, ...] = since_format_2(())  # how many of the images go to each input size
+    source: SourceRun | None = None
+    size_mix: tuple[int, ...] = ()  # how many of the images go to each input size
 
 
 class Rejected(Record):
@@ -269,7 +279,7 @@ class Verdict(Record):
     reason: str = ""
     caveats: tuple[str, ...] = ()
     losers: tuple[Rejected, ...] = ()
-    provisional: RowKey | None = ignorable(None)  # what an unfinished run would recommend
+    provisional: RowKey | None = None  # what an unfinished run would recommend
 
 
 class Finding(Record):
@@ -287,7 +297,7 @@ class Box(Record):
     label: str
     paired: bool
     # Drawn in place of the corners, for more than a box: lines as x, y, x, y. One of no length is a dot.
-    strokes: tuple[tuple[float, ...], ...] = ignorable(())
+    strokes: tuple[tuple[float, ...], ...] = ()
 
 
 class Picture(Record):
@@ -326,13 +336,13 @@ class Machine(Record):
     verdict: Verdict = Verdict()
     findings: tuple[Finding, ...] = ()
     pictures: tuple[Picture, ...] = ()
-    steps: tuple[Step, ...] = ignorable(())
+    steps: tuple[Step, ...] = ()
 
 
 class Study(Record):
     """What the files of `wtk soak`, `wtk pipeline` and `wtk doctor` share."""
 
-    format: int = 1
+    format: int = NEWEST["report"]
     tool: Literal["wtk"] = "wtk"
     kind: str  # the command's name
     created: str = Field(default_factory=_now)
@@ -354,7 +364,7 @@ class RowStudy(Study):
 
 
 class Report(Record):
-    format: int = 1
+    format: int = NEWEST["report"]
     tool: Literal["wtk"] = "wtk"
     created: str = Field(default_factory=_now)
     complete: bool
@@ -366,7 +376,7 @@ class Report(Record):
     rows: tuple[Row, ...]
     findings: tuple[Finding, ...] = ()
     pictures: tuple[Picture, ...] = ()
-    steps: tuple[Step, ...] = ignorable(())
+    steps: tuple[Step, ...] = ()
     command: str | None = None
     machines: tuple[Machine, ...] = ()  # a fleet's; the environment and the verdict are then the best one's
     purchase: str | None = None  # which of them to buy, in a sentence

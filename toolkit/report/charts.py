@@ -27,7 +27,7 @@ _LABELS = 82  # the room for rows' names
 
 
 def _name_rows(axes: Axes, report: Report) -> None:
-    axes.set_yticks(range(len(report.measured)), [row.name for row in report.measured], fontsize=8.5)
+    axes.set_yticks(range(len(report.measured)), list(map(formatting.marked, report.measured)), fontsize=8.5)
     axes.tick_params(axis="y", length=0)
     axes.set_ylim(len(report.measured) - 0.5, -0.5)
     for row, label in zip(report.measured, axes.get_yticklabels(), strict=True):
@@ -50,13 +50,17 @@ def _short(ms: float) -> str:
 
 def _first_calls(report: Report, width: int) -> Figure:
     rows, sizes = report.measured, report.settings.batches
-    worst = [[times for times, _ in worst_sizes(row)] for row in rows]
-    calls = min(len(times.first_calls_ms) for each in worst for times in each)
+    worst = [{times.batch: times for times, _ in worst_sizes(row)} for row in rows]
+    calls = min(len(times.first_calls_ms) for each in worst for times in each.values())
     figure, axes = framed(width, 19 * len(rows), _LABELS, 38, 42)
-    ms = np.array([[times.first_calls_ms[:calls] for times in each] for each in worst])
-    ratios = (ms / np.array([[times.p50_ms for times in each] for each in worst])[..., None]).reshape(
-        len(rows), -1
-    )
+    ms, warm_ms = np.full((2, len(rows), len(sizes), calls), np.nan)  # a partial row leaves gaps
+    for at, each in enumerate(worst):
+        for batch, times in each.items():
+            ms[at, sizes.index(batch)], warm_ms[at, sizes.index(batch)] = (
+                times.first_calls_ms[:calls],
+                times.p50_ms,
+            )
+    ratios = (ms / warm_ms).reshape(len(rows), -1)
     edges = np.arange(ratios.shape[1] + 1) - 0.5, np.arange(len(rows) + 1) - 0.5
     mesh = axes.pcolormesh(*edges, ratios.clip(1, 1000), cmap=_HEAT, norm=LogNorm(1, 1000))
     cell = (width - _LABELS) / ratios.shape[1]
@@ -64,7 +68,8 @@ def _first_calls(report: Report, width: int) -> Figure:
     axes.vlines(edges[0][::calls], edges[1][0], edges[1][-1], color="white", linewidth=min(3, cell / 3))
     if cell >= 22:
         for (row, column), value in np.ndenumerate(ms.reshape(len(rows), -1)):
-            ratio = ratios[row, column]
+            if np.isnan(ratio := ratios[row, column]):
+                continue
             colour = "white" if ratio > 40 else INK if ratio > 2 else MUTED
             axes.text(
                 column, row, _short(value), ha="center", va="center_baseline", fontsize=7.5, color=colour
@@ -219,7 +224,9 @@ def of_report(report: Report) -> list[Chart]:
     first = "The first three calls at each size, in ms or s. A coloured cell is a stall. Plain means that a "
     first += "backend is called as its tutorial does; tuned is what toolkit.load runs."
     first += " Each batch size shows its worst input size." * bool(report.model.further_sizes)
+    first += formatting.partial_note(report)
     start = "A restart, by phase. Warm-up runs every batch size once before the first request."
+    start += formatting.partial_note(report)
     points = "configuration, on the replayed traffic" if report.settings.traffic else "batch size, warm"
     tradeoff = f"A point for each {points}. Up and left is better. With under 100 samples, the slowest call "
     loaded = "Solid lines are the p99, and dotted ones the median. A hollow point did not hold."

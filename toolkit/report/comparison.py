@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from toolkit.analysis.gate import Gate
 from toolkit.package.batches import format_batches
 from toolkit.records.formatting import device, heading, machine_facts, names, number, subject
+from toolkit.records.narrowing import alike
 from toolkit.records.schema import Report, Row
 from toolkit.report import tables, time_spent
 from toolkit.report.document import Chart, Document, Statement, Tone
@@ -76,12 +77,8 @@ def _whole(title: str, summary: Sequence[Statement], report: Report) -> Document
 
 
 def _method(report: Report) -> str:
-    settings = report.settings
-    return (
-        ", with --quick"
-        if settings.quick
-        else ", with --thorough" * bool(report.steps and not settings.adaptive)
-    )
+    protocol = report.settings.protocol
+    return f", with --{protocol}" if protocol == "quick" or (protocol == "thorough" and report.steps) else ""
 
 
 def _charts(report: Report) -> list[Chart]:
@@ -110,7 +107,8 @@ def _fastest(report: Report) -> Iterator[Statement]:
         first, mean_ms = report.measured[0], best.mixed.mean_ms
         line = f"Fastest correct configuration: {best.name}, {number(mean_ms)} ms a call at batch {sizes}"
         if first is not best and first.key not in verdict.ties:
-            line += f", {first.mixed.mean_ms / mean_ms:.1f} times as fast as {first.name}"
+            slower, faster = (row.mixed.mean_ms for row in alike(first, best))
+            line += f", {slower / faster:.1f} times as fast as {first.name}" * (slower > faster)
         tie = f"It is a tie with {names(verdict.ties)}: the difference is within noise."
         yield Statement(f"{line}.", lines=[tie] * bool(verdict.ties))
 
@@ -121,13 +119,14 @@ def _notes(report: Report) -> list[Statement]:
     for row in report.rows:
         if row.status != "ok":
             grouped.setdefault((row.status.capitalize(), row.reason or ""), []).append(row)
-        if row.beaten_by:
-            why = (
-                f"Few calls were timed at batch {format_batches(row.cut_short)}, where {row.beaten_by.name} "
+        if row.cut_short:
+            cause = (
+                f"where {row.beaten_by.name} is clearly faster"
+                if row.beaten_by
+                else "since plain mode cannot win"
             )
-            grouped.setdefault(
-                ("Cut short", f"{why}is clearly faster. --thorough times them all."), []
-            ).append(row)
+            why = f"Few calls were timed at batch {format_batches(row.cut_short)}, {cause}."
+            grouped.setdefault(("Cut short", f"{why} --thorough times them all."), []).append(row)
         for note in row.notes:
             grouped.setdefault(("Note", note), []).append(row)
     return [

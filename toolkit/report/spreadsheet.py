@@ -8,6 +8,7 @@ from toolkit.analysis.cost import per_million
 from toolkit.analysis.loads import deciding
 from toolkit.analysis.stalls import worst_sizes
 from toolkit.errors import printable
+from toolkit.package.sizes import format_sizes
 from toolkit.records import formatting
 from toolkit.records.schema import Report, Row
 from toolkit.report.document import Document
@@ -17,7 +18,7 @@ COLUMNS = (
     *("samples", "p50_ms", "p99_ms", "images_per_s", "gpu_only_ms", "slowest_first_call_ms"),
     *("rotation_mean_ms", "traffic_mean_ms", "traffic_p99_ms", "restart_s", "empty_caches_s"),
     *("gpu_memory_mb", "matched", "map", "reason", "dollars_per_million"),
-    *("load_rate", "load_p99_ms"),
+    *("load_rate", "load_p99_ms", "only_size"),
 )
 MARK = ",".join(COLUMNS[:9])
 
@@ -46,6 +47,7 @@ def _lines(report: Report, row: Row) -> Iterator[dict[str, object]]:
     common = {
         "load_rate": load and load.rate,
         "load_p99_ms": load and load.p99_ms,
+        "only_size": row.only_size and format_sizes([row.only_size]),
         "model": formatting.subject(report),
         **dict(row.key),
         "status": row.status,
@@ -55,8 +57,8 @@ def _lines(report: Report, row: Row) -> Iterator[dict[str, object]]:
         "restart_s": row.cold and row.cold.ready_s,
         "empty_caches_s": row.first_start and row.first_start.ready_s,
         "gpu_memory_mb": row.gpu_memory and row.gpu_memory.peak_mb,
-        "matched": row.accuracy and row.accuracy.matched,
-        "map": row.accuracy and row.accuracy.map,
+        "matched": row.known_accuracy and row.known_accuracy.matched,
+        "map": row.known_accuracy and row.known_accuracy.map,
         "reason": next((loser.reason for loser in verdict.losers if loser.row == row.key), row.reason),
     }
     if not row.batches:

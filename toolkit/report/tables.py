@@ -8,11 +8,11 @@ from toolkit.analysis import loads
 from toolkit.analysis.budgets import best_option
 from toolkit.analysis.cost import row_cost
 from toolkit.analysis.stalls import first_call, slowest_first_calls
-from toolkit.analysis.verdict import inaccuracy
+from toolkit.analysis.verdict import inaccuracy, is_verified
 from toolkit.deployment.traffic import describe_mix
 from toolkit.package.batches import format_batches
 from toolkit.package.sizes import format_sizes
-from toolkit.records.formatting import NONE, dollars, number, phases, times
+from toolkit.records.formatting import NONE, dollars, marked, number, partial_note, phases, times
 from toolkit.records.schema import BatchTimes, Interval, Load, Replay, Report, Row
 from toolkit.records.statistics import P99_SAMPLES
 from toolkit.report.document import Marked, Table
@@ -46,11 +46,15 @@ def _memory(row: Row) -> str:
 
 def _agreement(row: Row, report: Report) -> list[str | Marked]:
     """The share matched, and the mAP if there were annotations."""
-    matched, score = (row.accuracy.matched, row.accuracy.map) if row.accuracy else (None, None)
-    share = Marked("not verified", "warn")
-    if matched is not None:
-        share = Marked(f"{matched:.1%}", "bad" if inaccuracy(row, report.settings) else "")
-    return [share, *[NONE if score is None else f"{score:.2f}"] * bool(report.inputs.annotated)]
+    accuracy, share = row.known_accuracy, Marked("not verified", "warn")
+    if accuracy and accuracy.matched is not None:
+        share = Marked(f"{accuracy.matched:.1%}", "bad" if inaccuracy(row, report.settings) else "")
+    score = NONE
+    if accuracy and row.only_size:  # a mAP on some of the images would look like a gain or a loss
+        score = NONE if accuracy.map_drop is None else f"{0 - accuracy.map_drop:+.2f}"
+    elif accuracy and accuracy.map is not None:
+        score = f"{accuracy.map:.2f}"
+    return [share, *[score] * bool(report.inputs.annotated)]
 
 
 def _agreement_note(report: Report) -> str:
@@ -59,27 +63,36 @@ def _agreement_note(report: Report) -> str:
     what = task.name + f" above {report.settings.threshold:g}" * task.has_boxes
     kind = f" of {task.name}" * bool(task.field)
     score = "" if inputs.reference_map is None else f", whose mAP{kind} is {inputs.reference_map:.2f}"
-    return f"Matched: {what} on {inputs.count} images, against {inputs.reference}{score}."
+    note = (
+        f"Matched: {what} on {inputs.count} images, against {inputs.reference}{score}.{partial_note(report)}"
+    )
+    if any(row.only_size for row in report.measured):
+        note += f" It was checked on the {max(inputs.size_mix)} images that go to that size"
+        note += ", and its mAP is the change from the reference's on those." if inputs.annotated else "."
+    return note
 
 
 def _warm(report: Report) -> Table:
     sizes, width = report.settings.batches, 3 if report.settings.device == "cuda" else 2
-    shown, rows = sorted({0, len(sizes) - 1}), []
+    shown, has_mix, rows = [0, -1][: len(sizes)], len(sizes) > 1, []
     for row in report.measured:
-        cells: list[str | Marked] = [row.name]
+        cells: list[str | Marked] = [marked(row)]
         for each in (row.batches[index] for index in shown):
             p50 = _with_interval(each.p50_ms, each.p50_interval_ms)
             cells += (p50, _p99(each, NONE), number(each.device_p50_ms))[:width]
-        cells += (
-            _with_interval(row.mixed.mean_ms, row.mixed.mean_interval_ms),
-            number(row.mixed.images_per_s),
+        cells += [_with_interval(row.mixed.mean_ms, row.mixed.mean_interval_ms)] * has_mix
+        rows.append(
+            [*cells, number(best_option(row, report.settings).images_per_s), *_agreement(row, report)]
         )
-        rows.append(cells + _agreement(row, report))
     headers = [name for index in shown for name in (f"Batch {sizes[index]}\np50", "p99", "GPU\nonly")[:width]]
-    headers += ["Mixed\nsizes", "Images\n/s", "Matched", *["mAP"] * bool(report.inputs.annotated)]
-    note = (
-        f"± is the 95% interval. Mixed sizes is the mean with sizes {format_batches(sizes)} called in turn. "
-    )
+    headers += [
+        *["Mixed\nsizes"] * has_mix,
+        "Images\n/s",
+        "Matched",
+        *["mAP"] * bool(report.inputs.annotated),
+    ]
+    note = "± is the 95% interval. Images/s is the best throughput, as in the verdict. "
+    note += f"Mixed sizes is the mean with batch sizes {format_batches(sizes)} called in turn. " * has_mix
     note += "Each call is at one input size, drawn from the images' mix. " * bool(report.inputs.size_mix)
     note += f"A p99 needs {P99_SAMPLES} samples. {_agreement_note(report)}"
     title = "Warm calls: ms from images in host memory to detections in host memory"
@@ -89,15 +102,15 @@ def _warm(report: Report) -> Table:
 def _cold(report: Report) -> Table:
     on_gpu = report.settings.device == "cuda"
     rows = [
-        [row.name, number(row.first_start.ready_s if row.first_start else None), _restart(row)]
+        [marked(row), number(row.first_start.ready_s if row.first_start else None), _restart(row)]
         + [*map(number, phases(row.cold).values()), *[_memory(row)] * on_gpu]
         for row in report.measured
         if row.cold
     ]
     headers = ["Empty\ncaches", "Restart", "= imports", "+ CUDA", "+ load", "+ warm-up", "+ first\nresult"]
     title = "Cold start: seconds from process start to the first result"
-    lacks_some = report.settings.adaptive and not all(row.first_start for row in report.measured)
-    note = "--thorough measures every start with empty caches." * lacks_some
+    lacks_some = not all(row.first_start for row in report.measured)
+    note = ("--thorough measures every start with empty caches." * lacks_some + partial_note(report)).strip()
     return Table(title, [_NAME, *headers, *["Peak GPU\nMB"] * on_gpu], rows, note, omit="page")
 
 
@@ -107,13 +120,14 @@ def _first_calls(report: Report) -> Table:
     shown = sorted({round(step * (len(sizes) - 1) / 7) for step in range(8)})
     for row in report.measured:
         calls = slowest_first_calls(row)
-        cells = [
-            Marked(f"{number(call.ms)}!", "bad") if call.stalls else f"{number(call.ms)} "
-            for call in (calls[index] for index in shown)
-        ]
+        by_batch = {
+            call.batch: Marked(f"{number(call.ms)}!", "bad") if call.stalls else f"{number(call.ms)} "
+            for call in calls
+        }
+        cells = [by_batch.get(sizes[index], f"{NONE} ") for index in shown]
         worst = max(calls, key=lambda call: call.ratio)
         summary = Marked(f"{times(worst.ratio)}x, call {worst.call}", "bad" if worst.stalls else "")
-        rows.append([row.name, *cells, summary])
+        rows.append([marked(row), *cells, summary])
     title = "New batch size: ms of the slowest of the first three calls; ! marks a stall"
     note = "Each batch size shows its worst input size." * bool(report.inputs.size_mix)
     headers = [_NAME, *(f"{sizes[index]} " for index in shown), "Worst / warm"]
@@ -159,23 +173,18 @@ def _load(report: Report) -> Table | None:
 
 def _best_sizes(report: Report) -> Table:
     sizes, rows = report.settings.batches, []
+    has_mix = len(sizes) > 1
     for row in report.measured:
-        best = row.batches[sizes.index(best_option(row, report.settings).batch)]
-        cells = [row.name, str(best.batch), number(best.images_per_s), number(best.p50_ms), _p99(best)]
-        rows.append(
-            [*cells, number(row.batches[0].p50_ms), number(row.mixed.mean_ms), _restart(row), _memory(row)]
-        )
-    headers = [
-        _NAME,
-        "Batch",
-        "Images/s",
-        "p50, ms",
-        "p99, ms",
-        f"p50 at batch {sizes[0]}",
-        "Mixed sizes, ms",
-    ]
-    note = "From images in host memory to detections in host memory. Mixed sizes is the mean with sizes "
-    note += f"{format_batches(sizes)} called in turn. A p99 needs {P99_SAMPLES} samples."
+        option = best_option(row, report.settings)
+        best = next(times for times in row.batches if times.batch == option.batch)
+        cells = [marked(row), str(best.batch), number(option.images_per_s), number(best.p50_ms), _p99(best)]
+        cells += [number(row.batches[0].p50_ms), number(row.mixed.mean_ms)] * has_mix
+        rows.append([*cells, _restart(row), _memory(row)])
+    headers = [_NAME, "Batch", "Images/s", "p50, ms", "p99, ms"]
+    headers += [f"p50 at batch {sizes[0]}", "Mixed sizes, ms"] * has_mix
+    note = "From images in host memory to detections in host memory. "
+    note += f"Mixed sizes is the mean with batch sizes {format_batches(sizes)} called in turn. " * has_mix
+    note += f"A p99 needs {P99_SAMPLES} samples.{partial_note(report)}"
     title = "Warm calls, at the best batch size for the budgets"
     return Table(title, [*headers, "Restart, s", "GPU memory, MB"], rows, note, omit="terminal")
 
@@ -205,7 +214,8 @@ def _steps(report: Report) -> Table | None:
     inputs, source = report.inputs, report.inputs.source
     if source is None:
         return None
-    tuned = [row for row in report.measured if row.mode == "tuned"] or report.measured
+    whole = [row for row in report.measured if not row.only_size]
+    tuned = [row for row in whole if row.mode == "tuned"] or whole
     kept = source.matched / source.boxes if source.boxes else None
     canvas = f"wtk's canvas, {format_sizes(report.model.sizes)}"
     # A name, its mAP, that of the step before, and the share of that step's boxes.
@@ -215,7 +225,7 @@ def _steps(report: Report) -> Table | None:
         *(
             (row.name, each.map, inputs.reference_map, each.matched)
             for row in tuned
-            if (each := row.accuracy)
+            if (each := row.known_accuracy)
         ),
     ]
     rows = []
@@ -232,12 +242,12 @@ def _steps(report: Report) -> Table | None:
 def _accuracy(report: Report) -> Table:
     rows: list[list[str | Marked]] = []
     for row in report.measured:
-        found = row.accuracy if row.accuracy and row.accuracy.matched is not None else None
+        found = row.known_accuracy if is_verified(row) else None
         counts = (
             [f"{count:,}" for count in (found.paired, found.missed, found.extra)] if found else [NONE] * 3
         )
         passes = "no" if inaccuracy(row, report.settings) else "yes" if found else NONE
-        rows.append([row.name, *_agreement(row, report), *counts, passes])
+        rows.append([marked(row), *_agreement(row, report), *counts, passes])
     headers = [_NAME, "Matched", *["mAP"] * bool(report.inputs.annotated), "Paired", "Missed", "Extra"]
     return Table("Accuracy", [*headers, "Correct"], rows, _agreement_note(report), omit="terminal")
 
@@ -266,7 +276,10 @@ def side_by_side(reports: Mapping[str, Report]) -> list[Table]:
 
     on_traffic = all(each.settings.traffic for each in reports.values())
     means = [
-        {row.name: (row.replay if on_traffic and row.replay else row.mixed).mean_ms for row in each.measured}
+        {
+            marked(row): (row.replay if on_traffic and row.replay else row.mixed).mean_ms
+            for row in each.measured
+        }
         for each in reports.values()
     ]
 
@@ -278,8 +291,9 @@ def side_by_side(reports: Mapping[str, Report]) -> list[Table]:
     headers = ["Report", _NAME, "Batch", "Images/s", "p99, ms", "Restart, s"]
     headers += ["An hour", "A million images"] * has_prices
     every = dict.fromkeys(name for each in means for name in each)
+    note = max(map(partial_note, reports.values()), key=len).strip()
     title = f"Mean ms a call {'on the traffic' if on_traffic else 'with mixed batch sizes'}"
     return [
         Table("What to deploy on each", headers, [[name, *chosen(each)] for name, each in reports.items()]),
-        Table(title, [_NAME, *reports], [[name, *cells(name)] for name in every]),
+        Table(title, [_NAME, *reports], [[name, *cells(name)] for name in every], note),
     ]

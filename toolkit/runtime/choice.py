@@ -15,7 +15,7 @@ from toolkit.package.sizes import format_sizes, parse_sizes
 from toolkit.package.stored_verdict import StoredVerdict, stored_verdict
 from toolkit.runtime.backends import trt_library
 from toolkit.runtime.detector import whole_number
-from toolkit.runtime.gpu.cuda import old_driver, probe, require_gpu
+from toolkit.runtime.gpu.cuda import probe, require_gpu, unsupported
 from toolkit.runtime.requests import MAX_QUEUE
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ def is_installed(backend: BackendName) -> bool:
 
 
 def resolve_device(device: str) -> Device:
-    if device == "cuda" or (device == "auto" and old_driver()):
+    if device == "cuda" or (device == "auto" and unsupported()):
         require_gpu("Device cuda")
     return "cuda" if device != "cpu" and probe()[0] else "cpu"
 
@@ -57,12 +57,14 @@ def select(
 ) -> Selection:
     """The one rule for what to run: the report's best that suits the request, else the likely fastest."""
     for ranked in ranking:
-        if backend in (None, ranked[0]) and precision in (None, ranked[1]):
+        # A comparison keeps no engine for a configuration that cannot win.
+        is_unbuilt = ranked[0] == "trt" and not manifest.engines(ranked[1])
+        if backend in (None, ranked[0]) and precision in (None, ranked[1]) and not is_unbuilt:
             if backend or can_run(ranked[0]):
                 return ranked
             log.warning("The report ranks %s %s higher, but that backend is not available here.", *ranked)
-    wanted = [precision] if precision else unasked(manifest.graphs, device)
-    built = [each for each in wanted if manifest.engine(each)]
+    wanted = [precision] if precision else unasked(manifest.precisions, device)
+    built = [each for each in wanted if manifest.engines(each)]
     if backend is None:
         needs_trt = device == "cuda" and (cannot_run("ort", wanted[0], device) or (built and can_run("trt")))
         backend = "trt" if needs_trt else "ort"
@@ -104,8 +106,8 @@ def choose(
         log.warning("Nothing in the report is inside its budgets, so this runs the closest configuration.")
     # The report's cold start and memory hold only for the sizes that it warmed.
     measured = verdict.max_batch if selected in ranking else None
-    engine = package.manifest.engine(selected[1]) if selected[0] == "trt" else None
-    largest = engine.batches[-1] if engine else measured or DEFAULT_BATCHES[-1]
+    engines = package.manifest.engines(selected[1]) if selected[0] == "trt" else []
+    largest = min((each.batches[-1] for each in engines), default=measured or DEFAULT_BATCHES[-1])
     return Choice(*selected, where, int(max_batch or min(largest, measured or largest)))
 
 
@@ -124,12 +126,12 @@ def at_sizes(package: Package, sizes: Sizes) -> Package:
             f"sizes is {sizes!r}, and {package.folder} has {format_sizes(present) or 'no input size'} "
             "(height x width). Choose among those, or export again with --size."
         )
-    parts = [each for each in package.manifest.split() if wanted.issuperset(each.sizes)]
-    return Package(package.folder, Manifest.join(parts))
+    variants = zip(present, package.manifest.variants, strict=True)
+    return package.only(*(variant for size, variant in variants if size in wanted))
 
 
 def refuse_unbatched(package: Package) -> None:
-    for output in package.manifest.outputs:
+    for output in (output for each in package.manifest.variants for output in each.outputs):
         if None in output.shape:
             raise BadInput(
                 f"The output {output.name!r} of {package.folder} has no fixed shape for each image, so wtk "

@@ -11,7 +11,8 @@ import numpy as np
 from toolkit.errors import BadInput, Unavailable
 from toolkit.package.literals import BackendName, Device, Precision
 from toolkit.package.manifest import Manifest
-from toolkit.runtime.backends.interface import Backend, Batch
+from toolkit.runtime.backends.interface import Batch
+from toolkit.runtime.backends.variants import Backends
 from toolkit.runtime.batcher import Batcher
 from toolkit.runtime.conveyor import Conveyor, Source
 from toolkit.runtime.detections import Detections, Selection
@@ -33,7 +34,7 @@ class Detector:
 
     def __init__(
         self,
-        runner: Backend,
+        runner: Backends,
         manifest: Manifest,
         *,
         backend: BackendName,
@@ -42,6 +43,7 @@ class Detector:
         max_batch: int,
         decoder: JpegDecoder | None = None,
         max_queue: int = MAX_QUEUE,
+        notes: Sequence[str] = (),
     ) -> None:
         self.backend = backend
         self.precision = precision
@@ -49,10 +51,10 @@ class Detector:
         self.max_batch = max_batch
         self.labels = manifest.labels
         self.sizes = manifest.sizes  # the height and the width of each input size
-        self.notes = tuple(runner.notes)
+        self.notes = (*runner.notes, *notes)
         self.decode: Literal["cpu", "gpu"] = "gpu" if decoder else "cpu"  # where JPEG files are decoded
         self._turns = Turns(runner, decoder.close if decoder else tuple)
-        self._manifest = manifest
+        self._manifest, self._input_axes = manifest, len(manifest.variants[0].input.shape)
         self._preparer = Preparer(manifest, runner.resizes, decoder)
         self._task = task = task_of(manifest.head)
         self._select = functools.partial(task.select, manifest)
@@ -156,7 +158,7 @@ class Detector:
         if isinstance(images, list | tuple):
             return images, True
         if isinstance(images, np.ndarray):
-            return images if images.ndim > len(self._manifest.input.shape) else [images], True
+            return images if images.ndim > self._input_axes else [images], True
         return ([images], True) if is_one(images) else (images, False)
 
     def _prepare(self, inputs: Sequence[Frame | BadInput]) -> list[Prepared]:

@@ -4,11 +4,13 @@ from toolkit.errors import BadInput
 from toolkit.package.batches import format_batches
 from toolkit.package.folder import Package
 from toolkit.package.literals import Mode, Precision
-from toolkit.package.manifest import Engine, Gpu
-from toolkit.package.sizes import format_sizes
+from toolkit.package.manifest import Engine, Gpu, Manifest, Variant
 from toolkit.runtime.backends.trt_library import TensorRT
 
 ALL_EXACT = 32
+BUILDER = 2  # raised when a fault in building is mended, so that `staleness` can tell the engines before it
+# TensorRT-RTX loses a transpose in NMS only up to about 360 boxes. At this many, a guard costs 0.4%.
+SAFE_CANDIDATES = 1024
 
 
 def rebuild_command(package: Package, engine: Engine) -> str:
@@ -38,17 +40,25 @@ def _rounded_up(size: int) -> int:
     return step * (8 if steps == 7 else steps)
 
 
-def staleness(package: Package, engine: Engine) -> str | None:
+def staleness(package: Package, variant: Variant, engine: Engine) -> str | None:
     """What is wrong with an engine on any machine, as the end of a sentence."""
     if damage := package.damage(engine.plan):
         return damage
-    graph = package.manifest.graphs.get(engine.precision)
+    graph = variant.graphs.get(engine.precision)
     if graph is None or graph.sha256 != engine.onnx_sha256:
         return "is stale: it was built from an earlier export"
     # A serving host may leave the ONNX file out; one that is there must be the engine's own.
     if (package.folder / graph.onnx.file).exists() and (damage := package.damage(graph.onnx)):
         return f"is stale: {graph.onnx.file} {damage}"
+    if _may_have_lost_a_transpose(package.manifest, variant, engine):
+        return "is stale: its builder had a fault that loses boxes at batch 1"
     return None
+
+
+def _may_have_lost_a_transpose(manifest: Manifest, variant: Variant, engine: Engine) -> bool:
+    if engine.builder >= 2 or engine.library != "tensorrt-rtx" or manifest.nms_iou is None:
+        return False
+    return (variant.outputs[0].shape[0] or 0) < SAFE_CANDIDATES
 
 
 def incompatibility(engine: Engine, library: TensorRT, gpu: Gpu | None) -> str | None:
@@ -61,15 +71,15 @@ def incompatibility(engine: Engine, library: TensorRT, gpu: Gpu | None) -> str |
     return None
 
 
-def whole_engine(package: Package, precision: Precision, mode: Mode = "tuned") -> Engine:
-    engine = package.manifest.engine(precision, mode)
+def whole_engine(package: Package, variant: Variant, precision: Precision, mode: Mode = "tuned") -> Engine:
+    engine = variant.engine(precision, mode)
     if engine is None:
-        size = f" for {format_sizes(package.manifest.sizes)}" * bool(package.manifest.recipe.further_sizes)
+        size = f" for {variant.name}" if len(package.manifest.variants) > 1 else ""
         raise BadInput(
             f"{package.folder} has no {precision} engine{size}. "
             f"Build it: wtk build-engine {package.quoted} --precision {precision}"
         )
-    if problem := staleness(package, engine):
+    if problem := staleness(package, variant, engine):
         raise unusable(package, engine, problem)
     return engine
 

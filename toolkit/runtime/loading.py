@@ -17,10 +17,10 @@ import numpy as np
 from toolkit.errors import BadInput, Unavailable
 from toolkit.package.folder import Package, open_package
 from toolkit.package.literals import BackendName, Decode, Device, Precision
-from toolkit.package.manifest import Manifest
+from toolkit.package.manifest import Variant
 from toolkit.runtime.backends import trt_library
 from toolkit.runtime.backends.interface import Backend
-from toolkit.runtime.backends.variants import open_each
+from toolkit.runtime.backends.variants import Backends
 from toolkit.runtime.choice import Choice, Sizes, at_sizes, check_decode, choose, is_installed
 from toolkit.runtime.detector import Detector, whole_number
 from toolkit.runtime.engines import ALL_EXACT, incompatibility, unusable, whole_engine
@@ -36,7 +36,7 @@ from toolkit.system.threads import submit
 log = logging.getLogger(__name__)
 
 Mark = Callable[[str], None]  # told the name of each cold-start phase as it ends
-_Open = Callable[[Package, Choice, Mark, Workspace], Backend]
+_Open = Callable[[Package, Variant, Choice, Mark, Workspace], Backend]
 
 _STARTED_IN: dict[str, int] = {}  # the process that first used each library
 
@@ -106,15 +106,15 @@ def open_detector(
             if is_on_gpu and takes_images and decode != "cpu"
             else None
         )
-        runner, decoder = open_backend(package, choice), None
+        runner, decoder, notes = open_backend(package, choice), None, []
         try:
             decoder = starting.result() if starting else None
         except Unavailable as error:
             if decode == "gpu":
                 runner.close()
                 raise Unavailable(f"Files cannot be decoded on the GPU: {error}.") from error
-            runner.notes.append(f"Files are decoded on the CPU, which is slower: {error}.")
-        return warm_detector(runner, package, choice, progress, batches, decoder)
+            notes.append(f"Files are decoded on the CPU, which is slower: {error}.")
+        return warm_detector(runner, package, choice, progress, batches, decoder, notes)
 
 
 def _refuse_fork(choice: Choice) -> None:
@@ -124,14 +124,15 @@ def _refuse_fork(choice: Choice) -> None:
             raise Unavailable(f"A detector was loaded {FORKED}")
 
 
-def open_backend(package: Package, choice: Choice, mark: Mark = silent, use_cache: bool = True) -> Backend:
+def open_backend(package: Package, choice: Choice, mark: Mark = silent, use_cache: bool = True) -> Backends:
     if choice.backend != "trt" and not is_installed(choice.backend):
         wheel = "torch" if choice.backend == "torch" else "onnxruntime-gpu"
         raise Unavailable(f"The {choice.backend} backend is not installed. Install it: pip install {wheel}")
     trt = functools.partial(_open_trt, use_cache=use_cache)
     openers: dict[BackendName, _Open] = {"trt": trt, "ort": _open_ort, "torch": _open_torch}
     workspace = Workspace()
-    return open_each(package, lambda each: openers[choice.backend](each, choice, mark, workspace), mark)
+    open_one = openers[choice.backend]
+    return Backends(package.manifest, lambda each: open_one(package, each, choice, mark, workspace), mark)
 
 
 def start_device(choice: Choice, mark: Mark, start_library: Callable[[], None] | None = None) -> None:
@@ -145,12 +146,14 @@ def start_device(choice: Choice, mark: Mark, start_library: Callable[[], None] |
     mark("cuda")
 
 
-def _open_trt(package: Package, choice: Choice, mark: Mark, workspace: Workspace, use_cache: bool) -> Backend:
+def _open_trt(
+    package: Package, variant: Variant, choice: Choice, mark: Mark, workspace: Workspace, use_cache: bool
+) -> Backend:
     from toolkit.runtime.backends.trt import TrtBackend
 
     mark("imports")
     with cuda.starting():
-        record = whole_engine(package, choice.precision)
+        record = whole_engine(package, variant, choice.precision)
         mark("load")
         library = trt_library.import_library(trt_library.choose(record.library))
         mark("imports")
@@ -158,22 +161,26 @@ def _open_trt(package: Package, choice: Choice, mark: Mark, workspace: Workspace
         raise unusable(package, record, problem)
     mark("cuda")
     start_device(choice, mark)
-    return TrtBackend(package, record, library, workspace, use_cache)
+    return TrtBackend(package, variant, record, library, workspace, use_cache)
 
 
-def _open_ort(package: Package, choice: Choice, mark: Mark, workspace: Workspace) -> Backend:
+def _open_ort(
+    package: Package, variant: Variant, choice: Choice, mark: Mark, workspace: Workspace
+) -> Backend:
     from toolkit.runtime.backends.ort import OrtCudaBackend, OrtSessionBackend
     from toolkit.runtime.backends.ort_session import cpu_session, load_cuda_libraries
 
     start_device(choice, mark, load_cuda_libraries)
-    model = package.onnx(choice.precision)
+    model = package.onnx(variant, choice.precision)
     if choice.device == "cuda":
-        return OrtCudaBackend(model, package.manifest, workspace)
-    return OrtSessionBackend(cpu_session(model), package.manifest)
+        return OrtCudaBackend(model, package.manifest, variant, workspace)
+    return OrtSessionBackend(cpu_session(model), variant)
 
 
-def _open_torch(package: Package, choice: Choice, mark: Mark, workspace: Workspace) -> Backend:
-    if package.manifest.torch is None:
+def _open_torch(
+    package: Package, variant: Variant, choice: Choice, mark: Mark, workspace: Workspace
+) -> Backend:
+    if variant.torch is None:
         raise BadInput(
             f"{package.folder} was made from an ONNX file, so PyTorch cannot run it. Use ort or trt."
         )
@@ -185,10 +192,10 @@ def _open_torch(package: Package, choice: Choice, mark: Mark, workspace: Workspa
     )
 
     start_device(choice, mark, start_cuda)
-    forward = packaged_forward(package.exported(package.manifest.torch), choice.device, choice.precision)
+    forward = packaged_forward(package.exported(variant.torch), choice.device, choice.precision)
     on_gpu = choice.device == "cuda"
     runner = (
-        TorchCudaBackend(forward, package.manifest, workspace)
+        TorchCudaBackend(forward, package.manifest, variant, workspace)
         if on_gpu
         else TorchModuleBackend(forward, "cpu")
     )
@@ -199,37 +206,40 @@ def _open_torch(package: Package, choice: Choice, mark: Mark, workspace: Workspa
     return runner
 
 
-def as_detector(
-    runner: Backend, package: Package, choice: Choice, decoder: JpegDecoder | None = None
-) -> Detector:
-    return Detector(runner, package.manifest, **vars(choice), decoder=decoder)
+def as_detector(runner: Backends, package: Package, choice: Choice) -> Detector:
+    return Detector(runner, package.manifest, **vars(choice))
 
 
 def warm_detector(
-    runner: Backend,
+    runner: Backends,
     package: Package,
     choice: Choice,
     progress: Progress = silent,
     batches: Sequence[int] = (),
     decoder: JpegDecoder | None = None,
+    notes: Sequence[str] = (),
 ) -> Detector:
     """With `batches`, the detector must be called with no others."""
+    manifest = package.manifest
     # A call of mixed shapes splits into batches of any size.
-    batches = range(1, choice.max_batch + 1) if package.manifest.variants or not batches else batches
+    if len(manifest.variants) > 1 or not batches:
+        batches = range(1, choice.max_batch + 1)
     try:
         runner.prepare(batches, progress)
     except BaseException:
         runner.close()
         raise
-    detector = as_detector(runner, package, choice, decoder)
-    for variant in package.manifest.split():
-        _warm(detector, variant, batches, progress)
+    detector = Detector(runner, manifest, **vars(choice), decoder=decoder, notes=notes)
+    for variant in manifest.variants:
+        _warm(detector, variant, task_of(manifest.head).has_boxes, batches, progress)
     if decoder:  # a file takes a path of its own
         detector([sample_file()] * batches[0])
     return detector
 
 
-def _warm(detector: Detector, variant: Manifest, batches: Sequence[int], progress: Progress) -> None:
+def _warm(
+    detector: Detector, variant: Variant, has_boxes: bool, batches: Sequence[int], progress: Progress
+) -> None:
     spec = variant.input
     blank = np.full([side or 1 for side in spec.shape], 114 if spec.dtype == "uint8" else 0, spec.dtype)
     # Through the public call, since a graph's first launch and Python's own paths are slow once too.
@@ -245,7 +255,7 @@ def _warm(detector: Detector, variant: Manifest, batches: Sequence[int], progres
         detector(np.stack([blank] * batches[0]))  # a stacked batch takes a path of its own
         # So does one that overlaps another. At threshold 0 it has boxes, and whatever goes with them.
         list(detector.stream([blank] * batches[0], 0))
-        if task_of(variant.head).has_boxes and (canvas := variant.canvas):  # and so does a camera's frame
+        if has_boxes and (canvas := variant.canvas):  # and so does a camera's frame
             scale = math.sqrt(1920 * 1080 / math.prod(canvas.size))
             frame = np.zeros((round(canvas.height * scale), round(canvas.width * scale), 3), np.uint8)
             # The second is for a size that shares its shape with a larger one.

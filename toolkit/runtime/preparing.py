@@ -28,8 +28,8 @@ class Preparer:
     def __init__(
         self, manifest: Manifest, gpu_resizes: bool, decoder: jpeg.JpegDecoder | None = None
     ) -> None:
-        self._variants, self._decoder = manifest.split(), decoder
-        self._gpu_resizes, canvases = gpu_resizes, [each.canvas for each in self._variants if each.canvas]
+        self._manifest, self._decoder = manifest, decoder
+        self._gpu_resizes, canvases = gpu_resizes, [each.canvas for each in manifest.variants if each.canvas]
         self._check, self._direct = jpeg_check() if gpu_resizes else None, DirectDecoder()
         # An array of such a type and shape is a graph's input already, and fills its canvas.
         self.whole = {
@@ -37,9 +37,9 @@ class Preparer:
                 Placement(each.canvas.width, each.canvas.height) if each.canvas else None,
                 variant,
             )
-            for variant, each in enumerate(self._variants)
+            for variant, each in enumerate(manifest.variants)
         }
-        self.variants = len(self._variants)
+        self.variants = len(manifest.variants)
         # How many frames a worker takes at once. Where the GPU waits, handing out each is too slow.
         self.chunk = jpeg.CHUNK if decoder else 4 if gpu_resizes else 1
 
@@ -82,7 +82,7 @@ class Preparer:
         if self._gpu_resizes and not isinstance(content, Pixels):
             content = self._decoded(content)
         return self.at_once(Frame(content)) or prepare_input(
-            on_host(content) if isinstance(content, DevicePixels) else content, self._variants
+            on_host(content) if isinstance(content, DevicePixels) else content, self._manifest
         )
 
     def _decoded(self, file: Encoded | str | os.PathLike[str]) -> Pixels:
@@ -93,9 +93,10 @@ class Preparer:
         return read_image(file)
 
 
-def prepare_input(image: ImageLike, variants: Sequence[Manifest]) -> tuple[np.ndarray, Placement | None, int]:
-    """On the CPU, at the best of `Manifest.split()`."""
-    is_raw, spec = not task_of(variants[0].head).has_boxes, variants[0].input
+def prepare_input(image: ImageLike, manifest: Manifest) -> tuple[np.ndarray, Placement | None, int]:
+    """On the CPU, at the input size that suits it best."""
+    variants = manifest.variants
+    is_raw, spec = not task_of(manifest.head).has_boxes, variants[0].input
     for variant, each in enumerate(variants if is_raw else ()):
         if isinstance(image, np.ndarray) and (image.dtype, image.shape) == (spec.dtype, each.input.shape):
             return image, None, variant

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 
 from toolkit.errors import BadInput, Unavailable
-from toolkit.runtime.backends.interface import Backend
+from toolkit.runtime.backends.variants import Backends
 
 CLOSED = "This detector is closed. Call toolkit.load again."
 FORKED = (
@@ -18,8 +18,8 @@ FORKED = (
 class Turns:
     """`with turns as backend` holds the backend against other threads."""
 
-    def __init__(self, backend: Backend, also_close: Callable[[], object] = tuple) -> None:
-        self._backend: Backend | None = backend
+    def __init__(self, backend: Backends, also_close: Callable[[], object] = tuple) -> None:
+        self._backend: Backends | None = backend
         self._pid, self._also_close = os.getpid(), also_close
         # Re-entrant, since a signal handler runs on a thread that may hold it.
         self._lock = threading.RLock()
@@ -35,7 +35,7 @@ class Turns:
         if os.getpid() != self._pid:
             raise Unavailable(f"This detector was loaded {FORKED}")
 
-    def __enter__(self) -> Backend:
+    def __enter__(self) -> Backends:
         self.refuse_fork()
         self._lock.acquire()
         if self.is_busy:

@@ -58,7 +58,7 @@ def soak_row(job: SoakJob, progress: Progress) -> Iterator[Ready | Idle | Sample
     window_s = min(1, max(0.05, job.duration_s / _LEAST_WINDOWS))
     windows = sampling.windows(call, sizes, job.duration_s, window_s, lambda: progress("soaking"))
     for at_s, seconds, images, slowest_ms in windows:
-        device_ms = runner.device_ms(job.batches[-1])
+        device_ms = runner.at(pool.busiest).device_ms(job.batches[-1])
         yield Sample(at_s=at_s, seconds=seconds, images=images, slowest_ms=slowest_ms, device_ms=device_ms)
     # The last window's readings are still to be taken, and must find the process as it was.
     time.sleep(0.5)

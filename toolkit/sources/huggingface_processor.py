@@ -11,6 +11,7 @@ from PIL import Image
 
 from toolkit.accuracy.matching import WEAKEST
 from toolkit.errors import BadInput
+from toolkit.images.fitting import scale_to_fill
 from toolkit.package.literals import FILTERS, Filter, Size
 from toolkit.runtime.detections import Detections
 from toolkit.sources.source import IMAGENET_MEAN, IMAGENET_STD, Detect, Source, as_detections
@@ -20,6 +21,8 @@ log = logging.getLogger(__name__)
 # What a family's processor does where its file does not say.
 DETR = {"size": {"shortest_edge": 800, "longest_edge": 1333}, "do_normalize": True, "do_pad": True}
 RT_DETR = {"size": {"height": 640, "width": 640}, "do_normalize": False, "do_pad": False}
+_USUAL_SHAPE = 7, 5  # width and height, between the 4:3 and the 3:2 of most photographs
+_STRIDE = 32
 
 
 def with_processing(source: Source, saved: Mapping[str, Any], usual: Mapping[str, Any]) -> Source:
@@ -65,7 +68,10 @@ def _with_sizes(source: Source, settings: Mapping[str, Any]) -> Source:
     if padded:
         return replace(source, size=padded, stride=None, bounds=bounds, resize="letterbox")
     # Each image keeps its own shape. A stretch to a near shape costs less than padding does.
-    return replace(source, size=(short, short), bounds=bounds)
+    scale = scale_to_fill(*_USUAL_SHAPE, bounds)
+    across, down = (_STRIDE * max(1, round(side * scale / _STRIDE)) for side in _USUAL_SHAPE)
+    wide, *tall = dict.fromkeys([(down, across), (across, down)])
+    return replace(source, size=wide, further_sizes=tuple(tall), bounds=bounds)
 
 
 def _pair(size: object, prefix: str = "") -> Size | None:

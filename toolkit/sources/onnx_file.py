@@ -23,7 +23,7 @@ class OnnxNetwork(torch.nn.Module):
     def __init__(self, path: Path, batch: int) -> None:
         super().__init__()
         self.path, self.batch = path, batch
-        self.session = cpu_session(path)
+        self.session = cpu_session(path, threads=torch.get_num_threads())
         self.names = [output.name for output in self.session.get_outputs()]
         # While the rest of the pipeline is traced: what to return, and what was passed in.
         self.stand_ins: Sequence[torch.Tensor] = ()

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from toolkit.errors import BadInput
 from toolkit.package.client_facts import KEY, client_facts
 from toolkit.package.literals import Size
-from toolkit.package.manifest import Manifest, Tensor
+from toolkit.package.manifest import Manifest, Tensor, Variant
 from toolkit.runtime.tasks import task_of
 from toolkit.triton.serving import Serving
 
@@ -24,15 +24,17 @@ class _Enum(str):
     """Written without quotes."""
 
 
-def render(name: str, manifest: Manifest, serving: Serving, models: Mapping[str, Size]) -> str:
+def render(
+    name: str, manifest: Manifest, variant: Variant, serving: Serving, models: Mapping[str, Size]
+) -> str:
     """For Triton's own backends. `models` has the name of each input size's model, if there are several."""
-    batching, source = serving.batching, manifest.input
+    batching, source = serving.batching, variant.input
     instance, blank = (
         _instance(serving),
         {"data_type": _type(source), "dims": source.shape or (1,), "zero_data": True},
     )
     facts = client_facts(
-        manifest.canvas, manifest.head, manifest.nms_iou, manifest.max_detections, manifest.labels
+        variant.canvas, manifest.head, manifest.nms_iou, manifest.max_detections, manifest.labels
     )
     parameters = {KEY: json.dumps(facts | ({"models": models} if models else {}))}
     config: dict[str, object] = {
@@ -40,7 +42,7 @@ def render(name: str, manifest: Manifest, serving: Serving, models: Mapping[str,
         "platform": "tensorrt_plan" if serving.engine else "onnxruntime_onnx",
         "max_batch_size": batching.max_batch,
         "input": [_tensor(source)],
-        "output": [_tensor(output) | _names(output, manifest) for output in manifest.outputs],
+        "output": [_tensor(output) | _names(output, manifest) for output in variant.outputs],
         "instance_group": [instance],
         "dynamic_batching": {
             "preferred_batch_size": (batching.preferred,) if batching.preferred else (),

@@ -9,6 +9,8 @@ from pathlib import Path
 from toolkit.errors import BadInput
 from toolkit.package.folder import MANIFEST, Package
 from toolkit.package.formats import read_own_json
+from toolkit.package.manifest import Variant
+from toolkit.package.origins import without_folders
 from toolkit.package.sizes import format_sizes
 from toolkit.system import journal
 from toolkit.system.files import refuse_overwrite, sha256
@@ -37,21 +39,29 @@ def write_models(package: Package, plans: Sequence[Serving], repository: Path, n
     names = [name, *(f"{name}-{size}" for size in further)]
     by_size = dict(zip(names, package.manifest.sizes, strict=True)) if further else {}
     models = [
-        (repository / name, config.render(name, each.manifest, serving, by_size), _sources(each, serving))
-        for name, each, serving in zip(names, package.split(), plans, strict=True)
+        (
+            repository / name,
+            config.render(name, package.manifest, each, serving, by_size),
+            _sources(package, each, serving),
+        )
+        for name, each, serving in zip(names, package.manifest.variants, plans, strict=True)
     ]
     for target, *_ in models[1:]:  # before the first is replaced
         _refuse_foreign(target)
     return [_write_model(*model, package.manifest.labels) for model in models]
 
 
-def _write_model(target: Path, text: str, sources: Mapping[str, Path], labels: Sequence[str]) -> Path:
+def _write_model(target: Path, text: str, sources: Mapping[str, Path | str], labels: Sequence[str]) -> Path:
+    """Each of `sources` is a file to copy, or the text of one."""
     with journal.holding(target.parent, target.name) as scratch:
         _refuse_foreign(target)
         new, old = scratch / "new", scratch / "old"
         for file, source in sources.items():
             (new / "1" / file).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source, new / "1" / file)
+            if isinstance(source, Path):
+                shutil.copyfile(source, new / "1" / file)
+            else:
+                (new / "1" / file).write_text(source, encoding="utf-8")
         (new / "config.pbtxt").write_text(text)
         if labels:
             lines = (" ".join(label.splitlines()) + "\n" for label in labels)
@@ -67,34 +77,33 @@ def _write_model(target: Path, text: str, sources: Mapping[str, Path], labels: S
     return target
 
 
-def _sources(package: Package, serving: Serving) -> dict[str, Path]:
+def _sources(package: Package, variant: Variant, serving: Serving) -> dict[str, Path]:
     if serving.engine:
         return {"model.plan": package.folder / serving.engine.plan.file}
-    files = {"model.onnx": package.onnx(serving.precision)}
+    files = {"model.onnx": package.onnx(variant, serving.precision)}
     # The graph refers to its weights by this name.
-    data = package.manifest.graphs[serving.precision].data
+    data = variant.graphs[serving.precision].data
     return files | ({data.file: package.folder / data.file} if data else {})
 
 
-def _around_load(package: Package, serving: Serving) -> dict[str, Path]:
+def _around_load(package: Package, serving: Serving) -> dict[str, Path | str]:
     """The Python model, and as much of the package as its backend reads."""
-    paths = [package.folder / MANIFEST]
-    for each in package.split():
-        manifest = each.manifest
-        if engine := manifest.engine(serving.precision) if serving.backend == "trt" else None:
-            paths += [
-                each.folder / part.file
-                for part in (engine.plan, engine.cache)
-                if part and not each.damage(part)
-            ]
-        elif serving.backend == "torch" and manifest.torch:
-            paths.append(each.exported(manifest.torch))
+    paths = list[Path]()
+    for each in package.manifest.variants:
+        if engine := each.engine(serving.precision) if serving.backend == "trt" else None:
+            parts = engine.plan, engine.cache
+            paths += [package.folder / part.file for part in parts if part and not package.damage(part)]
+        elif serving.backend == "torch" and each.torch:
+            paths.append(package.exported(each.torch))
         else:
-            data = manifest.graphs[serving.precision].data
-            paths += [each.onnx(serving.precision), *([each.folder / data.file] if data else [])]
+            data = each.graphs[serving.precision].data
+            paths += [package.onnx(each, serving.precision), *([package.folder / data.file] if data else [])]
+    # The stored manifest may be in a format that names the model's folder.
+    manifest = package.manifest.model_copy(update={"recipe": without_folders(package.manifest.recipe)})
     return {
         "model.py": Path(__file__).with_name("python_model.py"),
-        **{f"package/{p.name}": p for p in paths},
+        f"package/{MANIFEST}": manifest.model_dump_json(indent=2),
+        **{f"package/{path.name}": path for path in paths},
     }
 
 

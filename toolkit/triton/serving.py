@@ -13,7 +13,7 @@ from toolkit.package.batches import DEFAULT_BATCHES, format_batches
 from toolkit.package.folder import REPORT, Package
 from toolkit.package.formats import read_own_json
 from toolkit.package.literals import BackendName, Device, Precision
-from toolkit.package.manifest import Engine
+from toolkit.package.manifest import Engine, Variant
 from toolkit.records.formatting import device as device_name
 from toolkit.records.formatting import number
 from toolkit.records.schema import BatchTimes, Report
@@ -33,7 +33,7 @@ class Overrides:
     max_batch: int | None = None
     p99_ms: float | None = None
     in_python: bool = False  # around `toolkit.load`, which can run any backend
-    graphs: bool = True
+    graphs: bool = False
     instances: int = 1
 
 
@@ -67,12 +67,12 @@ def plan_serving(package: Package, flags: Overrides) -> list[Serving]:
     if flags.in_python:
         return [_in_python(package, report, (backend, precision), device, budget, flags)]
     plans = []
-    for variant, each in enumerate(package.split()):
-        engine = _engine(each, precision, device) if backend == "trt" else None
+    for variant, each in enumerate(package.manifest.variants):
+        engine = _engine(package, each, precision, device) if backend == "trt" else None
         measured = _timings(report, f"{backend} {precision} tuned", engine, variant)
         batching = _batching(measured, budget, flags.max_batch, engine)
         if engine:
-            _refuse_gaps(each, engine, batching.max_batch)
+            _refuse_gaps(package, engine, batching.max_batch)
         graphs = _graph_sizes(engine, batching.max_batch) if engine and flags.graphs else ()
         plans.append(Serving(backend, precision, device, engine, batching, graphs, instances=flags.instances))
     return plans
@@ -88,9 +88,11 @@ def _in_python(
 ) -> Serving:
     backend, precision = selection
     package.require(precision)
-    if package.manifest.canvas is None:
+    if not package.manifest.sizes:
         raise BadInput(f"{package.folder} takes no images, and --backend wtk does. Use --backend ort or trt.")
-    engines = [whole_engine(each, precision) for each in package.split() if backend == "trt"]
+    engines = [
+        whole_engine(package, each, precision) for each in package.manifest.variants if backend == "trt"
+    ]
     engine = engines[0] if engines else None
     measured = _timings(report, f"{backend} {precision} tuned", engine, None)
     largest = _batching(measured, budget, flags.max_batch, engine).max_batch
@@ -128,9 +130,8 @@ def _report(package: Package, flags: Overrides) -> Report | None:
         return None
     # Of a fleet: the GPU that the engine is for, else the best type.
     parts = sorted(fleet.split(report), key=lambda part: part.environment != report.environment)
-    built_for = {
-        engine.gpu.name for engine in package.manifest.engines if engine.gpu and flags.backend != "ort"
-    }
+    engines = (engine for each in package.manifest.variants for engine in each.engines)
+    built_for = {engine.gpu.name for engine in engines if engine.gpu and flags.backend != "ort"}
     return next((part for part in parts if device_name(part) in built_for), parts[0])
 
 
@@ -142,6 +143,11 @@ def _timings(
         return ()
     if wrong := inaccuracy(row, report.settings):
         raise CheckFailed(f"{name} is not correct. {wrong} Choose another --precision or --backend.")
+    if row.partial:
+        log.warning(
+            "%s was timed too briefly to plan its batches. wtk compare --thorough times it all.", name
+        )
+        return ()
     if engine and engine.gpu and engine.gpu.name != device_name(report):
         log.warning(
             "The report's timings are from %s, and the engine is for %s.",
@@ -171,10 +177,10 @@ def _select(package: Package, report: Report | None, flags: Overrides, device: D
     return selected
 
 
-def _engine(package: Package, precision: Precision, device: Device) -> Engine:
+def _engine(package: Package, variant: Variant, precision: Precision, device: Device) -> Engine:
     if device == "cpu":
         raise BadInput("TensorRT does not run on the CPU. Use --backend ort, or --device cuda.")
-    engine = whole_engine(package, precision)
+    engine = whole_engine(package, variant, precision)
     if engine.library != "tensorrt":
         raise BadInput(
             f"{package.folder / engine.plan.file} was built by TensorRT-RTX. Triton links TensorRT, which "

@@ -16,14 +16,16 @@ if TYPE_CHECKING:
 
 
 def follow(saving: "Iterable[Report]", path: Path) -> "Report":
-    """The last report, after Ctrl-C too. Each unfinished one gets its page, and any new verdict is shown."""
+    """The last report, after Ctrl-C too. A new provisional verdict is shown, and gets its page."""
     report, provisional = None, None
     try:
-        for report in saving:
-            if not report.complete:
-                if report.verdict.provisional not in (None, provisional) and not report.machines:
-                    console.log.info("%s", report.verdict.caveats[0])
-                    provisional = report.verdict.provisional
+        for done, report in enumerate(saving):
+            is_new = report.verdict.provisional not in (None, provisional) and not report.machines
+            if is_new and not report.complete:
+                console.log.info("%s", report.verdict.caveats[0])
+                provisional = report.verdict.provisional
+            # Drawing takes seconds, in which nothing may be timed here. A cluster measures on meanwhile.
+            if not report.complete and (is_new or not done or report.machines):
                 with suppress(BadInput):  # the end says so, once
                     _write_page(report, path)
     except KeyboardInterrupt:
@@ -90,14 +92,14 @@ def _write_page(report: "Report", beside: Path) -> Path:
 
 def _status(report: "Report", request: "Request") -> int:
     from toolkit.analysis.budgets import has_budgets
-    from toolkit.analysis.verdict import is_verified
+    from toolkit.analysis.verdict import is_verified, scores_nothing
 
     measured = [row for row in report.rows if row.status == "ok"]
     all_wrong = not report.verdict.fastest and any(map(is_verified, measured))
     over_budget = not report.verdict.recommended and (
         report.verdict.nearest_miss or request.min_matched or request.arrivals or has_budgets(request.budgets)
     )
-    if all_wrong or (measured and over_budget):
+    if all_wrong or scores_nothing(report.measured) or (measured and over_budget):
         return CheckFailed.exit_status
     absent = set(request.backends) - {row.backend for row in measured}
     return Unavailable.exit_status if absent or not measured else 0

@@ -34,7 +34,10 @@ TrafficFile = Annotated[
 ]
 MaxProfiles = Annotated[
     str | None,
-    Option(metavar="N", help="The most optimization profiles for an engine. Default: as built, else 8."),
+    Option(
+        metavar="N",
+        help="The most optimization profiles for an engine. Default: as built, else 3, or 8 on RTX.",
+    ),
 ]
 Rate = Annotated[
     str | None,

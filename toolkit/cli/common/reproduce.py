@@ -1,4 +1,4 @@
-"""The commands that would make a report again."""
+"""The commands that would make a report again. A report is passed on, so they hold no absolute path."""
 
 import shlex
 from collections.abc import Mapping, Sequence
@@ -8,10 +8,14 @@ from typing import TYPE_CHECKING
 import typer
 
 from toolkit.package.batches import format_batches
+from toolkit.package.origins import located
 from toolkit.package.sizes import format_sizes
+from toolkit.system.privacy import shareable_path
 
 if TYPE_CHECKING:
     from toolkit.package.folder import Package
+
+_PATHS = {"output", "images", "annotations", "weights", "traffic", "profile"}  # the options that name one
 
 
 def reproduce(context: typer.Context, package: "Package", batches: Sequence[int]) -> str:
@@ -19,13 +23,8 @@ def reproduce(context: typer.Context, package: "Package", batches: Sequence[int]
     values = dict(context.params)
     if not any(values[name] for name in ("batch", "traffic", "profile")):
         values["batch"] = format_batches(batches)  # the default depends on what the package holds
-    words = _words(context, values)
-    lines = [shlex.join(words)]
-    if (
-        Path(words[2]) == package.folder
-        and package.manifest.canvas
-        and words[2] != package.manifest.recipe.model
-    ):
+    lines = [shlex.join(_words(context, values))]
+    if Path(values["target"]) == package.folder and package.manifest.sizes:
         lines.insert(0, _export(package))
     return "\n".join(lines).encode(errors="replace").decode()
 
@@ -40,21 +39,22 @@ def _words(context: typer.Context, values: Mapping[str, object]) -> list[str]:
     for option in context.command.params:
         value = values.get(str(option.name))
         if option.param_type_name == "argument":
-            words.append(str(value))
+            words.append(shareable_path(str(value)))
         elif option.name not in ("json", "verbose", "resume") and value != option.default:
-            words += _flag(option.opts[0], value)
+            words += _flag(option.opts[0], shareable_path(str(value)) if option.name in _PATHS else value)
     return words
 
 
 def _export(package: "Package") -> str:
-    recipe = package.manifest.recipe.model_dump(exclude={"further_sizes"})
-    recipe["size"] = format_sizes(package.manifest.recipe.sizes) or None
-    words = ["wtk", "export", recipe.pop("model"), "-o", str(package.folder)]
+    given = located(package.manifest)
+    recipe = {"size": format_sizes(given.sizes) or None, **given.model_dump(exclude={"model", "sizes"})}
+    recipe["weights"] = given.weights and shareable_path(given.weights)
+    words = ["wtk", "export", shareable_path(given.model), "-o", shareable_path(str(package.folder))]
     for name, value in recipe.items():
         text = ",".join(map(str, value)) if isinstance(value, tuple) else value
         words += _flag(f"--{name.replace('_', '-')}", text)
-    if len(package.manifest.graphs) == 1:
-        words += ["--precision", *package.manifest.graphs]
+    if len(package.manifest.precisions) == 1:
+        words += ["--precision", *package.manifest.precisions]
     return shlex.join(words)
 
 

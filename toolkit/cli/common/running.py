@@ -45,7 +45,8 @@ def choose_row(
         console.log.warning("There is no GPU, so this runs on the CPU.")
     choice = choose(package, name, wanted, where, max(batches, default=None))
     if choice.backend == "trt":
-        built = whole_engine(package, choice.precision).batches
+        engines = [whole_engine(package, each, choice.precision) for each in package.manifest.variants]
+        built = min((each.batches for each in engines), key=max)
         if choice.max_batch > built[-1]:
             raise BadInput(
                 f"The engine takes batches up to {built[-1]}, not {choice.max_batch}. Lower --batch, or run: "

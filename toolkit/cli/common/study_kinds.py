@@ -7,7 +7,7 @@ from typing import Any
 from toolkit.doctor import findings as doctor_findings
 from toolkit.doctor import view as doctor_view
 from toolkit.doctor.schema import Checkup
-from toolkit.package.formats import in_lowest_format, parse_own_json, read_own_json
+from toolkit.package.formats import parse_own_json, read_own_json
 from toolkit.pipeline import findings as pipeline_findings
 from toolkit.pipeline import view as pipeline_view
 from toolkit.pipeline.schema import Sweep
@@ -28,7 +28,7 @@ _KINDS: dict[str, tuple[type[Study], Callable[[Any], Study], Callable[[Any], Doc
 def assess_study(study: Study) -> tuple[Study, Document]:
     """The study with its summary and findings derived again, and its document."""
     _, assess, document = _KINDS[study.kind]
-    return (assessed := in_lowest_format(assess(study))), document(assessed)
+    return (assessed := assess(study)), document(assessed)
 
 
 def open_study(path: Path) -> Study | None:

@@ -16,6 +16,7 @@ from toolkit.compare.rows import Request
 from toolkit.errors import Unavailable, WtkError
 from toolkit.images.finding import find_images
 from toolkit.package.folder import MANIFEST, Package
+from toolkit.package.origins import located
 from toolkit.records.reader import earlier_report, refuse_foreign_report, save
 from toolkit.records.schema import Machine, Report
 from toolkit.runtime.choice import refuse_unbatched
@@ -66,7 +67,8 @@ def _files(package: Package, request: Request) -> dict[str, Path | bytes]:
     """The package without its engines, which fit one GPU model, and the images."""
     for precision in request.precisions:
         package.require(precision)
-    manifest = package.manifest.without_engines()
+    # A node may share this machine's files, and then it can run the model itself.
+    manifest = package.manifest.without_engines().model_copy(update={"recipe": located(package.manifest)})
     return {
         f"{PACKAGE}/{MANIFEST}": manifest.model_dump_json().encode(),
         **{f"{PACKAGE}/{each.file}": package.exported(each) for each in manifest.artifacts()},

@@ -18,7 +18,6 @@ from toolkit.export.passes import graphs
 from toolkit.export.passes.fp16 import to_half
 from toolkit.package.folder import describe
 from toolkit.package.manifest import Calibration, Graph
-from toolkit.runtime.backends.ort_session import cpu_session
 from toolkit.runtime.detections import Detections
 from toolkit.runtime.tasks import Result
 from toolkit.sources.onnx_reading import count_quantized
@@ -41,7 +40,7 @@ def write_int8(
             yield image
 
     def results(graph: Path, paths: Sequence[Path], doing: str) -> list[Result]:
-        session = cpu_session(graph)
+        session = graphs.session_of(graph)
         runs = (session.run(None, {"images": image[None]}) for image in inputs(paths, doing))
         found = (alone.results(outputs)[0] for outputs in runs)
         return [

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
+import torch
 from numpy.typing import ArrayLike
 from onnx_ir.passes import common as passes
 from onnxruntime import InferenceSession
@@ -25,6 +26,17 @@ def save(model: ir.Model, path: Path) -> Path | None:
         return None
     ir.save(model, path, external_data=f"{path.name}.data")
     return path.with_name(f"{path.name}.data")
+
+
+def session_of(path: Path, optimise: bool = True) -> InferenceSession:
+    """On as many cores as PyTorch has, which is this export's share of them."""
+    return cpu_session(path, optimise, torch.get_num_threads())
+
+
+def strip_notes(model: ir.Model) -> None:
+    """Exporters note the file and the line that each node came from."""
+    passes.ClearMetadataAndDocStringPass()(model)
+    model.doc_string = None
 
 
 def tidy(model: ir.Model) -> None:
@@ -94,4 +106,4 @@ def observing(model: ir.Model, values: Sequence[ir.Value], scratch: Path) -> Ite
         finally:
             while len(graph.outputs) > count:
                 graph.outputs.pop()
-        yield cpu_session(Path(folder, "observed.onnx"), optimise=False)
+        yield session_of(Path(folder, "observed.onnx"), optimise=False)

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 import numpy as np
 
 from toolkit.errors import WtkError
-from toolkit.package.manifest import Manifest
+from toolkit.package.manifest import Manifest, Variant
 from toolkit.runtime.backends.interface import IN_FLIGHT, Backend, Batch, Outputs, Pending
 from toolkit.runtime.gpu.buffers import Binding, Buffers
 from toolkit.runtime.gpu.cuda import CudaError, call
@@ -29,9 +29,10 @@ _PAUSES_S = [0.002 * 1.15**turn for turn in range(30)]  # under a second in all
 class GraphRunner(Backend):
     has_graphs = True  # False once the model has refused to be captured
 
-    def __init__(self, manifest: Manifest, workspace: Workspace) -> None:
+    def __init__(self, manifest: Manifest, variant: Variant, workspace: Workspace) -> None:
         super().__init__()
-        self.manifest, self.workspace, self.stream = manifest, workspace, workspace.join()
+        self.manifest, self.variant = manifest, variant
+        self.workspace, self.stream = workspace, workspace.join()
         self.launches: dict[int, Launch] = {}
         # For batches in flight: an input on the device, outputs on the host, and events for their arrival.
         self._spare: list[_Spare] = []
@@ -62,18 +63,18 @@ class GraphRunner(Backend):
         stream, manifest, captured = self.stream, self.manifest, self.sizes_to_capture(sizes)
         self._padded = {size: captured[bisect_left(captured, size)] for size in sizes}
         self._sizes = sorted(set(self._padded.values()))
-        task = task_of(manifest.head)
-        canvas = manifest.canvas if task.has_boxes else None
+        task, variant = task_of(manifest.head), self.variant
+        canvas = variant.canvas if task.has_boxes else None
         with stream:
-            self._input = Buffers(stream, [manifest.input], self._sizes)
+            self._input = Buffers(stream, [variant.input], self._sizes)
             self._staged, self._uploads = self._input.bindings[self._sizes[-1]][0].host, stream.sibling()
             self._uploader = Uploader(stream, self._staged, room_bytes(canvas) if canvas else 0)
             self._resizer = self._finisher = self._resident = None
             try:
                 self._resizer = Resizer(stream, canvas, self._uploader) if canvas else None
-                if needs_finishing(manifest):
+                if needs_finishing(manifest, variant):
                     self._finisher = NmsFinisher(stream, manifest.nms_iou or 0)
-                self._resident = task.resident(stream, manifest)
+                self._resident = task.resident(stream, variant)
             except CudaError as error:
                 self.notes.append(
                     f"Images are resized on the CPU, and NMS is finished there, which is slower: {error}. "
@@ -81,7 +82,7 @@ class GraphRunner(Backend):
                 )
             finally:
                 stream.on_close(self._uploader.close)
-            self._output = Buffers(stream, manifest.outputs, self._sizes, self._resident)
+            self._output = Buffers(stream, variant.outputs, self._sizes, self._resident)
             self.resizes = self._resizer is not None
             self._spare = [self._allocate() for _ in range(IN_FLIGHT)]
             stream.wait()
@@ -147,7 +148,7 @@ class GraphRunner(Backend):
         return Pending(outputs, lambda: self._spare.append(held))
 
     def _allocate(self) -> _Spare:
-        stream, outputs = self.stream, self.manifest.outputs
+        stream, outputs = self.stream, self.variant.outputs
         return (
             stream.device_memory(self._staged.nbytes),
             Buffers(stream, outputs, self._sizes, self._resident),
@@ -159,7 +160,7 @@ class GraphRunner(Backend):
         sender.send(batch, address, handle)
 
     def _is_laid_out(self, batch: Batch) -> bool:
-        shape = self.manifest.input.shape
+        shape = self.variant.input.shape
         if isinstance(batch, np.ndarray) and batch.flags.c_contiguous:
             return batch.shape[1:] == shape
         return all(

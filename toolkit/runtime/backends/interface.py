@@ -24,16 +24,12 @@ class Pending:
 
 
 class Backend(ABC):
-    """Making one loads the model. It need not be thread-safe: `Detector` holds a lock."""
+    """Runs one input size. Making one loads the model. It need not be thread-safe."""
 
     resizes = False  # once prepared: whether a batch may hold images on the GPU, and any that `can_resize`
 
     def __init__(self) -> None:
         self.notes: list[str] = []  # where it runs less well than it could, and why
-
-    def at(self, variant: int) -> "Backend":
-        """What runs the package's input size of this index."""
-        return self
 
     def prepare(self, sizes: Sequence[int], progress: Progress) -> None:  # noqa: B027
         """Do now whatever would otherwise stall the first call at each size."""

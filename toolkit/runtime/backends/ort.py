@@ -7,7 +7,7 @@ import numpy as np
 import onnxruntime as ort
 
 from toolkit.errors import WtkError, summarise
-from toolkit.package.manifest import Manifest
+from toolkit.package.manifest import Manifest, Variant
 from toolkit.runtime.backends.graph_runner import GraphRunner, Launch
 from toolkit.runtime.backends.interface import Backend, Batch, Outputs
 from toolkit.runtime.backends.ort_session import cpu_operators, cuda_session
@@ -27,10 +27,10 @@ _ATTEMPTS = (
 class OrtSessionBackend(Backend):
     """`session.run` on NumPy arrays: all that the CPU needs, and what tutorials do on a GPU."""
 
-    def __init__(self, session: ort.InferenceSession, manifest: Manifest) -> None:
+    def __init__(self, session: ort.InferenceSession, variant: Variant) -> None:
         super().__init__()
-        self._session, self._input = session, manifest.input.name
-        self._outputs = [output.name for output in manifest.outputs]
+        self._session, self._input = session, variant.input.name
+        self._outputs = [output.name for output in variant.outputs]
 
     def run(self, batch: Batch) -> Outputs:
         return self._session.run(self._outputs, {self._input: np.asarray(batch)})
@@ -43,8 +43,8 @@ class OrtSessionBackend(Backend):
 
 
 class OrtCudaBackend(GraphRunner):
-    def __init__(self, model: Path, manifest: Manifest, workspace: Workspace) -> None:
-        super().__init__(manifest, workspace)
+    def __init__(self, model: Path, manifest: Manifest, variant: Variant, workspace: Workspace) -> None:
+        super().__init__(manifest, variant, workspace)
         self._model, self._attempts = model, list(_ATTEMPTS)
         with self.opening():
             self._open()

@@ -19,8 +19,10 @@ def _options() -> ort.SessionOptions:
     return options
 
 
-def cpu_session(model: Path, optimise: bool = True) -> ort.InferenceSession:
+def cpu_session(model: Path, optimise: bool = True, threads: int = 0) -> ort.InferenceSession:
+    """With no `threads`, it takes every core."""
     options = _options()
+    options.intra_op_num_threads = threads
     # Quantizers run as they are written. The INT8 kernels that would replace them saturate on many CPUs,
     # and results must be those that TensorRT would give.
     options.add_session_config_entry("session.disable_quant_qdq", "1")

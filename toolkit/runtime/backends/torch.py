@@ -13,7 +13,7 @@ import torch
 
 from toolkit.errors import Unavailable, summarise
 from toolkit.package.literals import Device, Precision
-from toolkit.package.manifest import Manifest
+from toolkit.package.manifest import Manifest, Variant
 from toolkit.runtime.backends.graph_runner import GraphRunner, Launch
 from toolkit.runtime.backends.interface import Backend, Batch, Outputs
 from toolkit.runtime.backends.torch_program import load_program
@@ -78,8 +78,8 @@ class _Pool:
 
 
 class TorchCudaBackend(GraphRunner):
-    def __init__(self, forward: Forward, manifest: Manifest, workspace: Workspace) -> None:
-        super().__init__(manifest, workspace)
+    def __init__(self, forward: Forward, manifest: Manifest, variant: Variant, workspace: Workspace) -> None:
+        super().__init__(manifest, variant, workspace)
         self._forward = forward
         # One of torch's own streams does the capturing: its allocator outlives ours.
         # A pool's memory is reused only by captures on the same stream.

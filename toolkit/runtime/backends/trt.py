@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from toolkit.errors import BadInput, WtkError
 from toolkit.package.folder import Package
-from toolkit.package.manifest import Engine
+from toolkit.package.manifest import Engine, Variant
 from toolkit.runtime.backends.graph_runner import GraphRunner, Launch
 from toolkit.runtime.backends.trt_library import Contexts, TensorRT
 from toolkit.runtime.engines import exact_sizes, rebuild_command, unusable
@@ -16,12 +16,13 @@ class TrtBackend(GraphRunner):
     def __init__(
         self,
         package: Package,
+        variant: Variant,
         record: Engine,
         library: TensorRT,
         workspace: Workspace,
         use_cache: bool = True,
     ) -> None:
-        super().__init__(package.manifest, workspace)
+        super().__init__(package.manifest, variant, workspace)
         self._package, self._record, self._library = package, record, library
         self._contexts: list[object] = []
         with self.opening():
@@ -70,7 +71,10 @@ class TrtBackend(GraphRunner):
         self._check(context is not None, "make a context")
         self._contexts.append(context)
         index = next(i for i, p in enumerate(self._record.profiles) if p.min <= size <= p.max)
-        self._check(context.set_optimization_profile_async(index, stream.handle), f"select profile {index}")
+        try:
+            context.set_optimization_profile_async(index, stream.handle)
+        except RuntimeError as error:  # unlike the other calls, it raises
+            raise WtkError(f"TensorRT could not select profile {index}: {self._library.explain()}") from error
         self._check(context.set_input_shape(source.name, source.host.shape), f"take batch {size}")
         context.set_device_memory(self.workspace.scratch, self.workspace.scratch_bytes)
         for binding in [source, *targets]:

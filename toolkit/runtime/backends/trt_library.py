@@ -1,4 +1,4 @@
-"""Everything that differs between TensorRT 10.12+, TensorRT 11 and TensorRT-RTX."""
+"""Everything that differs between TensorRT 10.13+, TensorRT 11 and TensorRT-RTX."""
 
 import functools
 import importlib
@@ -12,9 +12,10 @@ from typing import Any, SupportsInt
 
 from toolkit.errors import Unavailable, summarise
 from toolkit.package.literals import Library
+from toolkit.package.manifest import Gpu
 
 _MODULES: dict[Library, str] = {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt_rtx"}
-_OLDEST = {"tensorrt": (10, 12), "tensorrt-rtx": (1, 4)}
+_OLDEST = {"tensorrt": (10, 13, 2), "tensorrt-rtx": (1, 4)}  # tensorrt's first build for CUDA 13
 NOT_INSTALLED = (
     "TensorRT is not installed. Install one: pip install tensorrt, or pip install 'tensorrt-rtx<1.7'"
 )
@@ -38,8 +39,20 @@ class TensorRT:
         return not self.compiles_at_load or _release(self.version) >= (1, 7)
 
     @property
-    def cache_kind(self) -> str:
-        return "kernels" if self.compiles_at_load else "timing"
+    def most_profiles(self) -> int:
+        """By default. `tensorrt` times kernels for one profile after another, at minutes each."""
+        return 8 if self.compiles_at_load else 3
+
+    def known_fault(self, gpu: Gpu) -> str | None:
+        """What is reported of wrong results from this release on this GPU, with the way out."""
+        if self.compiles_at_load and gpu.compute_capability == "7.5":
+            return "On Turing GPUs TensorRT-RTX has no FP32 matrix product, and gives zeros. Install tensorrt"
+        if not self.compiles_at_load and _release(self.version)[:2] in ((10, 14), (11, 1)):
+            return (
+                f"tensorrt {self.version} is reported to give wrong boxes for D-FINE and DEIM, in FP32 too. "
+                "For such a model, install another release"
+            )
+        return None
 
     def explain(self) -> str:
         """What TensorRT has logged since the last call."""
@@ -93,7 +106,7 @@ class Contexts:
 
 
 def _release(version: str) -> tuple[int, ...]:
-    return tuple(map(int, version.split(".")[:2]))
+    return tuple(map(int, version.split(".")[:3]))
 
 
 def installed() -> list[Library]:

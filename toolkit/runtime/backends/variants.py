@@ -4,54 +4,39 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
-from toolkit.package.folder import Package
-from toolkit.package.sizes import format_sizes
-from toolkit.runtime.backends.interface import Backend, Batch, Outputs
-from toolkit.system.progress import Progress, prefixed
+from toolkit.package.manifest import Manifest, Variant
+from toolkit.runtime.backends.interface import Backend
+from toolkit.system.progress import Progress, prefixed, silent
 
 
-def open_each(
-    package: Package, open_one: Callable[[Package], Backend], mark: Callable[[str], None]
-) -> Backend:
-    """`mark` ends each size's load phase, or the next size would book it to imports."""
-    return Variants(package, open_one, mark) if package.manifest.variants else open_one(package)
-
-
-class Variants(Backend):
-    """Where no size is chosen by `at`, it runs the first."""
-
+class Backends:
     def __init__(
-        self, package: Package, open_one: Callable[[Package], Backend], mark: Callable[[str], None]
+        self, manifest: Manifest, open_one: Callable[[Variant], Backend], mark: Callable[[str], None] = silent
     ) -> None:
-        super().__init__()
-        self._names, self._parts = [format_sizes([size]) for size in package.manifest.sizes], list[Backend]()
+        """`mark` ends each input size's load phase, or the next one would book it to imports."""
+        self._variants, self._parts = manifest.variants, list[Backend]()
         with ExitStack() as opened:
-            for each in package.split():
-                self._parts.append(part := open_one(each))
+            for variant in self._variants:
+                self._parts.append(part := open_one(variant))
                 opened.callback(part.close)
                 mark("load")
             self._closing = opened.pop_all()
-        self._gather_notes()
 
     def at(self, variant: int) -> Backend:
+        """What runs the input size of this index."""
         return self._parts[variant]
 
-    def prepare(self, sizes: Sequence[int], progress: Progress) -> None:
-        for name, part in zip(self._names, self._parts, strict=True):
-            part.prepare(sizes, prefixed(progress, name))
-        self.resizes = all(part.resizes for part in self._parts)
-        self._gather_notes()
+    def prepare(self, batches: Sequence[int], progress: Progress) -> None:
+        for variant, part in zip(self._variants, self._parts, strict=True):
+            part.prepare(batches, prefixed(progress, variant.name) if len(self._parts) > 1 else progress)
 
-    def _gather_notes(self) -> None:
-        self.notes = list(
-            dict.fromkeys([*self.notes, *(note for part in self._parts for note in part.notes)])
-        )
+    @property
+    def resizes(self) -> bool:
+        return all(part.resizes for part in self._parts)
 
-    def run(self, batch: Batch) -> Outputs:
-        return self._parts[0].run(batch)
-
-    def device_ms(self, size: int) -> float | None:
-        return self._parts[0].device_ms(size)
+    @property
+    def notes(self) -> list[str]:
+        return list(dict.fromkeys(note for part in self._parts for note in part.notes))
 
     def cpu_operators(self) -> dict[str, int]:
         return dict(sum((Counter(part.cpu_operators()) for part in self._parts), Counter()))

@@ -113,8 +113,25 @@ def old_driver() -> str | None:
     )
 
 
+def old_gpu() -> str | None:
+    """What is wrong with a GPU from before Turing, and the way out."""
+    gpu = probe()[0]
+    if gpu is None or float(gpu.compute_capability) >= 7.5:
+        return None
+    return (
+        f"{gpu.name} has compute capability {gpu.compute_capability}, and wtk's libraries need CUDA 13, "
+        "which runs on nothing older than Turing (7.5). Use a T4, an RTX 20 or a later GPU. "
+        "To run without the GPU, choose the cpu device."
+    )
+
+
+def unsupported() -> str | None:
+    """Why wtk cannot use this machine's GPU. The GPU comes first, since no driver mends that."""
+    return old_gpu() or old_driver()
+
+
 def require_gpu(what: str) -> Gpu:
-    if cause := old_driver():
+    if cause := unsupported():
         raise Unavailable(cause)
     gpu, why = probe()
     if gpu is None:

@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Sequence
 
-from toolkit.package.manifest import Manifest
+from toolkit.package.manifest import Manifest, Variant
 from toolkit.runtime.gpu.buffers import Binding
 from toolkit.runtime.gpu.cuda import Stream
 from toolkit.runtime.gpu.kernels import Kernel
@@ -11,9 +11,9 @@ from toolkit.runtime.gpu.kernels import Kernel
 _MOST = 1024  # boxes, as in nms.cu
 
 
-def needs_finishing(manifest: Manifest) -> bool:
-    types = [output.dtype for output in manifest.outputs]
-    fits = types[:3] == ["float32", "float32", "int32"] and (manifest.outputs[0].shape[0] or 0) <= _MOST
+def needs_finishing(manifest: Manifest, variant: Variant) -> bool:
+    types = [output.dtype for output in variant.outputs]
+    fits = types[:3] == ["float32", "float32", "int32"] and (variant.outputs[0].shape[0] or 0) <= _MOST
     return manifest.nms_iou is not None and fits
 
 

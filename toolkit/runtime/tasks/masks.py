@@ -10,7 +10,7 @@ import numpy as np
 from toolkit.images.drawing import Figure
 from toolkit.images.fitting import Placement
 from toolkit.images.masks import Masks, Region, mask_iou, run_lengths
-from toolkit.package.manifest import Manifest, Tensor
+from toolkit.package.manifest import Manifest, Tensor, Variant
 from toolkit.runtime.detections import Detections
 from toolkit.runtime.gpu.buffers import Resident
 from toolkit.runtime.gpu.cuda import Stream
@@ -28,8 +28,8 @@ class MaskTask(Task):
     def describe(self, further: Sequence[int]) -> str:
         return f"masks from {further[0]} prototypes"
 
-    def resident(self, stream: Stream, manifest: Manifest) -> Resident | None:
-        channels, height, width = (side or 0 for side in manifest.outputs[4].shape)
+    def resident(self, stream: Stream, variant: Variant) -> Resident | None:
+        channels, height, width = (side or 0 for side in variant.outputs[4].shape)
         return Weigher(stream, channels, height, width).prototypes if channels <= MOST_CHANNELS else None
 
     def column(

@@ -7,7 +7,7 @@ import numpy as np
 
 from toolkit.images.drawing import Figure
 from toolkit.images.fitting import Placement
-from toolkit.package.manifest import Manifest, Tensor
+from toolkit.package.manifest import Manifest, Tensor, Variant
 from toolkit.runtime.detections import NOTHING, Detections, Selection, select
 from toolkit.runtime.gpu.buffers import Resident
 from toolkit.runtime.gpu.cuda import Stream
@@ -31,7 +31,7 @@ class Task:
     def select(self, manifest: Manifest, threshold: float, classes: Any) -> Selection:
         return select(manifest.labels, threshold, classes)
 
-    def resident(self, stream: Stream, manifest: Manifest) -> Resident | None:
+    def resident(self, stream: Stream, variant: Variant) -> Resident | None:
         """What stands for the graph's last output, if that stays on the GPU."""
         return None
 

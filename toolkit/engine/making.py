@@ -1,0 +1,142 @@
+"""Making one engine in a scratch folder: its plan, and then its first start."""
+
+import logging
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from toolkit.engine.build_worker import BuildJob, compile_plan
+from toolkit.engine.check_worker import CheckJob, check_engine
+from toolkit.engine.kernel_worker import compile_in_parts
+from toolkit.engine.profiles import describe_plan, plan_profiles
+from toolkit.errors import Unavailable
+from toolkit.package.folder import Package, describe, file_name
+from toolkit.package.literals import Mode, Precision
+from toolkit.package.manifest import Engine, Gpu, Profile, ProfileGoal, TimingCache, Variant
+from toolkit.runtime.backends import trt_library
+from toolkit.runtime.engines import BUILDER
+from toolkit.runtime.gpu.cuda import probe, require_gpu, unsupported
+from toolkit.system.progress import Progress
+from toolkit.system.subprocesses import run_worker
+
+log = logging.getLogger(__name__)
+
+TIMINGS = "model.timing"
+
+
+@dataclass(frozen=True)
+class Order:
+    """One input size's engine. What `demand` leaves open stays as it was planned."""
+
+    precision: Precision
+    batches: tuple[int, ...]
+    mode: Mode = "tuned"
+    demand: ProfileGoal | None = None
+    variant: int = 0
+    # How many may compile its kernels, while other work goes on. With None, its first start is timed alone.
+    processes: int | None = None
+
+
+class Making:
+    """An order, with the library and the GPU that will fill it."""
+
+    def __init__(self, package: Package, order: Order) -> None:
+        self.package, self.order = package, order
+        self.gpu: Gpu | None = require_gpu("Building an engine") if unsupported() else probe()[0]
+        self.variant: Variant = package.manifest.variants[order.variant]
+        self.earlier = self.variant.engine(order.precision, order.mode)
+        preferred = self.earlier.library if self.earlier else None
+        self.library = trt_library.import_library(trt_library.choose(preferred, bool(self.gpu)))
+        self.demand = _inherit(order.demand or ProfileGoal(), self.earlier, order.batches)
+        name = "model" if order.mode == "tuned" else "baseline"
+        stem = file_name(name, order.precision, package.manifest.sizes, order.variant)
+        self.plan_name, self.kernels_name = f"{stem}.engine", f"{stem}.kernels"
+
+    @property
+    def profiles(self) -> tuple[Profile, ...]:
+        return plan_profiles(self.order.batches, self.order.mode, self.demand, self.library.most_profiles)
+
+    @property
+    def is_checked(self) -> bool:
+        """Whether the engine gets a first start."""
+        return bool(self.gpu and self.order.mode == "tuned" and self.variant.reference)
+
+    def make_plan(self, folder: Path, progress: Progress, patience_s: float | None) -> Engine:
+        """`tensorrt` also leaves its timings in `folder`, for `timing_cache`."""
+        order, library, graph = self.order, self.library, self.variant.graphs[self.order.precision]
+        if graph.quantization and graph.quantization.convolutions and not library.builds_int8_convolutions:
+            raise Unavailable(
+                f"TensorRT-RTX {library.version} builds no INT8 convolutions. Install tensorrt, "
+                "or deploy FP16. TensorRT-RTX 1.7 builds them too, but does not run on Hopper GPUs."
+            )
+        log.info("Building %s with %s.", self.plan_name, describe_plan(self.profiles))
+        job = BuildJob(
+            library=library.name,
+            onnx=self.package.onnx(self.variant, order.precision),
+            input=self.variant.input,
+            profiles=self.profiles,
+            on_gpu=bool(self.gpu),
+            earlier_cache=self._earlier_timings(),
+            plan=folder / self.plan_name,
+            cache=folder / TIMINGS,
+        )
+        started = time.monotonic()
+        run_worker(compile_plan, job, progress, patience_s)
+        return Engine(
+            plan=describe(job.plan),
+            precision=order.precision,
+            mode=order.mode,
+            library=library.name,
+            version=library.version,
+            gpu=self.gpu,
+            profiles=job.profiles,
+            batches=order.batches,
+            onnx_sha256=graph.sha256,
+            build_s=round(time.monotonic() - started, 2),
+            builder=BUILDER,
+            demand=self.demand,
+        )
+
+    def timing_cache(self, folder: Path) -> TimingCache | None:
+        """The one that `make_plan` left in `folder`."""
+        if not (self.gpu and (folder / TIMINGS).exists()):
+            return None
+        return TimingCache(
+            content=describe(folder / TIMINGS), version=self.library.version, gpu=self.gpu.name
+        )
+
+    def _earlier_timings(self) -> Path | None:
+        """Timings outlive a change of weights, precision or profiles, but not of library or GPU."""
+        cache = self.package.manifest.timing_cache
+        if not (cache and self.gpu and (cache.version, cache.gpu) == (self.library.version, self.gpu.name)):
+            return None
+        return None if self.package.damage(cache.content) else self.package.folder / cache.content.file
+
+    def alone(self, folder: Path, engine: Engine) -> Package:
+        """A package of only this engine, whose files are in `folder`."""
+        return Package(folder, self.package.manifest).only(self.variant.with_engines([engine]))
+
+    def first_start(
+        self, folder: Path, engine: Engine, progress: Progress, patience_s: float | None
+    ) -> Engine:
+        """Check the engine in `folder`, and fill its kernel cache."""
+        assert self.variant.reference
+        package = self.alone(folder, engine.model_copy(update={"gpu": self.gpu}))
+        check = CheckJob(package, self.package.exported(self.variant.reference), folder / self.kernels_name)
+        if self.order.processes is None or not self.library.compiles_at_load:
+            empty_cache = {"CUDA_CACHE_PATH": str((folder / "driver-cache").resolve())}
+            engine = run_worker(check_engine, check, progress, patience_s, empty_cache)
+            return engine.model_copy(update={"compilation": None})
+        compiled, compilation = compile_in_parts(package, self.order.processes, progress, patience_s)
+        engine = run_worker(check_engine, replace(check, compiled=compiled), progress, patience_s)
+        return engine.model_copy(update={"first_start": None, "compilation": compilation})
+
+
+def _inherit(demand: ProfileGoal, earlier: Engine | None, batches: tuple[int, ...]) -> ProfileGoal:
+    """The traffic and the limit on profiles are kept across builds, unless a size is dropped."""
+    if earlier is None or not set(earlier.batches) <= set(batches):
+        return demand
+    return ProfileGoal(
+        traffic=demand.traffic or earlier.demand.traffic,
+        max_profiles=demand.max_profiles or earlier.demand.max_profiles,
+    )
