@@ -27,6 +27,14 @@ def pytest_runtest_setup(item):
         pytest.skip("needs TensorRT")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_state_folder(tmp_path_factory):
+    """Every export notes there where its model is."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _library_logging():
     """Undo what the command does to the logger."""
@@ -65,7 +73,7 @@ def shaped_scenes(tmp_path_factory):
 @pytest.fixture(scope="session")
 def two_sizes(tmp_path_factory, shaped_scenes):
     folder = tmp_path_factory.mktemp("two")
-    return export_model(TINY, folder, shaped_scenes, size=WIDE, further_sizes=(TALL,)).folder
+    return export_model(TINY, folder, shaped_scenes, sizes=(WIDE, TALL)).folder
 
 
 @pytest.fixture(scope="session")

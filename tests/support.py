@@ -30,8 +30,14 @@ def zoo(name):
 
 
 def export_model(model, folder, images=None, precisions=("fp32", "fp16"), **recipe):
-    recipe.setdefault("size", (SIZE, SIZE))
+    size = recipe.pop("size", (SIZE, SIZE))
+    recipe.setdefault("sizes", (size,) if size else ())
     return export(Recipe(model=str(model), **recipe), folder, precisions, images)
+
+
+def onnx_of(package, precision):
+    (variant,) = package.manifest.variants
+    return package.onnx(variant, precision)
 
 
 @dataclass

@@ -42,8 +42,8 @@ _HALF = GOALS["arrays"][0] / 2
 
 
 def _items(job):
-    paths, variants = find_images(Path(job["images"])), open_package(Path(job["folder"])).manifest.split()
-    arrays = [np.array(prepare_input(path, variants)[0]) for path in paths]
+    paths, manifest = find_images(Path(job["images"])), open_package(Path(job["folder"])).manifest
+    arrays = [np.array(prepare_input(path, manifest)[0]) for path in paths]
     return {"arrays": arrays, "JPEG bytes": [path.read_bytes() for path in paths]}
 
 

@@ -81,7 +81,7 @@ def _sets(job):
 def own(job, progress):
     detector, sets = toolkit.load(job["folder"], "trt", precision="fp16", decode="gpu"), _sets(job)
     manifest = open_package(Path(job["folder"])).manifest
-    arrays = [prepare_input(path, [manifest])[0] for path in sets["files"]]
+    arrays = [prepare_input(path, manifest)[0] for path in sets["files"]]
     for threshold in (0.5, 0.001):
         times = _each_ms(lambda at, threshold=threshold: detector([arrays[at]], threshold), len(arrays))
         yield {f"pictures {threshold}": (times.min(), times.max())}
@@ -109,7 +109,7 @@ def _on_gpu(detector, arrays):
 
     batches = torch.from_numpy(np.stack(list(islice(cycle(arrays), 80)))).cuda().split(8)
     with detector._turns as runner:
-        stream, launch = runner.stream, runner.launches[8]
+        stream, launch = runner.at(0).stream, runner.at(0).launches[8]
 
     def replay(_):
         launch()

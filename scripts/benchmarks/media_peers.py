@@ -9,6 +9,7 @@ from PIL import Image
 from benchmarks.peers import MAX_BATCH, RunnerForEachProfile
 from toolkit.accuracy.matching import THRESHOLD
 from toolkit.images.fitting import place
+from toolkit.package.origins import located
 from toolkit.runtime.detections import Selection
 from toolkit.runtime.gpu import cuda
 from toolkit.runtime.unpacking import unpack_boxes
@@ -53,8 +54,8 @@ def ultralytics(package):
     from ultralytics import YOLO
 
     manifest = package.manifest
-    model = YOLO(manifest.recipe.model)
-    options = {"imgsz": manifest.canvas.height, "conf": THRESHOLD, "iou": manifest.nms_iou}
+    model = YOLO(located(manifest).model)
+    options = {"imgsz": manifest.variants[0].canvas.height, "conf": THRESHOLD, "iou": manifest.nms_iou}
 
     def run(paths):
         for batch in _chunks(paths, MAX_BATCH):
@@ -74,14 +75,16 @@ def torchvision_into_polygraphy(package):
     manifest, runner = package.manifest, RunnerForEachProfile(package).runners[MAX_BATCH]
 
     def detect(images):
-        canvas = torch.full((MAX_BATCH, *manifest.input.shape), 114, dtype=torch.uint8, device="cuda")
-        placements = [place(image.shape[2], image.shape[1], manifest.canvas) for image in images]
+        canvas = torch.full(
+            (MAX_BATCH, *manifest.variants[0].input.shape), 114, dtype=torch.uint8, device="cuda"
+        )
+        placements = [place(image.shape[2], image.shape[1], manifest.variants[0].canvas) for image in images]
         for slot, image, at in zip(canvas, images, placements, strict=False):
             width, height = at.inner
             resized = torch.nn.functional.interpolate(image[None].half(), (height, width), mode="bilinear")
             slot[at.top : at.top + height, at.left : at.left + width] = resized[0].permute(1, 2, 0)
         torch.cuda.synchronize()
-        outputs = runner.infer({manifest.input.name: canvas})
+        outputs = runner.infer({manifest.variants[0].input.name: canvas})
         arrays = [np.asarray(outputs[each.name]) for each in manifest.outputs]
         return unpack_boxes(arrays, placements, Selection(THRESHOLD), manifest)[0]
 

@@ -8,7 +8,9 @@ import numpy as np
 from toolkit.accuracy.matching import THRESHOLD
 from toolkit.compare.baselines import PolygraphyBackend, expose_cudart, open_plain
 from toolkit.package.folder import Package
+from toolkit.package.origins import located
 from toolkit.runtime.backends import trt_library
+from toolkit.runtime.backends.variants import Backends
 from toolkit.runtime.choice import Choice
 from toolkit.runtime.gpu.cuda import Stream
 from toolkit.runtime.loading import as_detector
@@ -21,14 +23,18 @@ def _choice(backend):
     return Choice(backend, "fp16", "cuda", MAX_BATCH)
 
 
+def _around(runner, package, backend):
+    return as_detector(Backends(package.manifest, lambda _: runner), package, _choice(backend))
+
+
 def polygraphy(package: Package):
     return as_detector(open_plain(package, _choice("trt"), silent, False), package, _choice("trt"))
 
 
 class RunnerForEachProfile(PolygraphyBackend):
     def __init__(self, package: Package):
-        self.notes, self._manifest, record = [], package.manifest, package.manifest.engine("fp16")
-        self._smallest = 1
+        (self._variant,) = package.manifest.variants
+        self.notes, self._smallest, record = [], 1, self._variant.engine("fp16")
         library = trt_library.import_library(record.library)
         backend, self._stream = library.polygraphy(), Stream()
         expose_cudart()
@@ -53,7 +59,7 @@ class RunnerForEachProfile(PolygraphyBackend):
 
 
 def polygraphy_on_wtks_engine(package: Package):
-    return as_detector(RunnerForEachProfile(package), package, _choice("trt"))
+    return _around(RunnerForEachProfile(package), package, "trt")
 
 
 def onnx_runtime(package: Package):
@@ -67,14 +73,16 @@ def _pytorch(package: Package, optimise):
     from toolkit.runtime.backends.torch import TorchModuleBackend
     from toolkit.sources.loading import load_source
 
-    pipeline = reassemble(load_source(package.manifest.recipe, "cuda"), package.manifest).cuda()
+    pipeline = reassemble(
+        load_source(located(package.manifest), "cuda"), package.manifest, *package.manifest.variants
+    ).cuda()
     pipeline.network.half().to(memory_format=torch.channels_last)
     pipeline.input_dtype = torch.float16
-    example = torch.zeros(2, *package.manifest.input.shape, dtype=torch.uint8, device="cuda")
+    example = torch.zeros(2, *package.manifest.variants[0].input.shape, dtype=torch.uint8, device="cuda")
     with torch.no_grad():
         pipeline(example)  # fills what the model caches, such as anchors
         forward = optimise(pipeline.eval(), example)
-    return as_detector(TorchModuleBackend(forward, "cuda"), package, _choice("torch"))
+    return _around(TorchModuleBackend(forward, "cuda"), package, "torch")
 
 
 def torchscript(package: Package):
@@ -113,8 +121,8 @@ def ultralytics(package: Package):
     from toolkit.runtime.detections import Detections
 
     manifest = package.manifest
-    model = YOLO(manifest.recipe.model)
-    options = {"imgsz": manifest.canvas.height, "conf": THRESHOLD, "iou": manifest.nms_iou}
+    model = YOLO(located(manifest).model)
+    options = {"imgsz": manifest.variants[0].canvas.height, "conf": THRESHOLD, "iou": manifest.nms_iou}
 
     def detect(batch):
         results = model.predict(list(batch), quantize=16, device=0, verbose=False, **options)

@@ -59,7 +59,7 @@ def export(key, work):
 
 def built(key, work):
     folder = export(key, work)
-    for variant in range(len(open_package(folder).split())):
+    for variant in range(len(open_package(folder).manifest.variants)):
         build_engine(folder, "fp16", range(1, 9), variant=variant)
     return folder
 

@@ -83,7 +83,7 @@ def yolo(job, progress):
     for name in "square", "auto":
         with toolkit.load(job[name], "trt", precision="fp16") as detector:
             with detector._turns as runner:
-                gpu_ms = [median(runner.device_ms(batch) for _ in range(50)) for batch in (1, 8)]
+                gpu_ms = [median(runner.at(0).device_ms(batch) for _ in range(50)) for batch in (1, 8)]
             calls = [
                 median(sampling.sample(lambda size: detector(frames[:size]), [batch], _BUDGET, tuple))
                 for batch in (1, 8)

@@ -62,7 +62,7 @@ def own(job, progress):
             thresholds[task] = [float(each.scores[:OBJECTS][-1]) for each in detector(images, 0)]
             calls[task] = list(map(functools.partial, [detector] * len(images), images, thresholds[task]))
             with detector._turns as runner:
-                device[task] = median(runner.device_ms(1) for _ in range(100))
+                device[task] = median(runner.at(0).device_ms(1) for _ in range(100))
         calls[_DENSE] = [lambda call=call: np.asarray(call()[0].masks) for call in calls["segment"]]
         results = {task: [call()[0] for call in calls[task]] for task in CLASSES}
         sides = np.concatenate([each.boxes[:, 2:] - each.boxes[:, :2] for each in results["segment"]])

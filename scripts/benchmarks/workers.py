@@ -119,14 +119,14 @@ def own(job, progress):
         "first_over_warm": max(first[size] / warm[size] for size in SIZES),
         "slowest_first_ms": max(list(first.values())[1:]),
     }
-    frame, canvas = _frame(), detector._manifest.canvas
+    frame, canvas = _frame(), detector._manifest.variants[0].canvas
     yield _timings(call, alive) | _frame_ms(detector, frame, alive)
     yield {"cpu_resize": _frame_ms(lambda frames: detector([fit(frames[0], canvas)[0]]), frame, alive)}
     apart = [image.copy() for image in pool]
     yield {"list": _timings(_in_turn(detector, apart), alive)}
 
     with detector._turns as runner:
-        stream, launch = runner.stream, runner.launches
+        stream, launch = runner.at(0).stream, runner.at(0).launches
 
     with stream:
         pinned = stream.pinned_memory(pool.nbytes).reshape(pool.shape)

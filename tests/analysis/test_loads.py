@@ -47,7 +47,7 @@ def test_the_highest_rate_ranks_rows_sets_the_cost_and_is_drawn():
         None, trt=[load(1000, 2), load(2000, 9), load(2100, 30)], torch=[load(900, 4), load(1000, 12)]
     )
     assert (
-        judged.format == 2
+        judged.format == 3
         and "trt fp16 tuned" in judged.verdict.reason
         and "2,000 requests/s" in judged.verdict.reason
     )

@@ -26,6 +26,7 @@ def rows(folder):
 def compared(tmp_path_factory, scenes):
     folder = tmp_path_factory.mktemp("compared")
     options = ("--size", SIZE, "--images", scenes, "--device", "cpu", "--batch", "1,3", "--quick")
+    options += ("--pictures", 4)
     result = wtk("compare", TINY, "-o", folder, *options)
     assert result.exit_code == 0, result.output
     return folder, result, options
@@ -192,14 +193,13 @@ def test_the_page_shows_images_with_both_sets_of_boxes_and_the_command(compared)
 def test_traffic_is_replayed_and_a_budget_that_nothing_meets_exits_1(package, scenes, tmp_path, caplog):
     (tmp_path / "calls.log").write_text("batch_size=1\nbatch_size=3\nbatch_size=1\n" * 40)
     (tmp_path / "site.yaml").write_text("traffic: calls.log\np99: 1us\n")
-    options = ("--device", "cpu", "--quick", "--backends", "ort", "--images", scenes, "--pictures", 0)
+    options = ("--device", "cpu", "--quick", "--backends", "ort", "--images", scenes)
     result = wtk("compare", package, *options, "--profile", tmp_path / "site.yaml")
     assert result.exit_code == 1 and "The closest is ort fp32 tuned" in result.stdout
     report = json.loads((package / "report.json").read_text())
     assert report["settings"]["traffic"]["sizes"] == [1, 3, 1] * 40 and report["pictures"] == []
-    assert report["command"].startswith(
-        f"wtk export {TINY} -o '{package}' --size 96x96\nwtk compare '{package}'"
-    )
+    exported = "wtk export models/tiny.py:yolov8 -o 'my package' --size 96x96"
+    assert report["command"].startswith(f"{exported}\nwtk compare 'my package'")
     assert len(rows(package)["ort fp32 plain"]["replay"]["samples_ms"]) == 120
     assert wtk("report", package, "--p99", "10s").exit_code == 0
 

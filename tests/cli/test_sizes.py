@@ -19,7 +19,7 @@ def folder(two_sizes, tmp_path):
 @pytest.fixture(scope="module")
 def compared(two_sizes, shaped_scenes, tmp_path_factory):
     folder = shutil.copytree(two_sizes, tmp_path_factory.mktemp("compared") / "two")
-    flags = "--quick --batch 1-2 --backends ort --precision fp32 --device cpu"
+    flags = "--quick --batch 1-3 --backends ort --precision fp32 --device cpu"
     result = wtk("compare", folder, "--images", shaped_scenes, *flags.split())
     assert result.exit_code == 0, result.output
     return folder, result
@@ -28,22 +28,31 @@ def compared(two_sizes, shaped_scenes, tmp_path_factory):
 def test_compare_times_each_size_and_their_mix(compared):
     folder, result = compared
     report = open_report(folder)
-    assert report.format == 2 and report.model.sizes == SIZES and report.inputs.size_mix == (4, 2)
+    assert report.format == 3 and report.model.sizes == SIZES and report.inputs.size_mix == (4, 2)
     assert "--size 96x160,160x96" in report.command and len(report.measured) == 2
-    for row in report.measured:
-        assert tuple(each.size for each in row.sizes) == SIZES
-        assert (row.accuracy.matched, row.accuracy.paired) == (1, 12)
+    tuned = report.measured[1]
+    assert tuple(each.size for each in tuned.sizes) == SIZES
+    assert (tuned.accuracy.matched, tuned.accuracy.paired) == (1, 12)
     for text in result.stdout, (folder / "report.html").read_text():
         assert "Each input size" in text and "67%" in text and "160x96" in text
 
 
+def test_plain_mode_runs_at_the_busiest_input_size_and_the_outer_batch_sizes(compared):
+    plain = open_report(compared[0]).measured[0]
+    assert (plain.partial, plain.only_size, plain.sizes, plain.first_start) == (True, SIZES[0], (), None)
+    assert [times.batch for times in plain.batches] == [1, 3]
+    assert (plain.accuracy.matched, plain.accuracy.paired) == (1, 8)
+    said = " ".join(compared[1].stdout.split())
+    assert "ort fp32 plain*" in said and "only at batch 1,3 and the input size 96x160" in said
+
+
 def test_a_stall_at_a_further_size_is_a_finding(compared):
     report = open_report(compared[0])
-    plain = report.measured[0]
-    wide, tall = plain.sizes
+    tuned = report.measured[1]
+    wide, tall = tuned.sizes
     slow = tall.batches[1].model_copy(update={"first_calls_ms": (9000, 1, 1)})
-    sizes = wide, tall.model_copy(update={"batches": (tall.batches[0], slow)})
-    stalled = assess(report.model_copy(update={"rows": (plain.model_copy(update={"sizes": sizes}),)}))
+    sizes = wide, tall.model_copy(update={"batches": (tall.batches[0], slow, tall.batches[2])})
+    stalled = assess(report.model_copy(update={"rows": (tuned.model_copy(update={"sizes": sizes}),)}))
     (finding,) = (each for each in stalled.findings if each.kind == "stall")
     assert "call 1 at batch 2 of 160x96 took 9,000 ms" in finding.evidence[0]
 
@@ -51,7 +60,7 @@ def test_a_stall_at_a_further_size_is_a_finding(compared):
 def test_triton_gets_a_model_for_each_size(compared, tmp_path):
     import onnxruntime
 
-    result = wtk("triton", compared[0], "-o", tmp_path, "--json")
+    result = wtk("triton", compared[0], "-o", tmp_path, "--backend", "ort", "--json")
     assert json.loads(result.stdout)["further_sizes"][0]["model"] == str(tmp_path / "two-160x96")
     for name, size in zip(["two", "two-160x96"], SIZES, strict=True):
         session = onnxruntime.InferenceSession(
@@ -90,7 +99,7 @@ def test_build_engine_builds_every_size_once(folder):
         engines = json.loads(wtk("build-engine", folder, "--batch", "1", "--json").stdout)["engines"]
         assert [each["plan"]["file"] for each in engines] == ["model.fp16.engine", "model.160x96.fp16.engine"]
         assert [each["built"] for each in engines] == [is_built] * 2
-    assert [each.engine("fp16").checked for each in open_package(folder).manifest.split()] == [
+    assert [each.engine("fp16").checked for each in open_package(folder).manifest.variants] == [
         bool(probe()[0])
     ] * 2
 

@@ -61,7 +61,7 @@ def test_a_sweep_covers_the_grid_and_leaves_out_a_corrupt_file(package, scenes, 
     rates = {(cell["workers"], cell["batch"]): cell["images_per_s"] for cell in study["cells"]}
     assert list(rates) == [(1, 1), (1, 4), (2, 1), (2, 4)] and study["images"] == 6
     good = [setting for setting, rate in rates.items() if rate >= 0.95 * max(rates.values())]
-    assert tuple(study["recommended"].values()) == good[0]
+    assert tuple(study["recommended"].values()) == (*good[0], "cpu")
     assert "broken.jpg" in result.stdout and "<svg" in (package / "pipeline.html").read_text()
 
 

@@ -12,6 +12,7 @@ from tests.support import ROOT, scene, wtk
 from toolkit.engine.profiles import plan_profiles
 from toolkit.package.folder import describe, open_package
 from toolkit.package.manifest import Engine, Gpu
+from toolkit.runtime.engines import BUILDER
 
 tritonclient = pytest.importorskip("tritonclient")
 # By its path, since tritonclient.grpc itself needs an older protobuf than ONNX has.
@@ -21,10 +22,17 @@ _spec = importlib.util.spec_from_file_location(
 schema = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(schema)
 
+TRT = "--backend", "trt"
+
 
 def change(package, **fields):
     manifest = open_package(package).manifest.model_copy(update=fields)
     (package / "manifest.json").write_text(manifest.model_dump_json())
+
+
+def change_engine(package, engine):
+    (variant,) = open_package(package).manifest.variants
+    change(package, variants=(variant.with_engines([engine]),))
 
 
 def record_engine(package, batches=range(1, 9), library="tensorrt"):
@@ -39,19 +47,20 @@ def record_engine(package, batches=range(1, 9), library="tensorrt"):
             "version": "11.0",
             "gpu": None,
             "build_s": 1,
+            "builder": BUILDER,
         },
         profiles=plan_profiles(list(batches)),
         batches=batches,
-        onnx_sha256=open_package(package).manifest.graphs["fp16"].sha256,
+        onnx_sha256=open_package(package).manifest.variants[0].graphs["fp16"].sha256,
     )
-    change(package, engines=(engine,))
+    change_engine(package, engine)
 
 
 def lend_report(package):
     """YOLOv5s on an H100, with a p99 budget of 5 ms."""
     report = json.loads((ROOT / "tests/records/yolov5s-h100.json").read_text())
     report["model"]["onnx_sha256"] = {
-        k: graph.sha256 for k, graph in open_package(package).manifest.graphs.items()
+        k: graph.sha256 for k, graph in open_package(package).manifest.variants[0].graphs.items()
     }
     (package / "report.json").write_text(json.dumps(report))
     return next(row for row in report["rows"] if row.items() >= report["verdict"]["recommended"].items())
@@ -87,22 +96,22 @@ def test_an_onnx_model_is_described_as_it_really_runs(package):
 
 def test_an_engine_gets_every_profile_and_a_graph_for_each_size_with_a_context_of_its_own(package):
     record_engine(package, range(1, 13))
-    made = config(package)
+    made = config(package, *TRT, "--graphs")
     assert (made.platform, made.instance_group[0].profile) == ("tensorrt_plan", list("01234"))
     graphs = made.optimization.cuda.graph_spec
     assert made.optimization.cuda.graphs and [graph.batch_size for graph in graphs] == [1, 2]
     assert all(graph.input["images"].dim == made.input[0].dims for graph in graphs)
     assert (package.parent / "repo/my_package/1/model.plan").read_bytes() == b"plan"
-    assert config(package, "--batch", "1-3").instance_group[0].profile == list("012")
+    assert config(package, *TRT, "--batch", "1-3").instance_group[0].profile == list("012")
     assert made.parameters["execution_context_allocation_strategy"].string_value == "ON_PROFILE_CHANGE"
     record_engine(package)
-    assert len(config(package).optimization.cuda.graph_spec) == 8
-    assert not config(package, "--no-graphs").HasField("optimization")
+    assert len(config(package, *TRT, "--graphs").optimization.cuda.graph_spec) == 8
+    assert not config(package, *TRT).HasField("optimization")
 
 
-def test_the_python_model_takes_an_rtx_engine_and_copies_only_what_that_needs(package):
+def test_the_default_model_takes_an_rtx_engine_and_copies_only_what_that_needs(package):
     record_engine(package, (1, 2, 4), "tensorrt-rtx")
-    made = config(package, "--backend", "wtk")
+    made = config(package)
     options = json.loads(made.parameters["load"].string_value)
     assert (made.backend, options["backend"], options["max_batch"]) == ("python", "trt", 4)
     copied = {path.name for path in (package.parent / "repo/my_package/1/package").iterdir()}
@@ -123,7 +132,7 @@ def test_the_slowest_of_a_few_calls_is_not_called_a_p99(package):
     for times in (times for row in report["rows"] for times in row["batches"]):
         times.update(samples_ms=times["samples_ms"][:18], p99_interval_ms=None)
     (package / "report.json").write_text(json.dumps(report))
-    assert "The slowest of 18 calls" in triton(package).stdout
+    assert "The slowest of 18 calls" in triton(package, *TRT).stdout
 
 
 def test_the_onnx_file_tells_its_clients_what_the_config_does(package):
@@ -142,7 +151,7 @@ def test_batching_fits_the_budget_by_what_was_measured(package):
     record_engine(package)
     tails = [times["p99_ms"] for times in lend_report(package)["batches"]]
     for options, budget in (((), 5), (("--p99", "1.3ms"), 1.3)):
-        made = config(package, *options)
+        made = config(package, *TRT, *options)
         largest, delay_ms = made.max_batch_size, made.dynamic_batching.max_queue_delay_microseconds / 1000
         assert delay_ms > 0 and max(tails[:largest]) + delay_ms <= budget
         assert largest == 8 or tails[largest] > budget
@@ -155,7 +164,7 @@ def test_batching_fits_the_budget_by_what_was_measured(package):
 )
 def test_an_engine_that_triton_could_not_serve_is_refused(package, engine, words):
     record_engine(package, **engine)
-    result = triton(package)
+    result = triton(package, *TRT)
     assert result.exit_code == 2 and words in result.stderr and not (package.parent / "repo").exists()
 
 
@@ -163,11 +172,9 @@ def test_neither_a_wrong_row_nor_another_gpus_timings_are_served(package):
     record_engine(package)
     lend_report(package)
     report = json.loads((package / "report.json").read_text())
-    [engine] = open_package(package).manifest.engines
-    change(
-        package,
-        engines=(engine.model_copy(update={"gpu": Gpu(**report["environment"]["gpu"] | {"name": "L4"})}),),
-    )
+    [engine] = open_package(package).manifest.engines("fp16")
+    gpu = Gpu(**report["environment"]["gpu"] | {"name": "L4"})
+    change_engine(package, engine.model_copy(update={"gpu": gpu}))
     result = triton(package)
     assert result.exit_code == 2 and "the engine is for L4" in result.stderr
     for row in report["rows"]:
@@ -180,7 +187,7 @@ def test_neither_a_wrong_row_nor_another_gpus_timings_are_served(package):
 def test_class_names_stay_text(package):
     names = ('say "hi" } \\', "two\nlines", "\u732b")
     change(package, labels=names)
-    made = config(package)
+    made = config(package, "--backend", "ort")
     assert json.loads(made.parameters["wtk"].string_value)["labels"] == list(names)
     file = package.parent / "repo/my_package" / made.output[2].label_filename
     assert file.read_text().splitlines() == [names[0], "two lines", names[2]]

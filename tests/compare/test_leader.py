@@ -1,59 +1,72 @@
 import pytest
-from toolkit.compare.row_queue import seconds_left
 
-from tests.records.reports import SETTINGS, detr, row
-from toolkit.analysis.assessment import assess
-from toolkit.compare.leader import leader_of
+from tests.records.reports import SETTINGS, detr, flat, row
+from toolkit.analysis import gate
+from toolkit.analysis.assessment import assess, rejudge
+from toolkit.compare.leader import beats, leader_of
 from toolkit.package.manifest import Compilation
 from toolkit.records.schema import Budgets
+from toolkit.records.statistics import rotation
 from toolkit.report.comparison import document
 
 
-def unfinished(*rows, **settings):
-    settings = SETTINGS.model_copy(update={"batches": (1, 2), "adaptive": True, **settings})
-    return assess(detr().model_copy(update={"rows": rows, "settings": settings, "complete": False}))
+def report_of(*rows, complete=False, **settings):
+    settings = SETTINGS.model_copy(update={"batches": (1, 2, 3), "protocol": "default", **settings})
+    return assess(detr().model_copy(update={"rows": rows, "settings": settings, "complete": complete}))
 
 
-def test_only_sizes_at_which_a_row_is_clearly_slower_are_cut_short():
-    leader = leader_of(unfinished(row("trt fp16 tuned", [1, 2])))
-    assert leader.beats(row("ort fp16 tuned", [3, 2.3]).batches) == (1,)
+def glance(name, first_ms, last_ms, **others):
+    whole = row(name, [first_ms, 1, last_ms], partial=True, cut_short=(1, 3), **others)
+    mixed = rotation([1, 3], [first_ms, last_ms] * 20)
+    return whole.model_copy(update={"batches": whole.batches[::2], "rotation": mixed})
+
+
+def test_a_rival_is_beaten_only_if_it_is_clearly_slower_at_every_batch_size():
+    leader = leader_of(report_of(row("trt fp16 tuned", [1, 2, 3])))
+    assert beats(leader, glance("ort fp16 tuned", 3, 4), None)
+    assert not beats(leader, glance("ort fp16 tuned", 3, 3.5), None)
 
 
 @pytest.mark.parametrize(
     ("first", "settings"),
     [
-        (row("trt fp16 tuned", [1, 2], matched=0.5), {}),
-        (row("trt fp16 tuned", [1, 2], matched=None), {}),
-        (row("trt fp16 plain", [1, 2]), {}),
-        (row("trt fp16 tuned", [1, 2]), {"budgets": Budgets(p99_ms=0.5)}),
-        (row("trt fp16 tuned", [1, 2]), {"adaptive": False}),
+        (row("trt fp16 tuned", [1, 2, 3], matched=0.5), {}),
+        (row("trt fp16 tuned", [1, 2, 3], matched=None), {}),
+        (row("trt fp16 plain", [1, 2, 3]), {}),
+        (row("trt fp16 tuned", [1, 2, 3]), {"budgets": Budgets(p99_ms=0.5)}),
     ],
 )
-def test_a_row_that_could_not_be_recommended_cuts_nothing_short(first, settings):
-    assert leader_of(unfinished(first, **settings)) is None
+def test_a_row_that_could_not_be_recommended_does_not_lead(first, settings):
+    assert leader_of(report_of(first, **settings)) is None
 
 
 def test_a_steadier_row_keeps_its_chance_where_the_leaders_tail_breaks_the_budget():
-    first = row("trt fp16 tuned", [1, 1.2])
-    spiky = first.batches[1].model_copy(update={"samples_ms": (*first.batches[1].samples_ms, 9)})
-    report = unfinished(
-        first.model_copy(update={"batches": (first.batches[0], spiky)}), budgets=Budgets(p99_ms=5)
-    )
-    assert leader_of(report).beats(row("ort fp16 tuned", [1.6, 1.6]).batches) == (1,)
+    first, rival = row("trt fp16 tuned", [1, 1.1, 1.2]), glance("ort fp16 tuned", 1.6, 2.4)
+    spiky = first.batches[2].model_copy(update={"samples_ms": (*first.batches[2].samples_ms, 9)})
+    leader = first.model_copy(update={"batches": (*first.batches[:2], spiky)})
+    assert beats(leader, rival, None) and not beats(leader, rival, 5)
 
 
 def test_the_report_says_what_was_cut_short_and_what_compiling_took():
     cold = detr().measured[-1].cold
-    first = row("trt fp16 tuned", [1, 2], cold=cold, compilation=Compilation(seconds=40, processes=7))
-    report = unfinished(first, row("ort fp16 tuned", [3, 4], cut_short=(1, 2), beaten_by=first.key))
+    first = row("trt fp16 tuned", [1, 2, 3], cold=cold, compilation=Compilation(seconds=40, processes=7))
+    report = report_of(first, glance("ort fp16 tuned", 3, 4, beaten_by=first.key))
     (note,) = document({"": report}, None, []).parts[0].notes
-    assert note.lead == "Cut short: ort fp16 tuned" and "batch 1-2, where trt fp16 tuned" in note.lines[0]
+    assert note.lead == "Cut short: ort fp16 tuned" and "batch 1,3, where trt fp16 tuned" in note.lines[0]
     assert any("40.0 s in 7 processes" in line for each in report.findings for line in each.evidence)
 
 
-def test_the_time_left_allows_for_plain_engines_being_slow():
-    tuned, other, plain = (
-        row(name, 1).key for name in ("trt fp16 tuned", "ort fp16 tuned", "trt fp16 plain")
-    )
-    assert seconds_left({}, [other]) is None
-    assert seconds_left({tuned: 10}, [other]) == 10 < seconds_left({tuned: 10}, [plain])
+def test_a_partial_row_is_never_recommended_since_its_start_flatters_it():
+    slow, quick = (detr().measured[-1].cold.model_copy(update={"ready_s": each}) for each in (9, 1))
+    rows = row("trt fp16 tuned", [1, 2, 3], cold=slow), glance("ort fp16 tuned", 3, 4, cold=quick)
+    verdict = rejudge(report_of(*rows, complete=True), Budgets(cold_start_s=2), None, None).verdict
+    assert verdict.recommended is None and "glance was taken at ort fp16 tuned" in flat(verdict.caveats[-1])
+
+
+def test_a_partial_row_is_compared_at_its_own_batch_sizes():
+    whole, part = row("trt fp16 tuned", [2, 30, 4]), glance("trt fp32 tuned", 3, 6)
+    assert "fp16" not in [each.kind for each in report_of(whole, part).findings]
+    assert "fp16" in [each.kind for each in report_of(whole, glance("trt fp32 tuned", 2, 4)).findings]
+    before, after = report_of(glance("trt fp16 tuned", 2, 4)), report_of(whole)
+    assert not gate.check(before, after, 0.1).regressions
+    assert gate.check(before, report_of(row("trt fp16 tuned", [4, 30, 8])), 0.1).regressions

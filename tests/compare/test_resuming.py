@@ -10,6 +10,7 @@ from toolkit.package.folder import open_package
 from toolkit.records.reader import read_report, save
 
 FLAGS = ["--device", "cpu", "--batch", "1", "--quick", "--backends", "ort", "--modes", "tuned"]
+FLAGS += ["--pictures", "4"]
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +32,7 @@ def test_a_finished_run_is_not_measured_again(folder, scenes):
     assert result.exit_code == 0 and "Resuming with 1 configuration of 1" in result.stderr
     assert read_report(folder).rows == before.rows and read_report(folder).pictures == before.pictures != ()
     wtk("compare", folder, "--images", scenes, *FLAGS, "--resume", "--pictures", 0)
-    assert not read_report(folder).pictures and "--pictures 0" in read_report(folder).command
+    assert not read_report(folder).pictures and "--pictures" not in read_report(folder).command
 
 
 def test_an_image_that_was_replaced_under_its_name_is_noticed(folder, scenes, tmp_path):

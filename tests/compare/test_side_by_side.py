@@ -1,15 +1,13 @@
-"""What overlaps on a GPU host with cores to spare. Here it is made to overlap on the CPU."""
+"""What may overlap in a comparison, and what is measured how often."""
 
-import time
-from itertools import pairwise
+import threading
 
-import psutil
 import pytest
 
-from tests.support import assert_gone
 from toolkit.compare import measuring, run
-from toolkit.compare.preparation import Engines, Room
-from toolkit.compare.rows import Request, to_measure
+from toolkit.compare.preparation import Engines
+from toolkit.compare.protocol import DEFAULT, THOROUGH
+from toolkit.compare.rows import Request, Scope, glance_scope, to_measure
 from toolkit.errors import BadInput
 from toolkit.measure.timeline import Timeline
 from toolkit.package.folder import open_package
@@ -19,62 +17,82 @@ from toolkit.records.schema import RowKey
 from toolkit.system.progress import silent
 
 
-@pytest.fixture
-def reports(package, scenes, monkeypatch):
-    monkeypatch.setattr(run, "find_room", lambda request: Room(4, beside_rows=True))
-    request = Request((1,), "cpu", ["ort"], ["fp32", "fp16"], scenes, quick=True)
-    return run.compare(open_package(package), request, package / "report.json")
+def starts(package, scenes, monkeypatch, protocol, backends=("ort",)):
+    """Each worker that a comparison starts for its rows."""
+    real, started = measuring.run_worker, []
 
+    def watched(work, job, *options):
+        # On the caller's thread, so that neither another row nor the report's work goes on meanwhile.
+        assert threading.current_thread() is caller
+        started.append((job.row.name, work.__name__, job.batches))
+        return real(work, job, *options)
 
-def test_the_next_worker_starts_early_but_no_two_have_their_turn_at_once(reports, monkeypatch):
-    real, spans = measuring.run_worker, []
-
-    def watched(work, job, progress, patience_s, env, answer):
-        if (job.row.precision, job.row.mode) == ("fp16", "tuned"):
-            raise BadInput("It fails while the row before is running.")
-        times = [time.monotonic()]
-        result = real(
-            work, job, progress, patience_s, env, lambda: (answer(), times.append(time.monotonic()))[0]
-        )
-        spans.append([*times, time.monotonic()])
-        return result
-
+    caller = threading.current_thread()
     monkeypatch.setattr(measuring, "run_worker", watched)
-    *_, report = reports
-    assert [row.accuracy.matched for row in report.measured] == [1, 1, 1]
-    assert all(before[2] <= after[1] for before, after in pairwise(spans))
-    assert spans[2][0] < spans[1][2]
-    last = next(row for row in report.measured if row.name == "ort fp16 plain")
-    assert last.cold.ready_s < spans[2][2] - spans[2][0]
+    request = Request((1, 2, 3), "cpu", backends, ["fp32"], scenes, protocol=protocol)
+    *_, report = run.compare(open_package(package), request, package / "report.json")
+    assert [row.accuracy.matched for row in report.measured] == [1] * len(report.measured)
+    return started
 
 
-def test_leaving_early_ends_the_workers_that_had_begun(reports):
-    before = set(psutil.Process().children())
-    next(reports)
-    workers = set(psutil.Process().children()) - before
-    reports.close()
-    assert workers
-    assert_gone(workers)
+def test_a_configuration_that_cannot_win_starts_once(package, scenes, monkeypatch):
+    assert starts(package, scenes, monkeypatch, DEFAULT) == [
+        ("ort fp32 tuned", "measure_start", (1, 2, 3)),
+        ("ort fp32 tuned", "measure_row", (1, 2, 3)),
+        ("ort fp32 plain", "measure_row", (1, 3)),
+    ]
+
+
+@pytest.mark.slow
+def test_thorough_measures_every_configuration_alike(package, scenes, monkeypatch):
+    works = [each[1:] for each in starts(package, scenes, monkeypatch, THOROUGH)]
+    assert works == [("measure_start", (1, 2, 3)), ("measure_row", (1, 2, 3))] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("is_beaten", "batches"), [(True, [(1, 3)]), (False, [(1, 3), (1, 2, 3), (1, 2, 3)])]
+)
+def test_a_rival_is_measured_whole_only_if_a_glance_leaves_it_a_chance(
+    package, scenes, monkeypatch, is_beaten, batches
+):
+    monkeypatch.setattr(measuring, "beats", lambda *_: is_beaten)
+    started = starts(package, scenes, monkeypatch, DEFAULT, ("ort", "torch"))
+    assert [sizes for name, _, sizes in started if name == "torch fp32 tuned"] == batches
 
 
 @pytest.mark.slow
 @pytest.mark.tensorrt
-def test_engines_are_built_together_and_one_failure_costs_only_its_row(package):
+def test_engines_are_built_together_and_one_failure_costs_only_its_row(package, tmp_path):
     (package / "baseline.fp16.engine").write_text("mine")
     rows = [RowKey(backend="trt", precision=p, mode=m, device="cuda") for m in MODES for p in DEFAULTS]
-    engines = Engines(package, Request((1, 2, 3), "cuda"), timeline := Timeline())
-    if not engines.shareable(rows, 4):
+    needs = [(row, Scope((1, 2, 3))) for row in rows]
+    engines = Engines(package, tmp_path, Request((1, 2, 3), "cuda"), timeline := Timeline())
+    if not engines.shareable(needs, 4):
         pytest.skip("needs TensorRT-RTX")
-    engines.build_together(rows, 4, silent)
-    manifest = open_package(package).manifest
-    assert len(manifest.engines) == 3 and not any(map(open_package(package).damage, manifest.artifacts()))
+    engines.build_together(needs, 4, silent)
+    opened = open_package(package)
+    (variant,) = opened.manifest.variants
+    assert len(variant.engines) == 3 and not any(map(opened.damage, opened.manifest.artifacts()))
     assert max(step.start_s for step in timeline.steps) < min(step.end_s for step in timeline.steps)
-    for row in rows:
+    for row, scope in needs:
         if row.name == "trt fp16 plain":
             with pytest.raises(BadInput, match="baseline"):
-                engines.of(row, silent)
+                engines.of((row, scope), silent)
         else:
-            assert engines.of(row, silent) == [manifest.engine(row.precision, row.mode)]
+            (built,) = engines.of((row, scope), silent)
+            assert built.engine == variant.engine(row.precision, row.mode)
+
+
+@pytest.mark.slow
+@pytest.mark.tensorrt
+def test_a_glance_builds_a_small_engine_and_keeps_it_out_of_the_package(two_sizes, tmp_path):
+    request, before = Request(tuple(range(1, 9)), "cuda"), open_package(two_sizes)
+    need = RowKey(backend="trt", precision="fp32", mode="tuned", device="cuda"), glance_scope(request, (2, 4))
+    (built,) = Engines(two_sizes, tmp_path, request, Timeline()).of(need, silent)
+    assert [(each.min, each.max) for each in built.engine.profiles] == [(1, 1), (8, 8)]
+    assert (built.aside / "model.160x96.fp32.engine").exists()
+    assert open_package(two_sizes) == before and not list(two_sizes.glob("*.engine"))
 
 
 def test_on_a_gpu_tensorrt_in_fp16_is_first_then_its_int8_and_plain_rows_are_last():

@@ -23,7 +23,7 @@ def test_the_worst_row_of_the_worst_images_is_kept_at_the_pictures_scale(tmp_pat
     worst = WorstImages(paths, ["ant", "bee"], 2)
     for row, shifts in ((TRT, (0, 20, 10)), (ORT, (2, 4, 0, 0, 0, 300))):
         for index, shift in enumerate(shifts):
-            worst.offer(row, index, shifted(shift))
+            worst.offer(row, index % 3, shifted(shift))
     worst, second = worst.pictures()
     assert [(each.name, each.row) for each in (worst, second)] == [("c.png", ORT), ("b.png", TRT)]
     assert (worst.width, worst.found[0].corners, worst.found[0].label) == (560, (150, 0, 350, 100), "bee")

@@ -6,7 +6,7 @@ import re
 import numpy as np
 
 from tests.support import ROOT
-from toolkit.engine import run
+from toolkit.engine import making, run
 from toolkit.engine.build_worker import compile_plan
 from toolkit.package.literals import output_names
 from toolkit.runtime.backends.trt_library import import_library
@@ -77,7 +77,7 @@ def lost_transposes(plan):
 def build_and_check(package, batches, patch):
     """Builds the FP16 engine with a profile for each of `batches`."""
     if not probe()[0]:
-        patch.setattr(run, "compile_plan", _compile_and_describe)
+        patch.setattr(making, "compile_plan", _compile_and_describe)
         patch.setenv("PYTHONPATH", str(ROOT))
     record, _ = run.build_engine(package.folder, "fp16", batches)
     if probe()[0]:
@@ -86,9 +86,9 @@ def build_and_check(package, batches, patch):
         tensors, shapes = json.loads((package.folder / "interface.json").read_text())
     manifest = package.manifest
     assert [name for name, *_ in tensors] == ["images", *output_names(manifest.head)]
-    for (_, dtype, shape), spec in zip(tensors, (manifest.input, *manifest.outputs), strict=True):
+    for (_, dtype, shape), spec in zip(tensors, (manifest.variants[0].input, *manifest.outputs), strict=True):
         assert (dtype, shape[1:]) == (spec.dtype, list(spec.shape))
         assert shape[0] == -1 or [shape[0]] == batches  # an engine of one size has no dynamic axis
-    assert shapes == [[[size, *manifest.input.shape]] * 3 for size in batches]
+    assert shapes == [[[size, *manifest.variants[0].input.shape]] * 3 for size in batches]
     assert [(each.min, each.opt, each.max) for each in record.profiles] == [(size,) * 3 for size in batches]
     assert record.library != "tensorrt-rtx" or not lost_transposes(package.folder / record.plan.file)

@@ -29,7 +29,7 @@ def built(built_once, tmp_path):
 
 
 def test_the_engine_is_a_bare_plan_and_the_manifest_describes_it(built):
-    engine = open_package(built).manifest.engine("fp16")
+    engine = open_package(built).manifest.variants[0].engine("fp16")
     assert (built / "model.fp16.engine").read_bytes()[1:4] == b"trt"  # the plan's own magic
     assert engine.onnx_sha256 == sha256(built / "model.fp16.onnx")
     assert [(profile.min, profile.max) for profile in engine.profiles] == [(1, 1), (2, 2)]
@@ -60,7 +60,7 @@ def truncate(folder):
 def change_release(folder):
     path = folder / "manifest.json"
     manifest = json.loads(path.read_text())
-    manifest["engines"][0]["version"] = "1.0.0"
+    manifest["variants"][0]["engines"][0]["version"] = "1.0.0"
     path.write_text(json.dumps(manifest))
 
 

@@ -1,7 +1,5 @@
 """Each layout gives the boxes that are really in the picture, or a question that names the flag to give."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
@@ -9,11 +7,12 @@ from PIL import Image
 
 import toolkit
 from tests.export import layouts
-from tests.support import ROOT, TINY, assert_finds, export_model, scene, wtk, zoo
+from tests.support import TINY, assert_finds, export_model, scene, wtk, zoo
 from toolkit.export.assembly import assemble
 from toolkit.export.freshness import is_exported_model
 from toolkit.images.fitting import fit
 from toolkit.package.manifest import Recipe
+from toolkit.package.origins import located
 from toolkit.runtime.detections import Detections
 from toolkit.runtime.unpacking import kept_rows
 from toolkit.sources.loading import load_source
@@ -24,7 +23,7 @@ def model(name):
 
 
 def read(name, scenes, **flags):
-    recipe = Recipe(model=model(name), size=(96, 96), **flags)
+    recipe = Recipe(model=model(name), sizes=((96, 96),), **flags)
     return assemble(load_source(recipe), recipe, scenes)[0]
 
 
@@ -141,52 +140,44 @@ def export_and_detect(path, folder, scenes, *flags):
         for found in detector([pixels, pixels]):
             assert found.labels.tolist() == [0]
             np.testing.assert_allclose(found.boxes, [[150, 30, 210, 76]], atol=4)
-    return result.stdout, json.loads((folder / "manifest.json").read_text())
+    return result.stdout
 
 
 @pytest.mark.parametrize("batch", [None, 1])
 def test_the_official_onnx_of_rt_detr_gets_its_sizes_width_first(tmp_path, scenes, batch):
     names = ["images", "orig_target_sizes"], ["labels", "boxes", "scores"]
     path = save_onnx(layouts.Finder(layouts.rt_detr), tmp_path / "net.onnx", *names, width=128, batch=batch)
-    said, manifest = export_and_detect(path, tmp_path / "out", scenes)
-    assert "stretched" in said and manifest["format"] == 1
+    said = export_and_detect(path, tmp_path / "out", scenes)
+    assert "stretched" in said
 
 
 def test_the_official_onnx_of_rf_detr_gets_normalised_pixels(tmp_path, scenes):
     network = layouts.Finder(layouts.rf_detr, layouts.from_imagenet)
     path = save_onnx(network, tmp_path / "net.onnx", ["input"], ["dets", "labels"])
-    said, _ = export_and_detect(path, tmp_path / "out", scenes)
+    said = export_and_detect(path, tmp_path / "out", scenes)
     assert "as detr-sigmoid" in said and "mean 0.485,0.456,0.406" in said
 
 
-def test_yolox_gets_bgr_bytes_at_the_top_left_and_needs_format_2(tmp_path, scenes):
+def test_yolox_gets_bgr_bytes_at_the_top_left(tmp_path, scenes):
     path = save_onnx(layouts.MODELS["yolox"], tmp_path / "net.onnx", ["images"], ["output"])
-    said, manifest = export_and_detect(path, tmp_path / "out", scenes)
-    assert "BGR in 0..255, letterboxed at the top left" in said and manifest["format"] == 2
+    said = export_and_detect(path, tmp_path / "out", scenes)
+    assert "BGR in 0..255, letterboxed at the top left" in said
 
 
 def test_a_corrected_reading_is_kept_for_the_pytorch_rows(tmp_path, scenes):
     package = export_model(model("yolov8-normalised"), tmp_path, scenes, ["fp32"])
-    assert package.manifest.format == 2 and is_exported_model(load_source(package.manifest.recipe), package)
-
-
-def test_a_package_that_format_1_can_hold_has_only_its_keys(tiny):
-    now = json.loads((tiny / "manifest.json").read_text())
-    then = json.loads((ROOT / "tests/formats/1/package/manifest.json").read_text())
-    assert now["format"] == 1
-    assert [set(each) for each in (now, now["recipe"], now["canvas"])] == [
-        set(each) for each in (then, then["recipe"], then["canvas"])
-    ]
+    recipe = located(package.manifest)
+    assert is_exported_model(load_source(recipe), recipe, package)
 
 
 def test_the_preview_shows_the_boxes_and_never_replaces_a_users_file(tiny, tmp_path, scenes, caplog):
-    preview = np.asarray(Image.open(tiny / "preview.jpg")).astype(int)
+    preview = np.asarray(Image.open(f"{tiny}.preview.jpg")).astype(int)
     x1, y1, _, y2 = (scene(0).boxes[0] * 5).astype(int)
     outline = preview[(y1 + y2) // 2, x1 - 6 : x1 + 6]
     assert np.abs(outline - (255, 89, 89)).max(axis=1).min() < 45  # label 0's colour, not grey or pure red
-    (tmp_path / "preview.jpg").write_text("mine")
-    export_model(TINY, tmp_path, scenes, ["fp32"])
-    assert (tmp_path / "preview.jpg").read_text() == "mine" and "preview.jpg exists" in caplog.text
+    (tmp_path / "out.preview.jpg").write_text("mine")
+    export_model(TINY, tmp_path / "out", scenes, ["fp32"])
+    assert (tmp_path / "out.preview.jpg").read_text() == "mine" and "preview.jpg exists" in caplog.text
 
 
 def test_a_size_that_is_no_multiple_of_the_stride_is_named(tmp_path):

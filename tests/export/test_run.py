@@ -7,7 +7,7 @@ import torch
 
 import toolkit
 from tests import zoo as models
-from tests.support import SIZE, TINY, assert_finds, export_model, scene, zoo
+from tests.support import SIZE, TINY, assert_finds, export_model, onnx_of, scene, zoo
 from toolkit.package.folder import open_package
 from toolkit.runtime.backends.ort_session import cpu_session
 
@@ -95,10 +95,10 @@ def test_mean_and_std_are_applied_in_the_graph(tmp_path, scenes):
 
 def test_masks_and_positions_are_folded_away(tmp_path, scenes):
     package = export_model(zoo("Masked"), tmp_path, scenes)
-    operators = {node.op_type for node in onnx.load(package.onnx("fp32")).graph.node}
+    operators = {node.op_type for node in onnx.load(onnx_of(package, "fp32")).graph.node}
     assert not operators & {"CumSum", "Sin", "IsNaN", "ConstantOfShape", "Shape", "Where"}
-    assert package.manifest.graphs["fp32"].matched == 1
-    assert package.manifest.canvas.resize == "stretch"
+    assert package.manifest.variants[0].graphs["fp32"].matched == 1
+    assert package.manifest.variants[0].canvas.resize == "stretch"
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def test_a_broken_batch_axis_is_refused_with_its_cause_and_nothing_is_written(tm
 
 def test_a_batch_that_tracing_freezes_is_mended_by_the_other_exporter(tmp_path, scenes):
     package = export_model(zoo("OnlyDynamoCan"), tmp_path, scenes)
-    assert package.manifest.torch.file == "model.pt2"
+    assert package.manifest.variants[0].torch.file == "model.pt2"
     for backend in ("ort", "torch"):
         for seed, found in enumerate(load(tmp_path, backend)([scene(seed).pixels for seed in range(4)])):
             assert_finds(found, scene(seed))
@@ -127,7 +127,7 @@ def test_a_batch_that_tracing_freezes_is_mended_by_the_other_exporter(tmp_path, 
 
 def test_a_model_that_finds_nothing_is_not_verified(tmp_path, scenes, caplog):
     package = export_model(zoo("Blind"), tmp_path, scenes)
-    assert [graph.matched for graph in package.manifest.graphs.values()] == [None, None]
+    assert [graph.matched for graph in package.manifest.variants[0].graphs.values()] == [None, None]
     assert "not verified" in caplog.text
 
 
@@ -165,7 +165,10 @@ def test_a_damaged_or_newer_package_is_refused(package):
     manifest = json.loads((package / "manifest.json").read_text())
     for change, complaint in [
         ({"format": 99}, "Upgrade wtk"),
-        ({"torch": {"file": "../x"}}, "damaged: torch.file"),
+        (
+            {"variants": [manifest["variants"][0] | {"torch": {"file": "../x"}}]},
+            "damaged: variants.0.torch.file",
+        ),
     ]:
         (package / "manifest.json").write_text(json.dumps(manifest | change))
         with pytest.raises(toolkit.BadInput, match=complaint):

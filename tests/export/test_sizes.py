@@ -12,6 +12,7 @@ from toolkit.export.sizes import Shapes, better_flags
 from toolkit.images.finding import find_images
 from toolkit.package.folder import open_package
 from toolkit.package.manifest import Recipe
+from toolkit.package.origins import located
 from toolkit.package.sizes import parse_sizes
 from toolkit.sources.loading import load_source
 from toolkit.sources.source import Source
@@ -88,22 +89,22 @@ def test_doubtful_sizes_are_refused(text, words):
 
 def test_each_size_is_checked_and_they_share_their_weights(two_sizes):
     package = open_package(two_sizes)
-    assert package.manifest.format == 2 and package.manifest.sizes == SIZES
-    wide, tall = package.manifest.split()
+    assert package.manifest.format == 3 and package.manifest.sizes == SIZES
+    wide, tall = package.manifest.variants
     for precision in "fp32", "fp16":
         assert wide.graphs[precision].matched == tall.graphs[precision].matched == 1
         assert wide.graphs[precision].data == tall.graphs[precision].data
-    weights = load_source(package.manifest.recipe).module.moments.weight.detach().numpy().tobytes()
+    weights = load_source(located(package.manifest)).module.moments.weight.detach().numpy().tobytes()
     assert sum(path.read_bytes().count(weights) for path in two_sizes.glob("*.onnx*")) == 1
-    files = {each.file for each in package.manifest.artifacts()} | {"manifest.json", "preview.jpg"}
+    files = {each.file for each in package.manifest.artifacts()} | {"manifest.json"}
     assert {path.name for path in two_sizes.iterdir() if not path.name.startswith(".")} == files
 
 
-def test_exporting_one_size_again_leaves_a_package_of_format_1(two_sizes, tiny, shaped_scenes, tmp_path):
+def test_exporting_one_size_again_leaves_no_file_of_the_other(two_sizes, tiny, shaped_scenes, tmp_path):
     folder = shutil.copytree(two_sizes, tmp_path / "package")
     export_model(TINY, folder, shaped_scenes)
     stored = json.loads((folder / "manifest.json").read_text())
-    assert stored["format"] == 1 and "variants" not in stored
+    assert stored["format"] == 3 and len(stored["variants"]) == 1 and "canvas" not in stored
     assert {path.name for path in folder.iterdir()} == {path.name for path in tiny.iterdir()}
 
 
@@ -114,7 +115,7 @@ def test_a_size_that_the_model_cannot_take_leaves_nothing(tmp_path):
 
 
 def test_a_raw_head_takes_several_sizes(shaped_scenes, tmp_path):
-    export_model(TINY, tmp_path, shaped_scenes, ["fp32"], size=WIDE, further_sizes=((64, 32),), head="raw")
+    export_model(TINY, tmp_path, shaped_scenes, ["fp32"], sizes=(WIDE, (64, 32)), head="raw")
     with toolkit.load(tmp_path, device="cpu", max_batch=2) as detector:
         results = detector([np.zeros((*TALL, 3), np.uint8), np.zeros((3, *WIDE), np.float32)])
     assert [each["output"].shape for each in results] == [(7, 3 * 8 * 4), (7, 3 * 12 * 20)]

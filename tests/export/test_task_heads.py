@@ -38,14 +38,14 @@ def test_keypoints_without_confidences_in_rows_are_read_and_said(tmp_path, scene
     flags = "--size", 96, "--images", scenes, "--head", "yolov8-pose", "--precision", "fp32"
     result = wtk("export", zoo("FlatPoser"), "-o", tmp_path / "out", *flags)
     assert "3 classes, 2 keypoints without confidences" in " ".join(result.output.split())
-    assert open_package(tmp_path / "out").manifest.format == 2
+    assert open_package(tmp_path / "out").manifest.format == 3
     with toolkit.load(tmp_path / "out", "ort", device="cpu", max_batch=1) as detector:
         (found,) = detector(scene(0).pixels)
     np.testing.assert_allclose(found.keypoints[:, 0], np.c_[found.boxes[:, :2], [1, 1]], atol=1e-3)
 
 
 def test_a_task_has_several_input_sizes(tmp_path, shaped_scenes):
-    options = {"size": (96, 160), "further_sizes": ((160, 96),), "head": "yolov8-seg"}
+    options = {"sizes": ((96, 160), (160, 96)), "head": "yolov8-seg"}
     package = export_model(zoo("Segmenter"), tmp_path / "out", shaped_scenes, ["fp32"], **options)
     with toolkit.load(package.folder, "ort", device="cpu", max_batch=2) as detector:
         wide, tall = detector([shaped_scenes / "0.png", shaped_scenes / "1.png"])

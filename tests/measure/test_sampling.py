@@ -1,9 +1,9 @@
-import math
 from itertools import cycle
 
 import numpy as np
 
-from toolkit.measure.sampling import ADAPTIVE, ADAPTIVE_TO_P99, Budget, extremes, replay, sample
+from toolkit.compare.protocol import DEFAULT
+from toolkit.measure.sampling import Budget, extremes, replay, sample
 from toolkit.measure.stopwatch import Stopwatch
 from toolkit.records.statistics import interval
 from toolkit.system.subprocesses import Birth
@@ -66,13 +66,13 @@ def test_a_replay_keeps_the_first_call_and_every_switch_and_stops_at_its_limit()
     ]
 
 
-def adaptively(costs_ms, budget=ADAPTIVE, hopeless_ms=math.inf):
+def adaptively(costs_ms, budget=DEFAULT.warm):
     machine, costs = Machine(), cycle(costs_ms)
 
     def call(size):
         machine.now += next(costs) / 1000
 
-    return sample(call, [1], budget, lambda: None, lambda: machine.now, hopeless_ms)
+    return sample(call, [1], budget, lambda: None, lambda: machine.now)
 
 
 def test_steady_calls_stop_as_soon_as_there_is_a_p99_and_unsteady_ones_go_on():
@@ -85,15 +85,9 @@ def test_steady_calls_stop_as_soon_as_there_is_a_p99_and_unsteady_ones_go_on():
 
 def test_slow_steady_calls_stop_sooner_unless_a_p99_is_wanted():
     assert len(adaptively([70])) == 22
-    assert len(adaptively([70], ADAPTIVE_TO_P99)) == 100
+    assert len(adaptively([70], DEFAULT.for_p99().warm)) == 100
 
 
-def test_a_row_is_given_up_only_if_even_its_fastest_call_is_too_slow():
-    assert len(adaptively([5], hopeless_ms=4)) == 20
-    assert len(adaptively([2000], hopeless_ms=4)) == 3
-    assert len(adaptively([5] * 15 + [3.9], hopeless_ms=4)) >= 100
-
-
-def test_a_hopeless_row_still_makes_enough_mixed_calls_to_show_what_switching_costs():
-    machine = Machine()
-    assert len(sample(machine.call, [1, 2, 4, 8], ADAPTIVE, lambda: None, lambda: machine.now, 1)) == 20
+def test_a_glance_is_twenty_calls_or_three_slow_ones():
+    budget = DEFAULT.for_glance().warm
+    assert [len(adaptively([ms], budget)) for ms in (5, 2000)] == [20, 3]

@@ -29,11 +29,12 @@ if trouble == "full":
 for _ in range(steps if trouble == "repeat" else 1):
     with editing(folder) as staging:
         manifest, graphs = open_package(folder).manifest, {}
-        for precision, graph in manifest.graphs.items():
+        for precision, graph in manifest.variants[0].graphs.items():
             path = staging / graph.onnx.file
             path.write_bytes((folder / path.name).read_bytes() + b"\\x32\\x01x")
             graphs[precision] = graph.model_copy(update={"onnx": describe(path)})
-        commit(folder, manifest.model_copy(update={"graphs": graphs, "torch": None}), staging)
+        variant = manifest.variants[0].model_copy(update={"graphs": graphs, "torch": None})
+        commit(folder, manifest.with_variants([variant]), staging)
 """
 
 
@@ -49,16 +50,16 @@ def assert_usable(folder):
 
 
 def files(folder):
-    return {path.name for path in folder.iterdir()} - {".wtk.lock", "preview.jpg"}
+    return {path.name for path in folder.iterdir()} - {".wtk.lock"}
 
 
 def test_a_kill_at_any_step_leaves_the_old_package_or_the_new(package):
-    sizes = [open_package(package).manifest.graphs["fp32"].onnx.bytes]
+    sizes = [open_package(package).manifest.variants[0].graphs["fp32"].onnx.bytes]
     for steps in range(40):
         writer = write(package, "kill", steps)
         writer.communicate()
         assert_usable(package)
-        sizes.append(open_package(package).manifest.graphs["fp32"].onnx.bytes)
+        sizes.append(open_package(package).manifest.variants[0].graphs["fp32"].onnx.bytes)
         if writer.returncode == 0:
             break
     assert writer.returncode == 0 and sizes[1] == sizes[0] < sizes[-2]
@@ -99,10 +100,10 @@ def test_a_worker_refuses_a_package_that_was_exported_again(package):
 
 
 def test_two_writers_lose_no_change_and_a_reader_keeps_loading(package):
-    before = open_package(package).manifest.graphs["fp32"].onnx.bytes
+    before = open_package(package).manifest.variants[0].graphs["fp32"].onnx.bytes
     writers = [write(package, "repeat", 15) for _ in range(2)]
     while any(writer.poll() is None for writer in writers):
         toolkit.load(package, "ort", device="cpu", max_batch=1).close()
     assert [(writer.communicate()[0], writer.returncode) for writer in writers] == [("", 0)] * 2
-    assert open_package(package).manifest.graphs["fp32"].onnx.bytes == before + 30 * 3
+    assert open_package(package).manifest.variants[0].graphs["fp32"].onnx.bytes == before + 30 * 3
     assert_usable(package)

@@ -11,7 +11,7 @@ from tests.support import ROOT, wtk
 from toolkit.analysis.assessment import open_report
 from toolkit.cli.common.deployment import resolve
 from toolkit.package import formats
-from toolkit.package.folder import open_package
+from toolkit.package.folder import commit, editing, open_package
 from toolkit.records.reader import earlier_report, read_report
 
 
@@ -32,11 +32,31 @@ def assert_kept(stored, read):
         assert stored == read
 
 
+def assert_manifest_kept(package):
+    """Formats 1 and 2 have the first input size among the manifest's own keys, and in the recipe's."""
+    stored, read = json.loads((package.folder / "manifest.json").read_text()), package.manifest
+    assert stored.pop("format") in (1, 2) and read.format == 3
+    first, *further = read.model_dump(mode="json")["variants"]
+    size, *further_sizes = read.model_dump(mode="json")["recipe"]["sizes"] or [None]
+    recipe = read.recipe.model_dump(mode="json") | {"size": size, "further_sizes": further_sizes}
+    assert_kept(stored, read.model_dump(mode="json") | first | {"variants": further, "recipe": recipe})
+
+
+def assert_report_kept(folder):
+    stored, read = json.loads((folder / "report.json").read_text()), read_report(folder)
+    assert stored.pop("format") in (1, 2) and read.format == 3
+    assert stored["settings"].pop("quick") and read.settings.protocol == "quick"
+    assert_kept(stored, read.model_dump(mode="json"))
+    recommended = open_report(folder).verdict.recommended
+    assert recommended.model_dump() == stored["verdict"]["recommended"]
+    result = wtk("report", folder, "-o", folder / "page.html")
+    assert result.exit_code == 0 and f"Deploy {recommended.name}" in result.stdout
+
+
 @pytest.mark.parametrize("backend", [None, "ort", "torch"])
 def test_the_package_opens_whole_and_runs(first, backend):
     package = open_package(first / "package")
-    stored = json.loads((package.folder / "manifest.json").read_text())
-    assert_kept(stored, package.manifest.model_dump(mode="json"))
+    assert_manifest_kept(package)
     # The engine's record is kept without its file, which is large and fits one TensorRT release.
     assert [each.file for each in package.manifest.artifacts() if package.damage(each)] == [
         "model.fp16.engine"
@@ -52,9 +72,7 @@ def test_the_package_opens_whole_and_runs(first, backend):
 
 def test_the_format_2_package_opens_whole_and_runs(tmp_path):
     package = open_package(shutil.copytree(ROOT / "tests/formats/2/package", tmp_path / "package"))
-    stored = json.loads((package.folder / "manifest.json").read_text())
-    assert stored["format"] == 2
-    assert_kept(stored, package.manifest.model_dump(mode="json"))
+    assert_manifest_kept(package)
     assert not any(map(package.damage, package.manifest.artifacts()))
     # A YOLOX. The image is wide, so a letterbox is padded; red and blue would swap if BGR were lost.
     image = np.full((96, 192, 3), 114, np.uint8)
@@ -68,10 +86,8 @@ def test_the_format_2_package_opens_whole_and_runs(tmp_path):
 
 def test_the_format_2_package_of_two_sizes_opens_whole_and_runs(tmp_path):
     package = open_package(shutil.copytree(ROOT / "tests/formats/2/sizes", tmp_path / "package"))
-    for file, read in ("manifest.json", package.manifest), ("report.json", read_report(package.folder)):
-        stored = json.loads((package.folder / file).read_text())
-        assert stored["format"] == 2
-        assert_kept(stored, read.model_dump(mode="json"))
+    assert_manifest_kept(package)
+    assert_report_kept(package.folder)
     assert not any(map(package.damage, package.manifest.artifacts()))
     image = np.full((48, 64, 3), 114, np.uint8)
     image[12:36, 28:52] = (0, 255, 0)
@@ -79,16 +95,40 @@ def test_the_format_2_package_of_two_sizes_opens_whole_and_runs(tmp_path):
         wide, tall = detector([image, image.transpose(1, 0, 2)])
         assert detector.sizes == ((48, 64), (64, 48))
     np.testing.assert_allclose([*wide.boxes, *tall.boxes], [[28, 12, 52, 36], [12, 28, 36, 52]], atol=3)
-    assert wtk("report", package.folder, "-o", tmp_path / "page.html").exit_code == 0
+
+
+@pytest.mark.parametrize("name", ["masks", "keypoints", "rotated", "int8"])
+def test_the_format_2_packages_of_tasks_and_int8_open_whole_and_run(tmp_path, name):
+    package = open_package(shutil.copytree(ROOT / "tests/formats/2" / name, tmp_path / name))
+    assert_manifest_kept(package)
+    if name != "rotated":
+        assert_report_kept(package.folder)
+    image = np.full((64, 64, 3), 114, np.uint8)
+    image[16:40, 24:48] = (0, 255, 0)
+    with toolkit.load(package.folder, device="cpu", precision="int8" if name == "int8" else None) as detector:
+        [found] = detector([image])
+    np.testing.assert_allclose(found.boxes, [[24, 16, 48, 40]], atol=3)
+    if name == "masks":
+        assert np.asarray(found.masks).sum() == pytest.approx(24 * 24, rel=0.1)
+    elif name == "keypoints":
+        np.testing.assert_allclose(found.keypoints[0, :, :2], [[24, 16], [36, 28]], atol=3)
+        assert read_report(package.folder).measured[0].load[0].rate == 50
+    elif name == "rotated":
+        np.testing.assert_allclose(found.rotated[0, :4], [36, 28, 24, 24], atol=3)
 
 
 def test_the_report_opens_whole_and_is_drawn(first):
-    stored = json.loads((first / "package/report.json").read_text())
-    read = open_report(first / "package").model_dump(mode="json")
-    assert read["verdict"]["recommended"] == stored.pop("verdict")["recommended"]
-    del stored["findings"]  # derived afresh, as the verdict is
-    assert_kept(stored, read)
-    assert wtk("report", first / "package", "-o", first / "page.html").exit_code == 0
+    assert_report_kept(first / "package")
+
+
+def test_a_changed_package_is_written_in_format_3_and_keeps_its_verdict(tmp_path, caplog):
+    folder = shutil.copytree(ROOT / "tests/formats/2/sizes", tmp_path / "package")
+    before = open_package(folder)
+    with editing(folder) as staging:
+        commit(folder, before.manifest, staging)
+    stored = json.loads((folder / "manifest.json").read_text())
+    assert stored["format"] == 3 and [each["canvas"]["height"] for each in stored["variants"]] == [48, 64]
+    assert open_package(folder) == before and earlier_report(folder / "report.json", before)
 
 
 def test_the_profile_opens_whole(first):

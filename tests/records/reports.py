@@ -15,7 +15,7 @@ AGAIN = Path(__file__).parent / "yolov5s-h100-again.json"  # its TensorRT FP16 r
 SLOWED = Path(__file__).parent / "yolov5s-h100-slowed.json"  # the same, with every call spinning 20% longer
 INTERRUPTED = Path(__file__).parent / "interrupted-h100.json"  # YOLOv5s, stopped before its last row
 SETTINGS = Settings(
-    batches=[1], device="cuda", threshold=0.5, quick=False, floors=floors(0), max_map_drop=0.5
+    batches=[1], device="cuda", threshold=0.5, protocol="thorough", floors=floors(0), max_map_drop=0.5
 )
 
 

@@ -125,7 +125,7 @@ def test_a_stacked_batch_and_images_of_mixed_sizes_give_what_each_gives_alone(ti
 
 
 def test_load_follows_a_report_only_if_it_is_about_these_graphs(package, caplog, monkeypatch):
-    graphs = json.loads((package / "manifest.json").read_text())["graphs"]
+    graphs = json.loads((package / "manifest.json").read_text())["variants"][0]["graphs"]
     report = {
         "tool": "wtk",
         "environment": {"gpu": None},

@@ -21,7 +21,7 @@ def export_family(name, folder):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_family_exports_agrees_with_its_own_library_and_builds(name, tmp_path, monkeypatch):
     family, package = export_family(name, tmp_path)
-    assert package.manifest.canvas.width == family.side
+    assert package.manifest.variants[0].canvas.width == family.side
     assert (package.manifest.nms_iou is None) == any(word in name for word in ("v10", "26", "detr", "hf-"))
     assert not family.labels or package.manifest.labels == family.labels
     with toolkit.load(package.folder, "ort", device="cpu", max_batch=3) as detector:
@@ -41,7 +41,7 @@ def test_a_family_agrees_with_its_own_library_on_the_gpu(name, tmp_path, record_
 def assert_agrees_on_the_gpu(family, package, record_property, monkeypatch):
     build_and_check(package, [3], monkeypatch)
     wrong = []
-    for backend in ["trt", "ort", "torch"] if package.manifest.torch else ["trt", "ort"]:
+    for backend in ["trt", "ort", "torch"] if package.manifest.variants[0].torch else ["trt", "ort"]:
         with toolkit.load(package.folder, backend, max_batch=3) as detector:
             agreement = family.agreement(detector)
         record_property(backend, f"{detector.precision}: {agreement} {detector.notes}")

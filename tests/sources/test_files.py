@@ -43,7 +43,7 @@ def test_classic_yolov5_torchscript_with_a_tuple_and_its_metadata(tmp_path, scen
         Classic(), tmp_path / "v5.torchscript", shape=[1, 3, SIZE, SIZE], stride=32, names=NAMES
     )
     manifest = assert_works(path, tmp_path, scenes, size=None)
-    assert (manifest.head, manifest.canvas.height, manifest.labels) == (
+    assert (manifest.head, manifest.variants[0].canvas.height, manifest.labels) == (
         "yolov5",
         SIZE,
         ("rot", "grün", "blau"),
@@ -94,7 +94,7 @@ def test_an_exported_program_brings_its_size(tmp_path, scenes):
         Yolov8().eval(), (EXAMPLE,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)
     )
     torch.export.save(program, tmp_path / "model.pt2")
-    assert assert_works(tmp_path / "model.pt2", tmp_path, scenes, size=None).canvas.width == SIZE
+    assert assert_works(tmp_path / "model.pt2", tmp_path, scenes, size=None).sizes == ((SIZE, SIZE),)
     torch.export.save(torch.export.export(Yolov8().eval(), (EXAMPLE,)), tmp_path / "static.pt2")
     with pytest.raises(toolkit.BadInput, match=r"frozen at 2.*dynamic_shapes"):
         export_model(tmp_path / "static.pt2", tmp_path / "static")
@@ -163,7 +163,7 @@ def test_an_onnx_file_with_numbered_outputs_goes_in_raw(tmp_path):
 def test_weights_beyond_onnxs_limit_go_beside_the_graph(tmp_path, scenes, monkeypatch):
     monkeypatch.setattr(graphs, "_INLINE_BYTES", 1000)
     manifest = assert_works(TINY, tmp_path, scenes)
-    data = tmp_path / "out" / manifest.graphs["fp32"].data.file
+    data = tmp_path / "out" / manifest.variants[0].graphs["fp32"].data.file
     assert data.name == "model.fp32.onnx.data"
     data.write_bytes(data.read_bytes()[::-1])
     with pytest.raises(toolkit.BadInput, match=r"onnx.data has changed"):

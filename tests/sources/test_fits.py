@@ -35,7 +35,7 @@ def test_frames_get_the_boxes_of_the_familys_own_library(name, tmp_path, caplog)
     family, package = export_fit(name, tmp_path, ["fp32", "fp16"] if name.startswith("hf") else ["fp32"])
     # Export holds a YOLO against predict's default, which pads less than a square does.
     assert ("the model finds" in caplog.text) == (name == "yolo11") and "not checked" not in caplog.text
-    assert package.manifest.format == 2
+    assert package.manifest.format == 3
     for backend in "ort", "torch":
         with toolkit.load(package.folder, backend, device="cpu", max_batch=3) as detector:
             expected, found = family.results(detector)
@@ -82,8 +82,9 @@ def test_a_models_own_library_is_run_as_its_users_run_it(name, device, tmp_path,
 @pytest.mark.parametrize(
     ("saved", "size", "resize", "bounds"),
     [
-        ({}, (800, 800), None, ((800, 1333), (1333, 800))),
-        ({"size": 600, "max_size": 1000}, (600, 600), None, ((600, 1000), (1000, 600))),
+        ({}, (800, 1120), None, ((800, 1333), (1333, 800))),
+        ({"size": 600, "max_size": 1000}, (608, 832), None, ((600, 1000), (1000, 600))),
+        ({"size": 800, "max_size": 800}, (576, 800), None, ((800, 800), (800, 800))),
         ({"size": {"height": 480, "width": 640}}, (480, 640), None, ()),
         ({"size": {"max_height": 480, "max_width": 640}}, (480, 640), "letterbox", ((480, 640),)),
         (

@@ -24,7 +24,7 @@ def export_task(name, folder):
 @pytest.mark.parametrize("name", TASKS)
 def test_a_task_gives_what_predict_gives_and_builds(name, tmp_path, monkeypatch, caplog):
     family, package = export_task(name, tmp_path)
-    assert package.manifest.format == 2 and package.manifest.labels == family.labels
+    assert package.manifest.format == 3 and package.manifest.labels == family.labels
     assert package.manifest.head.startswith("boxes") == ("26" in name and "nms" not in name)
     assert "not checked" not in caplog.text
     with toolkit.load(package.folder, "ort", device="cpu", max_batch=3) as detector:

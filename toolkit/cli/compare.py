@@ -12,6 +12,7 @@ from toolkit.cli.export import summary
 from toolkit.errors import BadInput, Unavailable
 from toolkit.package.batches import DEFAULT_BATCHES
 from toolkit.package.literals import BACKENDS, DEVICES, MODES, PRECISIONS, BackendName, Device
+from toolkit.system.memory import huge_pages
 
 
 def command(
@@ -168,7 +169,7 @@ def command(
                     options.require_images(images or annotations)
                 path = (output or Path("build", short_name(target))) / REPORT
                 refuse_foreign_report(path)
-                with timeline.step("export", "export"):
+                with timeline.step("export", "export"), huge_pages():
                     progress("importing PyTorch")
                     from toolkit.export.run import export
 

@@ -6,6 +6,7 @@ from typer import Argument, Option
 
 from toolkit.cli.common import console, options
 from toolkit.package.literals import PRECISIONS
+from toolkit.system.memory import huge_pages
 
 if TYPE_CHECKING:
     from toolkit.package.folder import Package
@@ -44,7 +45,7 @@ def command(
         find_images(images)
         if auto_size := options.is_auto(size):
             options.require_images(images)
-        with console.progress_bar() as progress:
+        with console.progress_bar() as progress, huge_pages():
             progress("importing PyTorch")
             from toolkit.export.run import export
 

@@ -33,7 +33,6 @@ from toolkit.package.sizes import format_sizes
 from toolkit.sources.loading import load_source
 from toolkit.sources.source import Source
 from toolkit.system import versions
-from toolkit.system.memory import reusing_memory
 from toolkit.system.progress import Progress, silent
 
 log = logging.getLogger(__name__)
@@ -49,7 +48,7 @@ def export(
     auto_size: bool = False,
 ) -> Package:
     """With `reuse`, a package that already holds this very model is returned as it is."""
-    with editing(folder) as staging, reusing_memory():
+    with editing(folder) as staging:
         progress("loading the model")
         source = load_source(recipe)
         asked = graphs_to_write(recipe.model, precisions, "int8" if source.quantization else "fp32")

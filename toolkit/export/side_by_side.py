@@ -23,14 +23,13 @@ from toolkit.package.manifest import Recipe, Variant
 from toolkit.package.sizes import format_sizes
 from toolkit.sources.loading import load_source
 from toolkit.sources.source import Source
-from toolkit.system.memory import reusing_memory
 from toolkit.system.progress import Progress, prefixed, silent
 from toolkit.system.subprocesses import WorkerFailed, run_worker
 from toolkit.system.tasks import Tasks
 
 log = logging.getLogger(__name__)
 
-_LEAST_THREADS, _LEAST_BYTES = 4, 10 << 30  # for each process
+_LEAST_THREADS, _LEAST_BYTES = 4, 6 << 30  # for each process
 
 
 @dataclass(frozen=True)
@@ -97,7 +96,7 @@ def _on_threads(count: int) -> Iterator[None]:
 
 def _in_worker(job: ExportJob, progress: Progress, share: range, threads: int) -> list[Exported] | None:
     """None if the model does not load as it did in the parent."""
-    with _on_threads(threads), reusing_memory():
+    with _on_threads(threads):
         try:
             source = load_source(job.recipe)
         except BadInput:

@@ -58,7 +58,7 @@ def select(
     """The one rule for what to run: the report's best that suits the request, else the likely fastest."""
     for ranked in ranking:
         # A comparison keeps no engine for a configuration that cannot win.
-        is_unbuilt = ranked[0] == "trt" and not manifest.engines(ranked[1])
+        is_unbuilt = ranked[0] == "trt" and ranked != ranking[0] and not manifest.engines(ranked[1])
         if backend in (None, ranked[0]) and precision in (None, ranked[1]) and not is_unbuilt:
             if backend or can_run(ranked[0]):
                 return ranked

@@ -1,26 +1,24 @@
-"""Telling the C library's allocator what is coming."""
+"""Asking PyTorch for huge pages."""
 
-import ctypes
-import platform
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
-# glibc's parameters, each with its default.
-_TRIM_THRESHOLD, _MMAP_MAX = (-1, 128 << 10), (-4, 65536)
+_SWITCH = "THP_MEM_ALLOC_ENABLE"
 
 
 @contextmanager
-def reusing_memory() -> Iterator[None]:
-    """Keep large blocks once freed. Mapping each tensor afresh is a third of a model's time on the CPU."""
-    if platform.libc_ver()[0] != "glibc":
+def huge_pages() -> Iterator[None]:
+    """Import PyTorch inside this. Faults on small pages are a third of a model's time on the CPU.
+
+    Workers that start after the block do not inherit it, so what is timed runs as it does for the user.
+    """
+    if _SWITCH in os.environ or not Path("/sys/kernel/mm/transparent_hugepage").exists():
         yield
         return
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_TRIM_THRESHOLD[0], -1)
-    libc.mallopt(_MMAP_MAX[0], 0)
+    os.environ[_SWITCH] = "1"
     try:
         yield
     finally:
-        libc.mallopt(*_TRIM_THRESHOLD)
-        libc.mallopt(*_MMAP_MAX)
-        libc.malloc_trim(0)
+        del os.environ[_SWITCH]

@@ -143,11 +143,6 @@ def _timings(
         return ()
     if wrong := inaccuracy(row, report.settings):
         raise CheckFailed(f"{name} is not correct. {wrong} Choose another --precision or --backend.")
-    if row.partial:
-        log.warning(
-            "%s was timed too briefly to plan its batches. wtk compare --thorough times it all.", name
-        )
-        return ()
     if engine and engine.gpu and engine.gpu.name != device_name(report):
         log.warning(
             "The report's timings are from %s, and the engine is for %s.",

@@ -11,12 +11,13 @@ from onnxruntime import quantization
 from PIL import Image
 
 import toolkit
-from tests.support import SIZE, assert_finds, export_model, save_scenes, scene, wtk, zoo
+from tests.support import SIZE, assert_finds, export_model, onnx_of, save_scenes, scene, wtk, zoo
 from toolkit.export.int8.calibration import split_images
 from toolkit.export.int8.guard import judge, most_harmful
 from toolkit.export.run import export
 from toolkit.images.finding import find_images
 from toolkit.package.folder import open_package
+from toolkit.package.origins import located
 from toolkit.runtime.backends import trt_library
 from toolkit.runtime.choice import select
 from toolkit.sources.onnx_reading import own_quantization
@@ -57,8 +58,8 @@ def scales(path):
 
 
 def test_quantizers_lie_where_tensorrt_fuses_them(layered):
-    onnx.checker.check_model(layered.onnx("int8"), full_check=True)
-    placed = scales(layered.onnx("int8"))
+    onnx.checker.check_model(onnx_of(layered, "int8"), full_check=True)
+    placed = scales(onnx_of(layered, "int8"))
     convolutions = [name for name, (kind, _) in placed.items() if kind == "Conv"]
     assert [name.split("/")[2] for name in convolutions] == [
         *(f"layers.{at}" for at in range(1, 8)),
@@ -76,9 +77,11 @@ def test_quantizers_lie_where_tensorrt_fuses_them(layered):
 def test_the_manifest_records_the_calibration_and_the_graph_finds_the_objects(layered, images):
     manifest, split = open_package(layered.folder).manifest, split_images(images)
     found = manifest.calibration
-    assert (manifest.format, found.method, found.returned) == (2, "percentile 99.999", ())
+    assert (manifest.format, found.method, found.returned) == (3, "percentile 99.999", ())
     assert (found.images, found.held_out, found.sha256) == (20, 10, split.sha256)
-    assert not set(split.calibrating) & set(split.held_out) and manifest.graphs["int8"].matched == 1
+    assert (
+        not set(split.calibrating) & set(split.held_out) and manifest.variants[0].graphs["int8"].matched == 1
+    )
     with toolkit.load(layered.folder, precision="int8", device="cpu", max_batch=3) as detector:
         assert (detector.backend, detector.precision) == ("ort", "int8")
         for seed, each in enumerate(detector([scene(seed).pixels for seed in range(40, 45)]), 40):
@@ -91,7 +94,10 @@ def test_the_guard_finds_the_one_fragile_layer(tmp_path, images):
     assert status == 0 and manifest.calibration.returned == ("/network/layers.3/Conv",)
     assert "8 of 11 convolutions are in INT8" in said and "back to FP16: /network/layers.3/Conv" in said
     assert "only 30 different images" in said and "unlikely to pay" in said
-    assert list(manifest.graphs) == ["fp32", "int8"] and manifest.graphs["int8"].matched == 1
+    assert (
+        list(manifest.variants[0].graphs) == ["fp32", "int8"]
+        and manifest.variants[0].graphs["int8"].matched == 1
+    )
     assert "/network/layers.3/Conv" not in scales(tmp_path / "out/model.int8.onnx")
 
 
@@ -99,7 +105,7 @@ def test_if_nothing_holds_it_exits_1_and_keeps_the_other_precisions(tmp_path, im
     status, said = run_export(zoo("Hopeless"), tmp_path / "out", images)
     before = open_package(tmp_path / "out")
     assert status == 1 and "whichever layers go back" in said and "has only fp32 and fp16" in said
-    assert before.manifest.format == 1 and not (tmp_path / "out/model.int8.onnx").exists()
+    assert not (tmp_path / "out/model.int8.onnx").exists()
     status, said = run_export(zoo("Hopeless"), tmp_path / "out", images, "int8")
     assert status == 1 and "stays as it was" in said and open_package(tmp_path / "out") == before
 
@@ -108,13 +114,13 @@ def test_a_comparison_of_the_same_model_never_replaces_its_calibration(layered, 
     folder = shutil.copytree(layered.folder, tmp_path / "copy")
     for precisions, images in (["int8"], None), (["fp16", "int8"], scenes), ([], scenes):
         assert (
-            export(layered.manifest.recipe, folder, precisions, images, reuse=True).manifest
+            export(located(layered.manifest), folder, precisions, images, reuse=True).manifest
             == layered.manifest
         )
 
 
 def test_weights_alone_in_int8_are_a_float_model_and_other_widths_are_refused(layered, tmp_path):
-    model = ir.load(layered.onnx("int8"))
+    model = ir.load(onnx_of(layered, "int8"))
     weights = [
         node for node in model.graph if node.op_type == "DequantizeLinear" and node.inputs[0].const_value
     ]
@@ -222,11 +228,14 @@ def test_compare_and_triton_take_it(layered, images, tmp_path):
         "ort": "ok",
         "trt": "skipped",
     }
-    assert report["format"] == 2 and report["settings"]["floors"]["int8"] == 0.9
+    assert report["settings"]["floors"]["int8"] == 0.9
     with toolkit.load(folder, device="cpu", max_batch=1) as detector:
         assert detector.precision == "int8"
-    assert wtk("triton", folder, "-o", tmp_path / "repository", "--name", "net").exit_code == 0
-    assert (tmp_path / "repository/net/1/model.onnx").read_bytes() == layered.onnx("int8").read_bytes()
+    assert (
+        wtk("triton", folder, "-o", tmp_path / "repository", "--backend", "ort", "--name", "net").exit_code
+        == 0
+    )
+    assert (tmp_path / "repository/net/1/model.onnx").read_bytes() == onnx_of(layered, "int8").read_bytes()
 
 
 @pytest.fixture(scope="module", params=[True, False], ids=["weights as floats", "weights as integers"])
@@ -265,13 +274,18 @@ def test_a_quantized_file_keeps_its_quantizers(quantized, images, tmp_path):
     result = wtk("export", quantized, "-o", tmp_path / "out", "--images", images)
     package = open_package(tmp_path / "out")
     assert "8 of 11 convolutions are in INT8, by the model's own" in " ".join(result.output.split())
-    assert list(package.manifest.graphs) == ["int8"] and package.manifest.graphs["int8"].matched == 1
+    assert (
+        list(package.manifest.variants[0].graphs) == ["int8"]
+        and package.manifest.variants[0].graphs["int8"].matched == 1
+    )
     before, after = (
         {str(each) for _, found in scales(path).values() for each in found}
-        for path in (quantized, package.onnx("int8"))
+        for path in (quantized, onnx_of(package, "int8"))
     )
     inside = [
-        found for kind, found in scales(package.onnx("int8")).values() if kind == "Conv" and len(found) == 2
+        found
+        for kind, found in scales(onnx_of(package, "int8")).values()
+        if kind == "Conv" and len(found) == 2
     ]
     assert before == after and len(inside) == 8
     with toolkit.load(package.folder, device="cpu", max_batch=3) as detector:

@@ -3,7 +3,7 @@ import onnx_ir as ir
 import pytest
 
 import toolkit
-from tests.support import assert_finds, export_model, scene, wtk, zoo
+from tests.support import assert_finds, export_model, onnx_of, scene, wtk, zoo
 from toolkit.export.fp16_emulation import run_half
 from toolkit.export.passes import graphs
 from toolkit.export.passes.fp16 import to_half
@@ -20,12 +20,12 @@ def found_in_fp16(path, scratch):
 )
 def test_only_the_nodes_that_fp16_would_break_stay_fp32(tmp_path, scenes, model, kept):
     package = export_model(zoo(model), tmp_path / "safe", scenes)
-    operators = {node.name: node.op_type for node in onnx.load(package.onnx("fp16")).graph.node}
-    assert [operators[name] for name in package.manifest.graphs["fp16"].kept_fp32] == kept
-    assert_finds(found_in_fp16(package.onnx("fp16"), tmp_path), scene(7))
+    operators = {node.name: node.op_type for node in onnx.load(onnx_of(package, "fp16")).graph.node}
+    assert [operators[name] for name in package.manifest.variants[0].graphs["fp16"].kept_fp32] == kept
+    assert_finds(found_in_fp16(onnx_of(package, "fp16"), tmp_path), scene(7))
 
     # Without them it really does go wrong, and the emulation shows it.
-    naive = ir.load(package.onnx("fp32"))
+    naive = ir.load(onnx_of(package, "fp32"))
     to_half(naive)
     graphs.save(naive, tmp_path / "naive.onnx")
     assert len(found_in_fp16(tmp_path / "naive.onnx", tmp_path)) == 0

@@ -23,6 +23,7 @@ from tests.support import (
     fitted,
     layouts,
     noise,
+    onnx_of,
     python,
     scene,
     wtk,
@@ -30,7 +31,6 @@ from tests.support import (
 )
 from toolkit.accuracy.matching import match_results
 from toolkit.compare import run as compare_run
-from toolkit.compare.preparation import Room
 from toolkit.engine.run import build_engine
 from toolkit.package.folder import open_package
 from toolkit.package.literals import FILTERS
@@ -177,7 +177,7 @@ def test_a_built_engine_is_checked_and_cached_and_not_built_again(built):
 
 def test_a_lost_kernel_cache_is_named_and_filled_again(built, tmp_path):
     folder = shutil.copytree(built, tmp_path / "copy")
-    before = open_package(folder).manifest.engine("fp16")
+    before = open_package(folder).manifest.variants[0].engine("fp16")
     if before.library != "tensorrt-rtx":
         pytest.skip("only TensorRT-RTX has a kernel cache")
     (folder / before.cache.file).unlink()
@@ -208,7 +208,7 @@ def test_load_takes_the_engine_by_default_and_refuses_sizes_beyond_it(built):
 def test_an_engine_for_another_gpu_is_refused(built, tmp_path):
     folder = shutil.copytree(built, tmp_path / "copy")
     manifest = json.loads((folder / "manifest.json").read_text())
-    for engine in manifest["engines"]:
+    for engine in manifest["variants"][0]["engines"]:
         engine["gpu"]["name"] = "Tesla T4"
     (folder / "manifest.json").write_text(json.dumps(manifest))
     with pytest.raises(toolkit.BadInput, match=r"was built for Tesla T4.*wtk build-engine"):
@@ -218,9 +218,9 @@ def test_an_engine_for_another_gpu_is_refused(built, tmp_path):
 def test_an_engine_that_disagrees_with_the_reference_is_not_kept(package, tmp_path):
     other = export_model(TINY, tmp_path / "other", mean=(0, 0, -0.5), precisions=["fp16"])
     manifest = json.loads((package / "manifest.json").read_text())
-    manifest["graphs"]["fp16"] = other.manifest.graphs["fp16"].model_dump()
+    manifest["variants"][0]["graphs"]["fp16"] = other.manifest.variants[0].graphs["fp16"].model_dump()
     (package / "manifest.json").write_text(json.dumps(manifest))
-    shutil.copy(other.onnx("fp16"), package)
+    shutil.copy(onnx_of(other, "fp16"), package)
     with pytest.raises(toolkit.CheckFailed, match="disagrees with the reference"):
         build_engine(package, "fp16", [1])
     assert not list(package.glob("*.engine"))
@@ -293,19 +293,19 @@ def test_compare_measures_every_backend_plain_and_tuned(built, scenes, tmp_path)
 
 
 def test_kernels_compiled_in_parts_make_a_whole_cache_and_losers_are_cut_short(package, scenes, monkeypatch):
-    monkeypatch.setattr(compare_run, "find_room", lambda request: Room(4, beside_rows=True))
+    monkeypatch.setattr(compare_run, "count_processes", lambda request: 4)
     flags = "--batch 1-4 --precision fp16 --backends trt,torch --json"
     result = wtk("compare", package, "--images", scenes, *flags.split())
     assert result.exit_code == 0, result.output
     rows = {row.name: row for row in read_report(package).measured}
     assert [row.accuracy.matched for row in rows.values()] == [1] * 4
     assert rows["torch fp16 plain"].cut_short and not rows["trt fp16 tuned"].cut_short
-    engine = open_package(package).manifest.engine("fp16")
+    engine = open_package(package).manifest.variants[0].engine("fp16")
     if engine.library == "tensorrt-rtx":
         assert engine.checked and engine.compilation.processes == 3 and engine.first_start is None
         with toolkit.load(package, "trt") as detector, detector._turns as runner:
             # A start that had compiled anything would have added it.
-            assert len(runner.kernels()) == pytest.approx(engine.cache.bytes, rel=0.02)
+            assert len(runner.at(0).kernels()) == pytest.approx(engine.cache.bytes, rel=0.02)
 
 
 @pytest.mark.parametrize("model", ["Squares", "Guarded"])

@@ -15,10 +15,8 @@ class Summer(GraphRunner):
     """Its one output is the sum of each image's bytes. Only sizes 2 and 4 are captured."""
 
     def __init__(self, manifest, driver, workspace=None):
-        super().__init__(
-            manifest.model_copy(update={"outputs": [Tensor(name="sum", dtype="int64", shape=())]}),
-            workspace or Workspace(),
-        )
+        outputs = {"outputs": [Tensor(name="sum", dtype="int64", shape=())]}
+        super().__init__(manifest, manifest.variants[0].model_copy(update=outputs), workspace or Workspace())
         self.driver, self.captured, self.is_released = driver, [], False
 
     def sizes_to_capture(self, sizes):
@@ -41,7 +39,7 @@ def runner(tiny, monkeypatch):
 
 
 def images(runner, count, seed):
-    return np.random.default_rng(seed).integers(0, 256, (count, *runner.manifest.input.shape), np.uint8)
+    return np.random.default_rng(seed).integers(0, 256, (count, *runner.variant.input.shape), np.uint8)
 
 
 def assert_sums(outputs, batch):
@@ -98,6 +96,6 @@ def test_input_sizes_share_one_scratch_block_until_the_last_is_closed(tiny, monk
         scratch = workspace.scratch
     first.close()
     assert scratch in driver.memory
-    assert second.run(np.ones((2, *second.manifest.input.shape), np.uint8))[0].all()
+    assert second.run(np.ones((2, *second.variant.input.shape), np.uint8))[0].all()
     second.close()
     assert not driver.memory

@@ -13,6 +13,7 @@ from toolkit.package.literals import FILTERS
 from toolkit.package.manifest import Canvas
 from toolkit.runtime import Detector
 from toolkit.runtime.backends.interface import Backend
+from toolkit.runtime.backends.variants import Backends
 from toolkit.runtime.gpu import kernels, resizing, uploading
 from toolkit.runtime.gpu.pixels import DevicePixels, upright
 from toolkit.system.files import sha256
@@ -144,7 +145,14 @@ class Recorder(Backend):
 
 def handed_over(tiny, images, streaming=False):
     runner, manifest = Recorder(), open_package(tiny).manifest
-    detector = Detector(runner, manifest, backend="trt", precision="fp16", device="cuda", max_batch=4)
+    detector = Detector(
+        Backends(manifest, lambda _: runner),
+        manifest,
+        backend="trt",
+        precision="fp16",
+        device="cuda",
+        max_batch=4,
+    )
     list(detector.stream(images) if streaming else detector(images))
     return runner.seen
 

@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from toolkit.export.passes.graphs import append, constant, observing, operands, subgraphs, tidy
+from toolkit.export.passes.graphs import append, constant, observing, operands, subgraphs, tidy, watch
 from toolkit.sources.onnx_reading import QUANTIZERS
 
 SIZES = (1, 2, 3)
@@ -102,7 +102,7 @@ def _observe(
     model: ir.Model, values: list[ir.Value], shaped: list[ir.Value], inputs: np.ndarray, scratch: Path
 ) -> tuple[dict[ir.Value, list[np.ndarray]], Shapes]:
     graph = model.graph
-    wanted = values + [append(graph, "Shape", value) for value in shaped]
+    wanted = values + [watch(graph, "Shape", value) for value in shaped]
     with observing(model, wanted, scratch) as session:
         names = [value.name for value in wanted]
         runs = [session.run(names, {graph.inputs[0].name: inputs[:size]}) for size in SIZES]

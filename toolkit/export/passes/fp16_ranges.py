@@ -1,17 +1,21 @@
 """Find the nodes whose values FP16 cannot hold, by running the FP32 graph on real images."""
 
+import functools
 from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
+import torch
 
 from toolkit.export.passes.fp16 import FLOAT, FP16_MAX, convertible
-from toolkit.export.passes.graphs import append, constant, infer_types, observing, operands, tidy
+from toolkit.export.passes.graphs import constant, infer_types, observing, operands, tidy, watch
+from toolkit.system.threads import ahead
 
 HIGHEST = FP16_MAX / 4  # leaves room for images that were not seen
 LOWEST = 6.2e-5  # FP16's smallest full-precision number
 
+_MOST_AT_ONCE = 4  # images
 _DIVIDING = {"Sqrt", "Pow", "Reciprocal", "Log", "Div", "Expand"}
 
 
@@ -55,12 +59,15 @@ def _peaks(
     flat = constant(graph, np.array([-1], np.int64), "ranges")
     watched = []
     for value in values:
-        row = append(graph, "Reshape", value, flat)
-        watched += [append(graph, kind, row, keepdims=0) for kind in ("ReduceMax", "ReduceMin")]
+        row = watch(graph, "Reshape", value, flat)
+        watched += [watch(graph, kind, row, keepdims=0) for kind in ("ReduceMax", "ReduceMin")]
     with observing(model, watched, scratch) as session:
-        for batch in batches:
-            ends = session.run([value.name for value in watched], {graph.inputs[0].name: batch})
-            ends = np.nan_to_num(np.reshape(ends, (-1, 2)), nan=0, posinf=0, neginf=0)  # FP16 has these too
+        # Several images at once, since a reduction to one number takes only one core.
+        names, threads = [value.name for value in watched], min(torch.get_num_threads(), _MOST_AT_ONCE)
+        feeds = ({graph.inputs[0].name: batch} for batch in batches)
+        for run in ahead(functools.partial(session.run, names), feeds, threads, threads):
+            # FP16 has these too.
+            ends = np.nan_to_num(np.reshape(run.result(), (-1, 2)), nan=0, posinf=0, neginf=0)
             peaks = np.maximum(peaks, np.abs(ends).max(axis=1))
     tidy(model)
     return peaks

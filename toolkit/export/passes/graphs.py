@@ -78,6 +78,14 @@ def append(graph: ir.Graph, operator: str, *inputs: ir.Value, **attributes: int)
     return node.outputs[0]
 
 
+def watch(graph: ir.Graph, operator: str, *inputs: ir.Value, **attributes: int) -> ir.Value:
+    """As `append`, but straight after its first input is made, which need then not be held to the end."""
+    output, producer = append(graph, operator, *inputs, **attributes), inputs[0].producer()
+    if producer and producer.graph is graph:
+        graph.insert_after(producer, graph[-1])
+    return output
+
+
 def leading(graph: ir.Graph, value: ir.Value, count: int, axis: int, stem: str) -> ir.Value:
     """The first `count` entries along `axis`."""
     bounds = (constant(graph, np.array([each], np.int64), stem) for each in (0, count, axis))

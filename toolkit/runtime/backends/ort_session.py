@@ -28,6 +28,9 @@ def cpu_session(model: Path, optimise: bool = True, threads: int = 0) -> ort.Inf
     options.add_session_config_entry("session.disable_quant_qdq", "1")
     if not optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        # In the file's order, so that a value that is being watched is freed once it has been looked at.
+        options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+        options.enable_mem_pattern = False
     return ort.InferenceSession(
         str(model), options, providers=["CPUExecutionProvider"], enable_fallback=False
     )
