@@ -40,7 +40,8 @@ def count_processes(request: Request) -> int:
         return 1  # on the CPU, the reference uses every core
     gpu_mb = gpu.memory_mb - (telemetry.used_mb(gpu.uuid) or 0)
     host_mb = psutil.virtual_memory().available >> 20
-    return max(1, min(cores(), gpu_mb // _GPU_MB, host_mb // _HOST_MB))
+    # A few more than the cores, since sharing those is quicker than a second round.
+    return max(1, min(cores() + cores() // 4, gpu_mb // _GPU_MB, host_mb // _HOST_MB))
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,24 @@
-"""Compiling TensorRT-RTX's kernels in several processes. In one, it takes the batch sizes in turn."""
+"""Compiling TensorRT-RTX's kernels in several processes. In one, it takes the batch sizes in turn.
+
+A profile has the same kernels in any engine, and a kernel cache serves any engine. So each process builds a
+small engine of its own. That need not wait for the whole one, nor compile its first profile as well.
+"""
 
 import functools
 import logging
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
+from toolkit.engine.build_worker import BuildJob, compile_plan
 from toolkit.errors import WtkError
-from toolkit.package.folder import Package
+from toolkit.package.folder import Package, describe
 from toolkit.package.manifest import Compilation
 from toolkit.runtime.backends.trt import TrtBackend
 from toolkit.runtime.choice import Choice
-from toolkit.runtime.engines import exact_sizes
+from toolkit.runtime.engines import exact_sizes, profile_of
 from toolkit.runtime.loading import open_backend
 from toolkit.system.progress import Progress, silent
 from toolkit.system.subprocesses import run_worker
@@ -24,30 +29,40 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class KernelJob:
-    package: Package  # holds the new engine and its input size alone
+    package: Package  # holds the whole engine's record and its input size alone
+    build: BuildJob  # the whole engine's
     sizes: tuple[int, ...]
     cache: Path  # where their kernels go
 
 
+@dataclass(frozen=True)
+class Compiled:
+    caches: tuple[Path, ...]  # TensorRT-RTX merges them as it reads them
+    compilation: Compilation
+
+
 def compile_kernels(job: KernelJob, progress: Progress) -> None:
-    (engine,) = job.package.manifest.variants[0].engines
-    runner = open_backend(
-        job.package, Choice("trt", engine.precision, "cuda", job.sizes[-1]), silent, False
-    ).at(0)
+    (variant,) = job.package.manifest.variants
+    (whole,) = variant.engines
+    profiles = tuple(whole.profiles[at] for at in sorted({profile_of(whole, size) for size in job.sizes}))
+    plan = job.cache.with_suffix(".engine")
+    compile_plan(replace(job.build, profiles=profiles, plan=plan), progress)
+    part = whole.model_copy(update={"plan": describe(plan), "profiles": profiles, "batches": job.sizes})
+    choice = Choice("trt", part.precision, "cuda", job.sizes[-1])
+    runner = open_backend(job.package.only(variant.with_engines([part])), choice, silent, False).at(0)
+    plan.unlink()
     runner.prepare(job.sizes, lambda label, fraction=None: progress("compiling kernels", fraction))
     assert isinstance(runner, TrtBackend)
     job.cache.write_bytes(runner.kernels() or b"")
 
 
 def compile_in_parts(
-    package: Package, processes: int, progress: Progress, patience_s: float | None
-) -> tuple[tuple[Path, ...], Compilation]:
-    """The caches, which TensorRT-RTX merges as it reads them. The check compiles what a failure leaves."""
-    (engine,), started = package.manifest.variants[0].engines, time.monotonic()
-    # Every context sets up the first profile before any other, so its size needs no process of its own.
-    sizes = [size for size in exact_sizes(engine) if size != engine.profiles[0].opt] or exact_sizes(engine)
+    package: Package, build: BuildJob, processes: int, patience_s: float | None, progress: Progress
+) -> Compiled:
+    """The engine's first start compiles whatever a failure here leaves."""
+    sizes, started = exact_sizes(package.manifest.variants[0].engines[0]), time.monotonic()
     jobs = [
-        KernelJob(package, tuple(part.tolist()), package.folder / f"kernels-{at}")
+        KernelJob(package, build, tuple(part.tolist()), package.folder / f"part-{at}.kernels")
         for at, part in enumerate(np.array_split(sizes, min(processes, len(sizes))))
     ]
     caches = []
@@ -59,4 +74,5 @@ def compile_in_parts(
                 caches.append(job.cache)
             except WtkError as error:
                 log.debug("Compiling batch sizes %s on their own failed: %s", job.sizes, error)
-    return tuple(caches), Compilation(seconds=round(time.monotonic() - started, 2), processes=len(jobs))
+    seconds = round(time.monotonic() - started, 2)
+    return Compiled(tuple(caches), Compilation(seconds=seconds, processes=len(jobs)))

@@ -1,5 +1,6 @@
 """Making one engine in a scratch folder: its plan, and then its first start."""
 
+import functools
 import logging
 import time
 from dataclasses import dataclass, replace
@@ -7,17 +8,18 @@ from pathlib import Path
 
 from toolkit.engine.build_worker import BuildJob, compile_plan
 from toolkit.engine.check_worker import CheckJob, check_engine
-from toolkit.engine.kernel_worker import compile_in_parts
+from toolkit.engine.kernel_worker import Compiled, compile_in_parts
 from toolkit.engine.profiles import describe_plan, plan_profiles
 from toolkit.errors import Unavailable
 from toolkit.package.folder import Package, describe, file_name
 from toolkit.package.literals import Mode, Precision
-from toolkit.package.manifest import Engine, Gpu, Profile, ProfileGoal, TimingCache, Variant
+from toolkit.package.manifest import Artifact, Engine, Gpu, Profile, ProfileGoal, TimingCache, Variant
 from toolkit.runtime.backends import trt_library
 from toolkit.runtime.engines import BUILDER
 from toolkit.runtime.gpu.cuda import probe, require_gpu, unsupported
-from toolkit.system.progress import Progress
+from toolkit.system.progress import Progress, silent
 from toolkit.system.subprocesses import run_worker
+from toolkit.system.tasks import Tasks
 
 log = logging.getLogger(__name__)
 
@@ -63,16 +65,37 @@ class Making:
 
     def make_plan(self, folder: Path, progress: Progress, patience_s: float | None) -> Engine:
         """`tensorrt` also leaves its timings in `folder`, for `timing_cache`."""
-        order, library, graph = self.order, self.library, self.variant.graphs[self.order.precision]
-        if graph.quantization and graph.quantization.convolutions and not library.builds_int8_convolutions:
+        job, started = self._build_job(folder), time.monotonic()
+        log.info("Building %s with %s.", self.plan_name, describe_plan(self.profiles))
+        run_worker(compile_plan, job, progress, patience_s)
+        return self._record(describe(job.plan), round(time.monotonic() - started, 2))
+
+    def make(self, folder: Path, progress: Progress, patience_s: float | None) -> Engine:
+        """The plan and its first start. With processes to spare, kernels compile while the plan is built."""
+        processes = (self.order.processes or 1) - 1
+        if not (processes and self.is_checked and self.library.compiles_at_load):
+            engine = self.make_plan(folder, progress, patience_s)
+            return self.first_start(folder, engine, progress, patience_s) if self.is_checked else engine
+        to_come = self._alone(folder, self._record(Artifact(file=self.plan_name, sha256="", bytes=0), 0))
+        compile_all = functools.partial(
+            compile_in_parts, to_come, self._build_job(folder), processes, patience_s
+        )
+        with Tasks(progress) as tasks:
+            compiling = tasks.start(compile_all)
+            engine = self.make_plan(folder, silent, patience_s)
+            compiled = compiling.result()
+        return self.first_start(folder, engine, progress, patience_s, compiled)
+
+    def _build_job(self, folder: Path) -> BuildJob:
+        library, quantization = self.library, self.variant.graphs[self.order.precision].quantization
+        if quantization and quantization.convolutions and not library.builds_int8_convolutions:
             raise Unavailable(
                 f"TensorRT-RTX {library.version} builds no INT8 convolutions. Install tensorrt, "
                 "or deploy FP16. TensorRT-RTX 1.7 builds them too, but does not run on Hopper GPUs."
             )
-        log.info("Building %s with %s.", self.plan_name, describe_plan(self.profiles))
-        job = BuildJob(
+        return BuildJob(
             library=library.name,
-            onnx=self.package.onnx(self.variant, order.precision),
+            onnx=self.package.onnx(self.variant, self.order.precision),
             input=self.variant.input,
             profiles=self.profiles,
             on_gpu=bool(self.gpu),
@@ -80,19 +103,19 @@ class Making:
             plan=folder / self.plan_name,
             cache=folder / TIMINGS,
         )
-        started = time.monotonic()
-        run_worker(compile_plan, job, progress, patience_s)
+
+    def _record(self, plan: Artifact, build_s: float) -> Engine:
         return Engine(
-            plan=describe(job.plan),
-            precision=order.precision,
-            mode=order.mode,
-            library=library.name,
-            version=library.version,
+            plan=plan,
+            precision=self.order.precision,
+            mode=self.order.mode,
+            library=self.library.name,
+            version=self.library.version,
             gpu=self.gpu,
-            profiles=job.profiles,
-            batches=order.batches,
-            onnx_sha256=graph.sha256,
-            build_s=round(time.monotonic() - started, 2),
+            profiles=self.profiles,
+            batches=self.order.batches,
+            onnx_sha256=self.variant.graphs[self.order.precision].sha256,
+            build_s=build_s,
             builder=BUILDER,
             demand=self.demand,
         )
@@ -112,24 +135,31 @@ class Making:
             return None
         return None if self.package.damage(cache.content) else self.package.folder / cache.content.file
 
-    def alone(self, folder: Path, engine: Engine) -> Package:
+    def _alone(self, folder: Path, engine: Engine) -> Package:
         """A package of only this engine, whose files are in `folder`."""
         return Package(folder, self.package.manifest).only(self.variant.with_engines([engine]))
 
     def first_start(
-        self, folder: Path, engine: Engine, progress: Progress, patience_s: float | None
+        self,
+        folder: Path,
+        engine: Engine,
+        progress: Progress,
+        patience_s: float | None,
+        compiled: Compiled | None = None,
     ) -> Engine:
         """Check the engine in `folder`, and fill its kernel cache."""
         assert self.variant.reference
-        package = self.alone(folder, engine.model_copy(update={"gpu": self.gpu}))
+        package = self._alone(folder, engine.model_copy(update={"gpu": self.gpu}))
         check = CheckJob(package, self.package.exported(self.variant.reference), folder / self.kernels_name)
-        if self.order.processes is None or not self.library.compiles_at_load:
+        if self.order.processes is None:
             empty_cache = {"CUDA_CACHE_PATH": str((folder / "driver-cache").resolve())}
             engine = run_worker(check_engine, check, progress, patience_s, empty_cache)
             return engine.model_copy(update={"compilation": None})
-        compiled, compilation = compile_in_parts(package, self.order.processes, progress, patience_s)
-        engine = run_worker(check_engine, replace(check, compiled=compiled), progress, patience_s)
-        return engine.model_copy(update={"first_start": None, "compilation": compilation})
+        check = replace(check, compiled=compiled.caches if compiled else ())
+        engine = run_worker(check_engine, check, progress, patience_s)
+        return engine.model_copy(
+            update={"first_start": None, "compilation": compiled and compiled.compilation}
+        )
 
 
 def _inherit(demand: ProfileGoal, earlier: Engine | None, batches: tuple[int, ...]) -> ProfileGoal:

@@ -70,18 +70,19 @@ def build_held(
     if engine is None or problem:
         if engine:
             log.info("%s %s; building it again.", folder / engine.plan.file, problem)
-        engine = making.make_plan(staging, progress, patience_s)
-        keep_timings(making, staging)
+        try:
+            engine = making.make(staging, progress, patience_s)
+        finally:
+            keep_timings(making, staging)
     elif making.is_checked and _lacks_kernels(making, engine):
         log.info("%s needs its kernel cache filled again.", folder / engine.plan.file)
         shutil.copyfile(folder / engine.plan.file, staging / engine.plan.file)
+        engine = making.first_start(staging, engine, progress, patience_s)
     else:
         if engine.demand != making.demand:  # other traffic, which the same profiles suit
             engine = engine.model_copy(update={"demand": making.demand})
             _record(folder, order.variant, engine, staging)
         return engine, False
-    if making.is_checked:
-        engine = making.first_start(staging, engine, progress, patience_s)
     _record(folder, order.variant, engine, staging)
     return engine, True
 

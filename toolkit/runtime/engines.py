@@ -18,6 +18,11 @@ def rebuild_command(package: Package, engine: Engine) -> str:
     return f"wtk build-engine {package.quoted} --batch {batches} --precision {engine.precision}"
 
 
+def profile_of(engine: Engine, batch: int) -> int:
+    """The index of the first that takes it."""
+    return next(at for at, each in enumerate(engine.profiles) if each.min <= batch <= each.max)
+
+
 def exact_sizes(engine: Engine) -> tuple[int, ...]:
     """The sizes that get a context and kernels of their own. The others run padded to the next of these.
 

@@ -7,7 +7,7 @@ from toolkit.package.folder import Package
 from toolkit.package.manifest import Engine, Variant
 from toolkit.runtime.backends.graph_runner import GraphRunner, Launch
 from toolkit.runtime.backends.trt_library import Contexts, TensorRT
-from toolkit.runtime.engines import exact_sizes, rebuild_command, unusable
+from toolkit.runtime.engines import exact_sizes, profile_of, rebuild_command, unusable
 from toolkit.runtime.gpu.buffers import Binding
 from toolkit.runtime.gpu.workspace import Workspace
 
@@ -70,7 +70,7 @@ class TrtBackend(GraphRunner):
         stream, size, context = self.stream, len(source.host), self._factory.create()
         self._check(context is not None, "make a context")
         self._contexts.append(context)
-        index = next(i for i, p in enumerate(self._record.profiles) if p.min <= size <= p.max)
+        index = profile_of(self._record, size)
         try:
             context.set_optimization_profile_async(index, stream.handle)
         except RuntimeError as error:  # unlike the other calls, it raises
