@@ -21,10 +21,13 @@ def glance(name, first_ms, last_ms, **others):
     return whole.model_copy(update={"batches": whole.batches[::2], "rotation": mixed})
 
 
-def test_a_rival_is_beaten_only_if_it_is_clearly_slower_at_every_batch_size():
+def test_a_rival_is_beaten_only_if_it_is_clearly_slower():
     leader = leader_of(report_of(row("trt fp16 tuned", [1, 2, 3])))
     assert beats(leader, glance("ort fp16 tuned", 3, 4), None)
-    assert not beats(leader, glance("ort fp16 tuned", 3, 3.5), None)
+    assert not beats(leader, glance("ort fp16 tuned", 3, 3.2), None)
+    # Its small calls are as quick, and that wins nothing.
+    leader = leader_of(report_of(row("trt fp16 tuned", [1, 1.2, 1.4])))
+    assert beats(leader, glance("trt fp32 tuned", 1, 1.8), None)
 
 
 @pytest.mark.parametrize(

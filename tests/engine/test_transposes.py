@@ -7,7 +7,7 @@ import pytest
 import toolkit
 from tests.engine.interfaces import build_and_check, lost_transposes
 from tests.support import ECHO_IOU, assert_greedy, crowd, echo_image, export_model, zoo
-from toolkit.engine import build_worker, run
+from toolkit.engine import build_worker, making, run
 from toolkit.package.manifest import ProfileGoal
 from toolkit.runtime.backends import trt_library
 
@@ -28,7 +28,7 @@ def test_only_an_unguarded_build_loses_a_transpose(model, head, tmp_path, monkey
     )
     unguarded = shutil.copytree(package.folder, tmp_path / "b")
     build_and_check(package, [1], monkeypatch)
-    monkeypatch.setattr(run, "compile_plan", _compile_unguarded)
+    monkeypatch.setattr(making, "compile_plan", _compile_unguarded)
     engine, _ = run.build_engine(unguarded, "fp16", [1])
     assert lost_transposes(unguarded / engine.plan.file)
 

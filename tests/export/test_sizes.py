@@ -3,11 +3,14 @@ import shutil
 from dataclasses import replace
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
 import toolkit
-from tests.support import SIZES, TALL, TINY, WIDE, export_model, wtk, zoo
+from tests.support import ROOT, SIZES, TALL, TINY, WIDE, export_model, wtk, zoo
+from toolkit.export import side_by_side
+from toolkit.export.run import export
 from toolkit.export.sizes import Shapes, better_flags
 from toolkit.images.finding import find_images
 from toolkit.package.folder import open_package
@@ -17,6 +20,14 @@ from toolkit.package.sizes import parse_sizes
 from toolkit.sources.loading import load_source
 from toolkit.sources.source import Source
 
+UNSEEDED = """
+import os
+
+def own():
+    model = yolov8()
+    model.colour.weight.data *= 1 + os.getpid() % 1000 * 1e-6
+    return model
+"""
 YOLO, DETR = [(640, 640)], [(800, 1333), (1333, 800)]
 
 
@@ -119,3 +130,34 @@ def test_a_raw_head_takes_several_sizes(shaped_scenes, tmp_path):
     with toolkit.load(tmp_path, device="cpu", max_batch=2) as detector:
         results = detector([np.zeros((*TALL, 3), np.uint8), np.zeros((3, *WIDE), np.float32)])
     assert [each["output"].shape for each in results] == [(7, 3 * 8 * 4), (7, 3 * 12 * 20)]
+
+
+@pytest.fixture
+def side_by_side_on(monkeypatch):
+    monkeypatch.setattr(side_by_side, "count_processes", lambda sizes: sizes)
+
+
+def test_sizes_that_are_exported_side_by_side_are_those_of_one_process(
+    two_sizes, shaped_scenes, tmp_path, side_by_side_on, monkeypatch
+):
+    real, here = side_by_side.export_variant, []
+    monkeypatch.setattr(side_by_side, "export_variant", lambda *given: here.append(1) or real(*given))
+    package = export_model(TINY, tmp_path / "out", shaped_scenes, sizes=SIZES)
+    assert len(here) == 1 and package.manifest.onnx_sha256 == open_package(two_sizes).manifest.onnx_sha256
+
+
+@pytest.mark.slow
+def test_a_model_that_loads_differently_in_a_worker_is_exported_here(
+    shaped_scenes, tmp_path, side_by_side_on
+):
+    (tmp_path / "mine.py").write_text((ROOT / "models/tiny.py").read_text() + UNSEEDED)
+    model = f"{tmp_path / 'mine.py'}:own"
+    package = export_model(model, tmp_path / "out", shaped_scenes, ["fp32"], sizes=SIZES)
+    weights = load_source(located(package.manifest)).module.colour.weight.detach().numpy().tobytes()
+    assert all(weights in package.onnx(each, "fp32").read_bytes() for each in package.manifest.variants)
+
+
+def test_a_worker_that_is_not_needed_is_ended(two_sizes, shaped_scenes, tmp_path, side_by_side_on):
+    folder, before = shutil.copytree(two_sizes, tmp_path / "copy"), psutil.Process().children()
+    package = export(Recipe(model=TINY, sizes=SIZES), folder, (), shaped_scenes, reuse=True)
+    assert package.manifest == open_package(two_sizes).manifest and psutil.Process().children() == before

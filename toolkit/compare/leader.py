@@ -4,7 +4,7 @@ from toolkit.analysis.budgets import tail_ms
 from toolkit.records.narrowing import narrowed
 from toolkit.records.schema import BatchTimes, Report, Row
 
-MARGIN = 1.2  # allows for some difference between two processes that run the same row
+MARGIN = 1.1  # allows for some difference between two processes that run the same row
 
 
 def leader_of(report: Report) -> Row | None:
@@ -13,12 +13,16 @@ def leader_of(report: Report) -> Row | None:
 
 
 def beats(leader: Row, rival: Row, p99_ms: float | None) -> bool:
-    """Whether even the rival's fastest call is too slow, at every batch size that it ran."""
+    """Whether the rival's median calls are too slow for it to have the better throughput."""
+    own = narrowed(leader, rival).batches
+    fitting = [times.images_per_s for times in own if not p99_ms or tail_ms(times) <= p99_ms]
+    if MARGIN * max(1000 * times.batch / times.p50_ms for times in rival.batches) < max(fitting, default=0):
+        return True
 
+    # Under a budget the best batch size may lie between those of the glance, so each of them must be lost.
     def limit_ms(times: BatchTimes) -> float:
         slower = MARGIN * 1000 * times.batch / times.images_per_s
         # Where its own tail breaks the budget, a slower but steadier row may still win.
         return max(slower, p99_ms) if p99_ms and tail_ms(times) > p99_ms else slower
 
-    pairs = zip(narrowed(leader, rival).batches, rival.batches, strict=True)
-    return all(min(theirs.samples_ms) > limit_ms(own) for own, theirs in pairs)
+    return all(theirs.p50_ms > limit_ms(times) for times, theirs in zip(own, rival.batches, strict=True))

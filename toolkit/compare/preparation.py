@@ -56,9 +56,11 @@ class Engines:
     def __init__(self, folder: Path, scratch: Path, request: Request, timeline: Timeline) -> None:
         self._folder, self._scratch, self._request, self._timeline = folder, scratch, request, timeline
         self._built: dict[Need, list[Built] | WtkError] = {}
+        self._tried_together: set[Need] = set()
 
     def of(self, need: Need, progress: Progress) -> list[Built]:
         """For each input size in its scope. Call it while nothing else uses the GPU."""
+        self.build_together([need], count_processes(self._request), progress)
         if need not in self._built:
             with editing(self._folder) as staging:
                 self._built[need] = [
@@ -66,7 +68,7 @@ class Engines:
                 ]
         if isinstance(built := self._built[need], WtkError):
             raise built
-        return [self._started(need, each, progress) for each in built]
+        return built
 
     def announce(self, needs: Sequence[Need]) -> None:
         with suppress(WtkError):  # its row will say why
@@ -78,8 +80,10 @@ class Engines:
 
         TensorRT itself times kernels on the GPU as it builds, so only TensorRT-RTX shares it.
         """
-        chosen = []
-        for need in (need for need in needs if need not in self._built):
+        chosen: list[Need] = []
+        if processes < 2:
+            return chosen
+        for need in (need for need in needs if need not in self._built.keys() | self._tried_together):
             with suppress(WtkError):  # its row will say why
                 makings = self._makings(need)
                 if all(each.library.compiles_at_load for each in makings) and len(makings) <= processes:
@@ -88,11 +92,13 @@ class Engines:
         return chosen
 
     def build_together(self, needs: Sequence[Need], processes: int, progress: Progress) -> None:
+        """Those that there is room for. Each other one waits for its row."""
+        if not (needs := self.shareable(needs, processes)):
+            return
+        self._tried_together.update(needs)
         orders = {need: self._orders(need) for need in needs}
-        # Only the package's tuned engines compile kernels here. The others take seconds.
-        compiling = [
-            orders[row, scope] for row, scope in needs if row.mode == "tuned" and not scope.is_partial
-        ]
+        # A plain engine takes seconds and compiles nothing, so it leaves its process to the others.
+        compiling = [orders[row, scope] for row, scope in needs if row.mode == "tuned"]
         share = processes // max(1, sum(map(len, compiling)))
         with editing(self._folder) as staging, Tasks(progress) as tasks:
             started = {
@@ -139,7 +145,7 @@ class Engines:
         making = Making(open_package(self._folder), order) if scope.is_partial else None
         if making and not is_built(making):
             aside = Path(tempfile.mkdtemp(dir=self._scratch))
-            built, is_new = Built(making.make_plan(aside, told, patience_s), aside), True
+            built, is_new = Built(making.make(aside, told, patience_s), aside), True
             if making.timing_cache(aside):
                 shutil.move(aside / TIMINGS, own)
                 keep_timings(making, own)
@@ -149,10 +155,3 @@ class Engines:
         if is_new:
             self._timeline.add(built.engine.plan.file, "engine", start_s)
         return built
-
-    def _started(self, need: Need, built: Built, progress: Progress) -> Built:
-        """An engine that is kept aside gets its first start only now, so that it can be timed."""
-        if not built.aside or not (making := self._makings(need)[0]).is_checked:
-            return built
-        engine = making.first_start(built.aside, built.engine, progress, self._request.patience_s)
-        return Built(engine, built.aside)

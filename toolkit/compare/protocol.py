@@ -48,7 +48,7 @@ _LONG = Budget(least=10, enough=100, most=1000, settle_s=0.5, limit_s=10)
 DEFAULT = Protocol(
     name="default",
     warm=_STEADY,
-    each_size=Budget(least=5, enough=100, most=100, settle_s=0, limit_s=0.25),
+    each_size=Budget(least=5, enough=100, most=100, settle_s=0, limit_s=0.15),
     to_p99=replace(_STEADY, limit_s=10, plenty_s=math.inf),  # it needs 100 calls, however steady they are
     each_image_s=3,
     replay_calls=2000,
@@ -74,7 +74,7 @@ QUICK = replace(
     DEFAULT,
     name="quick",
     warm=FEW_CALLS,
-    each_size=replace(FEW_CALLS, limit_s=0.25),
+    each_size=replace(FEW_CALLS, limit_s=0.15),
     to_p99=FEW_CALLS,
     each_image_s=0.5,
     replay_calls=500,

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import logging
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -41,6 +41,7 @@ from toolkit.system.tasks import Tasks
 log = logging.getLogger(__name__)
 
 _UNFINISHED = "Not measured yet: the run is still going, or was interrupted."
+_FEW_THREADS = {"OMP_NUM_THREADS": "4", "OMP_WAIT_POLICY": "PASSIVE"}  # for the reference, beside the engines
 
 
 def compare(
@@ -117,7 +118,9 @@ def _measure(
     report, rows = _with_reference(report, reference, check), {row.key: row for row in report.rows}
     for done, key in enumerate(todo, 1):
         if done > 1 and key.backend == "trt":
-            _build(shared, _needs(shared, todo[done - 1 :], report), count_processes(request), told)
+            shared.engines.build_together(
+                _needs(shared, todo[done - 1 :], report), count_processes(request), told
+            )
         title = f"{done}/{len(todo)} {key.name}"
         row = RowRun(shared, key, prefixed(told, title)).measure(
             _scope(shared, key, report), leader_of(report)
@@ -272,19 +275,13 @@ def _shared(
     return Shared(request, job, scratch, engines, timeline, glance, places)
 
 
-def _build(shared: Shared, needs: Sequence[Need], processes: int, progress: Progress) -> None:
-    """Those that there is room for. Each other one waits for its row."""
-    if processes > 1 and (together := shared.engines.shareable(needs, processes)):
-        shared.engines.build_together(together, processes, progress)
-
-
 def _prepare(shared: Shared, needs: Sequence[Need], progress: Progress) -> Reference:
     """The reference, and beside it the first row's engines."""
     others, reference = count_processes(shared.request) - 1, None
     if shared.engines.shareable(needs, others):
         with Tasks(progress) as tasks:
-            building = tasks.start(functools.partial(_build, shared, needs, others))
-            producing = tasks.start(functools.partial(_reference, shared))
+            building = tasks.start(functools.partial(shared.engines.build_together, needs, others))
+            producing = tasks.start(functools.partial(_reference, shared, env=_FEW_THREADS))
             building.result()
             with suppress(WtkError):  # perhaps for want of memory, so it is tried again alone
                 reference = producing.result()
@@ -298,8 +295,8 @@ def _prepare(shared: Shared, needs: Sequence[Need], progress: Progress) -> Refer
     return reference
 
 
-def _reference(shared: Shared, progress: Progress) -> Reference:
+def _reference(shared: Shared, progress: Progress, env: Mapping[str, str] | None = None) -> Reference:
     with shared.timeline.step("reference", "reference"):
         return run_worker(
-            produce_reference, shared.job, prefixed(progress, "reference"), shared.request.patience_s
+            produce_reference, shared.job, prefixed(progress, "reference"), shared.request.patience_s, env
         )

@@ -8,12 +8,12 @@ from toolkit.records.schema import RowKey
 
 # Seconds for a glance on a data centre GPU, between those of a small detector and a large one.
 _USUAL_S = {
-    ("trt", "tuned"): 24,
-    ("trt", "plain"): 11,
-    ("ort", "tuned"): 9,
-    ("ort", "plain"): 9,
+    ("trt", "tuned"): 5,
+    ("trt", "plain"): 18,
+    ("ort", "tuned"): 10,
+    ("ort", "plain"): 10,
     ("torch", "tuned"): 9,
-    ("torch", "plain"): 14,
+    ("torch", "plain"): 18,
 }
 _WHOLE_OVER_GLANCE = 2  # on the CPU, where the first row is all that tells the model's pace
 
@@ -25,7 +25,12 @@ def _usual_s(row: RowKey) -> float:
 def expected_s(row: RowKey, took_s: Mapping[RowKey, float]) -> float:
     """By the rows that are most like it. The first of `took_s` was measured whole, and is like no other."""
     first, *later = took_s
-    same_backend = [each for each in later if each.backend == row.backend]
+    # TensorRT compiles in a plain row and not in a tuned one, so neither says anything of the other.
+    same_backend = [
+        each
+        for each in later
+        if each.backend == row.backend and (row.backend != "trt" or each.mode == row.mode)
+    ]
     same_mode = [each for each in same_backend if each.mode == row.mode]
     if like := same_mode or same_backend or (later if row.device == "cpu" else []):
         return _usual_s(row) * mean(took_s[each] / _usual_s(each) for each in like)

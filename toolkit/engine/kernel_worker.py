@@ -6,6 +6,7 @@ small engine of its own. That need not wait for the whole one, nor compile its f
 
 import functools
 import logging
+import os
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -42,6 +43,7 @@ class Compiled:
 
 
 def compile_kernels(job: KernelJob, progress: Progress) -> None:
+    os.nice(5)  # the whole engine's build is one long thread, and must not wait for these
     (variant,) = job.package.manifest.variants
     (whole,) = variant.engines
     profiles = tuple(whole.profiles[at] for at in sorted({profile_of(whole, size) for size in job.sizes}))

@@ -63,7 +63,7 @@ class Making:
         """Whether the engine gets a first start."""
         return bool(self.gpu and self.order.mode == "tuned" and self.variant.reference)
 
-    def make_plan(self, folder: Path, progress: Progress, patience_s: float | None) -> Engine:
+    def _make_plan(self, folder: Path, progress: Progress, patience_s: float | None) -> Engine:
         """`tensorrt` also leaves its timings in `folder`, for `timing_cache`."""
         job, started = self._build_job(folder), time.monotonic()
         log.info("Building %s with %s.", self.plan_name, describe_plan(self.profiles))
@@ -74,7 +74,7 @@ class Making:
         """The plan and its first start. With processes to spare, kernels compile while the plan is built."""
         processes = (self.order.processes or 1) - 1
         if not (processes and self.is_checked and self.library.compiles_at_load):
-            engine = self.make_plan(folder, progress, patience_s)
+            engine = self._make_plan(folder, progress, patience_s)
             return self.first_start(folder, engine, progress, patience_s) if self.is_checked else engine
         to_come = self._alone(folder, self._record(Artifact(file=self.plan_name, sha256="", bytes=0), 0))
         compile_all = functools.partial(
@@ -82,7 +82,7 @@ class Making:
         )
         with Tasks(progress) as tasks:
             compiling = tasks.start(compile_all)
-            engine = self.make_plan(folder, silent, patience_s)
+            engine = self._make_plan(folder, silent, patience_s)
             compiled = compiling.result()
         return self.first_start(folder, engine, progress, patience_s, compiled)
 
@@ -121,7 +121,7 @@ class Making:
         )
 
     def timing_cache(self, folder: Path) -> TimingCache | None:
-        """The one that `make_plan` left in `folder`."""
+        """The one that `make` left in `folder`."""
         if not (self.gpu and (folder / TIMINGS).exists()):
             return None
         return TimingCache(

@@ -64,10 +64,7 @@ def check_inputs(assembly: Assembly, images: ImageSource, least: int, most: int)
 
 
 def run_source(assembly: Assembly, images: ImageSource) -> SourceOutputs:
-    return run_each(assembly, list(check_inputs(assembly, images, max(SIZES), max(SIZES))))
-
-
-def run_each(assembly: Assembly, inputs: Sequence[np.ndarray]) -> SourceOutputs:
+    inputs = list(check_inputs(assembly, images, max(SIZES), max(SIZES)))
     runs = [_run_alone(assembly, single) for single in inputs]
     if len({tuple(array.shape for array in run) for run in runs}) > 1:
         raise BadInput(

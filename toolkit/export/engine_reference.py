@@ -13,29 +13,31 @@ from toolkit.export.passes.graphs import session_of
 from toolkit.images.finding import ImageSource, are_bundled
 
 
-def write_reference(path: Path, alone: SourceOutputs, images: ImageSource, int8: Path | None) -> None:
+def write_reference(
+    path: Path, alone: SourceOutputs, images: ImageSource, graph: Path, int8: Path | None
+) -> None:
     """`alone` has the outputs on `images`. INT8 rounds far more than dithering does, so it is a rerun too."""
     if not are_bundled(images):
         alone = batch_check.run_source(alone.assembly, None)
-    reruns = dict(zip(DITHERED, _dithered_runs(alone), strict=False))
+    reruns = dict(zip(DITHERED, _dithered_runs(alone, graph), strict=False))
     if reruns and int8:
         reruns["int8"] = session_of(int8).run(None, {capture.INPUT: alone.inputs})
     save_reference(path, alone.inputs, alone.outputs, reruns)
 
 
-def yardstick(alone: SourceOutputs) -> Yardstick:
-    return Yardstick(alone.results(alone.outputs), [alone.results(each) for each in _dithered_runs(alone)])
+def yardstick(alone: SourceOutputs, graph: Path) -> Yardstick:
+    reruns = _dithered_runs(alone, graph)
+    return Yardstick(alone.results(alone.outputs), [alone.results(each) for each in reruns])
 
 
-def _dithered_runs(alone: SourceOutputs) -> list[Sequence[np.ndarray]]:
-    """The outputs with each pixel moved by up to one level. A raw head has no boxes to be moved."""
-    assembly, random, runs = alone.assembly, np.random.default_rng(0), list[Sequence[np.ndarray]]()
-    if assembly.reading.head == "raw":
-        return runs
+def _dithered_runs(alone: SourceOutputs, graph: Path) -> list[Sequence[np.ndarray]]:
+    """With each pixel moved by up to one level. `graph` is proven to be the model, and runs twice as fast."""
+    if alone.assembly.reading.head == "raw":  # it has no boxes to be moved
+        return []
+    session, random, runs = session_of(graph), np.random.default_rng(0), []
     # The graph finds the padding by its colour.
-    is_image = (alone.inputs != assembly.canvas.padding).any(-1, keepdims=True)
+    is_image = (alone.inputs != alone.assembly.canvas.padding).any(-1, keepdims=True)
     for _ in DITHERED:
         noise = random.integers(-1, 2, alone.inputs.shape, np.int16) * is_image
-        dithered = (alone.inputs + noise).clip(0, 255).astype(np.uint8)
-        runs.append(batch_check.run_each(assembly, list(dithered)).outputs)
+        runs.append(session.run(None, {capture.INPUT: (alone.inputs + noise).clip(0, 255).astype(np.uint8)}))
     return runs

@@ -13,7 +13,7 @@ from toolkit.export.int8.calibration import ENOUGH, split_images
 from toolkit.export.library_check import warn_of_loss
 from toolkit.export.passes.shared_weights import share_weights
 from toolkit.export.preview import write_preview
-from toolkit.export.side_by_side import Exported, ExportJob, export_sizes
+from toolkit.export.side_by_side import Exported, Exporters, ExportJob
 from toolkit.export.sizes import choose_sizes, keeps_shape, sizes_to_export
 from toolkit.images.finding import ImageSource, are_bundled, find_images
 from toolkit.package.folder import (
@@ -48,7 +48,7 @@ def export(
     auto_size: bool = False,
 ) -> Package:
     """With `reuse`, a package that already holds this very model is returned as it is."""
-    with editing(folder) as staging:
+    with editing(folder) as staging, Exporters(recipe) as exporters:
         progress("loading the model")
         source = load_source(recipe)
         asked = graphs_to_write(recipe.model, precisions, "int8" if source.quantization else "fp32")
@@ -74,7 +74,7 @@ def export(
             )
         job = ExportJob(recipe, source.fingerprint(), tuple(precisions), paths, split, staging)
         progress("running the model in PyTorch")
-        assembly, exported = export_sizes(source, job, progress)
+        assembly, exported = exporters.export(source, job, progress)
         refusal = next((each.refusal for each in exported if each.refusal), None)
         if refusal and before and (set(asked) == {"int8"} or before.manifest.calibration):
             raise CheckFailed(f"{refusal} {folder} stays as it was.")

@@ -4,6 +4,7 @@ import functools
 import logging
 import logging.handlers
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,7 +13,7 @@ import numpy as np
 import psutil
 import torch
 
-from toolkit.errors import BadInput, CheckFailed
+from toolkit.errors import CheckFailed, WtkError
 from toolkit.export import batch_check
 from toolkit.export.assembly import Assembly, assemble
 from toolkit.export.int8.calibration import Split
@@ -23,8 +24,9 @@ from toolkit.package.manifest import Recipe, Variant
 from toolkit.package.sizes import format_sizes
 from toolkit.sources.loading import load_source
 from toolkit.sources.source import Source
+from toolkit.sources.spec import classify
 from toolkit.system.progress import Progress, prefixed, silent
-from toolkit.system.subprocesses import WorkerFailed, run_worker
+from toolkit.system.subprocesses import WorkerFailed, ask_parent, run_worker
 from toolkit.system.tasks import Tasks
 
 log = logging.getLogger(__name__)
@@ -52,36 +54,65 @@ class Exported:
     warnings: tuple[str, ...] = ()  # a worker's, for its parent to give
 
 
+@dataclass(frozen=True)
+class _Share:
+    job: ExportJob
+    sizes: range  # their indices
+    threads: int
+
+
 def count_processes(sizes: int) -> int:
     room = torch.get_num_threads() // _LEAST_THREADS, psutil.virtual_memory().available // _LEAST_BYTES
     return max(1, min(sizes, *room))
 
 
-def export_sizes(source: Source, job: ExportJob, progress: Progress) -> tuple[Assembly, list[Exported]]:
-    """With the first input size's assembly. This process takes its share, and what a worker cannot do."""
-    count = len(sizes_to_export(source, job.recipe))
-    processes = count_processes(count)
-    shares = [range(first, count, processes) for first in range(processes)]
-    threads = max(1, torch.get_num_threads() // processes)
-    with Tasks(silent) as tasks:
-        started = {}
-        for share in shares[1:]:
-            work = functools.partial(_in_worker, share=share, threads=threads)
-            started[share] = tasks.start(functools.partial(run_worker, work, job))
+class Exporters(Tasks):
+    """This process and its workers. A worker loads the model, and then waits to be told its share."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        """Loading takes a quarter of an export, so the workers that are likely to be needed begin it now."""
+        super().__init__(silent)
+        self._recipe = recipe
+        self._workers: list[tuple[Future[_Share], Future[list[Exported] | None]]] = []
+        likely = len(recipe.sizes) or (2 if classify(recipe.model) == "huggingface" else 1)
+        self._hire(count_processes(likely) - 1)
+
+    def _hire(self, count: int) -> None:
+        while len(self._workers) < count:
+            share: Future[_Share] = Future()
+            work = functools.partial(run_worker, _in_worker, self._recipe, answer=share.result)
+            self._workers.append((share, self.start(work)))
+
+    def export(self, source: Source, job: ExportJob, progress: Progress) -> tuple[Assembly, list[Exported]]:
+        """With the first input size's assembly. This process takes a share, and what a worker cannot do."""
+        count = len(sizes_to_export(source, job.recipe))
+        processes = count_processes(count)
+        threads = max(1, torch.get_num_threads() // processes)
+        own, *others = (_Share(job, range(first, count, processes), threads) for first in range(processes))
+        self._hire(len(others))
+        for share, (told, _) in zip(others, self._workers, strict=False):
+            told.set_result(share)
         with _on_threads(threads):
             assemblies = assemble(source, job.recipe, job.images)
-            done = dict(zip(shares[0], _export(source, assemblies, shares[0], job, progress), strict=True))
-        for share, future in started.items():
+            done = dict(zip(own.sizes, _export(source, assemblies, own, progress), strict=True))
+        for share, (_, future) in zip(others, self._workers, strict=False):
             progress("waiting for the other input sizes")
             try:
                 results = future.result()
             except WorkerFailed as error:  # perhaps for want of memory
                 log.debug("Exporting beside the others failed: %s", error)
                 results = None
-            done.update(zip(share, results or _export(source, assemblies, share, job, progress), strict=True))
-    for text in dict.fromkeys(text for each in done.values() for text in each.warnings):
-        log.warning("%s", text)
-    return assemblies[0], [done[index] for index in range(count)]
+            done.update(
+                zip(share.sizes, results or _export(source, assemblies, share, progress), strict=True)
+            )
+        for text in dict.fromkeys(text for each in done.values() for text in each.warnings):
+            log.warning("%s", text)
+        return assemblies[0], [done[index] for index in range(count)]
+
+    def __exit__(self, *exception: object) -> None:
+        for share, _ in self._workers:
+            share.cancel()
+        super().__exit__(*exception)
 
 
 @contextmanager
@@ -94,27 +125,29 @@ def _on_threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def _in_worker(job: ExportJob, progress: Progress, share: range, threads: int) -> list[Exported] | None:
+def _in_worker(recipe: Recipe, progress: Progress) -> list[Exported] | None:
     """None if the model does not load as it did in the parent."""
-    with _on_threads(threads):
-        try:
-            source = load_source(job.recipe)
-        except BadInput:
-            return None
-        if source.fingerprint() != job.fingerprint:
-            return None
-        assemblies = assemble(source, job.recipe, job.images)
+    try:
+        source = load_source(recipe)
+    except WtkError:
+        return None
+    fingerprint = source.fingerprint()
+    share: _Share = ask_parent()
+    if fingerprint != share.job.fingerprint:
+        return None
+    with _on_threads(share.threads):
+        assemblies = assemble(source, share.job.recipe, share.job.images)
         # Only now, since the parent has given the warnings so far itself.
         logging.getLogger("toolkit").addHandler(kept := logging.handlers.BufferingHandler(1000))
-        first, *others = _export(source, assemblies, share, job, progress)
+        first, *others = _export(source, assemblies, share, progress)
     return [replace(first, warnings=tuple(record.getMessage() for record in kept.buffer)), *others]
 
 
 def _export(
-    source: Source, assemblies: Sequence[Assembly], share: range, job: ExportJob, progress: Progress
+    source: Source, assemblies: Sequence[Assembly], share: _Share, progress: Progress
 ) -> list[Exported]:
-    done, recipe, split = [], job.recipe, job.split
-    for assembly in (assemblies[index] for index in share):
+    done, job, recipe, split = [], share.job, share.job.recipe, share.job.split
+    for assembly in (assemblies[index] for index in share.sizes):
         size = format_sizes([assembly.canvas.size])
         (folder := job.staging / size).mkdir(exist_ok=True)
         told, where = (prefixed(progress, size), f"At {size}: ") if len(assemblies) > 1 else (progress, "")

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from toolkit.accuracy.matching import Agreement
 from toolkit.accuracy.reference import REFERENCE
 from toolkit.errors import CheckFailed, summarise
 from toolkit.export import batch_check, capture
@@ -81,7 +80,7 @@ def export_variant(
             refusal = str(error)
     progress("running the model on the photographs that engines are checked on")
     int8 = staging / written["int8"].onnx.file if "int8" in written else None
-    write_reference(staging / REFERENCE, alone, images, int8)
+    write_reference(staging / REFERENCE, alone, images, path, int8)
     variant = Variant(
         canvas=alone.assembly.canvas,
         input=Tensor(name=capture.INPUT, dtype=alone.inputs.dtype.name, shape=alone.inputs.shape[1:]),
@@ -115,16 +114,13 @@ def _write_half(
         ) from error
     agreement = alone.agreement(outputs)
     # Reruns take time, so they are made only where there is something to explain.
-    if agreement.contradicts("fp16") and not _steady_boxes_match(
-        yardstick(alone).agreement(alone.results(outputs))
-    ):
+    if agreement.contradicts("fp16"):
+        steady = yardstick(alone, staging / "model.fp32.onnx").agreement(alone.results(outputs))
+        agreement = steady if steady.total else agreement
+    if agreement.contradicts("fp16"):
         progress("finding where fp16 diverges")
         where = first_divergence(staging / "model.fp32.onnx", path, alone.inputs, staging)
         raise CheckFailed(
             f"The fp16 graph disagrees with the model ({agreement}). {where} Export with --precision fp32."
         )
     return graph.model_copy(update={"matched": agreement.matched, "kept_fp32": kept})
-
-
-def _steady_boxes_match(agreement: Agreement) -> bool:
-    return agreement.matched is not None and not agreement.contradicts("fp16")

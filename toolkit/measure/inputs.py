@@ -60,7 +60,10 @@ def size_mix(manifest: Manifest, paths: Sequence[str]) -> tuple[int, ...]:
 def write_pool(path: Path, manifest: Manifest, paths: Sequence[str], count: int) -> str:
     """Save the inputs that calls of up to `count` are timed on. Returns a hash of all the images."""
     timed = items(manifest, paths)[: max(count, TIMED_IMAGES)]
-    prepared, arrays = [prepare_input(item, manifest) for item in timed], {}
+    threads, arrays = default_workers(), {}
+    prepared = [
+        each.result() for each in ahead(lambda item: prepare_input(item, manifest), timed, threads, threads)
+    ]
     for variant, alone in enumerate(manifest.variants):
         places = [place for place, each in enumerate(prepared) if each[2] == variant]
         # A size that none of these images goes to is timed on some of the others.

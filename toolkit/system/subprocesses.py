@@ -57,10 +57,14 @@ def run_worker(
     progress: Progress = silent,
     patience_s: float | None = None,
     env: Mapping[str, str] | None = None,
+    answer: Callable[[], object] = tuple,
 ) -> Result:
-    """Return `work(job, progress)` from a new process, which is stopped after `patience_s` of silence."""
+    """Return `work(job, progress)` from a new process, which is stopped after `patience_s` of silence.
+
+    `answer` gives the result of the worker's `ask_parent`, and may take any time.
+    """
     results: list[Result] = []
-    follow_worker(functools.partial(_once, work), job, results.append, progress, patience_s, env)
+    follow_worker(functools.partial(_once, work), job, results.append, progress, patience_s, env, answer)
     return results[0]
 
 
@@ -75,6 +79,7 @@ def follow_worker(
     progress: Progress = silent,
     patience_s: float | None = None,
     env: Mapping[str, str] | None = None,
+    answer: Callable[[], object] = tuple,
 ) -> None:
     """`receive` gets each result as it comes, so a failure or Ctrl-C loses none of the earlier ones."""
     # This very copy of wtk; -P keeps the working folder from shadowing a library.
@@ -97,6 +102,8 @@ def follow_worker(
             _tell(process.stdin, (work, job))
             while True:
                 match _next_event(events, patience_s):
+                    case "question", _:
+                        _tell(process.stdin, answer())
                     case "progress", (doing, fraction):
                         progress(doing, fraction)
                     case "result", result:
@@ -200,6 +207,12 @@ def _sender() -> Callable[[str, object], None]:
             channel.flush()
 
     return send
+
+
+def ask_parent() -> Any:
+    """In a worker, wait for what `answer` gives."""
+    _sender()("question", None)
+    return pickle.load(sys.stdin.buffer)
 
 
 def serve(spawned_at: float) -> None:

@@ -293,7 +293,7 @@ def test_compare_measures_every_backend_plain_and_tuned(built, scenes, tmp_path)
 
 
 def test_kernels_compiled_in_parts_make_a_whole_cache_and_losers_are_cut_short(package, scenes, monkeypatch):
-    monkeypatch.setattr(compare_run, "count_processes", lambda request: 4)
+    monkeypatch.setattr(compare_run, "count_processes", lambda request: 6)
     flags = "--batch 1-4 --precision fp16 --backends trt,torch --json"
     result = wtk("compare", package, "--images", scenes, *flags.split())
     assert result.exit_code == 0, result.output
@@ -302,7 +302,7 @@ def test_kernels_compiled_in_parts_make_a_whole_cache_and_losers_are_cut_short(p
     assert rows["torch fp16 plain"].cut_short and not rows["trt fp16 tuned"].cut_short
     engine = open_package(package).manifest.variants[0].engine("fp16")
     if engine.library == "tensorrt-rtx":
-        assert engine.checked and engine.compilation.processes == 3 and engine.first_start is None
+        assert engine.checked and engine.compilation.processes == 4 and engine.first_start is None
         with toolkit.load(package, "trt") as detector, detector._turns as runner:
             # A start that had compiled anything would have added it.
             assert len(runner.at(0).kernels()) == pytest.approx(engine.cache.bytes, rel=0.02)

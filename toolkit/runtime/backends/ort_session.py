@@ -22,7 +22,9 @@ def _options() -> ort.SessionOptions:
 def cpu_session(model: Path, optimise: bool = True, threads: int = 0) -> ort.InferenceSession:
     """With no `threads`, it takes every core."""
     options = _options()
-    options.intra_op_num_threads = threads
+    if threads:  # the other cores are in use, and a thread that spins would slow them
+        options.intra_op_num_threads = threads
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     # Quantizers run as they are written. The INT8 kernels that would replace them saturate on many CPUs,
     # and results must be those that TensorRT would give.
     options.add_session_config_entry("session.disable_quant_qdq", "1")
