@@ -9,7 +9,11 @@ from toolkit.errors import WtkError
 from toolkit.records.formatting import clock
 from toolkit.records.reader import read_report
 
-LIMITS_S = {"detr": {"provisional verdict": 180, "whole report": 360}, "yolo640": {"whole report": 300}}
+LIMITS_S = {
+    "detr": {"provisional verdict": 180, "whole report": 360},
+    "yolo640": {"whole report": 300},
+    "yolox": {"provisional verdict": 60, "whole report": 180},
+}
 
 
 def _compare(*arguments):
@@ -41,6 +45,7 @@ def measure(model, folder, inputs):
             for one, other in zip(rows[row.key].batches, row.batches, strict=True)
         )
         for row in thorough.measured
+        if not rows[row.key].partial
     }
     restarts = {row.name: (rows[row.key].cold.ready_s, row.cold.ready_s) for row in thorough.measured}
     winners = [each.recommended.name if each.recommended else "none" for each in (quick, thorough)]

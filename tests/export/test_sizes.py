@@ -6,17 +6,20 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from PIL import Image
 
 import toolkit
-from tests.support import ROOT, SIZES, TALL, TINY, WIDE, export_model, wtk, zoo
-from toolkit.export import side_by_side
+from tests.support import ROOT, SIZES, TALL, TINY, WIDE, export_model, shaped_scene, wtk, zoo
+from toolkit.export import run, side_by_side
 from toolkit.export.run import export
-from toolkit.export.sizes import Shapes, better_flags
+from toolkit.export.sizes import Shapes, better_flags, choose_sizes
 from toolkit.images.finding import find_images
 from toolkit.package.folder import open_package
 from toolkit.package.manifest import Recipe
 from toolkit.package.origins import located
 from toolkit.package.sizes import parse_sizes
+from toolkit.sources import huggingface_processor
+from toolkit.sources.huggingface_processor import with_processing
 from toolkit.sources.loading import load_source
 from toolkit.sources.source import Source
 
@@ -66,6 +69,42 @@ def test_other_sizes_are_suggested_only_where_they_fit_clearly_better(shaped_sce
     assert "without --resize" in better_flags(
         fixed, Recipe(model="", resize="letterbox"), [(800, 800)], images
     )
+
+
+@pytest.mark.parametrize(
+    ("shapes", "sizes"),
+    [
+        (None, ((800, 1120), (1120, 800))),
+        ([(640, 480)] * 3 + [(640, 427)] * 3 + [(427, 640)] * 2, ((800, 1120), (1120, 800))),
+        ([(480, 640)] * 3, ((1120, 800),)),
+        ([(1920, 1080)] * 3, ((736, 1344),)),
+    ],
+)
+def test_a_model_that_keeps_an_images_shape_gets_the_fewest_sizes_that_suit(shapes, sizes, tmp_path):
+    source = with_processing(Source(torch.nn.Identity(), b"", head="detr"), {}, huggingface_processor.DETR)
+    for at, shape in enumerate(shapes or ()):
+        Image.new("L", shape).save(tmp_path / f"{at}.png")
+    assert choose_sizes(source, Recipe(model=""), find_images(tmp_path if shapes else None)) == sizes
+
+
+def test_the_bundled_photographs_never_choose_a_size():
+    source, recipe = Source(torch.nn.Identity(), b"", size=(640, 640)), Recipe(model="")
+    assert better_flags(source, recipe, [(640, 640)], find_images(None)) is None
+    assert better_flags(source, recipe, [(64, 64)], find_images(None)) == "--size 640x640"
+
+
+def test_an_export_with_no_size_follows_the_images_only_if_the_model_keeps_their_shape(tmp_path, monkeypatch):
+    Image.fromarray(shaped_scene(0, WIDE)).save(tmp_path / "wide.png")
+    own = {"size": WIDE, "further_sizes": (TALL,), "bounds": SIZES}
+    monkeypatch.setattr(run, "load_source", lambda recipe: replace(load_source(recipe), **own))
+    monkeypatch.setattr(side_by_side, "count_processes", lambda sizes: 1)
+
+    def sizes(images):
+        return export(Recipe(model=TINY), tmp_path / "out", ["fp32"], images, reuse=True).manifest.sizes
+
+    assert (sizes(tmp_path), sizes(None)) == ((WIDE,), SIZES)
+    own = {"size": (160, 160)}
+    assert sizes(tmp_path) == ((160, 160),)
 
 
 def test_auto_from_the_command(shaped_scenes, tmp_path):

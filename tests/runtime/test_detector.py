@@ -10,6 +10,7 @@ from PIL import Image
 
 import toolkit
 from tests.support import SIZE, assert_finds, python, scene, wtk
+from toolkit.package.manifest import Gpu
 from toolkit.runtime.backends.ort import OrtSessionBackend
 from toolkit.runtime.gpu import cuda
 
@@ -220,3 +221,16 @@ def test_an_old_driver_gets_one_message_and_no_fallback(tiny, monkeypatch):
         assert result.exit_code == 1 and "The driver is too old" in result.stdout
     finally:
         cuda.old_driver.cache_clear()
+
+
+def test_a_gpu_older_than_turing_gets_one_message_whatever_its_driver(package, monkeypatch):
+    pascal = Gpu(name="Tesla P100", compute_capability="6.0", memory_mb=16000, cuda="12.4", uuid="GPU-0")
+    monkeypatch.setattr(cuda, "probe", lambda: (pascal, ""))
+    monkeypatch.setattr(cuda, "old_driver", lambda: "The driver is old. Install driver 580.")
+    with pytest.raises(toolkit.Unavailable, match="nothing older than Turing"):
+        toolkit.load(package)
+    for command in "compare", "build-engine":
+        result = wtk(command, package)
+        assert result.exit_code == 3 and "Tesla P100" in result.stderr and "580" not in result.stderr
+    result = wtk("doctor", "--backends", "ort", "-o", package.parent / "doctor")
+    assert result.exit_code == 1 and "The GPU is too old" in result.stdout and "580" not in result.stdout
