@@ -207,11 +207,11 @@ def under_load(work, images):
     )
 
 
-def verdicts(work, models, images, annotations):
-    found = {}
-    for key in (key for key in verdict.LIMITS_S if key in models):
-        if key == "detr":
-            model = ["facebook/detr-resnet-50"]
+def verdicts(work, models, images, annotations, yolox):
+    found, trained = {}, {"detr": "facebook/detr-resnet-50", "yolox": yolox}
+    for key in (key for key in verdict.LIMITS_S if key in models or (key == "yolox" and yolox)):
+        if key in trained:
+            model = [trained[key]]
             given = ["--images", images, *["--annotations", annotations] * bool(annotations)]
         else:  # its untrained weights suit only the bundled photographs
             model, given = [export(key, work).with_suffix(".pt"), "--trust-pickle", "--iou", 0.45], []

@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 
-from tests.support import SIZE, TINY, export_model, wtk
+from tests.support import SIZE, TINY, wtk
 from toolkit.package.manifest import Recipe
 from toolkit.records.reader import read_report
 from toolkit.sources.loading import load_source
@@ -43,11 +43,13 @@ def test_the_table_and_the_verdict_give_one_throughput(compared):
     assert row.mixed.images_per_s == row.batches[0].images_per_s
 
 
-def test_a_report_does_not_repeat_its_verdict_after_another_export(compared, scenes, tmp_path):
+def test_a_report_does_not_repeat_its_verdict_after_another_export(compared, tmp_path):
     folder = shutil.copytree(compared[0], tmp_path / "copy")
     kept = shutil.copy(folder / "report.json", folder / "last-week.json")
     assert "Deploy ort" in wtk("report", folder).stdout
-    export_model(TINY, folder, scenes, iou=0.6)
+    assert (folder / "report.html").exists()
+    assert wtk("export", TINY, "-o", folder, "--size", SIZE, "--iou", 0.6).exit_code == 0
+    assert not (folder / "report.html").exists()
     for target in folder, folder / "report.json":
         result = wtk("report", target)
         assert "Deploy" not in result.stdout and "exported again" in said(result)

@@ -79,6 +79,22 @@ def test_the_model_is_found_again_only_by_the_user_who_exported_it(home, tmp_pat
     assert located(again.manifest).weights == str(home / "best.pt")
 
 
+def test_reports_side_by_side_have_only_what_tells_them_apart(home, tmp_path):
+    shutil.copytree(home / "package", home / "other")
+    views = [word for name in ("a.html", "a.md", "a.csv") for word in ("-o", tmp_path / name)]
+    assert wtk("report", home / "package/report.json", home / "other/report.json", *views).exit_code == 0
+    assert_anonymous(tmp_path, home.name)
+    assert "other/report.json" in (tmp_path / "a.csv").read_text()
+
+
+def test_an_export_that_holds_the_users_images_is_not_reused(home, tmp_path):
+    package = open_package(shutil.copytree(home / "package", tmp_path / "copy"))
+    old = package.manifest.model_copy(update={"is_private": True})
+    (package.folder / "manifest.json").write_text(old.model_dump_json())
+    assert not export(located(old), package.folder, reuse=True).manifest.is_private
+    assert open_package(ROOT / "tests/formats/2/sizes").manifest.is_private
+
+
 def _paths(home):
     return {"model": f"{home / 'net.py'}:yolov8", "weights": str(home / "best.pt")}
 

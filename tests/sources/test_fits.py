@@ -111,7 +111,7 @@ def test_a_traced_yolo_keeps_its_size(tmp_path):
     result = wtk("export", family.model, "-o", tmp_path / "out", "--size", "32x800")
     assert result.exit_code == 2 and "anchors do not suit 32x800" in result.stderr
     result = wtk("export", family.model, "-o", tmp_path / "out", "--size", "auto", "--images", frames)
-    assert result.exit_code == 0 and "auto chose 160x160" in result.stderr
+    assert result.exit_code == 0 and "suit the input size 160x160" in result.stderr
 
 
 @pytest.mark.slow
@@ -145,6 +145,6 @@ def test_a_canvas_that_costs_accuracy_is_reported_with_the_size_that_mends_it(tm
     assert "of its boxes" in finding["title"]
 
     result, inputs, findings = compare("auto", "--annotations", labels)
-    assert "auto chose 96x160" in result.stderr and "that it finds in" not in result.stderr
+    assert "suit the input size 96x160" in result.stderr and "that it finds in" not in result.stderr
     assert not findings and inputs["source_map"] == pytest.approx(inputs["reference_map"], abs=0.1)
     assert inputs["source"]["matched"] == inputs["source"]["boxes"] > 0

@@ -8,7 +8,7 @@ from typer import Argument, Option
 from toolkit.cli.common import console, deployment, options
 from toolkit.cli.common.compare_ending import finish, follow
 from toolkit.cli.common.reproduce import reproduce
-from toolkit.cli.export import summary
+from toolkit.cli.export import drop_old_page, summary
 from toolkit.errors import BadInput, Unavailable
 from toolkit.package.batches import DEFAULT_BATCHES
 from toolkit.package.literals import BACKENDS, DEVICES, MODES, PRECISIONS, BackendName, Device
@@ -176,7 +176,13 @@ def command(
                     package = export(
                         recipe, path.parent, wanted.precisions, found, progress, True, wanted.auto_size
                     )
+                drop_old_page(package)
                 console.log.info("%s", summary(package))
+            if package.manifest.is_private:
+                console.log.warning(
+                    "%s may hold some of your images and paths. Export it again before you pass it on.",
+                    package.folder,
+                )
             engines = (engine for each in package.manifest.variants for engine in each.engines)
             built = next((engine.batches for engine in engines if engine.mode == "tuned"), DEFAULT_BATCHES)
             request = Request(

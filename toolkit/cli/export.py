@@ -1,10 +1,12 @@
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from toolkit.cli.common import console, options
+from toolkit.errors import BadInput
 from toolkit.package.literals import PRECISIONS
 from toolkit.system.memory import huge_pages
 
@@ -50,11 +52,25 @@ def command(
             from toolkit.export.run import export
 
             package = export(recipe, output, precisions, images, progress, auto_size=auto_size)
+        drop_old_page(package)
         if json:
             console.log.info("%s", summary(package))
             print(package.manifest.model_dump_json())
         else:
             console.show(f"{summary(package)}\nNext: wtk compare {package.quoted}")
+
+
+def drop_old_page(package: "Package") -> None:
+    """It would go on advising about graphs that are gone. `wtk report` can draw it again."""
+    from toolkit.package.folder import REPORT
+    from toolkit.records.reader import earlier_report
+
+    if (package.folder / REPORT).exists() and not earlier_report(package.folder / REPORT, package):
+        from toolkit.report.writing import PAGE, refuse_foreign_view
+
+        with suppress(BadInput):
+            refuse_foreign_view(page := package.folder / PAGE)
+            page.unlink(missing_ok=True)
 
 
 def summary(package: "Package") -> str:

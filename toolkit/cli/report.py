@@ -84,7 +84,7 @@ def command(
             outdated(each) if file in replaced else each
             for (file, _), each in zip(parts, reports, strict=True)
         ]
-        labelled, gates = comparison.label(reports, [str(file) for file, _ in parts]), dict[str, "Gate"]()
+        labelled, gates = comparison.label(reports, [file for file, _ in parts]), dict[str, "Gate"]()
         prices = cost.match_prices(options.prices(price), list(labelled))
         labelled = {label: cost.priced(report, prices.get(label)) for label, report in labelled.items()}
         remarks = [text for report in opened.values() for text in fleet.losses(report)]

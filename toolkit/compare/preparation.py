@@ -14,7 +14,7 @@ import psutil
 
 from toolkit.compare.rows import Request, Scope
 from toolkit.engine.making import TIMINGS, Making, Order
-from toolkit.engine.run import build_held, estimate, is_built, keep_timings
+from toolkit.engine.run import build_held, estimate, is_built, keep_timings, slow_build_s
 from toolkit.errors import CheckFailed, Unavailable, WtkError
 from toolkit.measure import telemetry
 from toolkit.measure.timeline import Timeline
@@ -74,6 +74,11 @@ class Engines:
         with suppress(WtkError):  # its row will say why
             if duration := estimate([each for need in needs for each in self._makings(need)]):
                 log.info("%s", duration)
+
+    def slow_build_s(self, need: Need) -> float:
+        with suppress(WtkError):
+            return slow_build_s(self._makings(need))
+        return 0
 
     def shareable(self, needs: Sequence[Need], processes: int) -> list[Need]:
         """Those whose engines are still to be built, as far as so many processes can do that at once.

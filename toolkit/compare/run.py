@@ -11,6 +11,7 @@ from pathlib import Path
 from toolkit.accuracy.matching import LEAST_MAP, WEAKEST, floors, weakest_compared
 from toolkit.accuracy.mean_ap import GroundTruth
 from toolkit.analysis.assessment import assess
+from toolkit.analysis.verdict import scores_nothing
 from toolkit.compare.accuracy import AccuracyCheck
 from toolkit.compare.leader import leader_of
 from toolkit.compare.measuring import RowRun, Shared
@@ -18,7 +19,7 @@ from toolkit.compare.preparation import Engines, Need, count_processes
 from toolkit.compare.reference_worker import NO_REFERENCE, Reference, produce_reference
 from toolkit.compare.resuming import resumable, with_earlier
 from toolkit.compare.rows import Request, Scope, glance_scope, plan_rows, to_measure
-from toolkit.compare.time_left import with_time_left
+from toolkit.compare.time_left import Ahead, TimeLeft
 from toolkit.compare.worker import CompareJob
 from toolkit.compare.worst_images import WorstImages
 from toolkit.errors import BadInput, Unavailable, WtkError
@@ -102,9 +103,10 @@ def _measure(
 ) -> Iterator[Report]:
     """`report` with each further row."""
     request, timeline, report = shared.request, shared.timeline, assess(report)
+    time_left = TimeLeft(timeline)
 
     def told(label: str, fraction: float | None = None) -> None:
-        progress(with_time_left(label, todo, timeline), fraction)
+        progress(time_left.before(label), fraction)
 
     # By the time that the other rows begin, the first is likely to lead.
     glance = shared.glance if request.protocol.cuts_short else shared.whole
@@ -138,15 +140,27 @@ def _measure(
             "complete": done == len(todo),
         }
         report = assess(report.model_copy(update=results))
-        log.info("%s", with_time_left(f"{title}: {outcome(row)}", todo, timeline))
+        time_left.after(key, [_ahead(shared, each, report) for each in todo[done:]])
+        log.info("%s", time_left.before(f"{title}: {outcome(row)}"))
         yield report
 
 
 def _scope(shared: Shared, key: RowKey, report: Report) -> Scope:
-    """A glance comes first where there is a row to beat. Plain mode is never recommended."""
+    """A glance comes first where there is a row to beat. It is all for one that cannot be recommended."""
     has_tuned = any(row.mode == "tuned" for row in report.measured)
-    has_rival = leader_of(report) or (key.mode == "plain" and has_tuned)
-    return shared.glance if has_rival and shared.request.protocol.cuts_short else shared.whole
+    is_hopeless = (key.mode == "plain" and has_tuned) or scores_nothing(report.measured)
+    return (
+        shared.glance
+        if (is_hopeless or leader_of(report)) and shared.request.protocol.cuts_short
+        else shared.whole
+    )
+
+
+def _ahead(shared: Shared, key: RowKey, report: Report) -> Ahead:
+    scope = _scope(shared, key, report)
+    return Ahead(
+        key, scope.is_partial, shared.engines.slow_build_s((key, scope)) if key.backend == "trt" else 0
+    )
 
 
 def _needs(shared: Shared, keys: Sequence[RowKey], report: Report) -> list[Need]:

@@ -1,56 +1,81 @@
 """How long the rest of a comparison will take."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from statistics import mean
 
 from toolkit.measure.timeline import Timeline
-from toolkit.records.schema import RowKey
+from toolkit.records.schema import RowKey, Step
 
 # Seconds for a glance on a data centre GPU, between those of a small detector and a large one.
-_USUAL_S = {
-    ("trt", "tuned"): 5,
+_GLANCE_S = {
+    ("trt", "tuned"): 10,
     ("trt", "plain"): 18,
-    ("ort", "tuned"): 10,
-    ("ort", "plain"): 10,
+    ("ort", "tuned"): 11,
+    ("ort", "plain"): 11,
     ("torch", "tuned"): 9,
     ("torch", "plain"): 18,
 }
-_WHOLE_OVER_GLANCE = 2  # on the CPU, where the first row is all that tells the model's pace
+
+
+@dataclass(frozen=True)
+class Ahead:
+    """A row that is still to come."""
+
+    row: RowKey
+    is_partial: bool = True
+    build_s: float = 0  # of its engines, where that is minutes
+
+
+def expected_s(ahead: Ahead, took_s: Mapping[RowKey, float]) -> float:
+    """By the rows that are most like it, or else by the first, which was measured whole."""
+    row, (first, *later) = ahead.row, took_s
+    # TensorRT compiles in a plain row and not in a tuned one, so neither says anything of the other.
+    kin = [
+        each
+        for each in later
+        if each.backend == row.backend and (each.mode == row.mode or row.backend != "trt")
+    ]
+    if like := [each for each in kin if each.mode == row.mode] or kin:
+        return _usual_s(row) * mean(took_s[each] / _usual_s(each) for each in like)
+    if row.device == "cpu":
+        return mean(took_s[each] for each in later) if later else took_s[first] / 2
+    return _usual_s(row) + (0 if ahead.is_partial else took_s[first])
 
 
 def _usual_s(row: RowKey) -> float:
-    return _USUAL_S[row.backend, row.mode] if row.device == "cuda" else 1
+    return _GLANCE_S[row.backend, row.mode] if row.device == "cuda" else 1
 
 
-def expected_s(row: RowKey, took_s: Mapping[RowKey, float]) -> float:
-    """By the rows that are most like it. The first of `took_s` was measured whole, and is like no other."""
-    first, *later = took_s
-    # TensorRT compiles in a plain row and not in a tuned one, so neither says anything of the other.
-    same_backend = [
-        each
-        for each in later
-        if each.backend == row.backend and (row.backend != "trt" or each.mode == row.mode)
-    ]
-    same_mode = [each for each in same_backend if each.mode == row.mode]
-    if like := same_mode or same_backend or (later if row.device == "cpu" else []):
-        return _usual_s(row) * mean(took_s[each] / _usual_s(each) for each in like)
-    return _usual_s(row) if row.device == "cuda" else took_s[first] / _WHOLE_OVER_GLANCE
-
-
-def seconds_left(took_s: Mapping[RowKey, float], waiting: Sequence[RowKey], running_s: float = 0) -> float:
+def seconds_left(took_s: Mapping[RowKey, float], waiting: Sequence[Ahead], running_s: float = 0) -> float:
     """The first of `waiting` has been running for so long. One that is overdue may be as late again."""
-    current, *others = (expected_s(row, took_s) for row in waiting)
-    return max(current - running_s, running_s - current, 1) + sum(others)
+    current, *others = (expected_s(each, took_s) + each.build_s for each in waiting)
+    return max(abs(current - running_s), 1) + sum(others)
 
 
-def with_time_left(text: str, rows: Sequence[RowKey], timeline: Timeline) -> str:
-    """From the end of the first row until that of the last."""
-    ended = {step.name: step.seconds for step in timeline.steps if step.kind == "row"}
-    took_s = {row: ended[row.name] for row in rows if row.name in ended}
-    if not (took_s and (waiting := [row for row in rows if row not in took_s])):
-        return text
-    seconds = seconds_left(took_s, waiting, timeline.now() - timeline.last_end_s)
-    amount = (
-        f"{seconds / 60:.0f} min" if seconds > 100 else f"{round(seconds, -1 if seconds > 20 else 0):.0f} s"
-    )
-    return f"[about {amount} left] {text}"
+class TimeLeft:
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline, self._took_s = timeline, dict[RowKey, float]()
+        self._waiting: Sequence[Ahead] = ()
+        self._since_s = 0.0
+
+    def after(self, row: RowKey, waiting: Sequence[Ahead]) -> None:
+        """`row` has just ended."""
+        steps = self._timeline.steps
+        own = next(step for step in reversed(steps) if step.kind == "row")
+        self._took_s[row] = max(own.seconds - _built_during_s(own, steps), 0.1)
+        self._waiting, self._since_s = waiting, self._timeline.now()
+
+    def before(self, text: str) -> str:
+        """The text, with the time left once that can be told."""
+        if not self._waiting:
+            return text
+        seconds = seconds_left(self._took_s, self._waiting, self._timeline.now() - self._since_s)
+        if seconds > 100:
+            return f"[about {seconds / 60:.0f} min left] {text}"
+        return f"[about {round(seconds, -1 if seconds > 20 else 0):.0f} s left] {text}"
+
+
+def _built_during_s(row: Step, steps: Sequence[Step]) -> float:
+    builds = [step for step in steps if step.kind == "engine" and step.start_s >= row.start_s]
+    return max(step.end_s for step in builds) - builds[0].start_s if builds else 0

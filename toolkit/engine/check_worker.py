@@ -1,5 +1,6 @@
 """The worker that gives a new engine its first start: fill the kernel cache, and check the results."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,14 +50,14 @@ def check_engine(job: CheckJob, progress: Progress) -> Engine:
         total, count = Agreement(), len(inputs)
         for size in engine.batches:
             progress(f"checking batch {size}")
-            # Whole batches, and every image at least once.
-            picks = np.arange(-(-count // size) * size) % count
+            # Whole batches and whole rounds of the images, so that every slot is compared.
+            picks = np.arange(math.lcm(count, size)) % count
             results = [
                 found
                 for batch in picks.reshape(-1, size)
                 for found in detector(inputs[batch], yardstick.weakest)
             ]
-            for start in range(0, len(results) - count + 1, count):
+            for start in range(0, len(results), count):
                 agreement = yardstick.agreement(results[start : start + count])
                 total += agreement
                 if agreement.contradicts(engine.precision, package.manifest.head):

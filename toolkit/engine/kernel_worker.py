@@ -15,6 +15,7 @@ import numpy as np
 
 from toolkit.engine.build_worker import BuildJob, compile_plan
 from toolkit.errors import WtkError
+from toolkit.package.batches import format_batches
 from toolkit.package.folder import Package, describe
 from toolkit.package.manifest import Compilation
 from toolkit.runtime.backends.trt import TrtBackend
@@ -75,6 +76,8 @@ def compile_in_parts(
                 future.result()
                 caches.append(job.cache)
             except WtkError as error:
-                log.debug("Compiling batch sizes %s on their own failed: %s", job.sizes, error)
+                log.info(
+                    "The kernels for batch %s will be compiled later: %s", format_batches(job.sizes), error
+                )
     seconds = round(time.monotonic() - started, 2)
-    return Compiled(tuple(caches), Compilation(seconds=seconds, processes=len(jobs)))
+    return Compiled(tuple(caches), Compilation(seconds=seconds, processes=max(1, len(caches))))

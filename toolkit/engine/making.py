@@ -13,7 +13,16 @@ from toolkit.engine.profiles import describe_plan, plan_profiles
 from toolkit.errors import Unavailable
 from toolkit.package.folder import Package, describe, file_name
 from toolkit.package.literals import Mode, Precision
-from toolkit.package.manifest import Artifact, Engine, Gpu, Profile, ProfileGoal, TimingCache, Variant
+from toolkit.package.manifest import (
+    Artifact,
+    Compilation,
+    Engine,
+    Gpu,
+    Profile,
+    ProfileGoal,
+    TimingCache,
+    Variant,
+)
 from toolkit.runtime.backends import trt_library
 from toolkit.runtime.engines import BUILDER
 from toolkit.runtime.gpu.cuda import probe, require_gpu, unsupported
@@ -157,9 +166,11 @@ class Making:
             return engine.model_copy(update={"compilation": None})
         check = replace(check, compiled=compiled.caches if compiled else ())
         engine = run_worker(check_engine, check, progress, patience_s)
-        return engine.model_copy(
-            update={"first_start": None, "compilation": compiled and compiled.compilation}
-        )
+        # Other work went on beside this start, so only the compiling in it is kept.
+        compilation = compiled.compilation if compiled else None
+        if not compiled and self.library.compiles_at_load and engine.first_start:
+            compilation = Compilation(seconds=round(engine.first_start.prepare_s, 2), processes=1)
+        return engine.model_copy(update={"first_start": None, "compilation": compilation})
 
 
 def _inherit(demand: ProfileGoal, earlier: Engine | None, batches: tuple[int, ...]) -> ProfileGoal:

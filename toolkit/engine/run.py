@@ -20,7 +20,7 @@ from toolkit.system.progress import Progress, prefixed, silent
 log = logging.getLogger(__name__)
 
 _RECORDING = threading.Lock()  # the package's own lock holds off other processes only
-_USUAL_PROFILE_S = 120  # for `tensorrt`, until a build here has shown better
+_USUAL_PROFILE_S = 120  # for `tensorrt` on a small GPU, until a build here has shown better
 
 
 def build_engine(
@@ -101,23 +101,31 @@ def is_built(making: Making) -> bool:
     return making.earlier is not None and not _problem(making)
 
 
+def _slow(makings: Sequence[Making]) -> list[Making]:
+    return [each for each in makings if not each.library.compiles_at_load and not is_built(each)]
+
+
+def slow_build_s(makings: Sequence[Making]) -> float:
+    """How long `tensorrt` will take over those that are still to be built."""
+    total = 0.0
+    for making in _slow(makings):
+        earlier = [
+            engine.build_s / len(engine.profiles)
+            for variant in making.package.manifest.variants
+            for engine in variant.engines
+            if not incompatibility(engine, making.library, making.gpu)
+        ]
+        total += len(making.profiles) * statistics.mean(earlier or [_USUAL_PROFILE_S])
+    return total
+
+
 def estimate(makings: Sequence[Making]) -> str | None:
-    """How long these builds will take, where that is minutes."""
-    slow = [each for each in makings if not each.library.compiles_at_load and not is_built(each)]
-    if not slow:
+    if not (slow := _slow(makings)):
         return None
-    count, manifest = sum(len(each.profiles) for each in slow), slow[0].package.manifest
-    earlier = [
-        engine.build_s / len(engine.profiles)
-        for variant in manifest.variants
-        for engine in variant.engines
-        if not incompatibility(engine, slow[0].library, slow[0].gpu)
-    ]
-    minutes = math.ceil(count * (statistics.mean(earlier) if earlier else _USUAL_PROFILE_S) / 60)
-    basis = "by the earlier builds here" if earlier else "at two minutes each, as on a small GPU"
+    count, minutes = sum(len(each.profiles) for each in slow), math.ceil(slow_build_s(slow) / 60)
     return (
-        f"tensorrt times kernels for one profile after another. {count} will take about {minutes} min, "
-        f"{basis}. --max-profiles changes how many an engine has."
+        f"tensorrt times kernels for one profile after another. {count} will take about {minutes} min. "
+        "--max-profiles changes how many an engine has."
     )
 
 

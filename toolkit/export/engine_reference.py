@@ -12,17 +12,22 @@ from toolkit.export.batch_check import SourceOutputs
 from toolkit.export.passes.graphs import session_of
 from toolkit.images.finding import ImageSource, are_bundled
 
+Runs = list[Sequence[np.ndarray]]  # each has the graph's outputs
 
-def write_reference(
-    path: Path, alone: SourceOutputs, images: ImageSource, graph: Path, int8: Path | None
-) -> None:
-    """`alone` has the outputs on `images`. INT8 rounds far more than dithering does, so it is a rerun too."""
+
+def run_photographs(alone: SourceOutputs, images: ImageSource, graph: Path) -> tuple[SourceOutputs, Runs]:
+    """The model's outputs on them, and its reruns. `alone` has the outputs on `images`."""
     if not are_bundled(images):
         alone = batch_check.run_source(alone.assembly, None)
-    reruns = dict(zip(DITHERED, _dithered_runs(alone, graph), strict=False))
+    return alone, _dithered_runs(alone, graph)
+
+
+def write_reference(path: Path, photographs: SourceOutputs, dithered: Runs, int8: Path | None) -> None:
+    """INT8 rounds far more than dithering does, so its graph gives a rerun of its own."""
+    reruns = dict(zip(DITHERED, dithered, strict=False))
     if reruns and int8:
-        reruns["int8"] = session_of(int8).run(None, {capture.INPUT: alone.inputs})
-    save_reference(path, alone.inputs, alone.outputs, reruns)
+        reruns["int8"] = session_of(int8).run(None, {capture.INPUT: photographs.inputs})
+    save_reference(path, photographs.inputs, photographs.outputs, reruns)
 
 
 def yardstick(alone: SourceOutputs, graph: Path) -> Yardstick:
@@ -30,7 +35,7 @@ def yardstick(alone: SourceOutputs, graph: Path) -> Yardstick:
     return Yardstick(alone.results(alone.outputs), [alone.results(each) for each in reruns])
 
 
-def _dithered_runs(alone: SourceOutputs, graph: Path) -> list[Sequence[np.ndarray]]:
+def _dithered_runs(alone: SourceOutputs, graph: Path) -> Runs:
     """With each pixel moved by up to one level. `graph` is proven to be the model, and runs twice as fast."""
     if alone.assembly.reading.head == "raw":  # it has no boxes to be moved
         return []

@@ -94,7 +94,7 @@ def _can_reuse(package: Package, recipe: Recipe, source: Source, asked: Sequence
     if (
         without_folders(manifest.recipe).at_sizes(()) != without_folders(recipe).at_sizes(())
         or set(manifest.sizes) != set(sizes_to_export(source, recipe))
-        or (missing and not manifest.calibration)
+        or ((missing or manifest.is_private) and not manifest.calibration)
         or any(package.damage(artifact) for artifact in manifest.without_engines().artifacts())
         or not is_exported_model(source, recipe, package)
     ):

@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import onnx_ir as ir
@@ -12,7 +13,7 @@ from toolkit.errors import CheckFailed, summarise
 from toolkit.export import batch_check, capture
 from toolkit.export.attempts import proven_graph
 from toolkit.export.batch_check import SourceOutputs
-from toolkit.export.engine_reference import write_reference, yardstick
+from toolkit.export.engine_reference import run_photographs, write_reference, yardstick
 from toolkit.export.fp16_emulation import first_divergence, run_half
 from toolkit.export.int8.calibration import Split
 from toolkit.export.int8.run import write_int8
@@ -66,21 +67,23 @@ def export_variant(
         own: full.model_copy(update={"matched": agreement.matched, "quantization": assembly.quantization})
     }
     kept: tuple[str, ...] = ()
-    if "fp16" in precisions or split:
-        progress("measuring activation ranges")
-        inputs = batch_check.check_inputs(assembly, images, 1, RANGE_IMAGES)
-        kept = out_of_range(model, (single[None] for single in inputs), staging)
-    if "fp16" in precisions:
-        written["fp16"] = _write_half(model, kept, alone, staging, progress)
+    # Rewriting and loading graphs takes one core, so the model runs on the others meanwhile.
+    with ThreadPoolExecutor(1) as beside:
+        photographs = beside.submit(run_photographs, alone, images, path)
+        if "fp16" in precisions or split:
+            progress("measuring activation ranges")
+            inputs = batch_check.check_inputs(assembly, images, 1, RANGE_IMAGES)
+            kept = out_of_range(model, (single[None] for single in inputs), staging)
+        if "fp16" in precisions:
+            written["fp16"] = _write_half(model, kept, alone, staging, progress)
     refusal = None
     if split:
         try:
             written["int8"] = write_int8(path, kept, alone, split, progress)
         except CheckFailed as error:
             refusal = str(error)
-    progress("running the model on the photographs that engines are checked on")
     int8 = staging / written["int8"].onnx.file if "int8" in written else None
-    write_reference(staging / REFERENCE, alone, images, path, int8)
+    write_reference(staging / REFERENCE, *photographs.result(), int8)
     variant = Variant(
         canvas=alone.assembly.canvas,
         input=Tensor(name=capture.INPUT, dtype=alone.inputs.dtype.name, shape=alone.inputs.shape[1:]),

@@ -34,7 +34,3 @@ class Timeline:
     @property
     def steps(self) -> tuple[Step, ...]:
         return tuple(sorted(self._steps, key=lambda step: step.start_s))
-
-    @property
-    def last_end_s(self) -> float:
-        return round(max((step.end_s for step in self._steps), default=0), 2)

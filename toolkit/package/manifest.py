@@ -246,6 +246,7 @@ class Manifest(Record):
     proven_batches: tuple[int, ...] = ()
     variants: Annotated[tuple[Variant, ...], Field(min_length=1)]
     timing_cache: TimingCache | None = None
+    is_private: bool = False  # its files may hold the user's images and paths, as they did before format 3
 
     @model_validator(mode="after")
     def _check_tensors(self) -> Self:

@@ -10,6 +10,7 @@ _OF_ONE_SIZE = "canvas", "input", "outputs", "decoded_from", "graphs", "torch", 
 def upgrade_manifest(old: Json) -> Json:
     """Those formats kept the first input size among the manifest's own keys."""
     new = {key: value for key, value in old.items() if key not in _OF_ONE_SIZE}
+    new["is_private"] = bool(old.get("proven_batches"))  # or else it is around a bare ONNX file
     first = {key: old[key] for key in _OF_ONE_SIZE if key in old}
     if isinstance(further := old.get("variants", []), list):
         new["variants"] = [first, *further]

@@ -156,7 +156,7 @@ class Row(RowKey):
     compilation: Compilation | None = None  # of its engines' kernels, in place of `first_start`
     engines_sha256: tuple[str, ...] = ()  # for each input size
     cut_short: tuple[int, ...] = ()  # batch sizes that got few calls, since it cannot win
-    beaten_by: RowKey | None = None  # the faster one, unless it cannot win for being in plain mode
+    beaten_by: RowKey | None = None  # the faster one, if that is why
     partial: bool = False  # it ran only some of the batch sizes or input sizes, and is never recommended
     only_size: Size | None = None  # of several. Its accuracy is then that on the images which go to this.
     accuracy: Accuracy | None = None

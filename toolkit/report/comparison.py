@@ -3,6 +3,8 @@
 import functools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
+from pathlib import Path
 
 from toolkit.analysis.gate import Gate
 from toolkit.package.batches import format_batches
@@ -15,13 +17,16 @@ from toolkit.report.document import Chart, Document, Statement, Tone
 _TONES: dict[str, Tone] = {"Failed": "bad", "Cut short": ""}
 
 
-def label(reports: Sequence[Report], files: Sequence[str]) -> dict[str, Report]:
+def label(reports: Sequence[Report], files: Sequence[Path]) -> dict[str, Report]:
     """Reports by their device, with the file where that does not tell them apart."""
     devices = [each.environment.gpu_type or device(each).removeprefix("the ") for each in reports]
-    counts = Counter(devices)
+    counts, whole = Counter(devices), [file.absolute().parts for file in files]
+    # These go into files that are passed on, so they have no more of a path than tells them apart.
+    depth = next(at for at in count(1) if len({parts[-at:] for parts in whole}) == len(set(whole)))
+    shown = [Path(*parts[-depth:]) for parts in whole]
     return {
         name if counts[name] == 1 else f"{file}: {name}": report
-        for name, file, report in zip(devices, files, reports, strict=True)
+        for name, file, report in zip(devices, shown, reports, strict=True)
     }
 
 
@@ -123,7 +128,7 @@ def _notes(report: Report) -> list[Statement]:
             cause = (
                 f"where {row.beaten_by.name} is clearly faster"
                 if row.beaten_by
-                else "since plain mode cannot win"
+                else "since it cannot be recommended"
             )
             why = f"Few calls were timed at batch {format_batches(row.cut_short)}, {cause}."
             grouped.setdefault(("Cut short", f"{why} --thorough times them all."), []).append(row)

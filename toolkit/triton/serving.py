@@ -150,6 +150,15 @@ def _timings(
             engine.gpu.name,
         )
         return ()
+    if row.partial:
+        log.warning(
+            "%s was timed only at batch %s, so its batches may be smaller than they could be. "
+            "wtk compare --backends %s --precision %s times them all.",
+            name,
+            format_batches(times.batch for times in row.batches),
+            row.backend,
+            row.precision,
+        )
     return row.sizes[variant].batches if row.sizes and variant is not None else row.batches
 
 
