@@ -219,7 +219,8 @@ def test_compare_scores_and_draws_it(task_package, scenes, task, tmp_path):
     flags = (
         "--batch",
         "1-2",
-        "--quick --pictures 4",
+        "--quick",
+        "--pictures=4",
         "--device",
         "cpu",
         "--backends",

@@ -1,48 +1,38 @@
-"""`wtk compare`: first what the verdict needs, then one row at a time, with the report saved after each."""
+"""`wtk compare`: what is asked, what an earlier run leaves to do, and the report saved after each row."""
 
-import functools
 import hashlib
 import logging
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
-from toolkit.accuracy.matching import LEAST_MAP, WEAKEST, floors, weakest_compared
+from toolkit.accuracy.matching import WEAKEST, floors, weakest_compared
 from toolkit.accuracy.mean_ap import GroundTruth
 from toolkit.analysis.assessment import assess
-from toolkit.analysis.verdict import scores_nothing
-from toolkit.compare.accuracy import AccuracyCheck
-from toolkit.compare.leader import leader_of
-from toolkit.compare.measuring import RowRun, Shared
-from toolkit.compare.preparation import Engines, Need, count_processes
-from toolkit.compare.reference_worker import NO_REFERENCE, Reference, produce_reference
+from toolkit.compare.measuring import Shared
+from toolkit.compare.preparation import Engines
 from toolkit.compare.resuming import resumable, with_earlier
-from toolkit.compare.rows import Request, Scope, glance_scope, plan_rows, to_measure
-from toolkit.compare.time_left import Ahead, TimeLeft
+from toolkit.compare.rows import Request, glance_scope, plan_rows, to_measure
+from toolkit.compare.schedule import measure_rows
 from toolkit.compare.worker import CompareJob
-from toolkit.compare.worst_images import WorstImages
-from toolkit.errors import BadInput, Unavailable, WtkError
+from toolkit.errors import BadInput, Unavailable
 from toolkit.images.finding import find_images
 from toolkit.measure import inputs
 from toolkit.measure.environment import describe_machine, describe_model
 from toolkit.measure.timeline import Timeline
 from toolkit.package.folder import Package
-from toolkit.records.formatting import device, outcome
+from toolkit.records.formatting import device
 from toolkit.records.reader import earlier_report, refuse_foreign_report, save
 from toolkit.records.schema import Inputs, Replayed, Report, Row, RowKey, Settings, Verdict
 from toolkit.runtime.choice import refuse_unbatched
 from toolkit.runtime.gpu.cuda import probe
 from toolkit.runtime.tasks import task_of
-from toolkit.system.progress import Progress, prefixed, silent
+from toolkit.system.progress import Progress, silent
 from toolkit.system.scratch import scratch_folder
-from toolkit.system.subprocesses import WorkerFailed, run_worker
-from toolkit.system.tasks import Tasks
 
 log = logging.getLogger(__name__)
 
 _UNFINISHED = "Not measured yet: the run is still going, or was interrupted."
-_FEW_THREADS = {"OMP_NUM_THREADS": "4", "OMP_WAIT_POLICY": "PASSIVE"}  # for the reference, beside the engines
 
 
 def compare(
@@ -87,96 +77,10 @@ def compare(
 
         shared = _shared(package, request, todo[0], scratch, images, report, timeline)
         report = report.model_copy(update={"rows": tuple(rows.values())})
-        for measured in _measure(package, shared, todo, report, truth, progress):
+        for measured in measure_rows(package, shared, todo, report, truth, progress):
             pictures = with_earlier(measured.pictures, earlier.pictures if earlier else (), request.pictures)
             save(path, report := measured.model_copy(update={"pictures": pictures}))
             yield report
-
-
-def _measure(
-    package: Package,
-    shared: Shared,
-    todo: Sequence[RowKey],
-    report: Report,
-    truth: GroundTruth | None,
-    progress: Progress,
-) -> Iterator[Report]:
-    """`report` with each further row."""
-    request, timeline, report = shared.request, shared.timeline, assess(report)
-    time_left = TimeLeft(timeline)
-
-    def told(label: str, fraction: float | None = None) -> None:
-        progress(time_left.before(label), fraction)
-
-    # By the time that the other rows begin, the first is likely to lead.
-    glance = shared.glance if request.protocol.cuts_short else shared.whole
-    shared.engines.announce(
-        [*_needs(shared, todo[:1], report), *((key, glance) for key in todo[1:] if key.backend == "trt")]
-    )
-    reference = _prepare(shared, _needs(shared, todo[:1], report), progress)
-    shared = replace(shared, job=replace(shared.job, from_source=reference.from_source))
-    check = AccuracyCheck(package.manifest, reference.results, truth, request.threshold)
-    worst = WorstImages(shared.job.images, package.manifest.labels, request.pictures)
-    report, rows = _with_reference(report, reference, check), {row.key: row for row in report.rows}
-    for done, key in enumerate(todo, 1):
-        if done > 1 and key.backend == "trt":
-            shared.engines.build_together(
-                _needs(shared, todo[done - 1 :], report), count_processes(request), told
-            )
-        title = f"{done}/{len(todo)} {key.name}"
-        row = RowRun(shared, key, prefixed(told, title)).measure(
-            _scope(shared, key, report), leader_of(report)
-        )
-        if row.status == "ok" and not row.is_emulated:
-            places = shared.glance_places if row.partial else None
-            accuracy = check.accuracy(shared.results(key), places, functools.partial(worst.offer, key))
-            row = row.model_copy(update={"accuracy": accuracy})
-        shared.results(key).unlink(missing_ok=True)
-        rows[key] = row
-        results = {
-            "rows": tuple(rows.values()),
-            "pictures": worst.pictures(),
-            "steps": timeline.steps,
-            "complete": done == len(todo),
-        }
-        report = assess(report.model_copy(update=results))
-        time_left.after(key, [_ahead(shared, each, report) for each in todo[done:]])
-        log.info("%s", time_left.before(f"{title}: {outcome(row)}"))
-        yield report
-
-
-def _scope(shared: Shared, key: RowKey, report: Report) -> Scope:
-    """A glance comes first where there is a row to beat. It is all for one that cannot be recommended."""
-    has_tuned = any(row.mode == "tuned" for row in report.measured)
-    is_hopeless = (key.mode == "plain" and has_tuned) or scores_nothing(report.measured)
-    return (
-        shared.glance
-        if (is_hopeless or leader_of(report)) and shared.request.protocol.cuts_short
-        else shared.whole
-    )
-
-
-def _ahead(shared: Shared, key: RowKey, report: Report) -> Ahead:
-    scope = _scope(shared, key, report)
-    return Ahead(
-        key, scope.is_partial, shared.engines.slow_build_s((key, scope)) if key.backend == "trt" else 0
-    )
-
-
-def _needs(shared: Shared, keys: Sequence[RowKey], report: Report) -> list[Need]:
-    return [(key, _scope(shared, key, report)) for key in keys if key.backend == "trt"]
-
-
-def _with_reference(report: Report, reference: Reference, check: AccuracyCheck) -> Report:
-    known = {
-        "reference": reference.name,
-        "reference_map": (score := check.reference_map(None)),
-        "source_map": check.map(reference.source_results),
-        "source": reference.source,
-    }
-    if score is not None and score < LEAST_MAP:
-        log.warning("The model itself scores only %.2f mAP, so nothing will be recommended.", score)
-    return report.model_copy(update={"inputs": report.inputs.model_copy(update=known)})
 
 
 def _warn_if_calibrated_on(images: Sequence[str], package: Package, todo: Sequence[RowKey]) -> None:
@@ -287,30 +191,3 @@ def _shared(
         places = tuple(place for place, variant in routes if variant == glance.variant)
     engines = Engines(package.folder, scratch, request, timeline)
     return Shared(request, job, scratch, engines, timeline, glance, places)
-
-
-def _prepare(shared: Shared, needs: Sequence[Need], progress: Progress) -> Reference:
-    """The reference, and beside it the first row's engines."""
-    others, reference = count_processes(shared.request) - 1, None
-    if shared.engines.shareable(needs, others):
-        with Tasks(progress) as tasks:
-            building = tasks.start(functools.partial(shared.engines.build_together, needs, others))
-            producing = tasks.start(functools.partial(_reference, shared, env=_FEW_THREADS))
-            building.result()
-            with suppress(WtkError):  # perhaps for want of memory, so it is tried again alone
-                reference = producing.result()
-    try:
-        reference = reference or _reference(shared, progress)
-    except (WorkerFailed, Unavailable) as error:
-        log.warning("No result can be verified, because the reference failed: %s", error)
-        return Reference(NO_REFERENCE, from_source=False, results=None)
-    if reference.source_failure:
-        log.warning("What the canvas costs the model is not measured, since %s", reference.source_failure)
-    return reference
-
-
-def _reference(shared: Shared, progress: Progress, env: Mapping[str, str] | None = None) -> Reference:
-    with shared.timeline.step("reference", "reference"):
-        return run_worker(
-            produce_reference, shared.job, prefixed(progress, "reference"), shared.request.patience_s, env
-        )

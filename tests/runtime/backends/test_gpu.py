@@ -30,7 +30,7 @@ from tests.support import (
     zoo,
 )
 from toolkit.accuracy.matching import match_results
-from toolkit.compare import run as compare_run
+from toolkit.compare import schedule
 from toolkit.engine.run import build_engine
 from toolkit.package.folder import open_package
 from toolkit.package.literals import FILTERS
@@ -293,7 +293,7 @@ def test_compare_measures_every_backend_plain_and_tuned(built, scenes, tmp_path)
 
 
 def test_kernels_compiled_in_parts_make_a_whole_cache_and_losers_are_cut_short(package, scenes, monkeypatch):
-    monkeypatch.setattr(compare_run, "count_processes", lambda request: 6)
+    monkeypatch.setattr(schedule, "count_processes", lambda request: 6)
     flags = "--batch 1-4 --precision fp16 --backends trt,torch --json"
     result = wtk("compare", package, "--images", scenes, *flags.split())
     assert result.exit_code == 0, result.output
