@@ -1,10 +1,11 @@
 import pytest
 
-from tests.records.reports import SETTINGS, detr, flat, row
+from tests.records.reports import SETTINGS, YOLOX_DEFAULT, detr, flat, row
 from toolkit.analysis import gate
 from toolkit.analysis.assessment import assess, rejudge
 from toolkit.compare.leader import beats, leader_of
 from toolkit.package.manifest import Compilation
+from toolkit.records.reader import read_report
 from toolkit.records.schema import Budgets
 from toolkit.records.statistics import rotation
 from toolkit.report.comparison import document
@@ -41,6 +42,17 @@ def test_a_rival_is_beaten_only_if_it_is_clearly_slower():
 )
 def test_a_row_that_could_not_be_recommended_does_not_lead(first, settings):
     assert leader_of(report_of(first, **settings)) is None
+
+
+def test_rows_with_cuda_graphs_are_told_apart_by_the_gpus_own_time():
+    rows = {row.name: row for row in read_report(YOLOX_DEFAULT).measured}
+    half, full = (rows[f"trt {precision} tuned"] for precision in ("fp16", "fp32"))
+    at_a_glance = [
+        each.model_copy(update={"batches": each.batches[::7], "partial": True}) for each in (half, full)
+    ]
+    # FP32's calls take only 7% longer at batch 8, which a spell of the host could explain.
+    assert beats(half, at_a_glance[1], None)
+    assert not beats(full, at_a_glance[0], None) and not beats(half, at_a_glance[0], None)
 
 
 def test_a_steadier_row_keeps_its_chance_where_the_leaders_tail_breaks_the_budget():

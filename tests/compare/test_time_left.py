@@ -1,7 +1,11 @@
+from itertools import pairwise
+
+import numpy as np
 import pytest
 
-from tests.records.reports import row
+from tests.records.reports import DETR_DEFAULT, YOLOX_DEFAULT, row
 from toolkit.compare.time_left import Ahead, seconds_left
+from toolkit.records.reader import read_report
 
 FIRST, TUNED, PLAIN, ENGINE = (
     row(name, 1).key for name in ("trt fp16 tuned", "ort fp16 tuned", "ort fp16 plain", "trt fp16 plain")
@@ -9,15 +13,30 @@ FIRST, TUNED, PLAIN, ENGINE = (
 
 
 def test_a_backend_that_starts_slowly_is_expected_to_do_so_again():
-    assert seconds_left({FIRST: 10, TUNED: 60}, [Ahead(PLAIN)]) == pytest.approx(60)
+    assert seconds_left({FIRST: 10, TUNED: 60}, [Ahead(PLAIN)]) == pytest.approx(63)
     assert seconds_left({FIRST: 10, TUNED: 60}, [Ahead(ENGINE)]) == seconds_left({FIRST: 10}, [Ahead(ENGINE)])
 
 
 def test_a_row_that_is_overdue_is_not_always_about_to_end():
     took = {FIRST: 10, TUNED: 10}
-    assert [seconds_left(took, [Ahead(PLAIN)], running_s) for running_s in (4, 70)] == [6, 60]
+    assert [seconds_left(took, [Ahead(PLAIN)], running_s) for running_s in (4, 70)] == [9, 63]
 
 
 def test_whole_rows_and_slow_builds_count():
     assert seconds_left({FIRST: 900}, [Ahead(TUNED, is_partial=False)]) > 900
     assert 480 < seconds_left({FIRST: 10}, [Ahead(ENGINE, build_s=480)]) < 520
+
+
+@pytest.mark.parametrize("path", [DETR_DEFAULT, YOLOX_DEFAULT])
+def test_it_is_within_a_factor_of_two_all_through_a_real_run(path):
+    report = read_report(path)
+    keys = {row.name: row.key for row in report.rows}
+    rows = [step for step in report.steps if step.kind == "row"]
+    builds = [step for step in report.steps if step.kind == "engine"]
+    end_s, took = rows[-1].end_s + 3, {}
+    for done, (last, step) in enumerate(pairwise(rows), 1):
+        inside = [each.seconds for each in builds if last.start_s <= each.start_s < last.end_s]
+        took[keys[last.name]] = last.seconds - max(inside, default=0)
+        waiting = [Ahead(keys[each.name]) for each in rows[done:]]
+        for now in np.arange(last.end_s, step.end_s):
+            assert 0.5 < seconds_left(took, waiting, now - last.end_s) / (end_s - now) < 2, (step.name, now)

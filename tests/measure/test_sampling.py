@@ -3,7 +3,7 @@ from itertools import cycle
 import numpy as np
 
 from toolkit.compare.protocol import DEFAULT
-from toolkit.measure.sampling import Budget, extremes, replay, sample
+from toolkit.measure.sampling import Budget, extremes, replay, sample, sample_each
 from toolkit.measure.stopwatch import Stopwatch
 from toolkit.records.statistics import interval
 from toolkit.system.subprocesses import Birth
@@ -91,3 +91,16 @@ def test_slow_steady_calls_stop_sooner_unless_a_p99_is_wanted():
 def test_a_glance_is_twenty_calls_or_three_slow_ones():
     budget = DEFAULT.for_glance().warm
     assert [len(adaptively([ms], budget)) for ms in (5, 2000)] == [20, 3]
+
+
+def test_a_slow_spell_of_the_host_falls_on_every_size_and_moves_no_median():
+    machine, sizes = Machine(), range(1, 9)
+    last = [0]
+
+    def call(size):
+        switching, last[0] = 5 * (size != last[0]), size
+        machine.now += (switching + (1.1 if 0.5 < machine.now < 1.2 else 1)) / 1000
+
+    series = sample_each(call, sizes, DEFAULT.warm, lambda: None, lambda: machine.now)
+    assert [(np.median(each), max(each)) for each in series] == [(1, 1.1)] * 8
+    assert all(len(each) >= 100 for each in series)

@@ -1,4 +1,4 @@
-"""Real reports from an H100, and made-up rows."""
+"""Real reports from an H100 and an H200, and made-up rows."""
 
 import json
 from pathlib import Path
@@ -9,7 +9,11 @@ from toolkit.records.schema import Accuracy, Row, Settings
 from toolkit.records.statistics import batch_times, rotation
 
 DETR = Path(__file__).parent / "detr-h100.json"
-ADAPTIVE = Path(__file__).parent / "detr-adaptive-h100.json"  # the default method, which cuts losers short
+ADAPTIVE = (
+    Path(__file__).parent / "detr-adaptive-h100.json"
+)  # every row at every size, with few calls for the losers
+DETR_DEFAULT = Path(__file__).parent / "detr-h200.json"  # with no flags but the images and annotations
+YOLOX_DEFAULT = Path(__file__).parent / "yolox-h200.json"
 YOLO = Path(__file__).parent / "yolov5s-h100.json"
 AGAIN = Path(__file__).parent / "yolov5s-h100-again.json"  # its TensorRT FP16 rows, straight afterwards
 SLOWED = Path(__file__).parent / "yolov5s-h100-slowed.json"  # the same, with every call spinning 20% longer

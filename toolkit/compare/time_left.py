@@ -16,6 +16,7 @@ _GLANCE_S = {
     ("torch", "tuned"): 9,
     ("torch", "plain"): 18,
 }
+_ENDING_S = 3  # the last row's accuracy, and the page
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ def expected_s(ahead: Ahead, took_s: Mapping[RowKey, float]) -> float:
         for each in later
         if each.backend == row.backend and (each.mode == row.mode or row.backend != "trt")
     ]
-    if like := [each for each in kin if each.mode == row.mode] or kin:
+    if like := [each for each in kin if each.precision == row.precision] or kin:
         return _usual_s(row) * mean(took_s[each] / _usual_s(each) for each in like)
     if row.device == "cpu":
         return mean(took_s[each] for each in later) if later else took_s[first] / 2
@@ -50,7 +51,7 @@ def _usual_s(row: RowKey) -> float:
 def seconds_left(took_s: Mapping[RowKey, float], waiting: Sequence[Ahead], running_s: float = 0) -> float:
     """The first of `waiting` has been running for so long. One that is overdue may be as late again."""
     current, *others = (expected_s(each, took_s) + each.build_s for each in waiting)
-    return max(abs(current - running_s), 1) + sum(others)
+    return abs(current - running_s) + sum(others) + _ENDING_S
 
 
 class TimeLeft:

@@ -146,15 +146,14 @@ def _warm_calls(
     started: _Started, first: FirstCalls, variant: int | None, budget: sampling.Budget, progress: Progress
 ) -> tuple[BatchTimes, ...]:
     """At one input size, or with None on the images' mix of them."""
-    call, warm = functools.partial(started.call, variant=variant), {}
-    for done, size in enumerate(first):
-        alive = functools.partial(progress, f"timing batch {size}", done / len(first))
-        alive()
-        warm[size] = (
-            sampling.sample(call, [size], budget, alive),
-            [] if variant is None else _device_samples(started.runner.at(variant), size),
-        )
-    return tuple(statistics.batch_times(size, calls, *warm[size]) for size, calls in first.items())
+    alive = functools.partial(progress, "timing warm calls")
+    alive()
+    warm = sampling.sample_each(functools.partial(started.call, variant=variant), list(first), budget, alive)
+    timed = []
+    for (size, calls), samples in zip(first.items(), warm, strict=True):
+        on_device = [] if variant is None else _device_samples(started.runner.at(variant), size)
+        timed.append(statistics.batch_times(size, calls, samples, on_device))
+    return tuple(timed)
 
 
 def _mixed_calls(started: _Started, job: CompareJob, progress: Progress) -> list[float]:

@@ -11,6 +11,7 @@ import numpy as np
 from toolkit.records.statistics import interval
 
 FIRST_CALLS = 3
+_TURN_S, _LEAST_IN_A_TURN = 0.025, 10  # so that the unrecorded call of each turn adds little
 
 Clock = Callable[[], float]
 
@@ -44,6 +45,57 @@ def timed_ms(call: Callable[[int], object], size: int, clock: Clock = time.perf_
     return round((clock() - start) * 1000, 4)
 
 
+class _Series:
+    """Whole rounds of `sizes`, which may be taken in several turns."""
+
+    def __init__(
+        self, call: Callable[[int], object], sizes: Sequence[int], budget: Budget, clock: Clock
+    ) -> None:
+        self._call, self._sizes, self._budget, self._clock = call, sizes, budget, clock
+        self.samples: list[float] = []
+        self._rounds: list[float] = []
+        self._seconds = self._next_look = 0.0
+
+    def take_turn(self, alive: Callable[[], None], turn_s: float = math.inf) -> bool:
+        """Whether it needs another."""
+        clock, sizes = self._clock, self._sizes
+        # One round unrecorded: it starts from some other size, which is not the pattern being measured.
+        for size in sizes:
+            timed_ms(self._call, size, clock)
+            alive()
+        start, before_s, least = clock(), self._seconds, len(self._rounds) + _LEAST_IN_A_TURN
+        while not self._is_done():
+            if self._seconds - before_s >= turn_s and len(self._rounds) >= least:
+                return True
+            for size in sizes:
+                self.samples.append(timed_ms(self._call, size, clock))
+                alive()
+            self._rounds.append(sum(self.samples[-len(sizes) :]) / len(sizes))
+            self._seconds = before_s + clock() - start
+        return False
+
+    def _is_done(self) -> bool:
+        budget, count = self._budget, len(self._rounds)
+        if budget.is_spent(count, self._seconds):
+            return True
+        if not budget.is_enough(count, self._seconds) or count < self._next_look:
+            return False
+        self._next_look = 1.5 * count  # a look takes milliseconds, in which the GPU idles
+        return budget.precision is None or _is_precise(self._rounds, budget.precision)
+
+
+def _each_second(alive: Callable[[], None], clock: Clock) -> Callable[[], None]:
+    reported = clock()
+
+    def if_due() -> None:
+        nonlocal reported
+        if clock() - reported > 1:
+            alive()
+            reported = clock()
+
+    return if_due
+
+
 def sample(
     call: Callable[[int], object],
     sizes: Sequence[int],
@@ -52,26 +104,28 @@ def sample(
     clock: Clock = time.perf_counter,
 ) -> list[float]:
     """Whole rounds of `sizes`. `alive` is called about once a second, between calls."""
-    # One round unrecorded: it starts from some other size, which is not the pattern being measured.
-    for size in sizes:
-        if timed_ms(call, size, clock) > 1000:
-            alive()
-    samples: list[float] = []
-    rounds: list[float] = []
-    start = reported = clock()
-    next_look = 0.0
-    while not budget.is_spent(count := len(rounds), seconds := clock() - start):
-        if budget.is_enough(count, seconds) and count >= next_look:
-            if budget.precision is None or _is_precise(rounds, budget.precision):
-                break
-            next_look = 1.5 * count  # a look takes milliseconds, in which the GPU idles
-        for size in sizes:
-            samples.append(timed_ms(call, size, clock))
-            if clock() - reported > 1:
-                alive()
-                reported = clock()
-        rounds.append(sum(samples[-len(sizes) :]) / len(sizes))
-    return samples
+    series = _Series(call, sizes, budget, clock)
+    series.take_turn(_each_second(alive, clock))
+    return series.samples
+
+
+def sample_each(
+    call: Callable[[int], object],
+    sizes: Sequence[int],
+    budget: Budget,
+    alive: Callable[[], None],
+    clock: Clock = time.perf_counter,
+) -> list[list[float]]:
+    """Each size repeated, with `budget` for each.
+
+    They take short turns. A host has spells of up to a second in which calls take a tenth longer, and a
+    size that was timed in one stretch could lie wholly in one of those.
+    """
+    every, if_due = [_Series(call, [size], budget, clock) for size in sizes], _each_second(alive, clock)
+    unfinished = every
+    while unfinished:
+        unfinished = [series for series in unfinished if series.take_turn(if_due, _TURN_S)]
+    return [series.samples for series in every]
 
 
 def _is_precise(samples: Sequence[float], share: float) -> bool:
