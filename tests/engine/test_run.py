@@ -8,7 +8,7 @@ import pytest
 
 import toolkit
 from tests.engine.interfaces import build_and_check
-from tests.support import TINY, export_model, wtk
+from tests.support import TINY, export_model, python, wtk
 from toolkit.engine.run import build_engine
 from toolkit.package.folder import open_package
 from toolkit.system.files import sha256
@@ -103,6 +103,18 @@ def test_an_onnx_file_gets_a_package_beside_it(tmp_path):
     assert wtk("build-engine", path, "--batch", "2").exit_code == 0
     assert (tmp_path / "net.wtk" / "model.fp32.engine").stat().st_size > 0
     assert "up to date" in wtk("build-engine", path, "--batch", "2").stdout
+
+
+def test_an_onnx_file_is_adopted_without_torch(tiny, tmp_path):
+    code = f"""
+import sys
+from pathlib import Path
+sys.modules["torch"] = None
+from toolkit.export.from_onnx import adopt
+print(*adopt(Path({str(tiny / "model.fp32.onnx")!r}), Path({str(tmp_path / "own")!r})).manifest.precisions)
+"""
+    out, err = python("-c", code).communicate()
+    assert out.strip() == "fp32", err
 
 
 def test_an_onnx_file_with_a_fixed_batch_is_refused(tmp_path):

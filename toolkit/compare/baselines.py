@@ -31,10 +31,11 @@ def open_plain(package: Package, choice: Choice, mark: Mark, from_source: bool) 
 
 def _open_torch(package: Package, choice: Choice, mark: Mark, from_source: bool) -> Backends:
     from toolkit.runtime.backends.torch import TorchModuleBackend, packaged_forward, start_cuda
-    from toolkit.sources.loading import load_source
 
     start_device(choice, mark, start_cuda)
     if from_source:
+        from toolkit.sources.loading import load_source
+
         return open_source(load_source(located(package.manifest), choice.device), package, choice, mark)
 
     def open_one(variant: Variant) -> Backend:

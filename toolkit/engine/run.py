@@ -105,24 +105,26 @@ def _slow(makings: Sequence[Making]) -> list[Making]:
     return [each for each in makings if not each.library.compiles_at_load and not is_built(each)]
 
 
+def _build_s(making: Making) -> float:
+    earlier = [
+        engine.build_s / len(engine.profiles)
+        for variant in making.package.manifest.variants
+        for engine in variant.engines
+        if not incompatibility(engine, making.library, making.gpu)
+    ]
+    return len(making.profiles) * statistics.mean(earlier or [_USUAL_PROFILE_S])
+
+
 def slow_build_s(makings: Sequence[Making]) -> float:
     """How long `tensorrt` will take over those that are still to be built."""
-    total = 0.0
-    for making in _slow(makings):
-        earlier = [
-            engine.build_s / len(engine.profiles)
-            for variant in making.package.manifest.variants
-            for engine in variant.engines
-            if not incompatibility(engine, making.library, making.gpu)
-        ]
-        total += len(making.profiles) * statistics.mean(earlier or [_USUAL_PROFILE_S])
-    return total
+    return sum(map(_build_s, _slow(makings)))
 
 
 def estimate(makings: Sequence[Making]) -> str | None:
     if not (slow := _slow(makings)):
         return None
-    count, minutes = sum(len(each.profiles) for each in slow), math.ceil(slow_build_s(slow) / 60)
+    count = sum(len(each.profiles) for each in slow)
+    minutes = math.ceil(sum(map(_build_s, slow)) / 60)
     return (
         f"tensorrt times kernels for one profile after another. {count} will take about {minutes} min. "
         "--max-profiles changes how many an engine has."

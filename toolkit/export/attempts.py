@@ -16,6 +16,7 @@ from toolkit.export.passes import graphs
 from toolkit.export.passes.channel_padding import pad_channels
 from toolkit.export.passes.fold import fold
 from toolkit.export.passes.pool_padding import concatenate_pool_padding
+from toolkit.export.passes.sessions import session_of
 from toolkit.package.batches import MAX_BATCH
 from toolkit.package.literals import split_head
 from toolkit.runtime.backends.torch import TorchModuleBackend, packaged_forward
@@ -102,7 +103,7 @@ def _attempt(exporter: capture.Exporter, alone: SourceOutputs, scratch: Path, pr
         if split_head(assembly.reading.head)[1]:  # a change to a box model's graph would outdate its engines
             pad_channels(model)
         graphs.save(model, scratch / "folded.onnx")
-        session = graphs.session_of(scratch / "folded.onnx")
+        session = session_of(scratch / "folded.onnx")
     except Exception as error:
         raise CheckFailed(f"the graph fails at batch 1, 2 or 3 ({summarise(error)})") from error
 

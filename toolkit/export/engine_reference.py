@@ -9,7 +9,7 @@ from toolkit.accuracy.reference import DITHERED, save_reference
 from toolkit.accuracy.yardstick import Yardstick
 from toolkit.export import batch_check, capture
 from toolkit.export.batch_check import SourceOutputs
-from toolkit.export.passes.graphs import session_of
+from toolkit.export.passes.sessions import session_of
 from toolkit.images.finding import ImageSource, are_bundled
 
 Runs = list[Sequence[np.ndarray]]  # each has the graph's outputs

@@ -11,7 +11,8 @@ import onnx_ir as ir
 
 from toolkit.accuracy.matching import relative_error
 from toolkit.export.passes.fp16 import FLOAT, HALF
-from toolkit.export.passes.graphs import append, infer_types, observing, operands, tidy
+from toolkit.export.passes.graphs import append, infer_types, operands, tidy
+from toolkit.export.passes.sessions import observing
 
 _DIVERGED = 0.05  # relative error
 

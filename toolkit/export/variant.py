@@ -20,6 +20,7 @@ from toolkit.export.int8.run import write_int8
 from toolkit.export.passes import graphs
 from toolkit.export.passes.fp16 import to_half
 from toolkit.export.passes.fp16_ranges import out_of_range
+from toolkit.export.passes.sessions import session_of
 from toolkit.images.finding import ImageSource
 from toolkit.package.client_facts import KEY, client_facts
 from toolkit.package.folder import describe
@@ -109,7 +110,7 @@ def _write_half(
     path = staging / "model.fp16.onnx"
     graph = _write(model, path)
     try:
-        graphs.session_of(path)
+        session_of(path)
         outputs = run_half(path, alone.inputs, staging)
     except Exception as error:
         raise CheckFailed(

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from toolkit.errors import BadInput, CheckFailed
-from toolkit.export.passes.graphs import observing
+from toolkit.export.passes.sessions import observing
 from toolkit.images.finding import ImageSource, find_images
 from toolkit.system.files import sha256
 

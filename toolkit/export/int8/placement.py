@@ -8,7 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from toolkit.export.passes.fp16 import convertible, is_layer
-from toolkit.export.passes.graphs import append, observing, operands, tidy
+from toolkit.export.passes.graphs import append, operands, tidy
+from toolkit.export.passes.sessions import observing
 
 Port = tuple[str, int]  # a node's name, and which of its inputs
 

@@ -16,6 +16,7 @@ from toolkit.export.int8.calibration import ENOUGH, METHOD, Split, find_ranges
 from toolkit.export.int8.quantizers import quantize
 from toolkit.export.passes import graphs
 from toolkit.export.passes.fp16 import to_half
+from toolkit.export.passes.sessions import session_of
 from toolkit.package.folder import describe
 from toolkit.package.manifest import Calibration, Graph
 from toolkit.runtime.detections import Detections
@@ -40,7 +41,7 @@ def write_int8(
             yield image
 
     def results(graph: Path, paths: Sequence[Path], doing: str) -> list[Result]:
-        session = graphs.session_of(graph)
+        session = session_of(graph)
         runs = (session.run(None, {"images": image[None]}) for image in inputs(paths, doing))
         found = (alone.results(outputs)[0] for outputs in runs)
         return [

@@ -13,7 +13,8 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from toolkit.export.passes.graphs import append, constant, observing, operands, subgraphs, tidy, watch
+from toolkit.export.passes.graphs import append, constant, operands, subgraphs, tidy, watch
+from toolkit.export.passes.sessions import observing
 from toolkit.sources.onnx_reading import QUANTIZERS
 
 SIZES = (1, 2, 3)

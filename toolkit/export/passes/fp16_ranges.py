@@ -9,7 +9,8 @@ import onnx_ir as ir
 import torch
 
 from toolkit.export.passes.fp16 import FLOAT, FP16_MAX, convertible
-from toolkit.export.passes.graphs import constant, infer_types, observing, operands, tidy, watch
+from toolkit.export.passes.graphs import constant, infer_types, operands, tidy, watch
+from toolkit.export.passes.sessions import observing
 from toolkit.system.threads import ahead
 
 HIGHEST = FP16_MAX / 4  # leaves room for images that were not seen

@@ -1,18 +1,11 @@
 """Small things that every pass over an ONNX graph needs."""
 
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
-import torch
 from numpy.typing import ArrayLike
 from onnx_ir.passes import common as passes
-from onnxruntime import InferenceSession
-
-from toolkit.runtime.backends.ort_session import cpu_session
 
 _INLINE_BYTES = 1_900_000_000  # protobuf stops at 2 GB
 
@@ -26,11 +19,6 @@ def save(model: ir.Model, path: Path) -> Path | None:
         return None
     ir.save(model, path, external_data=f"{path.name}.data")
     return path.with_name(f"{path.name}.data")
-
-
-def session_of(path: Path, optimise: bool = True) -> InferenceSession:
-    """On as many cores as PyTorch has, which is this export's share of them."""
-    return cpu_session(path, optimise, torch.get_num_threads())
 
 
 def strip_notes(model: ir.Model) -> None:
@@ -100,18 +88,3 @@ def operands(node: ir.Node) -> list[ir.Value]:
     """A node's inputs, with those that its branches or its body take from outside."""
     inner = [value for graph in subgraphs(node) for child in graph for value in operands(child)]
     return [value for value in node.inputs if value is not None] + inner
-
-
-@contextmanager
-def observing(model: ir.Model, values: Sequence[ir.Value], scratch: Path) -> Iterator[InferenceSession]:
-    """A CPU session of the unoptimised graph, in which `values` are outputs too."""
-    graph = model.graph
-    count = len(graph.outputs)
-    graph.outputs.extend(value for value in dict.fromkeys(values) if not value.is_graph_output())
-    with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        try:
-            save(model, Path(folder, "observed.onnx"))
-        finally:
-            while len(graph.outputs) > count:
-                graph.outputs.pop()
-        yield session_of(Path(folder, "observed.onnx"), optimise=False)

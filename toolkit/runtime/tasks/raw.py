@@ -24,7 +24,7 @@ class RawTask(Task):
     def unpack(
         self, manifest: Manifest, outputs: Sequence[Any], placements: Sequence[Any], selection: Selection
     ) -> list[Any]:
-        named = list(zip(manifest.outputs, outputs, strict=True))
+        named = list(zip(manifest.variants[0].outputs, outputs, strict=True))
         return [{spec.name: np.array(out[slot]) for spec, out in named} for slot in range(len(placements))]
 
     def on_canvas(
@@ -40,4 +40,4 @@ class RawTask(Task):
         return iter(result.values())
 
     def restored(self, manifest: Manifest, read: Callable[[], np.ndarray]) -> Result:
-        return {spec.name: read() for spec in manifest.outputs}
+        return {spec.name: read() for spec in manifest.variants[0].outputs}
