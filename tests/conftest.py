@@ -88,9 +88,16 @@ def task_package(tmp_path_factory, scenes):
     return exported
 
 
+def _echo(folder, nms):
+    options = {"size": (256, 256), "head": "yolov8", "iou": ECHO_IOU, "nms": nms}
+    return export_model(zoo("Echo"), folder, None, ["fp32"], **options).folder
+
+
 @pytest.fixture(scope="session")
 def echo(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("echo")
-    return export_model(
-        zoo("Echo"), folder, None, ["fp32"], size=(256, 256), head="yolov8", iou=ECHO_IOU
-    ).folder
+    return _echo(tmp_path_factory.mktemp("echo"), nms=False)
+
+
+@pytest.fixture(scope="session")
+def echo_with_nms(tmp_path_factory):
+    return _echo(tmp_path_factory.mktemp("echo"), nms=True)

@@ -16,12 +16,14 @@ from toolkit.cli import app
 from toolkit.export.run import export
 from toolkit.images.fitting import fit
 from toolkit.package.manifest import Recipe
-from toolkit.runtime.detections import box_iou
+from toolkit.runtime.detections import Detections, box_iou
+from toolkit.runtime.nms import Rule, finish
 
 ROOT = Path(__file__).parent.parent
 TINY = f"{ROOT / 'models' / 'tiny.py'}:yolov8"
 SIZE = 96
 SIZES = WIDE, TALL = (96, 160), (160, 96)
+DEFAULT_RULE = Rule(0.45)
 ECHO_IOU = 0.4321  # no ratio of small whole numbers falls on it
 
 
@@ -75,6 +77,12 @@ def assert_finds(found, truth, scale=1, min_iou=0.9):
     assert sorted(found.labels) == sorted(truth.labels)
     for box, label in zip(truth.boxes * scale, truth.labels, strict=True):
         assert box_iou(box[None], found.boxes[found.labels == label])[0, 0] > min_iou
+
+
+def found_in(outputs, threshold=0.5, rule=DEFAULT_RULE):
+    """Each image's boxes, from a graph's outputs."""
+    final = finish(outputs, rule, [threshold] * len(outputs[0]))
+    return [Detections(*(each[at, :n] for each in final.arrays[:3])) for at, n in enumerate(final.counts)]
 
 
 def echo_image(rows):

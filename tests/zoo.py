@@ -23,6 +23,35 @@ class Echo(nn.Module):
         return torch.stack([x, y, width, height, *classes], dim=1)
 
 
+class Spots(nn.Module):
+    """Each pixel is a candidate of 8x8 pixels, for red and for green, and its brightness is the score."""
+
+    def forward(self, pixels):
+        height, width = int(pixels.shape[2]), int(pixels.shape[3])
+        y, x = torch.meshgrid(torch.arange(height) + 0.5, torch.arange(width) + 0.5, indexing="ij")
+        boxes = torch.stack([x, y, x * 0 + 8, y * 0 + 8]) + pixels[:, :1] * 0
+        # Grey is nothing, so that photographs have few candidates.
+        scores = (pixels[:, :2] - pixels[:, 2:] - 0.5).relu() * 2
+        return torch.cat([boxes, scores], dim=1).flatten(2)
+
+
+class TurnedSpots(Spots):
+    def forward(self, pixels):
+        table = super().forward(pixels)
+        return torch.cat([table, table[:, :1] / 100], dim=1)
+
+
+class FinalSpots(Spots):
+    """The same as a DETR's outputs, which get no NMS."""
+
+    def forward(self, pixels):
+        rows = super().forward(pixels).transpose(1, 2)
+        return {
+            "logits": rows[..., 4:].clamp(1e-4, 1 - 1e-4).logit(),
+            "pred_boxes": rows[..., :4] / pixels.shape[2],
+        }
+
+
 class Looping(Yolov8):
     def forward(self, pixels):
         return torch.cat([super(Looping, self).forward(image[None]) for image in pixels])

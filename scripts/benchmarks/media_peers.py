@@ -12,7 +12,8 @@ from toolkit.images.fitting import place
 from toolkit.package.origins import located
 from toolkit.runtime.detections import Selection
 from toolkit.runtime.gpu import cuda
-from toolkit.runtime.unpacking import unpack_boxes
+from toolkit.runtime.limits import Limits
+from toolkit.runtime.tasks import task_of
 from toolkit.system.threads import cores
 
 
@@ -73,6 +74,7 @@ def torchvision_into_polygraphy(package):
     from torchvision.io import ImageReadMode, decode_jpeg, read_file
 
     manifest, runner = package.manifest, RunnerForEachProfile(package).runners[MAX_BATCH]
+    task, limits = task_of(manifest.head), Limits(manifest)
 
     def detect(images):
         canvas = torch.full(
@@ -86,7 +88,7 @@ def torchvision_into_polygraphy(package):
         torch.cuda.synchronize()
         outputs = runner.infer({manifest.variants[0].input.name: canvas})
         arrays = [np.asarray(outputs[each.name]) for each in manifest.outputs]
-        return unpack_boxes(arrays, placements, Selection(THRESHOLD), manifest)[0]
+        return task.unpack(manifest, limits, arrays, placements, [Selection(THRESHOLD)] * len(images))
 
     def run(paths):
         for chunk in _chunks(paths, 64):

@@ -50,7 +50,7 @@ class RunnerForEachProfile(PolygraphyBackend):
             self.runners[profile.opt].activate()
             context.set_device_memory(scratch, self._engine.device_memory_size_v2)
 
-    def run(self, batch):
+    def run(self, batch, thresholds=()):
         self._runner = self.runners[len(batch)]
         return super().run(batch)
 

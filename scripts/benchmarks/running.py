@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
-from benchmarks import load, media, sizes, tasks, verdict, workers
+from benchmarks import crowds, discs, load, media, sizes, tasks, verdict, workers
 from benchmarks.peers import PEERS
 from toolkit.accuracy.matching import match_results
 from toolkit.engine.run import build_engine
@@ -198,6 +198,15 @@ def by_task(work):
     with ThreadPoolExecutor() as pool:
         folders = dict(zip(tasks.CLASSES, pool.map(built_for, tasks.CLASSES), strict=True))
     return _follow([tasks.own], folders)
+
+
+def in_crowds(work, images):
+    if not ((folder := work / "discs") / "manifest.json").exists():
+        weights, flags = discs.trained(work / "discs-training"), ("--trust-pickle", "--precision", "fp16")
+        _run("-m", "toolkit", "export", weights, "-o", folder, "--size", discs.SIDE, *flags)
+    build_engine(folder, "fp16", [1])
+    job = {"yolo": built("yolo640", work), "discs": folder, "images": images}
+    return _follow([crowds.photographs, crowds.crowd], job)
 
 
 def under_load(work, images):

@@ -52,13 +52,18 @@ def write_data_set(folder, task, seeds):
 
 def trained(folder, task, family="yolo11n"):
     """The weights' path. They are kept in `folder`, and used again."""
+    write_data_set(folder, task, range(320))
+    return train(folder, f"{family}{SUFFIXES[task]}", SIDE)
+
+
+def train(folder, architecture, side):
+    """On the data.yaml in `folder`, unless that has the weights already."""
     from ultralytics import YOLO
 
     weights = folder / "run" / "weights" / "last.pt"
     if not weights.exists():
-        data = write_data_set(folder, task, range(320))
-        recipe = {"epochs": 18, "optimizer": "AdamW", "lr0": 0.003, "mosaic": 0, "nbs": 16, "imgsz": SIDE}
+        recipe = {"epochs": 18, "optimizer": "AdamW", "lr0": 0.003, "mosaic": 0, "nbs": 16, "imgsz": side}
         quiet = {"device": "cpu", "workers": 0, "plots": False, "val": False, "amp": False}
-        model = YOLO(f"{family}{SUFFIXES[task]}.yaml")
-        model.train(data=data, project=folder, name="run", exist_ok=True, **recipe, **quiet)
+        model = YOLO(f"{architecture}.yaml")
+        model.train(data=folder / "data.yaml", project=folder, name="run", exist_ok=True, **recipe, **quiet)
     return weights

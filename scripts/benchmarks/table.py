@@ -1,6 +1,6 @@
 """The results as Markdown: the timings, then each target and whether it was met."""
 
-from benchmarks import load, media_table, sizes, tasks, verdict
+from benchmarks import crowds, load, media_table, sizes, tasks, verdict
 from benchmarks.running import MODELS
 from toolkit.records.formatting import number
 
@@ -90,6 +90,7 @@ def targets(results):
     yield from media_table.targets(results.get("media", {}))
     yield from load.targets(results.get("load", {}))
     yield from sizes.targets(results.get("sizes", {}))
+    yield from crowds.targets(results.get("crowds", {}))
     yield from tasks.targets(results.get("tasks", {}))
     yield from verdict.targets(results.get("verdict", {}))
     for batches, by_decoder in results.get("start", {}).items():
@@ -117,6 +118,7 @@ def render(results):
     tables = [(headers, timings), (media_table.HEADERS, list(media_table.rows(results.get("media", {}))))]
     tables.append((load.HEADERS, list(load.rows(results.get("load", {})))))
     tables.append((sizes.HEADERS, list(sizes.rows(results.get("sizes", {})))))
+    tables.append((crowds.HEADERS, crowds.rows(results.get("crowds", {}))))
     tables.append((tasks.HEADERS, list(tasks.rows(results.get("tasks", {})))))
     tables.append((["", "Measured", "Target", "Met"], verdicts))
     return "\n\n".join(_table(headers, rows) for headers, rows in tables if rows)

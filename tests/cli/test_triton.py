@@ -87,7 +87,7 @@ def test_an_onnx_model_is_described_as_it_really_runs(package):
     assert (source.data_type, [3, *source.dims]) == (schema.TYPE_UINT8, list(batch.shape))
     arrays = session.run([output.name for output in made.output], {source.name: batch})
     assert [[3, *output.dims] for output in made.output] == [list(array.shape) for array in arrays]
-    assert [output.data_type for output in made.output] == [schema.TYPE_FP32] * 2 + [schema.TYPE_INT32]
+    assert [(output.name, output.data_type) for output in made.output] == [("candidates", schema.TYPE_FP32)]
     assert [(each.batch_size, each.inputs["images"].dims) for each in made.model_warmup] == [
         (size, source.dims) for size in (1, 2, 3)
     ]
@@ -184,7 +184,8 @@ def test_neither_a_wrong_row_nor_another_gpus_timings_are_served(package):
     assert result.exit_code == 1 and "is not correct" in result.stderr
 
 
-def test_class_names_stay_text(package):
+def test_class_names_stay_text(echo_with_nms, tmp_path):
+    package = shutil.copytree(echo_with_nms, tmp_path / "my package")
     names = ('say "hi" } \\', "two\nlines", "\u732b")
     change(package, labels=names)
     made = config(package, "--backend", "ort")

@@ -85,7 +85,10 @@ def build_and_check(package, batches, patch):
     else:
         tensors, shapes = json.loads((package.folder / "interface.json").read_text())
     manifest = package.manifest
-    assert [name for name, *_ in tensors] == ["images", *output_names(manifest.head)]
+    assert [name for name, *_ in tensors] == [
+        "images",
+        *output_names(manifest.head, manifest.gives_candidates),
+    ]
     for (_, dtype, shape), spec in zip(tensors, (manifest.variants[0].input, *manifest.outputs), strict=True):
         assert (dtype, shape[1:]) == (spec.dtype, list(spec.shape))
         assert shape[0] == -1 or [shape[0]] == batches  # an engine of one size has no dynamic axis

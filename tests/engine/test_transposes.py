@@ -24,7 +24,7 @@ def _compile_unguarded(job, progress):
 @pytest.mark.parametrize(("model", "head"), [("Echo", "yolov8"), ("EchoTurner", "yolov8-obb")])
 def test_only_an_unguarded_build_loses_a_transpose(model, head, tmp_path, monkeypatch):
     package = export_model(
-        zoo(model), tmp_path / "a", None, ["fp16"], size=(256, 256), head=head, iou=ECHO_IOU
+        zoo(model), tmp_path / "a", None, ["fp16"], size=(256, 256), head=head, iou=ECHO_IOU, nms=True
     )
     unguarded = shutil.copytree(package.folder, tmp_path / "b")
     build_and_check(package, [1], monkeypatch)
@@ -33,10 +33,18 @@ def test_only_an_unguarded_build_loses_a_transpose(model, head, tmp_path, monkey
     assert lost_transposes(unguarded / engine.plan.file)
 
 
+@needs_rtx
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "head"), [("Spots", "yolov8"), ("TurnedSpots", "yolov8-obb")])
+def test_nms_over_1024_candidates_needs_no_guard(model, head, tmp_path, monkeypatch):
+    package = export_model(zoo(model), tmp_path, None, ["fp16"], size=(40, 40), head=head, nms=True)
+    build_and_check(package, [1, 3], monkeypatch)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("profiles", [1, 3])
-def test_a_crowd_gets_greedy_nms_at_each_size(echo, tmp_path, profiles):
-    folder = shutil.copytree(echo, tmp_path / "echo")
+def test_a_crowd_gets_greedy_nms_at_each_size(echo_with_nms, tmp_path, profiles):
+    folder = shutil.copytree(echo_with_nms, tmp_path / "echo")
     run.build_engine(folder, "fp32", [1, 2, 3], demand=ProfileGoal(max_profiles=profiles))
     with toolkit.load(folder, "trt") as detector:
         for size in 1, 2, 3:

@@ -7,14 +7,13 @@ from PIL import Image
 
 import toolkit
 from tests.export import layouts
-from tests.support import TINY, assert_finds, export_model, scene, wtk, zoo
+from tests.support import TINY, assert_finds, export_model, found_in, scene, wtk, zoo
 from toolkit.export.assembly import assemble
 from toolkit.export.freshness import is_exported_model
 from toolkit.images.fitting import fit
 from toolkit.package.manifest import Recipe
 from toolkit.package.origins import located
 from toolkit.runtime.detections import Detections
-from toolkit.runtime.unpacking import kept_rows
 from toolkit.sources.loading import load_source
 
 
@@ -31,8 +30,7 @@ def assert_right(assembly, first_label=0):
     for seed in (7, 8, 9):
         with torch.no_grad():
             outputs = assembly.pipeline(torch.from_numpy(fit(scene(seed).pixels, assembly.canvas)[0][None]))
-        padded = Detections(*(each[0].numpy() for each in outputs))
-        found = padded[kept_rows(padded, 0.5, assembly.reading.nms_iou)]
+        (found,) = found_in([each.numpy() for each in outputs], 0.5, assembly.reading.rule)
         assert_finds(Detections(found.boxes, found.scores, found.labels - first_label), scene(seed))
 
 
@@ -63,9 +61,9 @@ def test_a_layout_is_read_right_with_its_head_or_with_none(scenes, name, head):
 def test_boxes_with_only_a_score_are_of_one_class(scenes):
     assembly, truth = read("one-class", scenes), scene(7)
     with torch.no_grad():
-        boxes, scores, labels = assembly.pipeline(torch.from_numpy(truth.pixels[None]))
-    assert assembly.labels == ("0",) and not labels.any()
-    np.testing.assert_allclose(sorted(boxes[scores > 0.5].tolist()), sorted(truth.boxes.tolist()), atol=4)
+        (found,) = found_in([assembly.pipeline(torch.from_numpy(truth.pixels[None]))[0].numpy()])
+    assert assembly.labels == ("0",) and not found.labels.any()
+    np.testing.assert_allclose(sorted(found.boxes.tolist()), sorted(truth.boxes.tolist()), atol=4)
 
 
 def test_a_background_that_comes_first_is_no_class(scenes):
@@ -112,7 +110,7 @@ def test_boxes_that_cannot_be_corners_are_never_taken_for_them(scenes, name, for
 
 
 def test_iou_is_applied_to_any_head_and_1_keeps_every_box(scenes, caplog):
-    assert read("detr-corners", scenes, iou=0.3).pipeline.decoder.nms.iou == 0.3
+    assert read("detr-corners", scenes, iou=0.3).reading.rule.iou == 0.3
     assert read("before-nms", scenes, iou=1).reading.nms_iou == 1 and "Adding NMS" not in caplog.text
     assert read("label-first", scenes).reading.nms_iou is None
 

@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from torchvision.ops import batched_nms
 
 import toolkit
 from tests import zoo as models
@@ -23,17 +24,18 @@ def test_the_graph_has_the_documented_interface_and_finds_things_at_any_size(tin
     session, slots = cpu_session(path), (SIZE // 8) ** 2 * 3
     assert [(port.name, port.type, port.shape) for port in session.get_inputs() + session.get_outputs()] == [
         ("images", "tensor(uint8)", ["batch", SIZE, SIZE, 3]),
-        ("boxes", "tensor(float)", ["batch", slots, 4]),
-        ("scores", "tensor(float)", ["batch", slots]),
-        ("labels", "tensor(int32)", ["batch", slots]),
+        ("candidates", "tensor(float)", ["batch", slots, 6]),
     ]
     for size in (1, 7):
         outputs = session.run(None, {"images": np.stack([scene(seed).pixels for seed in range(size)])})
-        for seed, slot in enumerate(zip(*outputs, strict=True)):
-            assert_finds(toolkit.Detections(*slot).take(slot[1] > 0.5), scene(seed))
+        for seed, rows in enumerate(map(torch.from_numpy, outputs[0])):
+            kept = rows[batched_nms(rows[:, :4], rows[:, 4], rows[:, 5], 0.45)].numpy()
+            assert_finds(
+                toolkit.Detections(kept[:, :4], kept[:, 4], kept[:, 5])[kept[:, 4] > 0.5], scene(seed)
+            )
 
 
-def test_fp16_converts_the_layers_and_leaves_decoding_and_nms_in_fp32(tiny):
+def test_fp16_converts_the_layers_and_leaves_decoding_in_fp32(tiny):
     model = onnx.shape_inference.infer_shapes(onnx.load(tiny / "model.fp16.onnx"))
     types = {value.name: value.type.tensor_type.elem_type for value in model.graph.value_info}
     halved = {

@@ -92,7 +92,7 @@ def test_rotated_nms_keeps_what_ultralytics_keeps(iou):
     draw = torch.Generator().manual_seed(0)
     extent = torch.tensor([120, 120, 60, 25, 1, 1, 1, 3.14]).view(1, 8, 1)
     table = torch.rand(3, 8, 700, generator=draw) * extent + (extent > 9) * 2
-    reading = Reading("yolov8-obb", ("table",), Layout(further=(1,)), iou)
+    reading = Reading("yolov8-obb", ("table",), Layout(further=(1,)), iou, wants_final_boxes=True)
     decoder = make_decoder(reading, [(8, 700)], Canvas(height=128, width=128, resize="letterbox"), SOURCE)
     _, scores, labels, rotated = decoder(table)
     for at, theirs in enumerate(nms(table.clone(), 0.001, iou, max_det=1000, nc=3, rotated=True)):

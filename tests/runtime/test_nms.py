@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -8,9 +9,12 @@ from tests.support import assert_greedy, chain, echo_image
 from toolkit.runtime.backends.ort_session import cpu_session
 
 
-@pytest.fixture(scope="module", params=["ort", "torch"])
-def detector(request, echo):
-    with toolkit.load(echo, request.param, device="cpu", max_batch=2) as loaded:
+@pytest.fixture(
+    scope="module", params=[("echo", "ort"), ("echo", "torch"), ("echo_with_nms", "ort")], ids=str
+)
+def detector(request):
+    package, backend = request.param
+    with toolkit.load(request.getfixturevalue(package), backend, device="cpu", max_batch=2) as loaded:
         yield loaded
 
 
@@ -53,10 +57,17 @@ def test_a_threshold_cuts_the_same_answer_short(detector):
     assert_greedy(found, chain(55))
 
 
-def test_the_graph_marks_only_what_it_could_not_settle(echo):
+def test_nms_in_the_graph_marks_only_what_it_could_not_settle(echo_with_nms):
     images = np.stack([echo_image(chain(5)), echo_image(chain(200))])
-    boxes, scores, labels = cpu_session(echo / "model.fp32.onnx").run(None, {"images": images})
+    boxes, scores, labels = cpu_session(echo_with_nms / "model.fp32.onnx").run(None, {"images": images})
     assert (scores[0] > 0).sum() == 3
     assert not boxes[0, 3:].any() and not labels[0, 3:].any()
     assert labels[1, -1] == -1 - 4 and scores[1, -1] == 0
     assert (np.diff(scores) <= 0).all()
+
+
+def test_nms_in_the_graph_has_no_product_in_fp32(echo_with_nms):
+    graph = onnx.shape_inference.infer_shapes(onnx.load(echo_with_nms / "model.fp32.onnx")).graph
+    types = {value.name: value.type.tensor_type.elem_type for value in graph.value_info}
+    products = {types[node.output[0]] for node in graph.node if node.op_type == "MatMul"}
+    assert products == {onnx.TensorProto.FLOAT16}

@@ -30,7 +30,9 @@ def batches_run(detector, monkeypatch):
     seen = []
     with detector._turns as runner:
         for part in map(runner.at, range(len(detector.sizes))):
-            monkeypatch.setattr(part, "run", lambda b, run=part.run: seen.append(np.shape(b)[:3]) or run(b))
+            monkeypatch.setattr(
+                part, "run", lambda b, _, run=part.run: seen.append(np.shape(b)[:3]) or run(b)
+            )
     return seen
 
 

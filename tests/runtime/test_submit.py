@@ -28,7 +28,7 @@ class Gate:
         self.open, self.entered, self.shapes = threading.Event(), threading.Event(), []
         with detector._turns as runner:
             for part in map(runner.at, range(len(detector.sizes))):
-                part.run = lambda batch, run=part.run: self._hold(batch) or run(batch)
+                part.run = lambda batch, _, run=part.run: self._hold(batch) or run(batch)
 
     def _hold(self, batch):
         self.shapes.append(np.shape(batch)[:3])

@@ -7,7 +7,7 @@ import numpy as np
 
 from toolkit.package.literals import Head, Precision
 from toolkit.package.precisions import DEFAULTS, floor_of, widest_first
-from toolkit.runtime.detections import Detections, box_iou
+from toolkit.runtime.detections import Detections, paired_iou, touching
 from toolkit.runtime.tasks import Result, task_behind
 
 THRESHOLD = 0.5
@@ -18,6 +18,7 @@ MAX_MAP_DROP = 0.5
 LEAST_MAP = 1  # under this, the model is not being fed, read or scored as it was trained
 RAW_TOLERANCE = 0.02  # relative error of a raw output
 SAME_OBJECT_IOU = 0.5
+_TWINS = 0.01  # pixels
 
 
 def floors(
@@ -126,25 +127,29 @@ def pair_boxes(
     """
     reference, found = (side.take(side.scores >= threshold - score_tolerance) for side in (reference, found))
     counts_a, counts_b = reference.scores >= threshold, found.scores >= threshold
-    overlap = box_iou(reference.boxes, found.boxes)
     # Boxes clipped to nothing overlap nothing, not even their twins.
-    overlap[np.abs(reference.boxes[:, None] - found.boxes).max(axis=2, initial=0) < 0.01] = 1
+    rows, columns = touching(_widened(reference.boxes), reference.labels, _widened(found.boxes), found.labels)
+    one, other = reference.boxes[rows], found.boxes[columns]
+    overlap = np.where(np.abs(one - other).max(1, initial=0) < _TWINS, 1, paired_iou(one, other))
     allowed = (
         (overlap >= min_iou)
-        & (reference.labels[:, None] == found.labels)
-        & (np.abs(reference.scores[:, None] - found.scores) <= score_tolerance)
-        & (counts_a[:, None] | counts_b)
+        & (np.abs(reference.scores[rows] - found.scores[columns]) <= score_tolerance)
+        & (counts_a[rows] | counts_b[columns])
     )
+    rows, columns = pairs = rows[allowed], columns[allowed]
+    overlap = np.minimum(overlap[allowed], task_behind(reference).likeness(reference, found, pairs))
     iou_a, iou_b = np.zeros(len(reference)), np.zeros(len(found))
-    pairs = np.nonzero(allowed)
-    overlap[pairs] = np.minimum(overlap[pairs], task_behind(reference).likeness(reference, found, pairs))
-    rows, columns = np.nonzero(allowed & (overlap >= min_iou))
-    for index in np.argsort(-overlap[rows, columns], kind="stable"):
+    for index in np.argsort(-overlap, kind="stable"):
         row, column = rows[index], columns[index]
-        if not (iou_a[row] or iou_b[column]):
-            iou_a[row] = iou_b[column] = max(overlap[row, column], 1e-9)
+        if overlap[index] >= min_iou and not (iou_a[row] or iou_b[column]):
+            iou_a[row] = iou_b[column] = max(overlap[index], 1e-9)
     counts_a, counts_b = counts_a | (iou_a > 0), counts_b | (iou_b > 0)
     return Pairing(reference.take(counts_a), found.take(counts_b), iou_a[counts_a], iou_b[counts_b])
+
+
+def _widened(boxes: np.ndarray) -> np.ndarray:
+    first, second = boxes[:, :2], boxes[:, 2:]
+    return np.hstack([np.minimum(first, second) - _TWINS, np.maximum(first, second) + _TWINS])
 
 
 def relative_error(reference: np.ndarray, found: np.ndarray) -> float:

@@ -1,5 +1,7 @@
 """COCO mAP of whatever the model predicts, through faster-coco-eval."""
 
+import logging
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,7 +15,10 @@ from toolkit.runtime.detections import Detections
 from toolkit.runtime.tasks import Result, task_of
 from toolkit.runtime.tasks.task import Entry
 
-MAX_DETECTIONS = 300  # an image
+log = logging.getLogger(__name__)
+
+_BOXES_AN_IMAGE = 300
+_BOXES_AN_OBJECT = 3  # where a limit is raised: room for false boxes among the true ones
 
 
 class GroundTruth:
@@ -28,9 +33,21 @@ class GroundTruth:
         self.truths = [
             self._truth(image, box, manifest) for image, boxes in annotations.boxes.items() for box in boxes
         ]
-        self._evaluation(
-            [], list(annotations.boxes)
-        )  # so that whatever is wrong with them is said before anything is measured
+        objects = [(each["image_id"], each["category_id"]) for each in self.truths if not each["iscrowd"]]
+        of_a_class = max(Counter(objects).values(), default=0)
+        in_an_image = max(Counter(image for image, _ in objects).values(), default=0)
+        # Made now, so that whatever is wrong with the annotations is said before anything is measured.
+        usual = self._evaluation([], list(annotations.boxes)).params.maxDets[-1]
+        self._most_of_a_class = usual if of_a_class <= usual else _BOXES_AN_OBJECT * of_a_class
+        self._most_in_an_image = max(_BOXES_AN_IMAGE, _BOXES_AN_OBJECT * in_an_image)
+        self.raised_limit = None if of_a_class <= usual else self._most_of_a_class
+        if self.raised_limit:
+            log.info(
+                "An image has %d objects of one class, so mAP counts up to %d such boxes, not COCO's %d.",
+                of_a_class,
+                self.raised_limit,
+                usual,
+            )
 
     def _truth(self, image: int, box: Box, manifest: Manifest) -> Entry:
         entry = {
@@ -68,11 +85,18 @@ class GroundTruth:
         if not found:
             return 0.0
         evaluation = self._evaluation(found, [image for image in images if image in boxes])
-        evaluation.run()
-        return round(100 * max(0.0, float(evaluation.stats[0])), 4)
+        evaluation.params.maxDets = [self._most_of_a_class]
+        evaluation.evaluate()
+        evaluation.accumulate()
+        precisions = evaluation.eval["precision"][
+            ..., 0, -1
+        ]  # of objects of any size; -1 where there are none
+        return round(100 * float(known.mean()), 4) if (known := precisions[precisions > -1]).size else 0.0
 
     def _entries(self, result: Detections) -> Iterable[Entry]:
-        best = result.take(np.flatnonzero(np.isin(result.labels, list(self._categories)))[:MAX_DETECTIONS])
+        best = result.take(
+            np.flatnonzero(np.isin(result.labels, list(self._categories)))[: self._most_in_an_image]
+        )
         rows = zip(best.boxes.tolist(), best.scores.tolist(), best.labels.tolist(), strict=True)
         for index, ((x, y, x2, y2), score, label) in enumerate(rows):
             box = {"category_id": self._categories[label], "bbox": [x, y, x2 - x, y2 - y], "score": score}

@@ -14,18 +14,44 @@ from toolkit.images.fitting import Placement
 from toolkit.package.literals import Head, Precision
 from toolkit.package.manifest import Canvas, Manifest, Tensor, Variant
 from toolkit.runtime.detections import Selection
+from toolkit.runtime.limits import Limits, unwatched
+from toolkit.runtime.nms import Rule, as_columns, finish
 from toolkit.runtime.tasks import task_of
+
+_BEST_ROWS, _CONFIDENT = (
+    1024,
+    0.2,
+)  # a check looks at this many of an image's rows, and at any from this score
 
 
 def as_results(
     outputs: Sequence[np.ndarray],
     specs: Sequence[Tensor],
     head: Head,
-    nms_iou: float | None,
+    rule: Rule | None,
     canvas: Canvas | None,
 ) -> list[Result]:
     """A batch of graph outputs, an image at a time, in the canvas's pixels."""
-    return task_of(head).on_canvas(outputs, specs, _whole(canvas), nms_iou)
+    if head == "raw":
+        names = [spec.name for spec in specs]
+        return [dict(zip(names, slot, strict=True)) for slot in zip(*outputs, strict=True)]
+    # NMS on thousands of weak candidates would take longer than the model does.
+    weakest = np.sort(as_columns(outputs)[1])[:, -_BEST_ROWS:][:, 0].clip(max=_CONFIDENT)
+    return [*task_of(head).on_canvas(finish(outputs, rule, weakest.tolist()), _whole(canvas))]
+
+
+def best_boxes(outputs: Sequence[np.ndarray], rule: Rule | None) -> Sequence[np.ndarray]:
+    """As a graph with NMS inside would give them, with zeros after. All the candidates take megabytes."""
+    if rule is None:
+        return outputs
+    final = finish(outputs, rule, [0] * len(outputs[0]))
+    confident = (final.arrays[1] >= _CONFIDENT) & (np.arange(final.counts.max()) < final.counts[:, None])
+    rows = max(min(_BEST_ROWS, outputs[0].shape[1]), confident.sum(1).max())
+    padded = [np.zeros((len(each), rows, *each.shape[2:]), each.dtype) for each in final.arrays[:4]]
+    for image, count in enumerate(np.minimum(final.counts, rows)):
+        for target, source in zip(padded, final.arrays, strict=False):
+            target[image, :count] = source[image, :count]
+    return [*padded, *final.arrays[4:]]
 
 
 def _whole(canvas: Canvas | None) -> Placement:
@@ -65,10 +91,13 @@ def _series(path: Path, name: str) -> list[np.ndarray]:
         return [archive[key] for key in archive if key.startswith(f"{name}_")]
 
 
-def as_returned(outputs: Sequence[np.ndarray], manifest: Manifest, variant: Variant) -> list[Result]:
+def as_returned(
+    outputs: Sequence[np.ndarray], manifest: Manifest, variant: Variant, threshold: float = 0
+) -> list[Result]:
     """A batch of graph outputs, as a detector would return them for images of the canvas's size."""
-    whole = [_whole(variant.canvas)] * len(outputs[0])
-    return task_of(manifest.head).unpack(manifest, outputs, whole, Selection(0))
+    whole, selections = [_whole(variant.canvas)] * len(outputs[0]), [Selection(threshold)] * len(outputs[0])
+    with unwatched():
+        return task_of(manifest.head).unpack(manifest, Limits(manifest), outputs, whole, selections)
 
 
 def load_reference(

@@ -59,6 +59,8 @@ def command(
     head: options.HeadName = None,
     resize: options.Resize = None,
     iou: options.Iou = None,
+    agnostic: options.Agnostic = False,
+    nms: options.NmsInside = False,
     mean: options.Mean = None,
     std: options.Std = None,
     trust_pickle: options.TrustPickle = False,
@@ -154,6 +156,8 @@ def command(
             trust_pickle,
             model_output or None,
             box_format,
+            agnostic,
+            nms,
         )
         with console.progress_bar() as progress:
             if package := existing_package(Path(target)):

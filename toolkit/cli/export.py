@@ -27,6 +27,8 @@ def command(
     ] = None,
     resize: options.Resize = None,
     iou: options.Iou = None,
+    agnostic: options.Agnostic = False,
+    nms: options.NmsInside = False,
     mean: options.Mean = None,
     std: options.Std = None,
     images: options.Images = None,
@@ -42,7 +44,19 @@ def command(
 
         precisions = options.choices("--precision", precision, PRECISIONS)
         recipe = options.make_recipe(
-            model, size, weights, head, resize, iou, mean, std, trust_pickle, model_output, box_format
+            model,
+            size,
+            weights,
+            head,
+            resize,
+            iou,
+            mean,
+            std,
+            trust_pickle,
+            model_output,
+            box_format,
+            agnostic,
+            nms,
         )
         find_images(images)
         if auto_size := options.is_auto(size):
@@ -74,12 +88,13 @@ def drop_old_page(package: "Package") -> None:
 
 
 def summary(package: "Package") -> str:
-    from toolkit.export.description import describe_reading
+    from toolkit.export.description import describe_nms, describe_reading
     from toolkit.export.preview import preview_path
     from toolkit.images.drawing import is_drawn
 
     manifest = package.manifest
     lines = [f"Exported to {package.folder}", f"  {describe_reading(manifest)}"]
+    lines += (f"  {line}" for line in describe_nms(manifest))
     is_alone = len(manifest.variants) == 1
     for variant in manifest.variants:
         lines += _variant_lines(variant, is_alone)

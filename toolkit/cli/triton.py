@@ -13,6 +13,7 @@ from toolkit.package.batches import format_batches, parse_batches
 from toolkit.package.literals import BACKENDS, DEVICES, PRECISIONS
 
 if TYPE_CHECKING:
+    from toolkit.package.manifest import Manifest
     from toolkit.triton.serving import Serving
 
 
@@ -83,12 +84,12 @@ def command(
             print(jsonlib.dumps(first | ({"further_sizes": further} if further else {})))
             return
         lines = [line for pair in written.items() for line in _summary(*pair)]
-        lines += (f"  {line}" for line in _needs(plans[0], len(plans)))
+        lines += (f"  {line}" for line in _needs(plans[0], package.manifest))
         lines.append(f"Serve it: tritonserver --model-repository={shlex.quote(str(output.resolve()))}")
         console.show("\n".join(lines))
 
 
-def _needs(serving: "Serving", models: int) -> Iterator[str]:
+def _needs(serving: "Serving", manifest: "Manifest") -> Iterator[str]:
     if engine := serving.engine:
         gpu = engine.gpu.name if engine.gpu else "the same GPU"
         yield f"The server needs {engine.library} {engine.version} and {gpu}."
@@ -98,7 +99,9 @@ def _needs(serving: "Serving", models: int) -> Iterator[str]:
     if not engine and serving.device == "cuda":
         yield "Triton runs ONNX Runtime without CUDA graphs, so expect the warm latency of plain mode."
     yield "Clients must fit images to the input size and scale boxes back; --backend wtk does that for them."
-    if models > 1:
+    if manifest.gives_candidates:
+        yield "They get candidates, and must run NMS on them. Export with --nms to serve final boxes."
+    if len(manifest.variants) > 1:
         yield "They also choose the model whose input size is nearest in shape."
 
 

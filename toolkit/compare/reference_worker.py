@@ -72,7 +72,8 @@ def produce_reference(job: CompareJob, progress: Progress) -> Reference:
         return replace(reference, source_failure="the model is gone, has changed or cannot be loaded here.")
     if manifest.recipe.overrules_reading:
         return replace(
-            reference, source_failure="it was exported with --head, --mean, --std or --box-format."
+            reference,
+            source_failure="it was exported with --head, --mean, --std, --box-format or --agnostic.",
         )
     results = job.results.with_name("source")
     try:

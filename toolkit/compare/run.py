@@ -129,6 +129,7 @@ def _empty_report(
             reference="",
             annotated=len(given.boxes) if given else 0,
             annotations_sha256=hashlib.sha256(boxes.encode()).hexdigest() if boxes else None,
+            map_limit=truth.raised_limit if truth else None,
             size_mix=inputs.size_mix(package.manifest, images),
         ),
         command=request.command,

@@ -20,6 +20,7 @@ from toolkit.package.folder import Package
 from toolkit.package.manifest import Cold
 from toolkit.records import statistics
 from toolkit.records.schema import BatchTimes, Replay, Row, SizeTimes, Uneven
+from toolkit.runtime import limits
 from toolkit.runtime.backends.interface import Backend
 from toolkit.runtime.detector import Detector
 from toolkit.runtime.loading import as_detector, open_backend, warm_detector
@@ -113,7 +114,10 @@ def measure_row(job: CompareJob, progress: Progress) -> Row:
     uneven = _uneven(started, job, progress)
 
     items = inputs.items(started.package.manifest, job.images)
-    inputs.write_results(job.results, detect_all(started.detector, items, job.batches, job.weakest, progress))
+    with limits.unwatched():
+        inputs.write_results(
+            job.results, detect_all(started.detector, items, job.batches, job.weakest, progress)
+        )
     return Row(
         **dict(job.row),
         status="ok",

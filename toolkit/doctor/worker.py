@@ -19,6 +19,7 @@ from toolkit.runtime.backends import trt_library
 from toolkit.runtime.backends.interface import Backend
 from toolkit.runtime.choice import Choice
 from toolkit.runtime.loading import Mark, open_backend, start_device
+from toolkit.runtime.nms import Final
 from toolkit.system import versions
 from toolkit.system.progress import Progress
 
@@ -45,7 +46,9 @@ def try_backend(job: TrialJob, progress: Progress) -> Iterator[Trial]:
     runner.prepare([1], progress)
     watch.mark("prepare")
     progress("running it")
-    found = np.array(runner.run([probe.INPUT])[0][0])
+    outputs = runner.run([probe.INPUT])
+    assert not isinstance(outputs, Final)
+    found = np.array(outputs[0][0])
     watch.mark("first_result")
     # TF32 keeps three digits.
     if not (error := np.abs(found - probe.expected()).max() / np.abs(probe.expected()).max()) < 0.01:

@@ -16,7 +16,6 @@ from toolkit.runtime.engines import SAFE_CANDIDATES
 def guard_transposes(trt: Any, network: Any) -> list[np.ndarray]:
     """Returns the gathers' indices. TensorRT does not copy them, so they must outlive the build."""
     elementwise = [layer for layer in network if layer.type == trt.LayerType.ELEMENTWISE]
-    computed = {layer.get_output(0).name for layer in elementwise}
     origins = {
         layer.get_output(0).name: layer.get_input(0).name
         for layer in network
@@ -26,7 +25,7 @@ def guard_transposes(trt: Any, network: Any) -> list[np.ndarray]:
     for layer in elementwise:
         for side in 0, 1:
             row, column = layer.get_input(side), layer.get_input(1 - side)
-            if column.name not in computed or origins.get(row.name) != column.name:
+            if origins.get(row.name) != column.name:
                 continue
             shape = tuple(row.shape)
             if shape[-2:-1] == (1,) and 1 < shape[-1] < SAFE_CANDIDATES:

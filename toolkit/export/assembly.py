@@ -87,9 +87,10 @@ def _assemble_first(source: Source, recipe: Recipe, images: ImageSource, size: S
             source.usually_normalised,
         )
     if head == "raw":
-        if recipe.iou is not None or recipe.box_format:
+        if recipe.iou is not None or recipe.box_format or recipe.nms or recipe.agnostic:
             raise BadInput(
-                "--iou and --box-format need boxes, and --head raw has none. Drop one or the other."
+                "--iou, --nms, --agnostic and --box-format need boxes, and --head raw has none. "
+                "Drop one or the other."
             )
         canvas, reading = _canvas(head, size, source, recipe), Reading(head, tuple(on_noise))
         # PyTorch's exporter numbers unnamed outputs, yet refuses a number as a name.
@@ -129,11 +130,24 @@ def _assemble_first(source: Source, recipe: Recipe, images: ImageSource, size: S
     labels = _labels(decoder_of(reading), source)
     if not is_known:
         reading = _plausible(reading, decoder_of, tensors, canvas, recipe)
+    reading = _with_nms_flags(reading, recipe)
     if unused := {name: each for name, each in outputs.items() if name not in reading.reads}:
         level = logging.WARNING if tables(unused) else logging.INFO
         log.log(level, "Not using the model's %s. --model-output NAME chooses.", describe_outputs(unused))
     pipeline = Pipeline(source.module, canvas, decoder_of(reading))
-    return Assembly(pipeline, reading, canvas, output_names(reading.head), labels, source.max_detections)
+    names = output_names(reading.head, reading.gives_candidates)
+    return Assembly(pipeline, reading, canvas, names, labels, source.max_detections)
+
+
+def _with_nms_flags(reading: Reading, recipe: Recipe) -> Reading:
+    if reading.nms_iou is None and recipe.agnostic:
+        raise BadInput(
+            "--agnostic changes NMS, and this model needs none. "
+            f"Add --iou {plausibility.DEFAULT_IOU} to give it NMS, or drop --agnostic."
+        )
+    if reading.nms_iou is None and recipe.nms:
+        log.info("This model needs no NMS, so its graph gives final boxes with or without --nms.")
+    return replace(reading, agnostic=recipe.agnostic, wants_final_boxes=recipe.nms)
 
 
 def _plausible(

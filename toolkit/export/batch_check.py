@@ -11,10 +11,12 @@ from toolkit.accuracy.reference import as_results
 from toolkit.errors import BadInput, CheckFailed, summarise
 from toolkit.export.assembly import Assembly, check_images
 from toolkit.export.module import flatten
+from toolkit.export.output_roles import CONFIDENT
 from toolkit.images.finding import ImageSource
 from toolkit.images.fitting import normalise
 from toolkit.package.manifest import Tensor
 from toolkit.runtime.detections import Detections
+from toolkit.runtime.nms import MOST_CANDIDATES
 from toolkit.sources.boxes import image_limits
 from toolkit.sources.source import Source
 
@@ -46,7 +48,7 @@ class SourceOutputs:
 
     def results(self, outputs: Sequence[np.ndarray]) -> list[Result]:
         reading, final = self.assembly.reading, outputs[: len(self.outputs)]
-        return as_results(final, self.specs, reading.head, reading.nms_iou, self.assembly.canvas)
+        return as_results(final, self.specs, reading.head, reading.rule, self.assembly.canvas)
 
     def agreement(self, outputs: Sequence[np.ndarray]) -> Agreement:
         """For the outputs of one batch of all the inputs."""
@@ -108,6 +110,20 @@ def check_source(alone: SourceOutputs) -> None:
             cause = "Its batch size is frozen, or it mixes the images of a batch. Write x.shape[0] or -1 for "
             cause += "the batch size, and reduce over no batch axis."
         raise CheckFailed(f"In PyTorch itself, the model {fault}. {cause}")
+
+
+def check_room(alone: SourceOutputs) -> None:
+    """NMS inside the graph sees only the best candidates, and its outputs cannot show what it lost."""
+    decoder = alone.assembly.pipeline.decoder
+    if not (decoder and decoder.nms and decoder.rows < decoder.count):
+        return
+    scores = decoder.split(*(torch.from_numpy(each).float() for each in alone.dense))[1]
+    if int((scores >= CONFIDENT).sum(1).max()) >= decoder.rows:
+        raise CheckFailed(
+            f"With --nms, the graph takes an image's best {decoder.rows:,} candidates, and a check image has "
+            f"at least that many with a score of {CONFIDENT} or more, so objects would be lost. Drop --nms: "
+            f"toolkit.load and wtk triton then run NMS on up to {MOST_CANDIDATES:,}."
+        )
 
 
 def check_original(alone: SourceOutputs, source: Source) -> None:

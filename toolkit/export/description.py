@@ -19,6 +19,7 @@ def describe_reading(manifest: Manifest) -> str:
     names = ", ".join(
         f"{each.name} {['batch', *each.shape]}".replace("'", "") for each in variant.decoded_from
     )
+    across = " across classes" * manifest.agnostic
     parts = [
         f"{_FORMATS[form.removesuffix('n')]} in {'0..1' if form.endswith('n') else 'pixels'}"
         if form
@@ -29,12 +30,22 @@ def describe_reading(manifest: Manifest) -> str:
         *[f"class {layout.background} as the background"] * (layout.background is not None),
         *[f"{len(manifest.labels)} classes"] * bool(manifest.labels),
         task_of(manifest.head).describe(layout.further),
-        "no NMS" if manifest.nms_iou is None else f"NMS at IoU {manifest.nms_iou:g}",
+        "no NMS" if manifest.nms_iou is None else f"NMS at IoU {manifest.nms_iou:g}{across}",
     ]
     return (
         f"Read {names} as {manifest.head}: {', '.join(filter(None, parts))}. "
         f"The model gets {_input(variant.canvas)}."
     )
+
+
+def describe_nms(manifest: Manifest) -> Iterator[str]:
+    """Where NMS runs, and any limit of the graph's own."""
+    if manifest.gives_candidates:
+        yield "The graph ends at the candidates, and toolkit.load runs NMS. --nms puts it into the graph."
+    if cut := next((each for each in manifest.variants if each.is_cut), None):
+        has_nms_inside = manifest.nms_iou is not None and not manifest.gives_candidates
+        taker = "NMS in the graph takes" if has_nms_inside else "The graph keeps"
+        yield f"{taker} at most {cut.outputs[0].shape[0]:,} candidates of an image, the best ones."
 
 
 def _input(canvas: Canvas) -> str:

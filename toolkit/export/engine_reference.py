@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from toolkit.accuracy.reference import DITHERED, save_reference
+from toolkit.accuracy.reference import DITHERED, best_boxes, save_reference
 from toolkit.accuracy.yardstick import Yardstick
 from toolkit.export import batch_check, capture
 from toolkit.export.batch_check import SourceOutputs
@@ -27,7 +27,9 @@ def write_reference(path: Path, photographs: SourceOutputs, dithered: Runs, int8
     reruns = dict(zip(DITHERED, dithered, strict=False))
     if reruns and int8:
         reruns["int8"] = session_of(int8).run(None, {capture.INPUT: photographs.inputs})
-    save_reference(path, photographs.inputs, photographs.outputs, reruns)
+    rule = photographs.assembly.reading.rule
+    reruns = {name: best_boxes(outputs, rule) for name, outputs in reruns.items()}
+    save_reference(path, photographs.inputs, best_boxes(photographs.outputs, rule), reruns)
 
 
 def yardstick(alone: SourceOutputs, graph: Path) -> Yardstick:

@@ -3,10 +3,11 @@
 import numpy as np
 import torch
 
-from toolkit.accuracy.reference import read_arrays
+from toolkit.accuracy.reference import best_boxes, read_arrays
 from toolkit.export.module import reassemble
 from toolkit.package.folder import Package
 from toolkit.package.manifest import Recipe
+from toolkit.runtime.nms import rule_of
 from toolkit.sources.source import Source
 from toolkit.sources.spec import classify
 
@@ -30,8 +31,11 @@ def is_exported_model(source: Source, recipe: Recipe, package: Package) -> bool:
         return False
     found = [np.concatenate([tensor.numpy() for tensor in column]) for column in zip(*runs, strict=True)]
     if manifest.head != "raw":
+        rule = rule_of(manifest.head, manifest.nms_iou, manifest.agnostic)
         # Sorted, since rounding can swap boxes of equal score; and only the best, which no cut-off touches.
-        found, outputs = ([np.sort(array[:, :20], axis=1) for array in side] for side in (found, outputs))
+        found, outputs = (
+            [np.sort(array[:, :20], axis=1) for array in best_boxes(side, rule)] for side in (found, outputs)
+        )
     return len(found) == len(outputs) and all(
         got.shape == want.shape and np.allclose(got, want, rtol=1e-3, atol=1e-3)
         for got, want in zip(found, outputs, strict=True)

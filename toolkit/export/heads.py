@@ -1,4 +1,4 @@
-"""Decoders from each family's outputs to `boxes`, `scores` and `labels`."""
+"""Decoders from each family's outputs to `candidates`, or to `boxes`, `scores` and `labels`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,7 +8,16 @@ from torch import Tensor
 
 from toolkit.package.literals import BoxFormat, Head, split_head
 from toolkit.package.manifest import Canvas, Layout
-from toolkit.sources.boxes import CANDIDATES, Nms, best_first, corners, take_boxes
+from toolkit.runtime.nms import MOST_CANDIDATES, Rule, rule_of
+from toolkit.sources.boxes import (
+    MOST_IN_NMS,
+    MOST_SORTED,
+    Nms,
+    as_candidates,
+    best_first,
+    corners,
+    take_boxes,
+)
 from toolkit.sources.source import Source
 
 Triple = tuple[Tensor, Tensor, Tensor]
@@ -33,6 +42,20 @@ class Reading:
     reads: tuple[str, ...]  # for DETR, logits and boxes; for `boxes`, the boxes, then scores, then labels
     layout: Layout = field(default_factory=Layout)
     nms_iou: float | None = None
+    agnostic: bool = False
+    wants_final_boxes: bool = False  # so any NMS goes into the graph
+
+    @property
+    def rule(self) -> Rule | None:
+        return rule_of(self.head, self.nms_iou, self.agnostic)
+
+    @property
+    def gives_candidates(self) -> bool:
+        return self.nms_iou is not None and not self.wants_final_boxes
+
+    @property
+    def has_nms_inside(self) -> bool:
+        return self.nms_iou is not None and self.wants_final_boxes
 
     @property
     def box_format(self) -> BoxFormat | None:
@@ -59,10 +82,10 @@ def grid_cells(height: int, width: int, count: int) -> Tensor | None:
 
 
 class Decoder(torch.nn.Module):
-    """Subclasses take the outputs apart. This converts the boxes, sorts them and, if asked, runs NMS."""
+    """Subclasses take the outputs apart. This converts the boxes. Final ones it also sorts, with any NMS."""
 
     extent: Tensor
-    count: int  # of the candidates that `split` gives
+    count: int  # of the model's candidates
     classes: int | None = None
 
     def __init__(self, reading: Reading, canvas: Canvas) -> None:
@@ -71,6 +94,13 @@ class Decoder(torch.nn.Module):
         extent = torch.tensor([canvas.width, canvas.height] * 2, dtype=torch.float32)
         self.register_buffer("extent", extent, persistent=False)
         self.nms: Nms | None = None
+
+    @property
+    def rows(self) -> int:
+        """How many of the candidates the graph keeps."""
+        if self.reading.gives_candidates:
+            return self.count
+        return min(self.count, MOST_IN_NMS if self.reading.has_nms_inside else MOST_SORTED)
 
     def split(self, *outputs: Tensor) -> Triple:
         """Each candidate's four numbers as the model gives them, its score and its label."""
@@ -90,8 +120,10 @@ class Decoder(torch.nn.Module):
     def forward(self, *outputs: Tensor) -> tuple[Tensor, ...]:
         boxes, scores, labels = self.split(*(output.float() for output in outputs))
         # Labels travel as floats, for which every backend has GPU kernels.
-        count = min(self.count, CANDIDATES)
-        boxes, scores, labels = best_first(self.to_corners(boxes), scores.relu(), labels.float(), count)
+        boxes, scores, labels = self.to_corners(boxes), scores.relu(), labels.float()
+        if self.reading.gives_candidates:
+            return (as_candidates(boxes, scores, labels),)
+        boxes, scores, labels = best_first(boxes, scores, labels, self.rows)
         if self.nms:
             boxes, scores, labels = self.nms(boxes, scores, labels)
         return boxes, scores, labels.int()
@@ -153,14 +185,20 @@ class ClassScores(Decoder):
     def __init__(self, reading: Reading, canvas: Canvas, shapes: Sequence[Shape], source: Source) -> None:
         super().__init__(reading, canvas)
         head, background = reading.head, reading.layout.background
-        self.rows, columns, *_ = *shapes[head == "boxes"], 1
+        self.boxes, columns, *_ = *shapes[head == "boxes"], 1
         self.classes = columns - (head == "detr")
         self.multi_label = head == "detr-sigmoid" or (head == "boxes" and source.multi_label)
-        self.count = self.rows * self.classes if self.multi_label else self.rows
+        self.count = self.boxes * self.classes if self.multi_label else self.boxes
         if head == "detr-sigmoid":
-            self.count = min(source.max_detections or self.rows, self.count)
+            self.count = min(source.max_detections or self.boxes, self.count)
         mask = None if background is None else (torch.arange(columns) != background).float()
         self.register_buffer("mask", mask, persistent=False)
+
+    @property
+    def rows(self) -> int:
+        """A large model's pairs run to millions."""
+        is_whole = self.reading.head == "boxes" and self.count <= MOST_CANDIDATES
+        return min(super().rows, MOST_SORTED) if self.multi_label and not is_whole else super().rows
 
     def split(self, *outputs: Tensor) -> Triple:
         head = self.reading.head
@@ -173,20 +211,29 @@ class ClassScores(Decoder):
         elif self.mask is not None:
             scores = scores * self.mask
         boxes = boxes[:, :, 0] if boxes.ndim == 4 else boxes
-        return self._best_pairs(boxes, scores) if self.multi_label else (boxes, *scores.max(dim=2))
+        if not self.multi_label:
+            return boxes, *scores.max(dim=2)
+        is_whole = self.rows == self.boxes * (self.classes or 1)
+        return _all_pairs(boxes, scores) if is_whole else self._best_pairs(boxes, scores)
 
     def _best_pairs(self, boxes: Tensor, scores: Tensor) -> Triple:
         classes = self.classes or 1
-        if self.rows > CANDIDATES:
+        if self.boxes > self.rows:
             # No other box can be in one of the best pairs, and this sorts far fewer numbers.
-            order = scores.amax(2).topk(CANDIDATES, dim=1)[1]
+            order = scores.amax(2).topk(self.rows, dim=1)[1]
             boxes, scores = (
                 take_boxes(boxes, order),
                 scores.gather(1, order.unsqueeze(2).expand(-1, -1, classes)),
             )
-        scores, pairs = scores.flatten(1).topk(min(self.rows * classes, CANDIDATES), dim=1)
+        scores, pairs = scores.flatten(1).topk(self.rows, dim=1)
         row = ((pairs.float() + 0.5) / classes).floor()
         return take_boxes(boxes, row.long()), scores, pairs.float() - row * classes
+
+
+def _all_pairs(boxes: Tensor, scores: Tensor) -> Triple:
+    classes = int(scores.shape[2])
+    labels = torch.zeros_like(scores) + torch.arange(classes, device=scores.device)
+    return boxes.unsqueeze(2).expand(-1, -1, classes, -1).flatten(1, 2), scores.flatten(1), labels.flatten(1)
 
 
 def has_class_scores(head: Head, shapes: Sequence[Shape]) -> bool:

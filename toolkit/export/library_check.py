@@ -18,6 +18,7 @@ from toolkit.images.fitting import best_size, place
 from toolkit.package.manifest import Manifest, Recipe
 from toolkit.package.sizes import format_sizes
 from toolkit.runtime.detections import Detections
+from toolkit.runtime.nms import rule_of
 from toolkit.sources.source import Source
 from toolkit.system.progress import Progress
 
@@ -52,10 +53,12 @@ def warn_of_loss(
         return log.warning(
             "The canvas is not checked, since %s fails on the model: %s", name, summarise(error)
         )
+    rule = rule_of(head, manifest.nms_iou, manifest.agnostic)
     for index, (path, theirs) in enumerate(zip(paths, expected, strict=True)):
         shape = upright_size(path)
         variant = manifest.variants[at := best_size(*shape, sizes)]
-        ours = as_results(outputs[at], variant.outputs, head, manifest.nms_iou, variant.canvas)[index]
+        own = [each[index : index + 1] for each in outputs[at]]
+        (ours,) = as_results(own, variant.outputs, head, rule, variant.canvas)
         assert isinstance(ours, Detections)
         placement = place(*shape, variant.canvas)
         total += found_again(theirs, replace(ours, boxes=placement.to_image(ours.boxes)), *shape)

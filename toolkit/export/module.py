@@ -11,7 +11,7 @@ from toolkit.export.heads import Boxes, ClassScores, Decoder, Reading, Shape, Yo
 from toolkit.export.task_decoders import DECODERS
 from toolkit.package.literals import split_head
 from toolkit.package.manifest import Canvas, Manifest, Variant
-from toolkit.sources.boxes import CANDIDATES, Nms
+from toolkit.sources.boxes import Nms
 from toolkit.sources.source import Source
 
 T = TypeVar("T")
@@ -124,8 +124,8 @@ def make_decoder(reading: Reading, shapes: Sequence[Shape], canvas: Canvas, sour
         decoder = ClassScores(reading, canvas, shapes, source)
     else:
         decoder = Boxes(reading, canvas, shapes[0])
-    if reading.nms_iou is not None:
-        decoder.nms = Nms(min(decoder.count, CANDIDATES), reading.nms_iou)
+    if reading.has_nms_inside and reading.rule:
+        decoder.nms = Nms(decoder.rows, reading.rule.iou, reading.agnostic)
     return decoder.eval()
 
 
@@ -136,5 +136,12 @@ def reassemble(source: Source, manifest: Manifest, variant: Variant) -> Pipeline
         return Pipeline(source.module, variant.canvas, None, manifest.recipe.model_output)
     reads = tuple(spec.name for spec in variant.decoded_from)
     shapes = [[side or 0 for side in spec.shape] for spec in variant.decoded_from]
-    reading = Reading(manifest.head, reads, manifest.layout, manifest.nms_iou)
+    reading = Reading(
+        manifest.head,
+        reads,
+        manifest.layout,
+        manifest.nms_iou,
+        manifest.agnostic,
+        not manifest.gives_candidates,
+    )
     return Pipeline(source.module, variant.canvas, make_decoder(reading, shapes, variant.canvas, source))

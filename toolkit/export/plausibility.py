@@ -13,7 +13,7 @@ from toolkit.export.heads import Decoder, Reading, grid_cells
 from toolkit.export.output_roles import CONFIDENT
 from toolkit.package.literals import BoxFormat
 from toolkit.package.manifest import Canvas
-from toolkit.sources.boxes import CANDIDATES, are_labels, overlapping
+from toolkit.sources.boxes import MOST_IN_NMS, are_labels, overlapping
 
 log = logging.getLogger(__name__)
 
@@ -128,12 +128,13 @@ def refuse_degenerate_boxes(decoder: Decoder, outputs: Sequence[Tensor], canvas:
 
 def add_missing_nms(decoder: Decoder, outputs: Sequence[Tensor], canvas: Canvas) -> Reading:
     """For a reading without NMS, whose boxes should be final."""
-    reading, (boxes, scores, labels, *_) = decoder.reading, decoder(*outputs)
+    reading = decoder.reading
+    boxes, scores, labels = (each[:, :MOST_IN_NMS] for each in decoder(*outputs)[:3])
     found = scores > CONFIDENT
     pairs = overlapping(boxes, _PILE_IOU) & (labels.unsqueeze(2) == labels.unsqueeze(1))
     copies, total = int((pairs.tril(-1).any(2) & found).sum()), int(found.sum())
     is_dense = (
-        decoder.count > CANDIDATES or grid_cells(canvas.height, canvas.width, decoder.count) is not None
+        decoder.count > MOST_IN_NMS or grid_cells(canvas.height, canvas.width, decoder.count) is not None
     )
     if copies and copies >= total / 3:
         why = f"{copies} of the {total} boxes found are near copies of a better one"

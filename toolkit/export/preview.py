@@ -24,7 +24,7 @@ from toolkit.system.files import refuse_overwrite
 log = logging.getLogger(__name__)
 
 _SIDE, _GAP, _COLUMNS = 480, 4, 3
-_LEAST_SCORE, _MOST_BOXES = 0.25, 100
+_LEAST_SCORE, _MOST_BOXES = 0.25, 1000
 
 
 def preview_path(folder: Path) -> Path:
@@ -47,13 +47,16 @@ def write_preview(package: Package, paths: Sequence[Path], outputs: Sequence[Seq
 
 def _sheet(manifest: Manifest, paths: Sequence[Path], outputs: Sequence[Sequence[np.ndarray]]) -> Image.Image:
     """Each image is drawn at the input size that it would go to."""
-    results = [as_returned(own, manifest, each) for own, each in zip(outputs, manifest.variants, strict=True)]
+    results = [
+        as_returned(own, manifest, each, _LEAST_SCORE)
+        for own, each in zip(outputs, manifest.variants, strict=True)
+    ]
     canvases, tiles = [each.canvas for each in manifest.variants if each.canvas], []
     for index, image in enumerate(paths):
         pixels, _, variant = read_fitted(image, canvases)
         found, scale = results[variant][index], _SIDE / max(pixels.shape[:2])
         assert isinstance(found, Detections)
-        shown = found.take(found.scores >= _LEAST_SCORE).take(slice(_MOST_BOXES))
+        shown = found.take(slice(_MOST_BOXES))
         height, width = (max(1, round(side * scale)) for side in pixels.shape[:2])
         tiles.append(Image.fromarray(pixels).resize((width, height), Image.Resampling.BILINEAR))
         draw_detections(tiles[-1], shown, manifest.labels, scale)

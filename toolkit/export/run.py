@@ -157,6 +157,7 @@ def _manifest(job: ExportJob, assembly: Assembly, exported: Sequence[Exported]) 
         fingerprint=job.fingerprint,
         head=reading.head,
         nms_iou=reading.nms_iou,
+        agnostic=reading.agnostic,
         max_detections=assembly.max_detections,
         labels=assembly.labels,
         layout=reading.layout,

@@ -154,6 +154,7 @@ def _export(
         try:
             told("running the model in PyTorch")
             alone = batch_check.run_source(assembly, job.images)
+            batch_check.check_room(alone)
             batch_check.check_source(alone)
             if source.original and not (recipe.overrules_reading or recipe.iou is not None):
                 batch_check.check_original(alone, source)

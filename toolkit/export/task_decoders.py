@@ -8,13 +8,13 @@ from torch import Tensor
 from toolkit.export.heads import Decoder, Reading, Shape, Triple
 from toolkit.package.literals import split_head
 from toolkit.package.manifest import Canvas
-from toolkit.sources.boxes import CANDIDATES, suppress, take_boxes
+from toolkit.sources.boxes import as_candidates, suppress, take_boxes
 
 _TINY = 1e-7
 
 
 class TaskDecoder(Decoder):
-    """The further columns are gathered once, by the order in which sorting and NMS leave the rows."""
+    """For final boxes, the further columns are gathered once, in the order that sorting and NMS leave."""
 
     def __init__(self, reading: Reading, canvas: Canvas, shape: Shape) -> None:
         super().__init__(reading, canvas)
@@ -36,25 +36,34 @@ class TaskDecoder(Decoder):
         boxes = self.part(table, 0, 4)
         return boxes.transpose(1, 2) if self.axis == 1 else boxes, scores, labels
 
-    def best(self, table: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The candidates' corners, scores, labels and rows."""
+    def best(self, table: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """The candidates' corners, scores and labels; and their rows, if they have been sorted."""
         boxes, scores, labels = self.split(table)
-        scores, order = scores.relu().topk(min(self.count, CANDIDATES), dim=1)
+        if self.reading.gives_candidates:
+            return self.to_corners(boxes), scores.relu(), labels.float(), None
+        scores, order = scores.relu().topk(self.rows, dim=1)
         return self.to_corners(take_boxes(boxes, order)), scores, labels.float().gather(1, order), order
 
-    def further(self, table: Tensor, order: Tensor) -> Tensor:
+    def further(self, table: Tensor, order: Tensor | None) -> Tensor:
         """`[batch, n, width]`"""
         columns = self.part(table, self.first_further, None)
+        if order is None:
+            return columns.transpose(1, 2) if self.axis == 1 else columns
         if self.axis == 1:
             return columns.gather(2, order.unsqueeze(1).expand(-1, self.width, -1)).transpose(1, 2)
         return columns.gather(1, order.unsqueeze(2).expand(-1, -1, self.width))
 
-    def kept(self, table: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def kept(self, table: Tensor) -> tuple[Tensor, ...]:
         boxes, scores, labels, order = self.best(table)
-        if self.nms:
+        if self.nms and order is not None:
             boxes, scores, labels, again = self.nms.with_order(boxes, scores, labels)
             order = order.gather(1, again)
-        return boxes, scores, labels.int(), self.further(table, order)
+        return *self.box_outputs(boxes, scores, labels), self.further(table, order)
+
+    def box_outputs(self, boxes: Tensor, scores: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
+        if self.reading.gives_candidates:
+            return (as_candidates(boxes, scores, labels),)
+        return boxes, scores, labels.int()
 
 
 class Segments(TaskDecoder):
@@ -68,7 +77,7 @@ class Segments(TaskDecoder):
 class Poses(TaskDecoder):
     def forward(self, *outputs: Tensor) -> tuple[Tensor, ...]:
         *found, values = self.kept(outputs[0].float())
-        points = values.reshape(-1, min(self.count, CANDIDATES), *self.layout.further)
+        points = values.reshape(-1, self.rows, *self.layout.further)
         sure = points[..., 2:] if self.layout.further[1] == 3 else points[..., :1] * 0 + 1
         if self.reading.box_format and self.reading.box_format.endswith("n"):
             return *found, torch.cat([points[..., :2] * self.extent[:2], sure], dim=3)
@@ -84,7 +93,7 @@ class RotatedBoxes(TaskDecoder):
         low, high = boxes.split(2, dim=2)
         rotated = torch.cat([(low + high) * 0.5, high - low, self.further(table, order)], dim=2)
         if self.nms:
-            clashes = gaussians_overlap(rotated, self.nms.iou) & (labels.unsqueeze(2) == labels.unsqueeze(1))
+            clashes = self.nms.clashes(gaussians_overlap(rotated, self.nms.iou), labels)
             keep = suppress(clashes, scores, self.nms.rank, 1)[1]
             kept_rank, order = (keep * self.nms.rank).topk(self.nms.count, dim=1)
             kept = (kept_rank > 0).float()
@@ -93,7 +102,7 @@ class RotatedBoxes(TaskDecoder):
         centre, width, height, angle = rotated.split([2, 1, 1, 1], dim=2)
         cos, sin = angle.cos().abs(), angle.sin().abs()
         reach = torch.cat([width * cos + height * sin, width * sin + height * cos], dim=2) * 0.5
-        return torch.cat([centre - reach, centre + reach], dim=2), scores, labels.int(), rotated
+        return *self.box_outputs(torch.cat([centre - reach, centre + reach], dim=2), scores, labels), rotated
 
 
 def gaussians_overlap(rotated: Tensor, iou: float) -> Tensor:

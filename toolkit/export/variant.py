@@ -58,7 +58,12 @@ def export_variant(
             f"The graph disagrees with the model ({agreement}). --verbose shows the exporter's output."
         )
     facts = client_facts(
-        assembly.canvas, reading.head, reading.nms_iou, assembly.max_detections, assembly.labels
+        assembly.canvas,
+        reading.head,
+        reading.nms_iou,
+        reading.agnostic,
+        assembly.max_detections,
+        assembly.labels,
     )
     graphs.strip_notes(model)
     model.metadata_props[KEY] = json.dumps(facts)
@@ -85,10 +90,12 @@ def export_variant(
             refusal = str(error)
     int8 = staging / written["int8"].onnx.file if "int8" in written else None
     write_reference(staging / REFERENCE, *photographs.result(), int8)
+    decoder = assembly.pipeline.decoder
     variant = Variant(
         canvas=alone.assembly.canvas,
         input=Tensor(name=capture.INPUT, dtype=alone.inputs.dtype.name, shape=alone.inputs.shape[1:]),
         outputs=alone.specs,
+        is_cut=bool(decoder and decoder.rows < decoder.count),
         decoded_from=alone.dense_specs,
         graphs={precision: graph for precision, graph in written.items() if precision in precisions},
         torch=describe(program.replace(staging / program.name)) if program else None,

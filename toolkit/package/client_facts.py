@@ -12,6 +12,7 @@ def client_facts(
     canvas: Canvas | None,
     head: Head,
     nms_iou: float | None,
+    agnostic: bool,
     max_detections: int | None,
     labels: Sequence[str],
 ) -> dict[str, object]:
@@ -20,4 +21,10 @@ def client_facts(
         in_graph = set() if head == "raw" else {"mean", "std", "bgr"}
         fit = {name: value for name, value in canvas if name not in in_graph}
         fit["padding"] = canvas.padding if canvas.masked else canvas.padding[0]
-    return {**fit, "nms_iou": nms_iou, "max_detections": max_detections, "labels": list(labels)}
+    return {
+        **fit,
+        "nms_iou": nms_iou,
+        "agnostic": agnostic,
+        "max_detections": max_detections,
+        "labels": list(labels),
+    }

@@ -32,7 +32,8 @@ RESIZES: tuple[Resize, ...] = get_args(Resize)
 SENT: tuple[Sent, ...] = get_args(Sent)
 TASK_HEADS: tuple[TaskHead, ...] = get_args(TaskHead)
 
-# A graph's outputs after boxes, scores and labels, by the head's suffix. The first has a row for each box.
+CANDIDATES = "candidates"  # the output of a graph that ends before NMS
+# The outputs that follow the boxes, by the head's suffix. The first has a row for each box.
 FURTHER_OUTPUTS = {"": (), "seg": ("coefficients", "prototypes"), "pose": ("keypoints",), "obb": ("rotated",)}
 
 
@@ -42,6 +43,7 @@ def split_head(head: Head) -> tuple[Head, str]:
     return (cast(Head, base), suffix) if head in TASK_HEADS else (head, "")
 
 
-def output_names(head: Head) -> list[str]:
+def output_names(head: Head, gives_candidates: bool) -> list[str]:
     """For any head but raw."""
-    return ["boxes", "scores", "labels", *FURTHER_OUTPUTS[split_head(head)[1]]]
+    boxes = [CANDIDATES] if gives_candidates else ["boxes", "scores", "labels"]
+    return [*boxes, *FURTHER_OUTPUTS[split_head(head)[1]]]

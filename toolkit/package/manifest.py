@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, StringConstraints, mode
 
 from toolkit.package.formats import NEWEST
 from toolkit.package.literals import (
+    CANDIDATES,
     BoxFormat,
     Filter,
     Head,
@@ -86,6 +87,8 @@ class Recipe(Record):
     head: Head | None = None
     resize: Resize | None = None
     iou: float | None = None
+    agnostic: bool = False
+    nms: bool = False  # in the graph
     mean: Rgb | None = None
     std: Rgb | None = None
     trust_pickle: bool = False
@@ -95,7 +98,7 @@ class Recipe(Record):
     @property
     def overrules_reading(self) -> bool:
         """Whether it changes how the model is fed or read, so that its own library is no yardstick."""
-        return bool(self.head or self.mean or self.std or self.box_format)
+        return bool(self.head or self.mean or self.std or self.box_format or self.agnostic)
 
     def at_sizes(self, sizes: Sequence[Size]) -> "Recipe":
         return self.model_copy(update={"sizes": tuple(sizes)})
@@ -214,6 +217,7 @@ class Variant(Record):
     canvas: Canvas | None  # None: the input is not an image
     input: Tensor
     outputs: tuple[Tensor, ...]
+    is_cut: bool = False  # the model gives more boxes than the graph has rows for
     decoded_from: tuple[Tensor, ...] = ()  # the network's own outputs that the head reads
     graphs: Annotated[dict[Precision, Graph], Field(min_length=1)]
     torch: Artifact | None = None
@@ -240,6 +244,7 @@ class Manifest(Record):
     fingerprint: str  # of the source model's code and weights
     head: Head
     nms_iou: float | None = None  # None: the head needs no NMS
+    agnostic: bool = False  # NMS suppresses across classes
     max_detections: PositiveInt | None = None  # the model's own limit for an image
     labels: tuple[str, ...] = ()
     layout: Layout = Layout()
@@ -257,9 +262,9 @@ class Manifest(Record):
         for each in self.variants if self.head != "raw" else ():
             if not each.canvas or (each.input.dtype, each.input.shape) != ("uint8", (*each.canvas.size, 3)):
                 raise ValueError("the canvas is not the size of the input. To change the size, export again")
-            *first, last = names = output_names(self.head)
+            names = output_names(self.head, self.gives_candidates)
             if [output.name for output in each.outputs] != names:
-                raise ValueError(f"the outputs are not {', '.join(first)} and {last}")
+                raise ValueError(f"the outputs are not {' and '.join(', '.join(names).rsplit(', ', 1))}")
         return self
 
     @property
@@ -282,6 +287,16 @@ class Manifest(Record):
             shape = tuple(side[0] if len(set(side)) == 1 else None for side in sides)
             common.append(alike[0].model_copy(update={"shape": shape}))
         return tuple(common)
+
+    @property
+    def gives_candidates(self) -> bool:
+        """Whether the graph ends before NMS."""
+        return self.nms_iou is not None and any(each.name == CANDIDATES for each in self.variants[0].outputs)
+
+    @property
+    def further_outputs(self) -> tuple[Tensor, ...]:
+        """The task's, which follow the boxes."""
+        return self.outputs[1 if self.gives_candidates else 3 :]
 
     @property
     def has_torch(self) -> bool:

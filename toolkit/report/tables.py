@@ -63,9 +63,11 @@ def _agreement_note(report: Report) -> str:
     what = task.name + f" above {report.settings.threshold:g}" * task.has_boxes
     kind = f" of {task.name}" * bool(task.field)
     score = "" if inputs.reference_map is None else f", whose mAP{kind} is {inputs.reference_map:.2f}"
-    note = (
-        f"Matched: {what} on {inputs.count} images, against {inputs.reference}{score}.{partial_note(report)}"
-    )
+    note = f"Matched: {what} on {inputs.count} images, against {inputs.reference}{score}."
+    if inputs.map_limit:
+        note += " The images are too crowded for COCO's limit, "
+        note += f"so mAP counts up to {inputs.map_limit:,} boxes of a class in each."
+    note += partial_note(report)
     if any(row.only_size for row in report.measured):
         note += f" It was checked on the {max(inputs.size_mix)} images that go to that size"
         note += ", and its mAP is the change from the reference's on those." if inputs.annotated else "."

@@ -8,8 +8,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
-
 from toolkit.errors import BadInput
 from toolkit.runtime.backends.interface import IN_FLIGHT, Pending
 from toolkit.runtime.detections import Detections, Selection
@@ -19,7 +17,7 @@ from toolkit.runtime.turns import Turns
 
 THREAD_NAME = "wtk-batcher"
 
-Unpack = Callable[[Sequence[np.ndarray], Sequence[Any], Selection], list[Detections]]
+Unpack = Callable[[Any, Sequence[Any], Sequence[Selection]], list[Detections]]
 
 
 class Batcher:
@@ -140,25 +138,17 @@ class Batcher:
                         return []
                     prepared = (request.prepared for request in requests if request.prepared)
                     inputs, placements, variants = zip(*prepared, strict=True)
-                    pending = runner.at(variants[0]).submit(inputs, spins=True)
+                    selections = [request.selection for request in requests]
+                    thresholds = [each.threshold for each in selections]
+                    pending = runner.at(variants[0]).submit(inputs, thresholds, spins=True)
                 outputs = pending.outputs()
             finally:
                 has_run()
-            return self._results(outputs, placements, [request.selection for request in requests])
+            return self._unpack(outputs, placements, selections)
         except Exception as error:
             return [error] * len(requests)
         finally:
             pending.release()
-
-    def _results(
-        self, outputs: Sequence[np.ndarray], placements: Sequence[Any], selections: Sequence[Selection]
-    ) -> list[Detections]:
-        if selections.count(selections[0]) == len(selections):
-            return self._unpack(outputs, placements, selections[0])
-        return [
-            self._unpack([output[at : at + 1] for output in outputs], [placements[at]], selection)[0]
-            for at, selection in enumerate(selections)
-        ]
 
 
 _RUNNING: weakref.WeakSet[Batcher] = weakref.WeakSet()

@@ -11,6 +11,8 @@ import numpy as np
 from toolkit.errors import BadInput
 from toolkit.images.masks import Masks
 
+_PAIRS_AT_ONCE = 1 << 18  # they stay in the processor's cache
+
 
 @dataclass(frozen=True, eq=False)
 class Detections:
@@ -93,12 +95,35 @@ def label_name(labels: Sequence[str], label: int) -> str:
 
 def box_iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """`[n, m]` intersection over union; 0 where both boxes are empty."""
-    a, b = first[:, None], second[None]
-    sides = np.maximum(np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2]), 0)
-    shared = sides[..., 0] * sides[..., 1]
+    return paired_iou(first[:, None], second[None])
+
+
+def paired_iou(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Of each box with the one at its place on the other side."""
+    width = np.minimum(a[..., 2], b[..., 2]) - np.maximum(a[..., 0], b[..., 0])
+    height = np.minimum(a[..., 3], b[..., 3]) - np.maximum(a[..., 1], b[..., 1])
+    shared = np.maximum(width, 0) * np.maximum(height, 0)
     area_a, area_b = ((box[..., 2] - box[..., 0]) * (box[..., 3] - box[..., 1]) for box in (a, b))
     union = area_a + area_b - shared
     return np.divide(shared, union, out=np.zeros_like(shared), where=union > 0)
+
+
+def touching(
+    first: np.ndarray, first_labels: np.ndarray, second: np.ndarray, second_labels: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The indices of the pairs that share a label and some area, in the order of the first side.
+
+    Few pairs touch at all, and comparisons find those far sooner than the IoU of every pair would.
+    """
+    x1, y1, x2, y2 = np.ascontiguousarray(second.T)
+    step, found = max(1, _PAIRS_AT_ONCE // max(1, len(second))), [np.empty(0, np.intp)]
+    for start in range(0, len(first), step):
+        left, top, right, bottom = first[start : start + step].T[..., None]
+        is_near = first_labels[start : start + step, None] == second_labels
+        for low, high in (left, x2), (x1, right), (top, y2), (y1, bottom):
+            is_near &= low < high
+        found.append(np.flatnonzero(is_near) + start * len(second))
+    return np.divmod(np.concatenate(found), max(1, len(second)))
 
 
 class Selection(NamedTuple):

@@ -19,6 +19,7 @@ from toolkit.runtime.detections import Detections, Selection
 from toolkit.runtime.frame import Frame, Frames, Input, as_frames, is_one
 from toolkit.runtime.gpu.jpeg import DECODERS, JpegDecoder
 from toolkit.runtime.grouping import by_size
+from toolkit.runtime.limits import Limits
 from toolkit.runtime.preparing import Prepared, Preparer
 from toolkit.runtime.requests import MAX_QUEUE, Request, RequestQueue
 from toolkit.runtime.streaming import Results, Started, is_bound_to_thread, on_callers_cuda_stream
@@ -51,17 +52,22 @@ class Detector:
         self.max_batch = max_batch
         self.labels = manifest.labels
         self.sizes = manifest.sizes  # the height and the width of each input size
-        self.notes = (*runner.notes, *notes)
+        self._notes, self._limits = (*runner.notes, *notes), Limits(manifest)
         self.decode: Literal["cpu", "gpu"] = "gpu" if decoder else "cpu"  # where JPEG files are decoded
         self._turns = Turns(runner, decoder.close if decoder else tuple)
         self._manifest, self._input_axes = manifest, len(manifest.variants[0].input.shape)
         self._preparer = Preparer(manifest, runner.resizes, decoder)
         self._task = task = task_of(manifest.head)
         self._select = functools.partial(task.select, manifest)
-        self._unpack = functools.partial(task.unpack, manifest)
+        self._unpack = functools.partial(task.unpack, manifest, self._limits)
         self._queue = RequestQueue(self._preparer.variants, max_batch, max_queue)
         decoders = DECODERS if decoder else default_workers()
         self._batcher = Batcher(self._turns, self._preparer, self._unpack, self._queue, decoders)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """Where it runs less well than it could, and each limit that has cost boxes so far."""
+        return *self._notes, *self._limits.said.values()
 
     def __call__(
         self,
@@ -183,7 +189,8 @@ class Detector:
             queue.put(requests, is_bounded=False)  # each caller waits, so the threads are the bound
             return [request.result() for request in requests]
         with self._turns as runner:
-            return self._unpack(runner.at(variant).run(inputs), placements, selection)
+            outputs = runner.at(variant).run(inputs, [selection.threshold] * len(inputs))
+            return self._unpack(outputs, placements, [selection] * len(inputs))
 
     def _refuse_closed(self) -> None:
         """The backend stays open a little longer than this, for the requests that are in flight."""
@@ -201,7 +208,7 @@ class Detector:
         self._refuse_closed()
         with self._turns as runner:
             running = [
-                (places, placements, runner.at(variant).submit(inputs))
+                (places, placements, runner.at(variant).submit(inputs, [selection.threshold] * len(inputs)))
                 for places, inputs, placements, variant in by_size(prepared, self.max_batch)
             ]
 
@@ -209,7 +216,7 @@ class Detector:
             results: dict[int, Detections] = {}
             with self._turns:  # closing frees the outputs' memory
                 for places, placements, pending in running:
-                    found = self._unpack(pending.outputs(), placements, selection)
+                    found = self._unpack(pending.outputs(), placements, [selection] * len(places))
                     results.update(zip(places, found, strict=True))
             return [results[place] for place in range(len(results))]
 

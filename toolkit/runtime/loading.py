@@ -18,6 +18,7 @@ from toolkit.errors import BadInput, Unavailable
 from toolkit.package.folder import Package, open_package
 from toolkit.package.literals import BackendName, Decode, Device, Precision
 from toolkit.package.manifest import Variant
+from toolkit.runtime import limits
 from toolkit.runtime.backends import trt_library
 from toolkit.runtime.backends.interface import Backend
 from toolkit.runtime.backends.variants import Backends
@@ -230,10 +231,11 @@ def warm_detector(
         runner.close()
         raise
     detector = Detector(runner, manifest, **vars(choice), decoder=decoder, notes=notes)
-    for variant in manifest.variants:
-        _warm(detector, variant, task_of(manifest.head).has_boxes, batches, progress)
-    if decoder:  # a file takes a path of its own
-        detector([sample_file()] * batches[0])
+    with limits.unwatched():
+        for variant in manifest.variants:
+            _warm(detector, variant, task_of(manifest.head).has_boxes, batches, progress)
+        if decoder:  # a file takes a path of its own
+            detector([sample_file()] * batches[0])
     return detector
 
 

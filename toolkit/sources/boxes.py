@@ -3,13 +3,18 @@
 import torch
 from torch import Tensor
 
-CANDIDATES = 1024
+MOST_IN_NMS = 1024  # candidates, where NMS is inside the graph
+MOST_SORTED = 3840  # TensorRT's TopK gives no more
 STEPS = 8  # even, so that the last step errs on the side of keeping a box
 
 
 def best_first(boxes: Tensor, scores: Tensor, labels: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     scores, order = scores.topk(count, dim=1)
     return take_boxes(boxes, order), scores, labels.gather(1, order)
+
+
+def as_candidates(boxes: Tensor, scores: Tensor, labels: Tensor) -> Tensor:
+    return torch.cat([boxes, scores.unsqueeze(2), labels.unsqueeze(2)], dim=2)
 
 
 def corners(centred: Tensor) -> Tensor:
@@ -44,11 +49,12 @@ def overlapping(boxes: Tensor, iou: float) -> Tensor:
 
 def suppress(clashes: Tensor, scores: Tensor, rank: Tensor, steps: int) -> tuple[Tensor, Tensor]:
     """The last two steps towards greedy NMS, as 0 or 1 for each box. A higher `rank` is a better box."""
-    beats = (clashes & (rank.unsqueeze(1) > rank)).float()
+    # Whether a sum of ones is 0 is exact in FP16, and TensorRT-RTX has no FP32 product on Turing.
+    beats = (clashes & (rank.unsqueeze(1) > rank)).half()
     used = (scores > 0).float().unsqueeze(1)
     before = keep = used
     for _ in range(steps):
-        before, keep = keep, used * (keep @ beats < 0.5).float()
+        before, keep = keep, used * ((keep.half() @ beats).float() < 0.5).float()
     return before.squeeze(1), keep.squeeze(1)
 
 
@@ -64,21 +70,23 @@ class Nms(torch.nn.Module):
     rank: Tensor
     last: Tensor
 
-    def __init__(self, count: int, iou: float) -> None:
+    def __init__(self, count: int, iou: float, is_agnostic: bool) -> None:
         super().__init__()
-        self.count, self.iou = count, iou
+        self.count, self.iou, self.is_agnostic = count, iou, is_agnostic
         self.register_buffer("rank", torch.arange(count, 0, -1, dtype=torch.float32), persistent=False)
         self.register_buffer("last", (self.rank == 1).float(), persistent=False)
 
     def forward(self, boxes: Tensor, scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return self.with_order(boxes, scores, labels)[:3]
 
+    def clashes(self, overlaps: Tensor, labels: Tensor) -> Tensor:
+        return overlaps if self.is_agnostic else overlaps & (labels.unsqueeze(2) == labels.unsqueeze(1))
+
     def with_order(
         self, boxes: Tensor, scores: Tensor, labels: Tensor
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """And the index that each came from, so that any other column can follow."""
-        same_class = labels.unsqueeze(2) == labels.unsqueeze(1)
-        fewer, keep = suppress(overlapping(boxes, self.iou) & same_class, scores, self.rank, STEPS)
+        fewer, keep = suppress(self.clashes(overlapping(boxes, self.iou), labels), scores, self.rank, STEPS)
 
         # By rank, not score: backends order equal scores differently.
         kept_rank, order = (keep * self.rank).topk(self.count, dim=1)

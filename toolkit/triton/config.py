@@ -34,7 +34,12 @@ def render(
         {"data_type": _type(source), "dims": source.shape or (1,), "zero_data": True},
     )
     facts = client_facts(
-        variant.canvas, manifest.head, manifest.nms_iou, manifest.max_detections, manifest.labels
+        variant.canvas,
+        manifest.head,
+        manifest.nms_iou,
+        manifest.agnostic,
+        manifest.max_detections,
+        manifest.labels,
     )
     parameters = {KEY: json.dumps(facts | ({"models": models} if models else {}))}
     config: dict[str, object] = {

@@ -2,17 +2,14 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-import toolkit
-from tests.support import assert_finds, export_model, onnx_of, scene, wtk, zoo
+from tests.support import assert_finds, export_model, found_in, onnx_of, scene, wtk, zoo
 from toolkit.export.fp16_emulation import run_half
 from toolkit.export.passes import graphs
 from toolkit.export.passes.fp16 import to_half
 
 
 def found_in_fp16(path, scratch):
-    outputs = run_half(path, scene(7).pixels[None], scratch)
-    found = toolkit.Detections(*(output[0] for output in outputs))
-    return found.take(found.scores > 0.5)
+    return found_in(run_half(path, scene(7).pixels[None], scratch))[0]
 
 
 @pytest.mark.parametrize(

@@ -227,8 +227,9 @@ def test_an_engine_that_disagrees_with_the_reference_is_not_kept(package, tmp_pa
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_nms_is_greedy_along_a_long_chain_and_in_a_crowd(echo, tmp_path, backend):
-    folder = shutil.copytree(echo, tmp_path / "echo")
+@pytest.mark.parametrize("package", ["echo", "echo_with_nms"])
+def test_nms_is_greedy_along_a_long_chain_and_in_a_crowd(request, package, tmp_path, backend):
+    folder = shutil.copytree(request.getfixturevalue(package), tmp_path / "echo")
     if backend == "trt":
         build_engine(folder, "fp32", [2])
     with toolkit.load(folder, backend, precision="fp32", max_batch=2) as detector:

@@ -57,7 +57,7 @@ def test_sizes_are_captured_largest_first_and_the_others_run_padded(runner):
 
 def test_batches_in_flight_and_a_call_between_them_keep_their_own_results(runner):
     batches = [images(runner, count, count) for count in (4, 1, 3)]
-    first, second = runner.submit(batches[0]), runner.submit(batches[1])
+    first, second = runner.submit(batches[0], ()), runner.submit(batches[1], ())
     assert_sums(first.outputs(), batches[0])
     assert_sums(runner.run(batches[2]), batches[2])
     assert_sums(second.outputs(), batches[1])
@@ -65,10 +65,10 @@ def test_batches_in_flight_and_a_call_between_them_keep_their_own_results(runner
 
 
 def test_a_released_batch_gives_its_memory_to_the_next(runner):
-    runner.submit(images(runner, 1, 0)).release()
+    runner.submit(images(runner, 1, 0), ()).release()
     allocated = len(runner.driver.memory)
     for seed in range(5):
-        pending = runner.submit(batch := images(runner, 3, seed))
+        pending = runner.submit(batch := images(runner, 3, seed), ())
         assert_sums(pending.outputs(), batch)
         pending.release()
     assert len(runner.driver.memory) == allocated
@@ -82,7 +82,7 @@ def test_a_refused_kernel_is_noted_and_a_wrong_shape_never_reaches_the_driver(ru
 
 
 def test_closing_waits_for_a_batch_in_flight_and_frees_everything(runner):
-    runner.submit(images(runner, 2, 0))
+    runner.submit(images(runner, 2, 0), ())
     runner.close()
     assert runner.is_released and not runner.driver.memory and runner.driver.depth == 0
 

@@ -32,7 +32,6 @@ def assert_sums(held, values, counts):
 def assert_every_case(held, values):
     for counts in (5, 0, 20), (0, 0, 0), (900, 1024, 1):
         assert_sums(held, values, counts)
-    assert_sums(held[2:3], values[2:], [7])
 
 
 @pytest.fixture

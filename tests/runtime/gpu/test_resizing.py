@@ -130,7 +130,7 @@ class Recorder(Backend):
         super().__init__()
         self.seen = []
 
-    def run(self, batch):
+    def run(self, batch, thresholds):
         self.seen += [(image.shape[1], image[0, 0, 0]) for image in batch]
         count = len(batch)
         return (

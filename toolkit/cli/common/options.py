@@ -35,6 +35,13 @@ Iou = Annotated[
         help="NMS drops a box that overlaps a better one by more. Default: the model's own, else 0.45.",
     ),
 ]
+Agnostic = Annotated[bool, Option("--agnostic", help="NMS suppresses across classes.")]
+NmsInside = Annotated[
+    bool,
+    Option(
+        "--nms", help="Keep NMS in the graph, for programs that run the bare file. It takes 1,024 candidates."
+    ),
+]
 ModelOutput = Annotated[
     list[str] | None, Option("--model-output", metavar="NAME", help="Read only this output. May be repeated.")
 ]
@@ -141,6 +148,8 @@ def make_recipe(
     trust_pickle: bool,
     model_output: list[str] | None,
     box_format: str | None,
+    agnostic: bool,
+    nms: bool,
 ) -> "Recipe":
     from toolkit.package.manifest import Recipe
     from toolkit.sources.spec import absolute
@@ -152,6 +161,8 @@ def make_recipe(
         head=None if chosen == "auto" else chosen,
         resize=optional("--resize", resize, RESIZES),
         iou=None if iou is None else fraction("--iou", iou),
+        agnostic=agnostic,
+        nms=nms,
         mean=_rgb("--mean", mean),
         std=_rgb("--std", std),
         trust_pickle=trust_pickle,

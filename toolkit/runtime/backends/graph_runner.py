@@ -5,25 +5,37 @@ from abc import abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 
 import numpy as np
 
 from toolkit.errors import WtkError
 from toolkit.package.manifest import Manifest, Variant
-from toolkit.runtime.backends.interface import IN_FLIGHT, Backend, Batch, Outputs, Pending
+from toolkit.runtime.backends.interface import IN_FLIGHT, Backend, Batch, Outputs, Pending, Thresholds
 from toolkit.runtime.gpu.buffers import Binding, Buffers
 from toolkit.runtime.gpu.cuda import CudaError, call
-from toolkit.runtime.gpu.nms import NmsFinisher, needs_finishing
+from toolkit.runtime.gpu.nms import NmsKernels
 from toolkit.runtime.gpu.resizing import Resizer, room_bytes
 from toolkit.runtime.gpu.uploading import Uploader
 from toolkit.runtime.gpu.workspace import Workspace
+from toolkit.runtime.nms import Final, rule_of
 from toolkit.runtime.tasks import task_of
 from toolkit.system.progress import Progress
 
 Launch = Callable[[], None]  # enqueues one run on the runner's stream
-_Spare = tuple[int, Buffers, tuple[object, object]]
 
 _PAUSES_S = [0.002 * 1.15**turn for turn in range(30)]  # under a second in all
+
+
+@dataclass(frozen=True)
+class _Results:
+    """Where one batch's outputs arrive on the host."""
+
+    buffers: Buffers
+    final: Final | None  # the kernels write into it
+
+
+_Spare = tuple[int, _Results, tuple[object, object]]
 
 
 class GraphRunner(Backend):
@@ -69,20 +81,22 @@ class GraphRunner(Backend):
             self._input = Buffers(stream, [variant.input], self._sizes)
             self._staged, self._uploads = self._input.bindings[self._sizes[-1]][0].host, stream.sibling()
             self._uploader = Uploader(stream, self._staged, room_bytes(canvas) if canvas else 0)
-            self._resizer = self._finisher = self._resident = None
+            self._resizer = self._nms = self._resident = None
             try:
                 self._resizer = Resizer(stream, canvas, self._uploader) if canvas else None
-                if needs_finishing(manifest, variant):
-                    self._finisher = NmsFinisher(stream, manifest.nms_iou or 0)
+                if rule := rule_of(manifest.head, manifest.nms_iou, manifest.agnostic):
+                    self._nms = NmsKernels(stream, rule, variant.outputs, self._sizes[-1])
                 self._resident = task.resident(stream, variant)
             except CudaError as error:
                 self.notes.append(
-                    f"Images are resized on the CPU, and NMS is finished there, which is slower: {error}. "
+                    f"Images are resized on the CPU, and NMS runs there, which is slower: {error}. "
                     "Run wtk doctor."
                 )
             finally:
                 stream.on_close(self._uploader.close)
-            self._output = Buffers(stream, variant.outputs, self._sizes, self._resident)
+            self._results = self._allocate_results()
+            self._output, self._threshold = self._results.buffers, 1.0
+            self._order(self._results, ())
             self.resizes = self._resizer is not None
             self._spare = [self._allocate() for _ in range(IN_FLIGHT)]
             stream.wait()
@@ -96,8 +110,8 @@ class GraphRunner(Backend):
 
     def finish(self, targets: Sequence[Binding], handle: int) -> None:
         """Enqueue what follows the model in every run."""
-        if self._finisher:
-            self._finisher.enqueue(targets, handle)
+        if self._nms:
+            self._nms.enqueue(targets, handle)
 
     def record(self, enqueue: Launch, capture: Callable[[Launch], Launch] | None = None) -> Launch:
         """`enqueue` as a CUDA graph.
@@ -110,21 +124,20 @@ class GraphRunner(Backend):
             time.sleep(pause_s)
         return (capture or self.stream.capture)(enqueue)
 
-    def run(self, batch: Batch) -> Outputs:
+    def run(self, batch: Batch, thresholds: Thresholds = ()) -> Outputs | Final:
         size = self._padded[len(batch)]
         with self.stream:
             try:
                 self._upload(batch, self._input.device, self.stream.handle)
-                self.launches[size]()
-                return self._output.download(self._output.device, size)
+                return self._launch(size, thresholds, self._results)
             finally:
                 self.stream.wait()
 
-    def submit(self, batch: Batch, spins: bool = False) -> Pending:
+    def submit(self, batch: Batch, thresholds: Thresholds, spins: bool = False) -> Pending:
         """The upload overlaps the batch before, and nothing waits for the result."""
         size, stream = self._padded[len(batch)], self.stream
         with stream:
-            landing, buffers, events = held = self._spare.pop() if self._spare else self._allocate()
+            landing, results, events = held = self._spare.pop() if self._spare else self._allocate()
             done = events[spins]
             try:
                 self._upload(batch, landing, self._uploads)
@@ -136,24 +149,36 @@ class GraphRunner(Backend):
             # A graph's addresses are fixed, and this copy takes microseconds.
             filled = len(batch) * self._staged[0].nbytes
             call("cuMemcpyDtoDAsync", self._input.device, landing, filled, stream.handle)
-            self.launches[size]()
-            arrays = buffers.download(self._output.device, size)
+            arrays = self._launch(size, thresholds, results)
             call("cuEventRecord", done, stream.handle)
 
-        def outputs() -> Outputs:
+        def outputs() -> Outputs | Final:
             with stream:
                 call("cuEventSynchronize", done)
             return arrays
 
         return Pending(outputs, lambda: self._spare.append(held))
 
+    def _launch(self, size: int, thresholds: Thresholds, results: _Results) -> Outputs | Final:
+        self._order(results, thresholds)
+        self.launches[size]()
+        arrays, final = results.buffers.download(self._output.device, size), results.final
+        return Final(final.counts, final.passed, [*final.arrays, *arrays]) if final else arrays
+
+    def _order(self, results: _Results, thresholds: Thresholds) -> None:
+        if self._nms and results.final:
+            self._nms.order(results.final, thresholds)
+            self._threshold = thresholds[0] if thresholds else self._threshold
+
     def _allocate(self) -> _Spare:
-        stream, outputs = self.stream, self.variant.outputs
-        return (
-            stream.device_memory(self._staged.nbytes),
-            Buffers(stream, outputs, self._sizes, self._resident),
-            (stream.event(sleeps=True), stream.event()),
-        )
+        stream = self.stream
+        events = stream.event(sleeps=True), stream.event()
+        return stream.device_memory(self._staged.nbytes), self._allocate_results(), events
+
+    def _allocate_results(self) -> _Results:
+        nms, outputs = self._nms, self.variant.outputs
+        buffers = Buffers(self.stream, outputs, self._sizes, self._resident, nms.reads if nms else 0)
+        return _Results(buffers, nms.allocate() if nms else None)
 
     def _upload(self, batch: Batch, address: int, handle: int) -> None:
         sender = self._uploader if self._resizer is None or self._is_laid_out(batch) else self._resizer
@@ -169,6 +194,7 @@ class GraphRunner(Backend):
 
     def device_ms(self, size: int) -> float | None:
         with self.stream:
+            self._order(self._results, [self._threshold] * size)
             return (
                 round(self.stream.time_ms(self.launches[self._padded[size]]), 4) if self.has_graphs else None
             )

@@ -1,5 +1,6 @@
 """What the runtime asks of a backend."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,10 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from toolkit.runtime.gpu.pixels import Pixels
+from toolkit.runtime.nms import Final
 from toolkit.system.progress import Progress
 
 Batch = Sequence[Pixels] | np.ndarray
 Outputs = Sequence[np.ndarray]
+Thresholds = Sequence[float]  # one for each image
 
 IN_FLIGHT = 2  # one batch is uploaded while the one before it runs
 
@@ -19,7 +22,7 @@ IN_FLIGHT = 2  # one batch is uploaded while the one before it runs
 class Pending:
     """A batch that may still be running."""
 
-    outputs: Callable[[], Outputs]  # waits for them; they are valid until `release`
+    outputs: Callable[[], Outputs | Final]  # waits for them; they are valid until `release`
     release: Callable[[], object] = tuple
 
 
@@ -35,15 +38,19 @@ class Backend(ABC):
         """Do now whatever would otherwise stall the first call at each size."""
 
     @abstractmethod
-    def run(self, batch: Batch) -> Outputs:
-        """Inputs in host memory to outputs in host memory, valid until the next call."""
+    def run(self, batch: Batch, thresholds: Thresholds = ()) -> Outputs | Final:
+        """Inputs in host memory to outputs in host memory, valid until the next call.
 
-    def submit(self, batch: Batch, spins: bool = False) -> Pending:
+        A backend that has wtk's kernels goes on through the thresholds and NMS.
+        """
+
+    def submit(self, batch: Batch, thresholds: Thresholds, spins: bool = False) -> Pending:
         """Start a batch. A backend that can do so returns before it has finished.
 
         A wait for the outputs that `spins` ends sooner, and keeps a core busy.
         """
-        return Pending([np.array(output) for output in self.run(batch)].copy)
+        outputs = copy.deepcopy(self.run(batch, thresholds))
+        return Pending(lambda: outputs)
 
     def device_ms(self, size: int) -> float | None:
         """The GPU's own time for one run on the inputs that it already holds, if that can be told."""

@@ -9,7 +9,7 @@ import onnxruntime as ort
 from toolkit.errors import WtkError, summarise
 from toolkit.package.manifest import Manifest, Variant
 from toolkit.runtime.backends.graph_runner import GraphRunner, Launch
-from toolkit.runtime.backends.interface import Backend, Batch, Outputs
+from toolkit.runtime.backends.interface import Backend, Batch, Outputs, Thresholds
 from toolkit.runtime.backends.ort_session import cpu_operators, cuda_session
 from toolkit.runtime.gpu.buffers import Binding
 from toolkit.runtime.gpu.workspace import Workspace
@@ -32,7 +32,7 @@ class OrtSessionBackend(Backend):
         self._session, self._input = session, variant.input.name
         self._outputs = [output.name for output in variant.outputs]
 
-    def run(self, batch: Batch) -> Outputs:
+    def run(self, batch: Batch, thresholds: Thresholds = ()) -> Outputs:
         return self._session.run(self._outputs, {self._input: np.asarray(batch)})
 
     def cpu_operators(self) -> dict[str, int]:

@@ -15,7 +15,7 @@ from toolkit.errors import Unavailable, summarise
 from toolkit.package.literals import Device, Precision
 from toolkit.package.manifest import Manifest, Variant
 from toolkit.runtime.backends.graph_runner import GraphRunner, Launch
-from toolkit.runtime.backends.interface import Backend, Batch, Outputs
+from toolkit.runtime.backends.interface import Backend, Batch, Outputs, Thresholds
 from toolkit.runtime.backends.torch_program import load_program
 from toolkit.runtime.gpu.buffers import Binding
 from toolkit.runtime.gpu.workspace import Workspace
@@ -55,7 +55,7 @@ class TorchModuleBackend(Backend):
         self._forward, self._device = forward, device
 
     @torch.no_grad()
-    def run(self, batch: Batch) -> Outputs:
+    def run(self, batch: Batch, thresholds: Thresholds = ()) -> Outputs:
         outputs = self._forward(
             torch.from_numpy(np.require(np.asarray(batch), requirements=["C", "W"])).to(self._device)
         )

@@ -27,7 +27,7 @@ class Binding:
 class Buffers:
     """Tensors packed into one allocation, so that one copy moves them all. Every batch size shares it.
 
-    With `resident`, the last tensor stays on the GPU.
+    The first `consumed` tensors are read on the GPU alone. With `resident`, the last one stays there too.
     """
 
     def __init__(
@@ -36,34 +36,40 @@ class Buffers:
         tensors: Sequence[Tensor],
         sizes: Sequence[int],
         resident: Resident | None = None,
+        consumed: int = 0,
     ) -> None:
-        moved = len(tensors) - bool(resident)
-        capacities = [_padded_bytes(tensor, max(sizes)) for tensor in tensors]
-        memory = stream.pinned_memory(sum(capacities[:moved]))
+        moved = tensors[consumed : len(tensors) - bool(resident)]
+        packed = [*tensors[consumed:], *tensors[:consumed]]  # what moves comes first
+        capacities = [_padded_bytes(tensor, max(sizes)) for tensor in packed]
+        memory = stream.pinned_memory(max(1, sum(capacities[: len(moved)])))
         memory[:] = 0
         self._stream, self._host = stream, memory.ctypes.data
         self.device = stream.device_memory(sum(capacities))
         call("cuMemsetD8Async", self.device, 0, sum(capacities), stream.handle)
-        self.bindings: dict[int, list[Binding]] = {size: [] for size in sizes}
+        self.bindings: dict[int, list[Binding]] = {}
         self._arrays: dict[int, list[Any]] = {}
-        self._bytes: dict[int, tuple[int, int]] = {}  # of what moves, and of what stays
-        for size, bound in self.bindings.items():
-            offset = 0
-            for tensor in tensors[:moved]:
-                view = np.ndarray(_shape(tensor, size), tensor.dtype, memory, offset)
-                bound.append(Binding(tensor.name, view, self.device + offset))
+        self._bytes: dict[int, tuple[int, int]] = {}  # of what moves, and of what is resident
+        for size in sizes:
+            offset, bound = 0, {}
+            for tensor in packed:
+                shape = _shape(tensor, size)
+                if tensor in moved:
+                    host = np.ndarray(shape, tensor.dtype, memory, offset)
+                else:
+                    host = np.broadcast_to(np.zeros((), tensor.dtype), shape)
+                bound[tensor.name] = Binding(tensor.name, host, self.device + offset)
                 offset += _padded_bytes(tensor, size)
-            self._arrays[size], self._bytes[size] = [each.host for each in bound], (offset, 0)
-            if resident:
-                like = np.broadcast_to(np.zeros((), tensors[-1].dtype), _shape(tensors[-1], size))
-                bound.append(Binding(tensors[-1].name, like, self.device + offset))
-                self._arrays[size].append(resident(self.device + offset, like.shape))
-                self._bytes[size] = offset, like.nbytes
+            self.bindings[size], last = [bound[tensor.name] for tensor in tensors], bound[tensors[-1].name]
+            self._arrays[size] = [bound[tensor.name].host for tensor in moved]
+            self._arrays[size] += [resident(last.address, last.host.shape)] if resident else []
+            moving = sum(_padded_bytes(tensor, size) for tensor in moved)
+            self._bytes[size] = moving, last.host.nbytes if resident else 0
 
     def download(self, source: int, size: int) -> list[Any]:
         """Enqueue the copy from `source` on the device. The arrays hold it once the stream has run."""
         (moved, staying), handle = self._bytes[size], self._stream.handle
-        call("cuMemcpyDtoHAsync", self._host, source, moved, handle)
+        if moved:
+            call("cuMemcpyDtoHAsync", self._host, source, moved, handle)
         if staying and source != self.device:
             call("cuMemcpyDtoDAsync", self.device + moved, source + moved, staying, handle)
         return self._arrays[size]

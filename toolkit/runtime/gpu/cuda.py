@@ -198,7 +198,7 @@ class Stream:
 
     def __init__(self) -> None:
         self._context = primary_context()
-        self._owned = ExitStack()
+        self._owned, self._modules = ExitStack(), dict[bytes, object]()
         with self:
             self.handle = self.sibling()
             self._events = [self.event(), self.event()]
@@ -235,8 +235,9 @@ class Stream:
         return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
 
     def kernel(self, ptx: bytes, name: str) -> object:
-        module = self._own(call("cuModuleLoadData", ptx + b"\0"), "cuModuleUnload")
-        return call("cuModuleGetFunction", module, name.encode())
+        if ptx not in self._modules:
+            self._modules[ptx] = self._own(call("cuModuleLoadData", ptx + b"\0"), "cuModuleUnload")
+        return call("cuModuleGetFunction", self._modules[ptx], name.encode())
 
     def wait(self) -> None:
         call("cuStreamSynchronize", self.handle)

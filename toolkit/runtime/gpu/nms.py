@@ -1,29 +1,87 @@
-"""The end of NMS on the GPU, so that a crowded picture costs what an empty one does."""
+"""The threshold and NMS on the GPU, behind the model in its CUDA graph."""
 
-import struct
+import math
 from collections.abc import Sequence
 
-from toolkit.package.manifest import Manifest, Variant
+import numpy as np
+
+from toolkit.package.literals import CANDIDATES
+from toolkit.package.manifest import Tensor
+from toolkit.runtime.gpu import cuda
 from toolkit.runtime.gpu.buffers import Binding
-from toolkit.runtime.gpu.cuda import Stream
 from toolkit.runtime.gpu.kernels import Kernel
+from toolkit.runtime.nms import MOST_CANDIDATES, Final, Rule
 
-_MOST = 1024  # boxes, as in nms.cu
+# As in nms.cu: each kernel's threads in a block, and the candidates that a block takes at once.
+_STEPS = {"select_passing": (1024, math.inf), "sort": (256, 32), "suppress": (512, 16), "emit": (256, 256)}
+_JOB_FIELDS, _ORDER_ADDRESSES = 19, 6
+# A batch's blocks fill a large GPU. More would only take time to start, and find nothing to do.
+_BLOCKS, _LEAST_FOR_AN_IMAGE = 528, 64
 
 
-def needs_finishing(manifest: Manifest, variant: Variant) -> bool:
-    types = [output.dtype for output in variant.outputs]
-    fits = types[:3] == ["float32", "float32", "int32"] and (variant.outputs[0].shape[0] or 0) <= _MOST
-    return manifest.nms_iou is not None and fits
+class NmsKernels:
+    """For the outputs of one input size, in batches of up to `images`."""
 
+    def __init__(self, stream: cuda.Stream, rule: Rule, outputs: Sequence[Tensor], images: int) -> None:
+        self._stream, self._images, self._rule = stream, images, rule
+        self._kernels = {name: Kernel(stream, "nms", name, _JOB_FIELDS) for name in _STEPS}
+        self._is_table, self._rows = outputs[0].name == CANDIDATES, outputs[0].shape[0] or 0
+        self._first_further = 1 if self._is_table else 3
+        # A task's first output has a row for each box. Any other, such as prototypes, is left alone.
+        of_rows = outputs[self._first_further : self._first_further + 1]
+        self._further = [[side or 0 for side in each.shape[1:]] for each in of_rows]
+        self.reads = self._first_further + len(self._further)  # how many of the outputs, from the first
+        self._room = room = min(self._rows, MOST_CANDIDATES)
+        self._order = np.zeros(8 * _ORDER_ADDRESSES + 4 * images, np.uint8)
+        self._ordered: tuple[Final, Sequence[float]] | None = None
+        # Bytes of an image's tally and keys; then its extents, groups, origins, states and Gaussians.
+        for_an_image = [8, 8 * self._rows, *(room * size for size in (16, 4, 4, 4, 24 * rule.is_rotated))]
+        self._scratch = [stream.device_memory(images * size) for size in for_an_image]
+        self._device_order = stream.device_memory(self._order.nbytes)
 
-class NmsFinisher:
-    def __init__(self, stream: Stream, iou: float) -> None:
-        self._kernel = Kernel(stream, "nms", "finish", 7)
-        (self._iou,) = struct.unpack("q", struct.pack("d", iou))
+    def allocate(self) -> Final:
+        """Pinned memory for one batch's results."""
+
+        def pinned(dtype: type, *shape: int) -> np.ndarray:
+            memory = self._stream.pinned_memory(4 * self._images * math.prod(shape))
+            return memory.view(dtype).reshape(self._images, *shape)
+
+        room = self._room
+        arrays = [pinned(np.float32, room, 4), pinned(np.float32, room), pinned(np.int32, room)]
+        arrays += [pinned(np.float32, room, *shape) for shape in self._further]
+        return Final(pinned(np.int32), pinned(np.int32), arrays)
+
+    def order(self, results: Final, thresholds: Sequence[float]) -> None:
+        """Say where the next run's results go. Images beyond the thresholds are padding, and get none."""
+        if self._ordered and self._ordered[0] is results and self._ordered[1] == thresholds:
+            return
+        self._ordered = None
+        addresses = [each.ctypes.data for each in (results.counts, results.passed, *results.arrays)]
+        self._order[: 8 * len(addresses)].view(np.uint64)[:] = addresses
+        each_image = self._order[8 * _ORDER_ADDRESSES :].view(np.float32)
+        each_image[: len(thresholds)], each_image[len(thresholds) :] = thresholds, np.inf
+        # Pageable memory is read before the call returns, so the next batch may use it at once.
+        cuda.call(
+            "cuMemcpyHtoDAsync",
+            self._device_order,
+            self._order.ctypes.data,
+            self._order.nbytes,
+            self._stream.handle,
+        )
+        self._ordered = results, thresholds
 
     def enqueue(self, outputs: Sequence[Binding], handle: int) -> None:
-        images, count = outputs[1].host.shape
-        further = (outputs[3].address, outputs[3].host[0, 0].size) if outputs[3:] else (0, 0)
-        fields = [*(output.address for output in outputs[:3]), count, self._iou, *further]
-        self._kernel.launch(fields, (images, 1, 1), (_MOST, 1), handle)
+        images, first, rule = len(outputs[0].host), outputs[0].address, self._rule
+        columns = (
+            [first, first + 16, first + 20] if self._is_table else [each.address for each in outputs[:3]]
+        )
+        further = outputs[self._first_further].address if self._further else 0
+        width = math.prod(self._further[0]) if self._further else 0
+        limit = np.array(rule.limit, np.float64).view(np.int64).item()
+        job = [*columns, further, self._is_table, self._rows, width, self._room]
+        job += [limit, rule.is_agnostic, rule.is_rotated, self._device_order, *self._scratch]
+        for name, (threads, at_once) in _STEPS.items():
+            blocks = max(1, math.ceil(self._room / at_once))
+            if name != "emit":  # whose blocks do not loop
+                blocks = min(blocks, max(_LEAST_FOR_AN_IMAGE, _BLOCKS // images))
+            self._kernels[name].launch(job, (blocks, images, 1), (threads, 1), handle)

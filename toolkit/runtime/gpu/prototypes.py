@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -20,11 +20,6 @@ class DevicePrototypes:
     address: int
     shape: tuple[int, ...]
     weigher: "Weigher"
-
-    def __getitem__(self, images: slice) -> "DevicePrototypes":
-        (_, channels, height, width), (start, stop, _) = self.shape, images.indices(self.shape[0])
-        address = self.address + 4 * start * channels * height * width
-        return replace(self, address=address, shape=(stop - start, channels, height, width))
 
 
 class Weigher:

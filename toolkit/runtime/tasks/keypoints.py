@@ -62,7 +62,7 @@ class KeypointTask(Task):
         return (near * is_as_sure * counts).sum(1) / counts.sum(1)
 
     def truth(self, entry: Entry, width: int, height: int, manifest: Manifest) -> Entry:
-        count = manifest.outputs[3].shape[1] or 0
+        count = manifest.further_outputs[0].shape[1] or 0
         if entry.get("keypoints") is None and not entry["iscrowd"]:
             raise ValueError("has no keypoints")
         points = numbers(entry.get("keypoints") or [0] * 3 * count, "keypoints")

@@ -29,7 +29,7 @@ class MaskTask(Task):
         return f"masks from {further[0]} prototypes"
 
     def resident(self, stream: Stream, variant: Variant) -> Resident | None:
-        channels, height, width = (side or 0 for side in variant.outputs[4].shape)
+        channels, height, width = (side or 0 for side in variant.outputs[-1].shape)
         return Weigher(stream, channels, height, width).prototypes if channels <= MOST_CHANNELS else None
 
     def column(

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from toolkit.errors import BadInput
-from toolkit.images.fitting import Placement
 from toolkit.package.manifest import Manifest, Tensor
 from toolkit.runtime.detections import Selection
+from toolkit.runtime.limits import Limits
 from toolkit.runtime.tasks.task import Result, Task
 
 
@@ -22,16 +22,15 @@ class RawTask(Task):
         return super().select(manifest, threshold, None)
 
     def unpack(
-        self, manifest: Manifest, outputs: Sequence[Any], placements: Sequence[Any], selection: Selection
+        self,
+        manifest: Manifest,
+        limits: Limits,
+        outputs: Any,
+        placements: Sequence[Any],
+        selections: Sequence[Selection],
     ) -> list[Any]:
         named = list(zip(manifest.variants[0].outputs, outputs, strict=True))
         return [{spec.name: np.array(out[slot]) for spec, out in named} for slot in range(len(placements))]
-
-    def on_canvas(
-        self, outputs: Sequence[np.ndarray], specs: Sequence[Tensor], whole: Placement, nms_iou: float | None
-    ) -> list[Result]:
-        names = [spec.name for spec in specs]
-        return [dict(zip(names, slot, strict=True)) for slot in zip(*outputs, strict=True)]
 
     def served(self, manifest: Manifest) -> list[Tensor]:
         return list(manifest.outputs)

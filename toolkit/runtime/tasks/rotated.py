@@ -9,7 +9,8 @@ import numpy as np
 from toolkit.images.drawing import Figure
 from toolkit.images.fitting import Placement
 from toolkit.package.manifest import Manifest
-from toolkit.runtime.detections import Detections
+from toolkit.runtime.detections import Detections, Selection
+from toolkit.runtime.limits import Limits
 from toolkit.runtime.tasks.task import Entry, Task, crowd_outline, in_pixels, numbers, rounded
 from toolkit.runtime.unpacking import Rows
 
@@ -36,9 +37,14 @@ class RotatedTask(Task):
             yield (every[kept] - offset) / scale
 
     def unpack(
-        self, manifest: Manifest, outputs: Sequence[Any], placements: Sequence[Any], selection: Any
-    ) -> list:
-        results = super().unpack(manifest, outputs, placements, selection)
+        self,
+        manifest: Manifest,
+        limits: Limits,
+        outputs: Any,
+        placements: Sequence[Any],
+        selections: Sequence[Selection],
+    ) -> list[Any]:
+        results = super().unpack(manifest, limits, outputs, placements, selections)
         for found, place in zip(results, placements, strict=True):
             if place.scale_x != place.scale_y:  # the graph's hull is then a little off
                 np.minimum(np.maximum(hull(found.rotated), 0), place.frame[2], out=found.boxes)

@@ -11,7 +11,9 @@ from toolkit.package.manifest import Manifest, Tensor, Variant
 from toolkit.runtime.detections import NOTHING, Detections, Selection, select
 from toolkit.runtime.gpu.buffers import Resident
 from toolkit.runtime.gpu.cuda import Stream
-from toolkit.runtime.unpacking import Rows, kept_rows, unpack_boxes
+from toolkit.runtime.limits import Limits
+from toolkit.runtime.nms import Final, finish, rule_of
+from toolkit.runtime.unpacking import Rows, unpack_boxes
 
 Result = Detections | Mapping[str, np.ndarray]
 Entry = dict[str, Any]  # a result or an annotation, with COCO's keys
@@ -42,23 +44,29 @@ class Task:
         found: list[Detections],
         places: Sequence[Placement],
     ) -> Iterable[object]:
-        """Each image's `field`, from the outputs after the first three. It must share no memory with them."""
+        """Each image's `field`, from the further outputs. It must share no memory with them."""
         raise NotImplementedError
 
     def unpack(
-        self, manifest: Manifest, outputs: Sequence[Any], placements: Sequence[Any], selection: Selection
+        self,
+        manifest: Manifest,
+        limits: Limits,
+        outputs: Any,
+        placements: Sequence[Any],
+        selections: Sequence[Selection],
     ) -> list[Any]:
-        found, rows = unpack_boxes(outputs, placements, selection, manifest)
-        return self._completed(outputs, rows, found, placements) if self.field else found
+        """`outputs` are the graph's own, unless the GPU has made them `Final`."""
+        if not isinstance(outputs, Final):
+            rule = rule_of(manifest.head, manifest.nms_iou, manifest.agnostic)
+            outputs = finish(outputs, rule, [each.threshold for each in selections])
+        found, rows = unpack_boxes(outputs, placements, selections, limits)
+        return self._completed(outputs.arrays, rows, found, placements) if self.field else found
 
-    def on_canvas(
-        self, outputs: Sequence[np.ndarray], specs: Sequence[Tensor], whole: Placement, nms_iou: float | None
-    ) -> list[Result]:
-        """Everything that the graph keeps. Upright boxes are not clipped."""
-        padded = [Detections(*slot) for slot in zip(*outputs[:3], strict=True)]
-        rows = [kept_rows(each, 0, nms_iou) for each in padded]
-        found = [each.take(kept) for each, kept in zip(padded, rows, strict=True)]
-        return [*(self._completed(outputs, rows, found, [whole] * len(found)) if self.field else found)]
+    def on_canvas(self, final: Final, whole: Placement) -> list[Detections]:
+        """Upright boxes are not clipped."""
+        rows = list(map(slice, final.counts.tolist()))
+        found = [Detections(*(each[at, kept] for each in final.arrays[:3])) for at, kept in enumerate(rows)]
+        return self._completed(final.arrays, rows, found, [whole] * len(found)) if self.field else found
 
     def _completed(
         self,
@@ -77,13 +85,21 @@ class Task:
         return self._with(NOTHING, self._no_column(manifest)) if self.field else NOTHING
 
     def _no_column(self, manifest: Manifest) -> object:
-        return np.empty([0, *(side or 0 for side in manifest.outputs[3].shape[1:])], np.float32)
+        return np.empty([0, *(side or 0 for side in manifest.further_outputs[0].shape[1:])], np.float32)
 
     # Handing results to another process.
 
     def served(self, manifest: Manifest) -> list[Tensor]:
         """The arrays of one image's result."""
-        return [each.model_copy(update={"shape": (None, *each.shape[1:])}) for each in manifest.outputs]
+        return [
+            Tensor(name="boxes", dtype="float32", shape=(None, 4)),
+            Tensor(name="scores", dtype="float32", shape=(None,)),
+            Tensor(name="labels", dtype="int32", shape=(None,)),
+            *(
+                each.model_copy(update={"shape": (None, *each.shape[1:])})
+                for each in manifest.further_outputs
+            ),
+        ]
 
     def saved(self, result: Any) -> Iterator[np.ndarray]:
         return (each for each in vars(result).values() if isinstance(each, np.ndarray))

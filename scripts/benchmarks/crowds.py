@@ -1,0 +1,76 @@
+"""What the picture and the threshold cost: on photographs, and on a crowd of 1,000 objects."""
+
+import time
+from statistics import mean, median
+
+import numpy as np
+
+import toolkit
+from benchmarks import discs
+from toolkit.images.finding import find_images
+from toolkit.images.fitting import read_fitted
+from toolkit.package.folder import open_package
+from toolkit.records.formatting import number
+
+HEADERS = ["At batch 1", "GPU only, ms", "A call, ms"]
+OBJECTS = 1000
+# The slower of two cases over the faster.
+LIMITS = {
+    ("slowest photograph at 0.25", "fastest photograph at 0.25"): 1.2,
+    ("slowest photograph at 0.001", "fastest photograph at 0.001"): 2,
+    ("1,000 boxes in a photograph", "no box in that photograph"): 1.5,
+    ("1,000 discs", "no disc"): 1.5,
+}
+
+
+def times(detector, cases, rounds=10):
+    """For each batch and threshold, the GPU's median and the call's. They take turns, for the host's sake."""
+    samples = [([], []) for _ in cases]
+    for _ in range(rounds):
+        for (batch, threshold), (device, calls) in zip(cases, samples, strict=True):
+            for _ in range(3):
+                started = time.perf_counter()
+                detector(batch, threshold)
+                calls.append(1000 * (time.perf_counter() - started))
+            with detector._turns as runner:
+                device.extend(runner.at(0).device_ms(len(batch)) for _ in range(3))
+    return [(median(device), median(calls)) for device, calls in samples]
+
+
+def photographs(job, progress):
+    canvas = open_package(job["yolo"]).manifest.variants[0].canvas
+    images = np.stack([read_fitted(path, [canvas])[0] for path in find_images(job["images"])])
+    with toolkit.load(job["yolo"], "trt", precision="fp16", decode="cpu") as detector:
+        for size in 1, 8:
+            progress(f"timing batch {size}")
+            batches = [(images[at : at + size], 0.25) for at in range(0, len(images) - size + 1, size)]
+            yield {f"device_ms at batch {size}": mean(device for device, _ in times(detector, batches))}
+        for threshold in 0.25, 0.001:
+            each = times(detector, [(image[None], threshold) for image in images])
+            for name, pick in ("slowest", max), ("fastest", min):
+                yield {f"{name} photograph at {threshold}": list(map(pick, zip(*each, strict=True)))}
+        found = detector(images, 0.001)
+        at = max(range(len(images)), key=lambda index: len(found[index]))
+        cases = [(images[at : at + 1], least) for least in (float(found[at].scores[OBJECTS - 1]), 1)]
+        crowded, empty = times(detector, cases, 50)
+        yield {"1,000 boxes in a photograph": crowded, "no box in that photograph": empty}
+
+
+def crowd(job, progress):
+    pictures = [np.asarray(discs.picture(discs.SIDE, count, 1000)[0])[None] for count in (OBJECTS, 0)]
+    with toolkit.load(job["discs"], "trt", precision="fp16", decode="cpu") as detector:
+        crowded, empty = times(detector, [(each, 0.25) for each in pictures], 50)
+        yield {"1,000 discs": crowded, "no disc": empty, "discs found": len(detector(pictures[0], 0.25)[0])}
+
+
+def rows(found):
+    return [[name, *map(number, found[name])] for pair in LIMITS for name in pair if name in found]
+
+
+def targets(found):
+    """Each as its name, what was measured, the target, and whether it is met."""
+    for failure in found.get("failures", ()):
+        yield "Crowds", failure, "runs", False
+    for (slow, fast), limit in LIMITS.items():
+        for what, one, other in zip(("GPU", "call"), found.get(slow, ()), found.get(fast, ()), strict=True):
+            yield f"{slow} over {fast}, {what}", f"{one / other:.2f}", str(limit), one / other <= limit
