@@ -14,9 +14,11 @@
 #define __align__(bytes)
 #define __launch_bounds__(threads)
 #define __popc __builtin_popcount
+#define __clz __builtin_clz
 #define __ffs __builtin_ffs
 #define __nanosleep(time)
 using std::min;
+struct uint4 { unsigned x, y, z, w; };
 
 static struct { int x, y, z; } gridDim, blockDim, blockIdx, threadIdx;
 static ucontext_t scheduler, threads[1024];

@@ -40,7 +40,7 @@ def finish(request, monkeypatch):
             names = ["candidates" if outputs[0].shape[-1] == 6 else "boxes", "a", "b", "c"]
             named = list(zip(names, map(np.ascontiguousarray, outputs), strict=False))
             specs = [Tensor(name=name, dtype=each.dtype.name, shape=each.shape[1:]) for name, each in named]
-            kernels = on_gpu.NmsKernels(stream, rule, specs, len(outputs[0]))
+            kernels = on_gpu.NmsKernels(stream, rule, specs, 320, len(outputs[0]))
             bindings = [Binding(name, each, stream.device_memory(each.nbytes)) for name, each in named]
             for each in bindings:
                 cuda.call(
@@ -123,6 +123,13 @@ def test_each_image_gets_torchvisions_boxes_at_its_own_threshold(finish, seed):
     for image, (rows, threshold) in enumerate(zip(batch, thresholds, strict=True)):
         assert_keeps(final, image, rows, kept := torchvision_keeps(rows, threshold, rule))
         np.testing.assert_array_equal(final.arrays[3][image, : len(kept)], points[image, kept])
+
+
+@pytest.mark.parametrize("finish", ["emulated"], indirect=True)
+def test_full_runs_are_merged(finish):
+    random, rule = np.random.default_rng(0), Rule(0.5)
+    rows = np.concatenate([crowd(random, 1100), scatter(random, 1000)])
+    assert_keeps(finish([rows[None]], rule, [0]), 0, rows, torchvision_keeps(rows, 0, rule))
 
 
 @pytest.mark.parametrize("finish", REAL, indirect=True)

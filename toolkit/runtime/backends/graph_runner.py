@@ -84,8 +84,8 @@ class GraphRunner(Backend):
             self._resizer = self._nms = self._resident = None
             try:
                 self._resizer = Resizer(stream, canvas, self._uploader) if canvas else None
-                if rule := rule_of(manifest.head, manifest.nms_iou, manifest.agnostic):
-                    self._nms = NmsKernels(stream, rule, variant.outputs, self._sizes[-1])
+                if canvas and (rule := rule_of(manifest.head, manifest.nms_iou, manifest.agnostic)):
+                    self._nms = NmsKernels(stream, rule, variant.outputs, max(canvas.size), self._sizes[-1])
                 self._resident = task.resident(stream, variant)
             except CudaError as error:
                 self.notes.append(

@@ -1,4 +1,5 @@
-// From a graph's candidates to final boxes: select, sort, suppress and emit. blockIdx.y is the image.
+// From a graph's candidates to final boxes: select, rank, suppress and emit.
+// blockIdx.x is the image, so that the images of a batch share the GPU and wait side by side.
 // Each step's work grows with the candidates that pass the threshold, and is spread over the whole GPU.
 // After a change, run scripts/make-kernels.
 
@@ -29,7 +30,7 @@ struct Tally {
 // A score's bits and then the row's, inverted: the greater key is the better box, and ties go to the first.
 typedef unsigned long long Key;
 
-enum State { OPEN, KEPT, DROPPED };
+enum State : unsigned char { OPEN, KEPT, DROPPED };
 
 // nms.py fills this as an array of int64.
 struct Job {
@@ -40,23 +41,27 @@ struct Job {
     long long is_table;  // the first three are columns of one table. Otherwise the labels are int32.
     long long rows, width;
     long long room;  // for the best of an image's candidates
+    long long side;  // the canvas's longer one
     double limit;  // of the IoU, or for rotated boxes of the Bhattacharyya distance
     long long is_agnostic, is_rotated;
     const Order* order;
     Tally* tallies;
+    int* run_lengths;
+    // From here on, each image has whole runs. Its rows are selected and sorted a run at a time.
     Key* keys;
-    // The rest are in the order of the scores.
+    // The rest are in the order of the ranks.
+    unsigned* sketches;
     Box* extents;  // outside which a candidate overlaps nothing
     int* groups;  // a candidate is suppressed only within its own
     int* origins;  // its row
-    int* states;
+    unsigned char* states;
     Gaussian* gaussians;
 };
 
 constexpr unsigned ALL = 0xffffffffu;
 constexpr int LANES = 32;
-// Threads in a block, and the candidates that a warp sorts at once. nms.py has the same.
-constexpr int SELECT_THREADS = 1024, SORT_THREADS = 256, SUPPRESS_THREADS = 512, EMIT_THREADS = 256, HELD = 4;
+// Threads in a block. nms.py has the same.
+constexpr int RUN = 1024, RANK_THREADS = 256, SUPPRESS_THREADS = 256, EMIT_THREADS = 256;
 constexpr float TINY = 1e-7f;
 
 __device__ inline int lane() { return threadIdx.x % LANES; }
@@ -68,8 +73,10 @@ __device__ inline int warp_sum(int value) {
     return value;
 }
 
-__device__ inline long long in_batch(const Job& job, int row) { return blockIdx.y * job.rows + row; }
-__device__ inline int sorted_count(const Job& job) { return min(job.tallies[blockIdx.y].passed, (int)job.room); }
+__device__ inline int run_count(const Job& job) { return ((int)job.rows + RUN - 1) / RUN; }
+__device__ inline long long scratch_start(const Job& job) { return (long long)blockIdx.x * run_count(job) * RUN; }
+__device__ inline long long in_batch(const Job& job, int row) { return blockIdx.x * job.rows + row; }
+__device__ inline int sorted_count(const Job& job) { return min(job.tallies[blockIdx.x].passed, (int)job.room); }
 
 __device__ inline float score_of(const Job& job, int row) {
     return job.scores[in_batch(job, row) * (job.is_table ? 6 : 1)];
@@ -84,35 +91,46 @@ __device__ inline Box box_of(const Job& job, int row) {
     return Box{corners[0], corners[1], corners[2], corners[3]};
 }
 
-// One block for each image, so that no counter must be cleared between runs.
-extern "C" __global__ void __launch_bounds__(SELECT_THREADS) select_passing(const Job job) {
-    constexpr int AT_ONCE = 9;  // loads in flight. A YOLO at 640 takes one round.
+// Sorts each run's passing rows, by merging ever longer halves.
+extern "C" __global__ void __launch_bounds__(RUN) select_passing(const Job job) {
+    __shared__ Key keys[2][RUN];
     __shared__ int passed;
-    if (threadIdx.x == 0) passed = 0;
-    const float threshold = job.order->thresholds[blockIdx.y];
-    const int rows = job.rows;
-    Key* keys = job.keys + in_batch(job, 0);
+    const int own = threadIdx.x, row = blockIdx.y * RUN + own;
+    const float score = row < job.rows ? score_of(job, row) : 0, threshold = job.order->thresholds[blockIdx.x];
+    if (own == 0) passed = 0;
     __syncthreads();
-    for (int first = 0; first < rows; first += AT_ONCE * SELECT_THREADS) {
-        float scores[AT_ONCE];
-#pragma unroll
-        for (int k = 0; k < AT_ONCE; k++) {
-            const int row = first + k * SELECT_THREADS + threadIdx.x;
-            scores[k] = row < rows ? score_of(job, row) : 0;
+    const bool passes = score >= threshold && score > 0;
+    const unsigned passing = __ballot_sync(ALL, passes);
+    const int place = __shfl_sync(ALL, lane() ? 0 : atomicAdd(&passed, __popc(passing)), 0);
+    if (passes) keys[0][place + lanes_before(passing)] = (Key)__float_as_uint(score) << 32 | ~(unsigned)row;
+    __syncthreads();
+    const int count = passed;
+    int turn = 0;
+    for (int width = 1; width < count; width *= 2, turn ^= 1) {
+        if (own < count) {
+            const Key key = keys[turn][own];
+            const int other = (own & -width) ^ width, end = min(other + width, count);
+            int after = other;  // the other half's better keys end here
+            for (int step = width; step; step /= 2)
+                if (after + step <= end && keys[turn][after + step - 1] > key) after += step;
+            keys[turn ^ 1][(own & ~width) + after - other] = key;
         }
-#pragma unroll
-        for (int k = 0; k < AT_ONCE; k++) {
-            const bool passes = scores[k] >= threshold && scores[k] > 0;
-            const unsigned passing = __ballot_sync(ALL, passes);
-            if (!passing) continue;
-            const int place = __shfl_sync(ALL, lane() ? 0 : atomicAdd(&passed, __popc(passing)), 0);
-            const unsigned row = first + k * SELECT_THREADS + threadIdx.x;
-            if (passes) keys[place + lanes_before(passing)] = (Key)__float_as_uint(scores[k]) << 32 | ~row;
-        }
+        __syncthreads();
     }
-    __syncthreads();
-    if (threadIdx.x == 0) job.tallies[blockIdx.y] = Tally{passed, 0};
+    if (own < count) job.keys[scratch_start(job) + row] = keys[turn][own];
+    if (own == 0) job.run_lengths[blockIdx.x * run_count(job) + blockIdx.y] = count;
 }
+
+// Four corners in 7 bits each. One subtraction then compares all four, since each has a guard bit above it.
+constexpr unsigned GUARDS = 0x80808080u;
+
+__device__ inline unsigned sketch(const Job& job, const Box& box) {
+    const float scale = 128.0f / job.side;
+    const auto cell = [scale](float value) { return (unsigned)fminf(fmaxf(value * scale, 0), 127); };
+    return (127 - cell(box.x1)) | (127 - cell(box.y1)) << 8 | cell(box.x2) << 16 | cell(box.y2) << 24;
+}
+
+__device__ inline bool covers(unsigned guarded, unsigned sketch) { return !(~(guarded - sketch) & GUARDS); }
 
 // The same operations as in toolkit/runtime/nms.py, here and in the two tests of overlap.
 __device__ inline Gaussian gaussian_of(const float* box) {
@@ -122,43 +140,47 @@ __device__ inline Gaussian gaussian_of(const float* box) {
 }
 
 __device__ inline void put(const Job& job, int row, int rank) {
-    const long long at = blockIdx.y * job.room + rank;
+    const long long at = scratch_start(job) + rank;
     Box extent = box_of(job, row);
     if (job.is_rotated) {
         const Gaussian own = job.gaussians[at] = gaussian_of(job.further + in_batch(job, row) * 5);
         const float x = 2 * sqrtf((float)job.limit * own.xx), y = 2 * sqrtf((float)job.limit * own.yy);
         extent = Box{own.x - x, own.y - y, own.x + x, own.y + y};
     }
+    job.sketches[at] = sketch(job, extent) | GUARDS;
     job.extents[at] = extent;
     job.groups[at] = job.is_agnostic ? 0 : label_of(job, row);
     job.origins[at] = row;
     job.states[at] = OPEN;
 }
 
-// A candidate's rank is the number of better ones. Counting them needs no barrier, so it takes one launch.
-extern "C" __global__ void __launch_bounds__(SORT_THREADS) sort(const Job job) {
-    constexpr int EACH_BLOCK = SORT_THREADS / LANES * HELD;
-    const int passed = job.tallies[blockIdx.y].passed;
-    const Key* __restrict__ keys = job.keys + in_batch(job, 0);
-    for (int first = blockIdx.x * EACH_BLOCK + warp() * HELD; first < passed; first += gridDim.x * EACH_BLOCK) {
-        Key own[HELD];
-        int better[HELD] = {};
+// A candidate's rank is the number of better ones in all the runs.
+extern "C" __global__ void __launch_bounds__(RANK_THREADS) rank_passing(const Job job) {
+    constexpr int AT_ONCE = 9;  // searches in flight. A YOLO at 640 has this many runs.
+    const int runs = run_count(job), at = blockIdx.y * RANK_THREADS + threadIdx.x;
+    const int* __restrict__ lengths = job.run_lengths + blockIdx.x * runs;
+    const Key* __restrict__ keys = job.keys + scratch_start(job);
+    const Key key = keys[at];
+    const bool passes = at % RUN < lengths[at / RUN];
+    if (at && !passes) return;
+    int rank = 0, passed = 0;
+    for (int first = 0; first < runs; first += AT_ONCE) {
+        int length[AT_ONCE], better[AT_ONCE] = {}, bits = 0;
 #pragma unroll
-        for (int k = 0; k < HELD; k++) own[k] = keys[min(first + k, passed - 1)];
-#pragma unroll 8
-        for (int other = lane(); other < passed; other += LANES) {
-            const Key key = keys[other];
+        for (int k = 0; k < AT_ONCE; k++) bits |= length[k] = first + k < runs ? lengths[first + k] : 0;
+        for (int step = bits ? 1 << (31 - __clz(bits)) : 0; step; step /= 2) {
+            Key others[AT_ONCE];
 #pragma unroll
-            for (int k = 0; k < HELD; k++) better[k] += key > own[k];
+            for (int k = 0; k < AT_ONCE; k++)
+                others[k] = better[k] + step <= length[k] ? keys[(first + k) * RUN + better[k] + step - 1] : 0;
+#pragma unroll
+            for (int k = 0; k < AT_ONCE; k++) better[k] += others[k] > key ? step : 0;
         }
-        int rank = 0, row = 0;
 #pragma unroll
-        for (int k = 0; k < HELD; k++) {
-            const int sum = warp_sum(better[k]);
-            if (lane() == k) rank = sum, row = ~(unsigned)own[k];
-        }
-        if (lane() < HELD && first + lane() < passed && rank < job.room) put(job, row, rank);
+        for (int k = 0; k < AT_ONCE; k++) rank += better[k], passed += length[k];
     }
+    if (passes && rank < job.room) put(job, ~(unsigned)key, rank);
+    if (at == 0) job.tallies[blockIdx.x] = Tally{passed, 0};
 }
 
 __device__ inline bool boxes_overlap(const Box& a, const Box& b, float iou) {
@@ -174,80 +196,104 @@ __device__ inline bool gaussians_overlap(const Gaussian& a, const Gaussian& b, f
     return 0.25f * apart + 0.5f * logf(determinant / (a.area * b.area + TINY)) < distance;
 }
 
-// Waits until one of the rivals is kept, or all of them are dropped.
-__device__ inline bool is_any_kept(const volatile int* states, const int* rivals, int count) {
+__device__ inline bool overlap(const Job& job, long long better, long long worse) {
+    const Box a = job.extents[better], b = job.extents[worse];
+    if (job.groups[better] != job.groups[worse]) return false;
+    if (!job.is_rotated) return boxes_overlap(a, b, job.limit);
+    const bool is_near = a.x1 < b.x2 && b.x1 < a.x2 && a.y1 < b.y2 && b.y1 < a.y2;
+    return is_near && gaussians_overlap(job.gaussians[better], job.gaussians[worse], job.limit);
+}
+
+constexpr int HELD = 4, MOST_NEAR = HELD * LANES;  // candidates that a warp lists before it judges them
+
+// Of the better candidates that are `near`, waits until one that overlaps is kept, or all such are dropped.
+__device__ inline bool loses_to_any(const Job& job, int rank, const int* near, int count) {
+    const long long start = scratch_start(job);
+    const volatile unsigned char* states = job.states + start;
+    int rivals[HELD];  // -1 for none
+    bool has_rival = false;
     __syncwarp();
+#pragma unroll
+    for (int k = 0; k < HELD; k++) {
+        const int at = k * LANES + lane();
+        rivals[k] = at < count && overlap(job, start + near[at], start + rank) ? near[at] : -1;
+        has_rival |= rivals[k] >= 0;
+    }
+    if (!__any_sync(ALL, has_rival)) return false;
+    if (job.is_rotated) return true;  // by Ultralytics' rule, whatever becomes of the rival
     while (true) {
+        int seen[HELD];
         bool is_kept = false, is_open = false;
-        for (int at = lane(); at < count; at += LANES) {
-            const int state = states[rivals[at]];
-            is_kept |= state == KEPT;
-            is_open |= state == OPEN;
+#pragma unroll
+        for (int k = 0; k < HELD; k++) seen[k] = rivals[k] >= 0 ? states[rivals[k]] : DROPPED;
+#pragma unroll
+        for (int k = 0; k < HELD; k++) {
+            is_kept |= seen[k] == KEPT;
+            is_open |= seen[k] == OPEN;
+            if (seen[k] == DROPPED) rivals[k] = -1;
         }
         if (__any_sync(ALL, is_kept)) return true;
         if (!__any_sync(ALL, is_open)) return false;
-        __nanosleep(40);
+        __nanosleep(20);
     }
 }
 
-constexpr int SCANNED = 4, MOST_RIVALS = 2 * SCANNED * LANES;  // loads in flight; rivals listed before a wait
-
-// A whole warp looks through the better candidates, and lists those that overlap this one.
-__device__ inline bool loses(const Job& job, int rank, int* rivals) {
-    const long long base = blockIdx.y * job.room;
-    const Box* __restrict__ extents = job.extents + base;
-    const int* __restrict__ groups = job.groups + base;
-    const Box own = extents[rank];
-    const int group = groups[rank];
-    const float limit = job.limit;
+// A whole warp looks through the sketches of the better candidates, and lists those that may overlap this one.
+__device__ inline bool loses(const Job& job, int rank, int* near) {
+    constexpr int LOADS = 4, EACH_LOAD = 4 * LANES;
+    const uint4* __restrict__ sketches = (const uint4*)(job.sketches + scratch_start(job));
+    // To pass the IoU, another box must reach at least that share of the way into this one, from every side.
+    const Box own = job.extents[scratch_start(job) + rank];
+    const float share = job.is_rotated ? 0 : 0.99f * (float)job.limit;
+    const float x = share * (own.x2 - own.x1), y = share * (own.y2 - own.y1);
+    const unsigned core = sketch(job, Box{own.x2 - x, own.y2 - y, own.x1 + x, own.y1 + y});
     int count = 0;
-    for (int first = 0; first < rank; first += SCANNED * LANES) {
-        unsigned touching = 0;
+    for (int first = 0; first < rank; first += LOADS * EACH_LOAD) {
+        unsigned hits = 0;
 #pragma unroll
-        for (int k = 0; k < SCANNED; k++) {
-            const int other = min(first + k * LANES + lane(), rank);
-            const Box box = extents[other];
-            const bool is_near = (box.x1 < own.x2) & (box.x2 > own.x1) & (box.y1 < own.y2) & (box.y2 > own.y1);
-            touching |= (is_near & (groups[other] == group) & (other < rank)) << k;
+        for (int k = 0; k < LOADS; k++) {
+            const uint4 four = sketches[first / 4 + k * LANES + lane()];
+            if (covers(four.x, core)) hits |= 1 << 4 * k;
+            if (covers(four.y, core)) hits |= 2 << 4 * k;
+            if (covers(four.z, core)) hits |= 4 << 4 * k;
+            if (covers(four.w, core)) hits |= 8 << 4 * k;
         }
-        while (__any_sync(ALL, touching)) {
-            const int other = first + (__ffs(touching) - 1) * LANES + lane();
-            const bool is_rival = touching && (job.is_rotated
-                ? gaussians_overlap(job.gaussians[base + other], job.gaussians[base + rank], limit)
-                : boxes_overlap(extents[other], own, limit));
-            const unsigned found = __ballot_sync(ALL, is_rival);
-            if (is_rival) rivals[count + lanes_before(found)] = other;
+        while (true) {
+            const int bit = __ffs(hits) - 1, other = first + (bit >> 2) * EACH_LOAD + 4 * lane() + (bit & 3);
+            const bool is_near = hits && other < rank;
+            const unsigned found = __ballot_sync(ALL, is_near);
+            if (!found) break;
+            if (is_near) near[count + lanes_before(found)] = other;
             count += __popc(found);
-            touching &= touching - 1;
-        }
-        if (count && job.is_rotated) return true;  // by Ultralytics' rule, whatever becomes of the rival
-        if (count > MOST_RIVALS - SCANNED * LANES) {
-            if (is_any_kept(job.states + base, rivals, count)) return true;
-            count = 0;
+            hits &= hits - 1;
+            if (count > MOST_NEAR - LANES) {
+                if (loses_to_any(job, rank, near, count)) return true;
+                count = 0;
+            }
         }
     }
-    return count && is_any_kept(job.states + base, rivals, count);
+    return count && loses_to_any(job, rank, near, count);
 }
 
 // Greedy NMS with every candidate at once: each waits only for the better ones that overlap it.
 // A running block takes the next ranks by a ticket, so whatever a warp waits for is running too.
 extern "C" __global__ void __launch_bounds__(SUPPRESS_THREADS) suppress(const Job job) {
     constexpr int WARPS = SUPPRESS_THREADS / LANES;
-    __shared__ int ticket, rivals[WARPS][MOST_RIVALS];
+    __shared__ int ticket, near[WARPS][MOST_NEAR];
     const int count = sorted_count(job), tickets = (count + WARPS - 1) / WARPS;
-    volatile int* states = job.states + blockIdx.y * job.room;
-    if (blockIdx.x >= tickets) return;
+    volatile unsigned char* states = job.states + scratch_start(job);
+    if (blockIdx.y >= tickets) return;
     do {
         __syncthreads();
-        if (threadIdx.x == 0) ticket = atomicAdd(&job.tallies[blockIdx.y].tickets, 1);
+        if (threadIdx.x == 0) ticket = atomicAdd(&job.tallies[blockIdx.x].tickets, 1);
         __syncthreads();
         if (ticket >= tickets) return;
         const int rank = ticket * WARPS + warp();
         if (rank < count) {
-            const bool is_dropped = loses(job, rank, rivals[warp()]);
+            const bool is_dropped = loses(job, rank, near[warp()]);
             if (lane() == 0) states[rank] = is_dropped ? DROPPED : KEPT;
         }
-    } while (tickets > gridDim.x);  // or else there is a block for each
+    } while (tickets > gridDim.y);  // or else there is a block for each
 }
 
 // Only the kept rows cross the bus.
@@ -255,14 +301,16 @@ extern "C" __global__ void __launch_bounds__(EMIT_THREADS) emit(const Job job) {
     constexpr int WARPS = EMIT_THREADS / LANES;
     __shared__ int earlier[WARPS], own[WARPS], rows[EMIT_THREADS];
     const Order order = *job.order;
-    const int count = sorted_count(job), first = blockIdx.x * EMIT_THREADS, rank = first + threadIdx.x;
+    const int count = sorted_count(job), first = blockIdx.y * EMIT_THREADS, rank = first + threadIdx.x;
     if (first && first >= count) return;
-    const long long base = blockIdx.y * job.room;
-    const bool is_kept = rank < count && job.states[base + rank] == KEPT;
-    const int row = rank < count ? job.origins[base + rank] : 0;
+    const long long base = blockIdx.x * job.room;
+    const unsigned char* states = job.states + scratch_start(job);
+    const bool is_kept = rank < count && states[rank] == KEPT;
+    const int row = rank < count ? job.origins[scratch_start(job) + rank] : 0;
     int kept_earlier = 0;
-#pragma unroll 4
-    for (int other = threadIdx.x; other < first; other += EMIT_THREADS) kept_earlier += job.states[base + other] == KEPT;
+#pragma unroll 8
+    for (int four = threadIdx.x; four < first / 4; four += EMIT_THREADS)
+        kept_earlier += __popc(((const unsigned*)states)[four] & KEPT * 0x01010101u);
     kept_earlier = warp_sum(kept_earlier);
     const unsigned kept = __ballot_sync(ALL, is_kept);
     if (lane() == 0) earlier[warp()] = kept_earlier, own[warp()] = __popc(kept);
@@ -283,8 +331,8 @@ extern "C" __global__ void __launch_bounds__(EMIT_THREADS) emit(const Job job) {
         rows[place] = row;
     }
     if (threadIdx.x == 0 && first + EMIT_THREADS >= count) {
-        order.counts[blockIdx.y] = start + total;
-        order.passed[blockIdx.y] = job.tallies[blockIdx.y].passed;
+        order.counts[blockIdx.x] = start + total;
+        order.passed[blockIdx.x] = job.tallies[blockIdx.x].passed;
     }
     __syncthreads();
     const int width = job.width;

@@ -12,30 +12,35 @@ from toolkit.runtime.gpu.buffers import Binding
 from toolkit.runtime.gpu.kernels import Kernel
 from toolkit.runtime.nms import MOST_CANDIDATES, Final, Rule
 
-# As in nms.cu: each kernel's threads in a block, and the candidates that a block takes at once.
-_STEPS = {"select_passing": (1024, math.inf), "sort": (256, 32), "suppress": (512, 16), "emit": (256, 256)}
-_JOB_FIELDS, _ORDER_ADDRESSES = 19, 6
-# A batch's blocks fill a large GPU. More would only take time to start, and find nothing to do.
-_BLOCKS, _LEAST_FOR_AN_IMAGE = 528, 64
+_RUN, _THREADS, _LANES = 1024, 256, 32  # as in nms.cu
+_JOB_FIELDS, _ORDER_ADDRESSES = 22, 6
+# A batch's blocks of `suppress` fill a large GPU. More would only take time to start, and find nothing to do.
+_BLOCKS, _LEAST_FOR_AN_IMAGE = 1056, 128
 
 
 class NmsKernels:
-    """For the outputs of one input size, in batches of up to `images`."""
+    """For the outputs of one input size, whose longer side is `side`, in batches of up to `images`."""
 
-    def __init__(self, stream: cuda.Stream, rule: Rule, outputs: Sequence[Tensor], images: int) -> None:
-        self._stream, self._images, self._rule = stream, images, rule
-        self._kernels = {name: Kernel(stream, "nms", name, _JOB_FIELDS) for name in _STEPS}
+    def __init__(
+        self, stream: cuda.Stream, rule: Rule, outputs: Sequence[Tensor], side: int, images: int
+    ) -> None:
+        self._stream, self._images, self._rule, self._side = stream, images, rule, side
+        self._kernels = [
+            Kernel(stream, "nms", name, _JOB_FIELDS)
+            for name in ("select_passing", "rank_passing", "suppress", "emit")
+        ]
         self._is_table, self._rows = outputs[0].name == CANDIDATES, outputs[0].shape[0] or 0
         self._first_further = 1 if self._is_table else 3
         # A task's first output has a row for each box. Any other, such as prototypes, is left alone.
         of_rows = outputs[self._first_further : self._first_further + 1]
         self._further = [[side or 0 for side in each.shape[1:]] for each in of_rows]
         self.reads = self._first_further + len(self._further)  # how many of the outputs, from the first
-        self._room = room = min(self._rows, MOST_CANDIDATES)
+        self._room, self._runs = min(self._rows, MOST_CANDIDATES), math.ceil(self._rows / _RUN)
         self._order = np.zeros(8 * _ORDER_ADDRESSES + 4 * images, np.uint8)
         self._ordered: tuple[Final, Sequence[float]] | None = None
-        # Bytes of an image's tally and keys; then its extents, groups, origins, states and Gaussians.
-        for_an_image = [8, 8 * self._rows, *(room * size for size in (16, 4, 4, 4, 24 * rule.is_rotated))]
+        # Bytes of a row's key, sketch, extent, group, origin, state and Gaussian.
+        for_a_row = 8, 4, 16, 4, 4, 1, 24 * rule.is_rotated
+        for_an_image = [8, 4 * self._runs, *(self._runs * _RUN * size for size in for_a_row)]
         self._scratch = [stream.device_memory(images * size) for size in for_an_image]
         self._device_order = stream.device_memory(self._order.nbytes)
 
@@ -78,10 +83,14 @@ class NmsKernels:
         further = outputs[self._first_further].address if self._further else 0
         width = math.prod(self._further[0]) if self._further else 0
         limit = np.array(rule.limit, np.float64).view(np.int64).item()
-        job = [*columns, further, self._is_table, self._rows, width, self._room]
+        job = [*columns, further, self._is_table, self._rows, width, self._room, self._side]
         job += [limit, rule.is_agnostic, rule.is_rotated, self._device_order, *self._scratch]
-        for name, (threads, at_once) in _STEPS.items():
-            blocks = max(1, math.ceil(self._room / at_once))
-            if name != "emit":  # whose blocks do not loop
-                blocks = min(blocks, max(_LEAST_FOR_AN_IMAGE, _BLOCKS // images))
-            self._kernels[name].launch(job, (blocks, images, 1), (threads, 1), handle)
+        tickets = math.ceil(self._room * _LANES / _THREADS)
+        launches = [
+            (self._runs, _RUN),
+            (self._runs * _RUN // _THREADS, _THREADS),
+            (min(tickets, max(_LEAST_FOR_AN_IMAGE, _BLOCKS // images)), _THREADS),
+            (math.ceil(self._room / _THREADS), _THREADS),
+        ]
+        for kernel, (blocks, threads) in zip(self._kernels, launches, strict=True):
+            kernel.launch(job, (images, blocks, 1), (threads, 1), handle)
