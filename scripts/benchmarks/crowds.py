@@ -18,7 +18,7 @@ OBJECTS = 1000
 LIMITS = {
     ("slowest photograph at 0.25", "fastest photograph at 0.25"): 1.2,
     ("slowest photograph at 0.001", "fastest photograph at 0.001"): 2,
-    ("1,000 boxes in a photograph", "no box in that photograph"): 1.5,
+    ("1,000 boxes", "no box"): 1.5,
     ("1,000 discs", "no disc"): 1.5,
 }
 
@@ -49,11 +49,12 @@ def photographs(job, progress):
             each = times(detector, [(image[None], threshold) for image in images])
             for name, pick in ("slowest", max), ("fastest", min):
                 yield {f"{name} photograph at {threshold}": list(map(pick, zip(*each, strict=True)))}
-        found = detector(images, 0.001)
-        at = max(range(len(images)), key=lambda index: len(found[index]))
-        cases = [(images[at : at + 1], least) for least in (float(found[at].scores[OBJECTS - 1]), 1)]
+        # The untrained model finds no objects, so a photograph with about as many boxes stands in.
+        counts = list(map(len, detector(images, 0.25)))
+        at = counts.index(min(count for count in counts if count >= OBJECTS))
+        cases = [(images[at : at + 1], 0.25), (images[[counts.index(min(counts))]], 0.25)]
         crowded, empty = times(detector, cases, 50)
-        yield {"1,000 boxes in a photograph": crowded, "no box in that photograph": empty}
+        yield {"1,000 boxes": crowded, "no box": empty, "boxes found": [counts[at], min(counts)]}
 
 
 def crowd(job, progress):

@@ -14,6 +14,7 @@ from toolkit.sources.boxes import (
     MOST_SORTED,
     Nms,
     as_candidates,
+    best_class,
     best_first,
     corners,
     take_boxes,
@@ -148,7 +149,7 @@ class Yolo(Decoder):
         def part(start: int | None, stop: int | None) -> Tensor:
             return table[:, start:stop] if self.axis == 1 else table[..., start:stop]
 
-        scores, labels = part(self.first_class, None).max(dim=self.axis)
+        scores, labels = best_class(part(self.first_class, None), self.axis)
         scores, boxes = self.activated(scores), part(None, 4)
         if self.first_class == 5:
             scores = scores * self.activated(table.select(self.axis, 4))

@@ -8,7 +8,7 @@ from torch import Tensor
 from toolkit.export.heads import Decoder, Reading, Shape, Triple
 from toolkit.package.literals import split_head
 from toolkit.package.manifest import Canvas
-from toolkit.sources.boxes import as_candidates, suppress, take_boxes
+from toolkit.sources.boxes import as_candidates, best_class, suppress, take_boxes
 
 _TINY = 1e-7
 
@@ -30,7 +30,7 @@ class TaskDecoder(Decoder):
     def split(self, *outputs: Tensor) -> Triple:
         table = outputs[0]
         if self.is_dense:
-            scores, labels = self.part(table, 4, self.first_further).max(dim=self.axis)
+            scores, labels = best_class(self.part(table, 4, self.first_further), self.axis)
         else:
             scores, labels = table.select(self.axis, 4), table.select(self.axis, 5)
         boxes = self.part(table, 0, 4)

@@ -54,7 +54,7 @@ def to_images(boxes: np.ndarray, placements: Sequence[Placement]) -> np.ndarray:
     if any(each is not first for each in placements):
         frames = np.array([each.frame for each in placements]).swapaxes(0, 1)[:, :, None]
     elif (first.left, first.top, first.scale_x, first.scale_y) == (0, 0, 1, 1):
-        return boxes.clip(0, first.frame[2:].repeat(count, 0))
+        return np.minimum(np.maximum(boxes, np.float32(0)), first.frame[2:].repeat(count, 0))
     else:
         frames = first.frame[:, None, None]
     offset, scale, limit = frames.repeat(count, 2)

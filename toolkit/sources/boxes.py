@@ -13,6 +13,14 @@ def best_first(boxes: Tensor, scores: Tensor, labels: Tensor, count: int) -> tup
     return take_boxes(boxes, order), scores, labels.gather(1, order)
 
 
+def best_class(scores: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """As `scores.max(axis)`, with float labels. TensorRT fuses these, and runs ArgMax as a slow TopK."""
+    last, best = int(scores.shape[axis]) - 1, scores.amax(axis, keepdim=True)
+    falling = torch.arange(last, -1, -1, dtype=torch.float32, device=scores.device)
+    is_best = (scores >= best).float() * (falling.unsqueeze(1) if axis == 1 else falling)
+    return best.squeeze(axis), last - is_best.amax(axis)
+
+
 def as_candidates(boxes: Tensor, scores: Tensor, labels: Tensor) -> Tensor:
     return torch.cat([boxes, scores.unsqueeze(2), labels.unsqueeze(2)], dim=2)
 

@@ -31,8 +31,6 @@ def finish(request, monkeypatch):
             stack.callback((stream := cuda.Stream()).close)
         else:
             emulate(monkeypatch)
-            monkeypatch.setattr(on_gpu, "_BLOCKS", 1)
-            monkeypatch.setattr(on_gpu, "_LEAST_FOR_AN_IMAGE", 3)  # so that blocks take several turns
             stream = HostStream()
         stack.enter_context(stream)
 

@@ -60,8 +60,8 @@ struct Job {
 
 constexpr unsigned ALL = 0xffffffffu;
 constexpr int LANES = 32;
-// Threads in a block. nms.py has the same.
-constexpr int RUN = 1024, RANK_THREADS = 256, SUPPRESS_THREADS = 256, EMIT_THREADS = 256;
+// Threads in a block: of the first kernel, and of the others. nms.py has the same.
+constexpr int RUN = 1024, THREADS = 256;
 constexpr float TINY = 1e-7f;
 
 __device__ inline int lane() { return threadIdx.x % LANES; }
@@ -155,9 +155,9 @@ __device__ inline void put(const Job& job, int row, int rank) {
 }
 
 // A candidate's rank is the number of better ones in all the runs.
-extern "C" __global__ void __launch_bounds__(RANK_THREADS) rank_passing(const Job job) {
+extern "C" __global__ void __launch_bounds__(THREADS) rank_passing(const Job job) {
     constexpr int AT_ONCE = 9;  // searches in flight. A YOLO at 640 has this many runs.
-    const int runs = run_count(job), at = blockIdx.y * RANK_THREADS + threadIdx.x;
+    const int runs = run_count(job), at = blockIdx.y * THREADS + threadIdx.x;
     const int* __restrict__ lengths = job.run_lengths + blockIdx.x * runs;
     const Key* __restrict__ keys = job.keys + scratch_start(job);
     const Key key = keys[at];
@@ -198,48 +198,73 @@ __device__ inline bool gaussians_overlap(const Gaussian& a, const Gaussian& b, f
 
 __device__ inline bool overlap(const Job& job, long long better, long long worse) {
     const Box a = job.extents[better], b = job.extents[worse];
-    if (job.groups[better] != job.groups[worse]) return false;
+    if (better == worse || job.groups[better] != job.groups[worse]) return false;
     if (!job.is_rotated) return boxes_overlap(a, b, job.limit);
     const bool is_near = a.x1 < b.x2 && b.x1 < a.x2 && a.y1 < b.y2 && b.y1 < a.y2;
     return is_near && gaussians_overlap(job.gaussians[better], job.gaussians[worse], job.limit);
 }
 
-constexpr int HELD = 4, MOST_NEAR = HELD * LANES;  // candidates that a warp lists before it judges them
+constexpr int HELD = 4, MOST_LISTED = HELD * LANES;
+// A box that is kept drops its rivals among so many later ranks itself, which halves the waits in a chain.
+constexpr int AHEAD = 256;
 
-// Of the better candidates that are `near`, waits until one that overlaps is kept, or all such are dropped.
-__device__ inline bool loses_to_any(const Job& job, int rank, const int* near, int count) {
+// One warp's list of ranks: first those that overlap its candidate, and then those that may.
+struct Rivals {
+    int* ranks;
+    int certain, count;
+};
+
+__device__ inline void keep_overlapping(const Job& job, int rank, Rivals& rivals) {
     const long long start = scratch_start(job);
-    const volatile unsigned char* states = job.states + start;
-    int rivals[HELD];  // -1 for none
-    bool has_rival = false;
+    int others[HELD];
     __syncwarp();
 #pragma unroll
     for (int k = 0; k < HELD; k++) {
-        const int at = k * LANES + lane();
-        rivals[k] = at < count && overlap(job, start + near[at], start + rank) ? near[at] : -1;
-        has_rival |= rivals[k] >= 0;
+        const int at = rivals.certain + k * LANES + lane();
+        others[k] = at < rivals.count && overlap(job, start + rivals.ranks[at], start + rank) ? rivals.ranks[at] : -1;
     }
-    if (!__any_sync(ALL, has_rival)) return false;
+    __syncwarp();
+#pragma unroll
+    for (int k = 0; k < HELD; k++) {
+        const unsigned found = __ballot_sync(ALL, others[k] >= 0);
+        if (others[k] >= 0) rivals.ranks[rivals.certain + lanes_before(found)] = others[k];
+        rivals.certain += __popc(found);
+    }
+    rivals.count = rivals.certain;
+    __syncwarp();
+}
+
+// Waits until a better rival is kept, or all of them are dropped.
+__device__ inline bool loses_to_any(const Job& job, int rank, const Rivals& rivals) {
+    if (!rivals.count) return false;
     if (job.is_rotated) return true;  // by Ultralytics' rule, whatever becomes of the rival
+    const volatile unsigned char* states = job.states + scratch_start(job);
+    int better[HELD];  // -1 for none
+#pragma unroll
+    for (int k = 0; k < HELD; k++) {
+        const int at = k * LANES + lane();
+        better[k] = at < rivals.count && rivals.ranks[at] < rank ? rivals.ranks[at] : -1;
+    }
     while (true) {
         int seen[HELD];
         bool is_kept = false, is_open = false;
 #pragma unroll
-        for (int k = 0; k < HELD; k++) seen[k] = rivals[k] >= 0 ? states[rivals[k]] : DROPPED;
+        for (int k = 0; k < HELD; k++) seen[k] = better[k] >= 0 ? states[better[k]] : DROPPED;
 #pragma unroll
         for (int k = 0; k < HELD; k++) {
             is_kept |= seen[k] == KEPT;
             is_open |= seen[k] == OPEN;
-            if (seen[k] == DROPPED) rivals[k] = -1;
+            if (seen[k] == DROPPED) better[k] = -1;
         }
         if (__any_sync(ALL, is_kept)) return true;
         if (!__any_sync(ALL, is_open)) return false;
-        __nanosleep(20);
+        __nanosleep(200);  // or thousands of warps that ask at once would slow every answer
     }
 }
 
-// A whole warp looks through the sketches of the better candidates, and lists those that may overlap this one.
-__device__ inline bool loses(const Job& job, int rank, int* near) {
+// A whole warp looks through the other candidates' sketches for its rivals. It waits only once it has them
+// all, unless they fill the list, since whatever it does after a wait holds up those that wait for it.
+__device__ inline bool loses(const Job& job, int rank, int end, Rivals& rivals) {
     constexpr int LOADS = 4, EACH_LOAD = 4 * LANES;
     const uint4* __restrict__ sketches = (const uint4*)(job.sketches + scratch_start(job));
     // To pass the IoU, another box must reach at least that share of the way into this one, from every side.
@@ -247,8 +272,7 @@ __device__ inline bool loses(const Job& job, int rank, int* near) {
     const float share = job.is_rotated ? 0 : 0.99f * (float)job.limit;
     const float x = share * (own.x2 - own.x1), y = share * (own.y2 - own.y1);
     const unsigned core = sketch(job, Box{own.x2 - x, own.y2 - y, own.x1 + x, own.y1 + y});
-    int count = 0;
-    for (int first = 0; first < rank; first += LOADS * EACH_LOAD) {
+    for (int first = 0; first < end; first += LOADS * EACH_LOAD) {
         unsigned hits = 0;
 #pragma unroll
         for (int k = 0; k < LOADS; k++) {
@@ -260,48 +284,51 @@ __device__ inline bool loses(const Job& job, int rank, int* near) {
         }
         while (true) {
             const int bit = __ffs(hits) - 1, other = first + (bit >> 2) * EACH_LOAD + 4 * lane() + (bit & 3);
-            const bool is_near = hits && other < rank;
+            const bool is_near = hits && other < end;
             const unsigned found = __ballot_sync(ALL, is_near);
             if (!found) break;
-            if (is_near) near[count + lanes_before(found)] = other;
-            count += __popc(found);
+            if (is_near) rivals.ranks[rivals.count + lanes_before(found)] = other;
+            rivals.count += __popc(found);
             hits &= hits - 1;
-            if (count > MOST_NEAR - LANES) {
-                if (loses_to_any(job, rank, near, count)) return true;
-                count = 0;
-            }
+            if (rivals.count <= MOST_LISTED - LANES) continue;
+            keep_overlapping(job, rank, rivals);
+            if (rivals.count <= MOST_LISTED - LANES) continue;
+            if (loses_to_any(job, rank, rivals)) return true;
+            rivals.certain = rivals.count = 0;
         }
     }
-    return count && loses_to_any(job, rank, near, count);
+    if (rivals.count > rivals.certain) keep_overlapping(job, rank, rivals);
+    return loses_to_any(job, rank, rivals);
+}
+
+__device__ inline void settle(const Job& job, int rank, int count, int* listed) {
+    volatile unsigned char* states = job.states + scratch_start(job);
+    Rivals rivals{listed, 0, 0};
+    const bool is_dropped = loses(job, rank, job.is_rotated ? rank : min(rank + AHEAD, count), rivals);
+    if (lane() == 0) states[rank] = is_dropped ? DROPPED : KEPT;
+    for (int at = lane(); at < rivals.count && !is_dropped; at += LANES)
+        if (listed[at] > rank) states[listed[at]] = DROPPED;
 }
 
 // Greedy NMS with every candidate at once: each waits only for the better ones that overlap it.
-// A running block takes the next ranks by a ticket, so whatever a warp waits for is running too.
-extern "C" __global__ void __launch_bounds__(SUPPRESS_THREADS) suppress(const Job job) {
-    constexpr int WARPS = SUPPRESS_THREADS / LANES;
-    __shared__ int ticket, near[WARPS][MOST_NEAR];
-    const int count = sorted_count(job), tickets = (count + WARPS - 1) / WARPS;
-    volatile unsigned char* states = job.states + scratch_start(job);
-    if (blockIdx.y >= tickets) return;
-    do {
-        __syncthreads();
-        if (threadIdx.x == 0) ticket = atomicAdd(&job.tallies[blockIdx.x].tickets, 1);
-        __syncthreads();
-        if (ticket >= tickets) return;
-        const int rank = ticket * WARPS + warp();
-        if (rank < count) {
-            const bool is_dropped = loses(job, rank, near[warp()]);
-            if (lane() == 0) states[rank] = is_dropped ? DROPPED : KEPT;
-        }
-    } while (tickets > gridDim.y);  // or else there is a block for each
+// A block takes the next ranks by a ticket as it starts, so whatever a warp waits for has started too.
+extern "C" __global__ void __launch_bounds__(THREADS) suppress(const Job job) {
+    constexpr int WARPS = THREADS / LANES;
+    __shared__ int ticket, listed[WARPS][MOST_LISTED];
+    const int count = sorted_count(job);
+    if (blockIdx.y * WARPS >= count) return;
+    if (threadIdx.x == 0) ticket = atomicAdd(&job.tallies[blockIdx.x].tickets, 1);
+    __syncthreads();
+    const int rank = ticket * WARPS + warp();
+    if (rank < count) settle(job, rank, count, listed[warp()]);
 }
 
 // Only the kept rows cross the bus.
-extern "C" __global__ void __launch_bounds__(EMIT_THREADS) emit(const Job job) {
-    constexpr int WARPS = EMIT_THREADS / LANES;
-    __shared__ int earlier[WARPS], own[WARPS], rows[EMIT_THREADS];
+extern "C" __global__ void __launch_bounds__(THREADS) emit(const Job job) {
+    constexpr int WARPS = THREADS / LANES;
+    __shared__ int earlier[WARPS], own[WARPS], rows[THREADS];
     const Order order = *job.order;
-    const int count = sorted_count(job), first = blockIdx.y * EMIT_THREADS, rank = first + threadIdx.x;
+    const int count = sorted_count(job), first = blockIdx.y * THREADS, rank = first + threadIdx.x;
     if (first && first >= count) return;
     const long long base = blockIdx.x * job.room;
     const unsigned char* states = job.states + scratch_start(job);
@@ -309,7 +336,7 @@ extern "C" __global__ void __launch_bounds__(EMIT_THREADS) emit(const Job job) {
     const int row = rank < count ? job.origins[scratch_start(job) + rank] : 0;
     int kept_earlier = 0;
 #pragma unroll 8
-    for (int four = threadIdx.x; four < first / 4; four += EMIT_THREADS)
+    for (int four = threadIdx.x; four < first / 4; four += THREADS)
         kept_earlier += __popc(((const unsigned*)states)[four] & KEPT * 0x01010101u);
     kept_earlier = warp_sum(kept_earlier);
     const unsigned kept = __ballot_sync(ALL, is_kept);
@@ -330,7 +357,7 @@ extern "C" __global__ void __launch_bounds__(EMIT_THREADS) emit(const Job job) {
         order.labels[base + start + place] = label;
         rows[place] = row;
     }
-    if (threadIdx.x == 0 && first + EMIT_THREADS >= count) {
+    if (threadIdx.x == 0 && first + THREADS >= count) {
         order.counts[blockIdx.x] = start + total;
         order.passed[blockIdx.x] = job.tallies[blockIdx.x].passed;
     }
@@ -339,6 +366,6 @@ extern "C" __global__ void __launch_bounds__(EMIT_THREADS) emit(const Job job) {
     const float* __restrict__ further = job.further;
     float* __restrict__ target = order.further + (base + start) * width;
 #pragma unroll 4
-    for (int at = threadIdx.x; at < total * width; at += EMIT_THREADS)
+    for (int at = threadIdx.x; at < total * width; at += THREADS)
         target[at] = further[in_batch(job, rows[at / width]) * width + at % width];
 }

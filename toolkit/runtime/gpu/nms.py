@@ -14,8 +14,6 @@ from toolkit.runtime.nms import MOST_CANDIDATES, Final, Rule
 
 _RUN, _THREADS, _LANES = 1024, 256, 32  # as in nms.cu
 _JOB_FIELDS, _ORDER_ADDRESSES = 22, 6
-# A batch's blocks of `suppress` fill a large GPU. More would only take time to start, and find nothing to do.
-_BLOCKS, _LEAST_FOR_AN_IMAGE = 1056, 128
 
 
 class NmsKernels:
@@ -85,12 +83,7 @@ class NmsKernels:
         limit = np.array(rule.limit, np.float64).view(np.int64).item()
         job = [*columns, further, self._is_table, self._rows, width, self._room, self._side]
         job += [limit, rule.is_agnostic, rule.is_rotated, self._device_order, *self._scratch]
-        tickets = math.ceil(self._room * _LANES / _THREADS)
-        launches = [
-            (self._runs, _RUN),
-            (self._runs * _RUN // _THREADS, _THREADS),
-            (min(tickets, max(_LEAST_FOR_AN_IMAGE, _BLOCKS // images)), _THREADS),
-            (math.ceil(self._room / _THREADS), _THREADS),
-        ]
-        for kernel, (blocks, threads) in zip(self._kernels, launches, strict=True):
-            kernel.launch(job, (images, blocks, 1), (threads, 1), handle)
+        # A thread for each row, twice; then a warp for each candidate, and a thread for each.
+        threads = self._rows, self._rows, self._room * _LANES, self._room
+        for kernel, count, block in zip(self._kernels, threads, (_RUN, *[_THREADS] * 3), strict=True):
+            kernel.launch(job, (images, math.ceil(count / block), 1), (block, 1), handle)
