@@ -101,6 +101,16 @@ def test_a_slow_spell_of_the_host_falls_on_every_size_and_moves_no_median():
         switching, last[0] = 5 * (size != last[0]), size
         machine.now += (switching + (1.1 if 0.5 < machine.now < 1.2 else 1)) / 1000
 
-    series = sample_each(call, sizes, DEFAULT.warm, lambda: None, lambda: machine.now)
+    series = sample_each(call, [([size], DEFAULT.warm) for size in sizes], lambda: None, lambda: machine.now)
     assert [(np.median(each), max(each)) for each in series] == [(1, 1.1)] * 8
     assert all(len(each) >= 100 for each in series)
+
+
+def test_a_size_that_is_steady_at_first_goes_on_for_as_long_as_the_others():
+    machine, noise = Machine(), np.random.default_rng(0)
+
+    def call(size):
+        machine.now += (1 + (machine.now > 0.8) if size == 1 else noise.uniform(0.5, 1.5)) / 1000
+
+    patterns = [([size], DEFAULT.warm) for size in (1, 2)]
+    assert set(sample_each(call, patterns, lambda: None, lambda: machine.now)[0]) == {1, 2}

@@ -44,6 +44,11 @@ def count_processes(request: Request) -> int:
     return max(1, min(cores() + cores() // 4, gpu_mb // _GPU_MB, host_mb // _HOST_MB))
 
 
+def _usable(making: Making) -> int:
+    """Processes: one for the plan, and one for each profile's kernels."""
+    return 1 + (len(making.profiles) if making.order.mode == "tuned" else 0)
+
+
 @dataclass(frozen=True)
 class Built:
     engine: Engine
@@ -96,22 +101,30 @@ class Engines:
                     processes -= len(makings)
         return chosen
 
+    def fit_at_once(self, needs: Sequence[Need], processes: int) -> bool:
+        """Whether each of their engines could have every process that it can use."""
+        with suppress(WtkError):  # its row will say why
+            return sum(_usable(each) for need in needs for each in self._makings(need)) <= processes
+        return False
+
     def build_together(self, needs: Sequence[Need], processes: int, progress: Progress) -> None:
         """Those that there is room for. Each other one waits for its row."""
         if not (needs := self.shareable(needs, processes)):
             return
         self._tried_together.update(needs)
-        orders = {need: self._orders(need) for need in needs}
+        makings = {need: self._makings(need) for need in needs}
         # A plain engine takes seconds and compiles nothing, so it leaves its process to the others.
-        compiling = [orders[row, scope] for row, scope in needs if row.mode == "tuned"]
-        share = processes // max(1, sum(map(len, compiling)))
+        compiling = [makings[row, scope] for row, scope in needs if row.mode == "tuned"]
+        share = (
+            processes if self.fit_at_once(needs, processes) else processes // max(1, sum(map(len, compiling)))
+        )
         with editing(self._folder) as staging, Tasks(progress) as tasks:
             started = {
                 need: [
                     tasks.start(
-                        functools.partial(self._build, staging, need, replace(order, processes=share))
+                        functools.partial(self._build, staging, need, replace(each.order, processes=share))
                     )
-                    for order in orders[need]
+                    for each in makings[need]
                 ]
                 for need in needs
             }

@@ -33,6 +33,12 @@ class Protocol:
     empty_caches: bool  # whether a start with empty caches comes before the restart
     recompiles: bool  # even where that has TensorRT-RTX compile its kernels again, for minutes
 
+    def mixed(self, sizes: int) -> Budget:
+        """For rounds of so many batch sizes: about as many calls as each of them gets."""
+        return replace(
+            self.warm, least=3, enough=30, most=min(self.warm.most, max(30, self.warm.most // sizes))
+        )
+
     def for_p99(self) -> "Protocol":
         return replace(self, warm=self.to_p99, each_size=self.to_p99)
 
@@ -42,14 +48,15 @@ class Protocol:
         return replace(self, warm=few, each_size=few, each_image_s=0.5, empty_caches=False)
 
 
-_STEADY = Budget(least=5, enough=100, most=1000, settle_s=0.25, limit_s=5, precision=0.02, plenty_s=1.5)
+_STEADY = Budget(least=5, enough=100, most=750, settle_s=0.25, limit_s=5, precision=0.02, plenty_s=1.5)
 _LONG = Budget(least=10, enough=100, most=1000, settle_s=0.5, limit_s=10)
+_LONGER = replace(_LONG, most=3000, settle_s=2)  # long enough to outlast a host's slow spells
 
 DEFAULT = Protocol(
     name="default",
     warm=_STEADY,
     each_size=Budget(least=5, enough=100, most=100, settle_s=0, limit_s=0.15),
-    to_p99=replace(_STEADY, limit_s=10, plenty_s=math.inf),  # it needs 100 calls, however steady they are
+    to_p99=replace(_STEADY, most=1000, limit_s=10, plenty_s=math.inf),  # it needs 100 calls, steady or not
     each_image_s=3,
     replay_calls=2000,
     replay_s=180,
@@ -63,9 +70,9 @@ DEFAULT = Protocol(
 THOROUGH = replace(
     DEFAULT,
     name="thorough",
-    warm=_LONG,
+    warm=_LONGER,
     each_size=_LONG,
-    to_p99=_LONG,
+    to_p99=_LONGER,
     side_by_side=False,
     cuts_short=False,
     recompiles=True,

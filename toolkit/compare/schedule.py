@@ -28,7 +28,8 @@ from toolkit.system.tasks import Tasks
 
 log = logging.getLogger(__name__)
 
-_FEW_THREADS = {"OMP_NUM_THREADS": "4", "OMP_WAIT_POLICY": "PASSIVE"}  # for the reference, beside the engines
+_REFERENCE_THREADS = 4  # beside the engines
+_FEW_THREADS = {"OMP_NUM_THREADS": str(_REFERENCE_THREADS), "OMP_WAIT_POLICY": "PASSIVE"}
 
 
 def measure_rows(
@@ -48,10 +49,14 @@ def measure_rows(
 
     # By the time that the other rows begin, the first is likely to lead.
     glance = shared.glance if request.protocol.cuts_short else shared.whole
-    shared.engines.announce(
-        [*_needs(shared, todo[:1], report), *((key, glance) for key in todo[1:] if key.backend == "trt")]
+    first, later = (
+        _needs(shared, todo[:1], report),
+        [(key, glance) for key in todo[1:] if key.backend == "trt"],
     )
-    reference = _prepare(shared, _needs(shared, todo[:1], report), progress)
+    shared.engines.announce([*first, *later])
+    # The others' engines are built now only with cores that the first's and the reference leave idle.
+    has_room = shared.engines.fit_at_once([*first, *later], count_processes(request) - _REFERENCE_THREADS)
+    reference = _prepare(shared, [*first, *later] if first and has_room else first, progress)
     shared = replace(shared, job=replace(shared.job, from_source=reference.from_source))
     check = AccuracyCheck(package.manifest, reference.results, truth, request.threshold)
     worst = WorstImages(shared.job.images, package.manifest.labels, request.pictures)

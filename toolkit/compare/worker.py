@@ -3,7 +3,7 @@
 import functools
 import importlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import cycle
 from pathlib import Path
 
@@ -103,13 +103,19 @@ def measure_row(job: CompareJob, progress: Progress) -> Row:
     first, sizes = _first_calls(started, job, progress), started.detector.sizes
     started.memory.look()
 
-    protocol, each_size = job.protocol, []
-    if len(first) > 1:
-        each_size = [
-            _warm_calls(started, first[at], at, protocol.each_size, progress) for at in range(len(first))
-        ]
-    batches = _warm_calls(started, first[0], None if each_size else 0, protocol.warm, progress)
-    mixed = _mixed_calls(started, job, progress) if len(batches) > 1 else batches[0].samples_ms
+    protocol, call = job.protocol, started.call
+    alive, each_size = functools.partial(progress, "timing warm calls"), []
+    alive()
+    for at, own in enumerate(first if len(first) > 1 else ()):
+        patterns = [([size], protocol.each_size) for size in job.batches]
+        warm = sampling.sample_each(functools.partial(call, variant=at), patterns, alive)
+        each_size.append(_batch_times(own, warm, started.runner.at(at)))
+    # On the images' mix of the input sizes. With several batch sizes, the last pattern has them in turn.
+    patterns = [([size], protocol.warm) for size in job.batches]
+    if len(job.batches) > 1:
+        patterns.append((list(job.batches), protocol.mixed(len(job.batches))))
+    warm = sampling.sample_each(call, patterns, alive)
+    batches, mixed = _batch_times(first[0], warm, None if each_size else started.runner.at(0)), warm[-1]
     started.memory.look()
     uneven = _uneven(started, job, progress)
 
@@ -146,25 +152,14 @@ def _first_calls(started: _Started, job: CompareJob, progress: Progress) -> list
     return first
 
 
-def _warm_calls(
-    started: _Started, first: FirstCalls, variant: int | None, budget: sampling.Budget, progress: Progress
+def _batch_times(
+    first: FirstCalls, warm: Sequence[Sequence[float]], runner: Backend | None
 ) -> tuple[BatchTimes, ...]:
-    """At one input size, or with None on the images' mix of them."""
-    alive = functools.partial(progress, "timing warm calls")
-    alive()
-    warm = sampling.sample_each(functools.partial(started.call, variant=variant), list(first), budget, alive)
-    timed = []
-    for (size, calls), samples in zip(first.items(), warm, strict=True):
-        on_device = [] if variant is None else _device_samples(started.runner.at(variant), size)
-        timed.append(statistics.batch_times(size, calls, samples, on_device))
-    return tuple(timed)
-
-
-def _mixed_calls(started: _Started, job: CompareJob, progress: Progress) -> list[float]:
-    alive = functools.partial(progress, "timing mixed batch sizes")
-    alive()
-    rounds = replace(job.protocol.warm, least=3, enough=30)
-    return sampling.sample(started.call, job.batches, rounds, alive)
+    """With a `runner`, the GPU's own times too."""
+    return tuple(
+        statistics.batch_times(size, calls, samples, _device_samples(runner, size) if runner else [])
+        for (size, calls), samples in zip(first.items(), warm, strict=False)
+    )
 
 
 def _uneven(started: _Started, job: CompareJob, progress: Progress) -> Uneven | None:

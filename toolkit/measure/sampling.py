@@ -11,7 +11,7 @@ import numpy as np
 from toolkit.records.statistics import interval
 
 FIRST_CALLS = 3
-_TURN_S, _LEAST_IN_A_TURN = 0.025, 10  # so that the unrecorded call of each turn adds little
+_TURN_S, _LEAST_IN_A_TURN = 0.01, 10  # calls, so that the unrecorded call of each turn adds little
 
 Clock = Callable[[], float]
 
@@ -55,24 +55,28 @@ class _Series:
         self.samples: list[float] = []
         self._rounds: list[float] = []
         self._seconds = self._next_look = 0.0
+        self.is_done = False
 
-    def take_turn(self, alive: Callable[[], None], turn_s: float = math.inf) -> bool:
-        """Whether it needs another."""
-        clock, sizes = self._clock, self._sizes
-        # One round unrecorded: it starts from some other size, which is not the pattern being measured.
-        for size in sizes:
-            timed_ms(self._call, size, clock)
-            alive()
-        start, before_s, least = clock(), self._seconds, len(self._rounds) + _LEAST_IN_A_TURN
-        while not self._is_done():
-            if self._seconds - before_s >= turn_s and len(self._rounds) >= least:
-                return True
+    def take_turn(self, alive: Callable[[], None], turn_s: float = math.inf) -> None:
+        """One that is done goes on for a whole turn, as far as its budget allows."""
+        clock, sizes, was_done = self._clock, self._sizes, self.is_done
+        # Unrecorded: it follows some other size, which is not the pattern being measured.
+        timed_ms(self._call, sizes[-1], clock)
+        start, before_s, least = clock(), self._seconds, len(self.samples) + _LEAST_IN_A_TURN
+        while self._seconds - before_s < turn_s or len(self.samples) < least:
             for size in sizes:
                 self.samples.append(timed_ms(self._call, size, clock))
                 alive()
             self._rounds.append(sum(self.samples[-len(sizes) :]) / len(sizes))
             self._seconds = before_s + clock() - start
-        return False
+            self.is_done = was_done or self._is_done()
+            if self.is_done and not (was_done and self.has_room):
+                return
+
+    @property
+    def has_room(self) -> bool:
+        budget = self._budget
+        return self._seconds < budget.plenty_s and not budget.is_spent(len(self._rounds), self._seconds)
 
     def _is_done(self) -> bool:
         budget, count = self._budget, len(self._rounds)
@@ -111,20 +115,20 @@ def sample(
 
 def sample_each(
     call: Callable[[int], object],
-    sizes: Sequence[int],
-    budget: Budget,
+    patterns: Sequence[tuple[Sequence[int], Budget]],
     alive: Callable[[], None],
     clock: Clock = time.perf_counter,
 ) -> list[list[float]]:
-    """Each size repeated, with `budget` for each.
+    """Whole rounds of each pattern of sizes, in short turns, until all of them are done.
 
-    They take short turns. A host has spells of up to a second in which calls take a tenth longer, and a
-    size that was timed in one stretch could lie wholly in one of those.
+    A host has spells of up to a second in which calls take a tenth longer. A pattern that was timed in one
+    stretch, or that left off early, would see other spells than the rest.
     """
-    every, if_due = [_Series(call, [size], budget, clock) for size in sizes], _each_second(alive, clock)
-    unfinished = every
-    while unfinished:
-        unfinished = [series for series in unfinished if series.take_turn(if_due, _TURN_S)]
+    every, if_due = [_Series(call, *pattern, clock) for pattern in patterns], _each_second(alive, clock)
+    while not all(series.is_done for series in every):
+        for series in every:
+            if not series.is_done or series.has_room:
+                series.take_turn(if_due, _TURN_S)
     return [series.samples for series in every]
 
 
