@@ -8,6 +8,7 @@ import pytest
 
 import toolkit
 from tests.support import ROOT, wtk
+from toolkit.accuracy.matching import Agreement, match_results
 from toolkit.analysis.assessment import open_report
 from toolkit.cli.common.deployment import resolve
 from toolkit.package import formats
@@ -168,3 +169,15 @@ def test_format_1_still_opens_once_the_newest_format_is_higher(first, monkeypatc
     assert toolkit.load(first / "package", device="cpu").max_batch == 2 and not caplog.text
     assert earlier_report(first / "package/report.json", open_package(first / "package")).verdict.ranking
     assert resolve(str(first / "profile.yaml")).batches == (1, 2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["1/package", "2/package", "2/masks", "2/keypoints", "2/rotated"])
+def test_a_stored_graph_gives_the_same_boxes_through_the_gpus_kernels(name):
+    image, results = np.full((64, 64, 3), 114, np.uint8), []
+    image[16:40, 24:48] = (0, 255, 0)
+    for device in "cpu", "cuda":
+        options = {"precision": "fp32", "device": device, "max_batch": 2, "decode": "cpu"}
+        with toolkit.load(ROOT / "tests/formats" / name, "ort", **options) as detector:
+            results.append(detector([image, image[::-1]]))
+    assert match_results(*results) == Agreement(paired=2)

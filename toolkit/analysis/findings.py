@@ -144,8 +144,8 @@ def _pictures(rows: list[Row]) -> Iterator[Finding]:
         },
         kind="pictures",
         title="A call's time depends on what is in the picture",
-        cause="Likely NMS is finished on the CPU, which takes longer where many boxes overlap.",
-        remedy="Use toolkit.load on a GPU, which finishes NMS there, or raise the threshold.",
+        cause="Likely NMS runs on the CPU, which takes longer where many boxes overlap.",
+        remedy="Use toolkit.load on a GPU, which runs NMS there, or raise the threshold.",
     )
 
 

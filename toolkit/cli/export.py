@@ -114,7 +114,7 @@ def _variant_lines(variant: "Variant", is_alone: bool) -> Iterator[str]:
     from toolkit.export.description import describe_quantization
 
     for role, tensor in [("in", variant.input), *(("out", output) for output in variant.outputs)]:
-        yield f"  {role:<4}{tensor.name:<8} {tensor.dtype} [{', '.join(map(str, ['batch', *tensor.shape]))}]"
+        yield f"  {role:<4}{tensor.name:<10} {tensor.dtype} [{', '.join(map(str, ['batch', *tensor.shape]))}]"
     for graph in variant.graphs.values():
         verdict = "not verified" if graph.matched is None else f"{graph.matched:.0%} matched with the model"
         megabytes = (graph.onnx.bytes + (graph.data.bytes if graph.data and is_alone else 0)) / 1e6

@@ -1,4 +1,4 @@
-"""Convert a graph's layers to FP16, leaving its input scaling, box decoding and NMS in FP32.
+"""Convert a graph's layers to FP16, leaving its input scaling and box decoding in FP32.
 
 The libraries' converters pass through FP16 between two nodes that they were told to leave alone,
 which would round the very values that those nodes protect.
