@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from pathlib import Path
 
@@ -23,17 +23,28 @@ def number(text: str) -> Decimal | None:
 
 
 @functools.lru_cache(4096)
-def size_of(text: str) -> int | None:
+def _size_of(text: str) -> int | None:
     """0 for an empty batch, which is no call."""
     size = number(text.lstrip("'"))
     return None if size is None or size % 1 or size > MAX_BATCH else int(size)
 
 
-def bad_size(source: Path, line: int, text: str) -> BadInput:
+def _bad_size(source: Path, line: int, text: str) -> BadInput:
     return BadInput(
         f"{source}, line {line}: the batch size {text[:40]!r} is not a whole number from 1 to {MAX_BATCH}. "
         "Correct or remove it."
     )
+
+
+def traffic_of_calls(source: Path, cells: Iterable[tuple[int, str]]) -> Traffic:
+    """From each call's line and size."""
+    sizes = []
+    for line, text in cells:
+        if (size := _size_of(text)) is None:
+            raise _bad_size(source, line, text)
+        if size:
+            sizes.append(size)
+    return Traffic.of_log(source.name, sizes)
 
 
 def traffic_of_counts(source: Path, cells: Sequence[tuple[int, str, str]]) -> Traffic:
@@ -46,9 +57,9 @@ def traffic_of_counts(source: Path, cells: Sequence[tuple[int, str, str]]) -> Tr
             texts = [text.replace(mark, "") for text in texts]
     weights: dict[int, Decimal] = {}
     for (line, size_text, count), text in zip(cells, texts, strict=True):
-        size, weight = size_of(size_text), number(text.removesuffix("%"))
+        size, weight = _size_of(size_text), number(text.removesuffix("%"))
         if size is None:
-            raise bad_size(source, line, size_text)
+            raise _bad_size(source, line, size_text)
         if weight is None:
             raise BadInput(
                 f"{source}, line {line}: the count {count[:40]!r} is not a number from 0 up. "
