@@ -13,6 +13,7 @@ class Box:
     crowd: bool = False
     # Its outline, keypoints or area, by COCO's keys. The task that needs them checks them.
     further: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    is_difficult: bool = field(default=False, repr=False)  # VOC's: it counts neither found nor missed
 
 
 @dataclass(frozen=True)
@@ -23,3 +24,7 @@ class Annotations:
     ids: Mapping[int, object] | None = None  # COCO's, by the image's place in the list
     sizes: Mapping[int, tuple[int, int]] = field(default_factory=dict)  # the width and height, by place
     sigmas: tuple[float, ...] = ()  # for OKS, where the files give them
+
+    @property
+    def objects(self) -> list[Box]:
+        return [box for boxes in self.boxes.values() for box in boxes]

@@ -54,7 +54,8 @@ class GroundTruth:
             "image_id": image,
             "category_id": box.category,
             "bbox": list(box.xywh),
-            "area": box.xywh[2] * box.xywh[3],
+            # COCO ignores an object of this area, and any box that matches it. A crowd would excuse more.
+            "area": 1e11 if box.is_difficult else box.xywh[2] * box.xywh[3],
             "iscrowd": int(box.crowd),
         }
         given = {"bbox": box.xywh, "iscrowd": box.crowd, **box.further}

@@ -30,11 +30,15 @@ class _Line:
     values: Sequence[float]
 
 
-def read_label_folder(folder: Path, images: Sequence[Path]) -> Annotations:
+def label_files(folder: Path, images: Sequence[Path]) -> dict[int, Path]:
     files = sorted(path for path in folder.rglob("*") if path.suffix.lower() == ".txt")
     theirs = [file.relative_to(folder) for file in files]
     pairs = pair_up([path.with_suffix(".txt") for path in images], theirs, folder)
-    return _read({place: files[index] for place, index in pairs.items()}, images, *_describe(folder))
+    return {place: files[index] for place, index in pairs.items()}
+
+
+def read_label_folder(folder: Path, images: Sequence[Path]) -> Annotations:
+    return _read(label_files(folder, images), images, *_describe(folder))
 
 
 def read_labels_of_data_set(data: DataSet, images: Sequence[Path]) -> Annotations:
@@ -74,9 +78,9 @@ def _describe(labels: Path) -> tuple[DataSet, bool]:
 
 def _read(files: Mapping[int, Path], images: Sequence[Path], data: DataSet, has_yaml: bool) -> Annotations:
     lines = {place: list(_lines(file)) for place, file in files.items()}
-    keypoints = data.keypoints or _keypoint_shape(
-        [line for each in lines.values() for line in each], has_yaml
-    )
+    every = [line for each in lines.values() for line in each]
+    _refuse_corners([line for line in every if len(line.values) == 4])
+    keypoints = data.keypoints or _keypoint_shape(every, has_yaml)
     # In this format an image with no file has no objects.
     boxes: dict[int, list[Box]] = {place: [] for place in range(len(images))}
     sizes = {place: upright_size(images[place]) for place in lines}
@@ -99,6 +103,21 @@ def _lines(path: Path) -> Iterator[_Line]:
         except ValueError:
             category, values = -1, []
         yield _Line(f"{path}, line {number}", line, category, values)
+
+
+def _refuse_corners(lines: Sequence[_Line]) -> None:
+    """Corners are always in order. So are a large box's centre and size, but that stays in the image."""
+    if not lines:
+        return
+    first, second = np.hsplit(np.array([line.values for line in lines]), 2)
+    is_ordered = (second >= first).all(1) & (second > first).any(1)
+    leaves = ((first - second / 2 < -0.02) | (first + second / 2 > 1.02)).any(1)
+    if is_ordered.mean() >= 0.95 and (leaves & is_ordered).mean() >= 0.2:
+        line = lines[int(np.argmax(is_ordered & leaves))]
+        raise BadInput(
+            f"{line.where}, is {line.text[:80]!r}. The lines seem to hold two corners, where YOLO's have a "
+            "centre and a size. Write a class number, then centre x, centre y, width and height from 0 to 1."
+        )
 
 
 def _keypoint_shape(lines: Sequence[_Line], has_yaml: bool) -> tuple[int, int] | None:

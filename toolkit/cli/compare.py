@@ -36,7 +36,7 @@ def command(
     images: options.Images = None,
     annotations: Annotated[
         Path | None,
-        Option(metavar="PATH", help="COCO JSON, a folder of YOLO labels or a data.yaml, to get mAP."),
+        Option(metavar="PATH", help="COCO JSON, a folder of YOLO or VOC labels, or a data.yaml, to get mAP."),
     ] = None,
     profile: deployment.ProfileName = None,
     traffic: deployment.TrafficFile = None,

@@ -117,7 +117,11 @@ def _empty_report(
 ) -> Report:
     given = request.annotations
     boxes = given and repr([sorted(each.items()) for each in (given.boxes, given.names)])
-    if given and truth and task_of(package.manifest.head).field:
+    if (
+        given
+        and truth
+        and (task_of(package.manifest.head).field or any(box.is_difficult for box in given.objects))
+    ):
         boxes = repr((truth.truths, given.names, given.sigmas))
     return Report(
         environment=describe_machine(),
@@ -129,6 +133,8 @@ def _empty_report(
             reference="",
             annotated=len(given.boxes) if given else 0,
             annotations_sha256=hashlib.sha256(boxes.encode()).hexdigest() if boxes else None,
+            objects=len(given.objects) if given else 0,
+            crowds=sum(box.crowd for box in given.objects) if given else 0,
             map_limit=truth.raised_limit if truth else None,
             size_mix=inputs.size_mix(package.manifest, images),
         ),

@@ -255,6 +255,8 @@ class Inputs(Record):
     reference: str  # what the rows' results were matched against, in words
     annotated: int = 0  # how many of the images the annotations cover
     annotations_sha256: str | None = None
+    objects: int = 0  # that are annotated
+    crowds: int = 0  # those of them that are marked iscrowd, which mAP leaves out
     map_limit: int | None = None  # on an image's boxes of a class, where COCO's is too low for the data
     reference_map: float | None = None
     source_map: float | None = None  # in the model's own library; only beside `source`

@@ -64,6 +64,10 @@ def _agreement_note(report: Report) -> str:
     kind = f" of {task.name}" * bool(task.field)
     score = "" if inputs.reference_map is None else f", whose mAP{kind} is {inputs.reference_map:.2f}"
     note = f"Matched: {what} on {inputs.count} images, against {inputs.reference}{score}."
+    if inputs.crowds:
+        note += (
+            f" mAP leaves out {inputs.crowds:,} of the {inputs.objects:,} objects, which are marked iscrowd."
+        )
     if inputs.map_limit:
         note += " The images are too crowded for COCO's limit, "
         note += f"so mAP counts up to {inputs.map_limit:,} boxes of a class in each."
