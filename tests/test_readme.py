@@ -31,5 +31,6 @@ def test_the_manuals_fastapi_server_runs_as_written(tiny, scenes):
         answer = web.post("/detect", content=(scenes / "1.png").read_bytes())
         assert sorted(answer.json()["labels"]) == ["blue", "green"]
         assert web.post("/detect", content=b"junk").status_code == 400
+        assert web.post("/detect", content=bytes(20_000_001)).status_code == 413
         detector._queue._max_queue = 0
         assert web.post("/detect", content=b"junk").status_code == 503

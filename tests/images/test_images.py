@@ -73,7 +73,7 @@ def test_an_absurd_size_is_refused_from_the_header_alone(tmp_path, side):
     content[16:24] = struct.pack(">II", side, side)
     content[29:33] = struct.pack(">I", zlib.crc32(content[12:29]))
     (tmp_path / "huge.png").write_bytes(content)
-    with pytest.raises(toolkit.BadInput, match=r"huge.png has over 170 million pixels"):
+    with pytest.raises(toolkit.BadInput, match=r"huge.png has over 120 million pixels"):
         read_image(tmp_path / "huge.png")
 
 

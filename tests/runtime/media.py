@@ -23,13 +23,23 @@ def large(seed, scale=4):
 
 
 def write_clip(
-    path, pictures, codec="h264", rotation=0, pixel_format="yuv420p", space=None, hflip=False, **options
+    path,
+    pictures,
+    codec="h264",
+    rotation=0,
+    pixel_format="yuv420p",
+    space=None,
+    hflip=False,
+    aspect=None,
+    **options,
 ):
     """At 10 frames a second."""
     av = pytest.importorskip("av")
     with av.open(str(path), "w", options=options) as container:
         stream = container.add_stream(codec, 10, {"crf": "10", "x265-params": "log-level=none"})
         stream.height, stream.width, stream.pix_fmt = *pictures[0].shape[:2], pixel_format
+        if aspect:
+            stream.codec_context.sample_aspect_ratio = aspect
         if space:
             stream.codec_context.colorspace = space
         if rotation or hflip:

@@ -130,7 +130,7 @@ def test_a_url_is_read_and_its_secrets_stay_out_of_messages(tmp_path, decode):
         for index, (frame, picture) in enumerate(zip(frames, PICTURES, strict=True)):
             assert frame.time == pytest.approx(index / 10)
             assert np.abs(frame.array().astype(int) - picture).mean() < 3
-        with pytest.raises(toolkit.BadInput, match=f"^http://{address}/b.ts cannot be read.*404"):
+        with pytest.raises(toolkit.BadInput, match=f"^http://{address} cannot be read.*404"):
             toolkit.frames(f"http://me:secret@{address}/b.ts?token=secret")
         server.shutdown()
 

@@ -58,14 +58,14 @@ def command(
             agnostic,
             nms,
         )
-        find_images(images)
+        found = find_images(images)
         if auto_size := options.is_auto(size):
             options.require_images(images)
         with console.progress_bar() as progress, huge_pages():
             progress("importing PyTorch")
             from toolkit.export.run import export
 
-            package = export(recipe, output, precisions, images, progress, auto_size=auto_size)
+            package = export(recipe, output, precisions, found, progress, auto_size=auto_size)
         drop_old_page(package)
         if json:
             console.log.info("%s", summary(package))

@@ -1,5 +1,9 @@
 """Copies of images with their boxes drawn in."""
 
+import errno
+import logging
+import os
+import threading
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,11 +11,14 @@ from pathlib import Path
 from PIL import Image
 
 from toolkit.errors import BadInput
+from toolkit.images.admission import Admission
 from toolkit.images.decoding import read_image
 from toolkit.images.drawing import is_drawn, save_drawn
 from toolkit.runtime.detections import Detections
 from toolkit.runtime.tasks import draw_detections
 from toolkit.system.files import refuse_overwrite
+
+log = logging.getLogger(__name__)
 
 
 def plan_pictures(names: Sequence[Path], folder: Path) -> list[Path]:
@@ -33,7 +40,29 @@ def plan_pictures(names: Sequence[Path], folder: Path) -> list[Path]:
     return paths
 
 
-def draw(source: Path, found: Detections, labels: Sequence[str], target: Path) -> None:
-    image = Image.fromarray(read_image(source))
+def draw(source: Path, found: Detections, labels: Sequence[str], target: Path, admission: Admission) -> None:
+    image = Image.fromarray(read_image(source, admission))
     draw_detections(image, found, labels)
     save_drawn(image, target)
+
+
+class Failures:
+    """Pictures that could not be written. A full disk would fail them all, so it ends the drawing."""
+
+    def __init__(self) -> None:
+        self.has_any = self.is_disk_full = False
+        self._lock = threading.Lock()
+
+    def add(self, target: Path, error: Exception) -> None:
+        with self._lock:
+            self.has_any = True
+            if getattr(error, "errno", None) not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                log.warning("%s could not be drawn: %s", target, error)
+            elif not self.is_disk_full:
+                self.is_disk_full = True
+                log.warning(
+                    "There is no room for %s (%s), so nothing more is drawn. The results go on. "
+                    "Free some space, or give --pictures another disk.",
+                    target,
+                    os.strerror(getattr(error, "errno", 0)),
+                )

@@ -1,20 +1,14 @@
-"""Detections in COCO's results format, written as they come."""
+"""Detections in COCO's results format."""
 
-import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
 
 from toolkit.accuracy.annotations import read_annotations
 from toolkit.accuracy.classes import map_classes
 from toolkit.runtime.detections import Detections, label_name
 from toolkit.runtime.tasks import task_behind
-from toolkit.system.files import has_mark, refuse_overwrite
-
-# The format is a bare list, so only its white space can say who wrote it.
-_OPENING = b"[ \t \t\n"
 
 
 @dataclass(frozen=True)
@@ -55,16 +49,3 @@ def entries(
                 "category_name": label_name(labels, label),
                 **task.entry(found, index),
             }
-
-
-def write_entries(file: BinaryIO, rows: Iterable[Mapping[str, object]]) -> int:
-    count = 0
-    file.write(_OPENING)
-    for count, row in enumerate(rows, 1):
-        file.write(b",\n" * (count > 1) + json.dumps(row).encode())
-    file.write(b"\n]\n")
-    return count
-
-
-def refuse_foreign_results(path: Path) -> None:
-    refuse_overwrite(path, lambda path: has_mark(path, _OPENING), "give -o another name")

@@ -67,7 +67,7 @@ def export(
             if _can_reuse(before, recipe, source, asked):
                 return _with_origin(before, recipe, staging)
             precisions = _with_earlier(precisions, before, source)
-        split = split_images(images) if calibrates else None
+        split = split_images(paths) if calibrates else None
         if split and (count := len(split.calibrating) + len(split.held_out)) < ENOUGH:
             log.warning(
                 "INT8 has only %d different images to calibrate and check on. Give %d or more.", count, ENOUGH

@@ -8,16 +8,22 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from toolkit.errors import BadInput, summarise
+from toolkit.images import depth
+from toolkit.images.admission import UNSHARED, Admission, check_size, too_large
 
-MAX_PIXELS = 170_000_000  # just under the size at which Pillow itself refuses
+# Pillow knows many more, and reads some of them by starting other programs.
+FORMATS = "JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF"
+_TURNS = dict(zip(range(2, 9), map(Image.Transpose, (0, 3, 1, 5, 4, 6, 2)), strict=True))  # by EXIF's number
 _MOST_READ_AHEAD = 64 << 20
 CUT_SHORT = "the file is truncated"
 
 # Ultralytics replaces Image.open with one that answers a corrupt file by installing a HEIF plugin.
 _open = Image.open
+# malloc keeps a freed block of Pillow's usual 16 MB for its thread, so each thread would hold its own peak.
+Image.core.set_block_size(max(Image.core.get_block_size(), 64 << 20))
 
 
 class Encoded(NamedTuple):
@@ -30,7 +36,7 @@ class Encoded(NamedTuple):
 ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray | Encoded
 
 
-def read_image(image: ImageLike) -> np.ndarray:
+def read_image(image: ImageLike, admission: Admission = UNSHARED) -> np.ndarray:
     """uint8 RGB `[H, W, 3]`, the right way up."""
     if isinstance(image, np.ndarray):
         if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] != 3 or not image.size:
@@ -38,15 +44,22 @@ def read_image(image: ImageLike) -> np.ndarray:
                 f"An image array is {image.dtype} {list(image.shape)}. "
                 "Pass uint8 RGB of shape [height, width, 3]."
             )
+        check_size("An image array", image.shape[1], image.shape[0], image.size)
         return image
-    with decoded(image) as rgb:
+    with decoded(image, admission) as rgb:
         return np.asarray(rgb)
 
 
 @contextmanager
-def decoded(image: ImageLike) -> Iterator[Image.Image]:
-    with _opened(image) as opened:
-        yield _decode(opened, _name(image))
+def decoded(image: ImageLike, admission: Admission = UNSHARED) -> Iterator[Image.Image]:
+    """Valid inside the block. Its memory is freed before the next image is let in."""
+    with _opened(image, admission) as opened:
+        rgb = _decode(opened, _name(image))
+        try:
+            yield rgb
+        finally:
+            if rgb is not opened:
+                rgb.close()
 
 
 def read_file(path: str | os.PathLike[str]) -> Encoded | str | os.PathLike[str]:
@@ -59,13 +72,22 @@ def read_file(path: str | os.PathLike[str]) -> Encoded | str | os.PathLike[str]:
 
 def orientation(file: Encoded) -> int:
     with _opened(file) as image:
-        return image.getexif().get(ExifTags.Base.Orientation, 1)
+        return _orientation(image)
+
+
+def _orientation(image: Image.Image) -> int:
+    """Metadata that cannot be read does not spoil the picture."""
+    with suppress(Exception):
+        stated = image.getexif().get(ExifTags.Base.Orientation, 1)
+        number = int(stated[0] if isinstance(stated, tuple | bytes) else stated)
+        return number if number in _TURNS else 1
+    return 1
 
 
 def upright_size(path: Path) -> tuple[int, int]:
     """Width and height as `read_image` would give them, without decoding."""
     with _opened(path) as image:
-        turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        turned = _orientation(image) > 4
         # Pillow has turned a TIFF's size already, so take the stored one.
         tags = getattr(image, "tag_v2", None)
         width, height = (
@@ -81,7 +103,7 @@ def _name(image: object) -> str:
 
 
 @contextmanager
-def _opened(image: object) -> Iterator[Image.Image]:
+def _opened(image: object, admission: Admission = UNSHARED) -> Iterator[Image.Image]:
     if not isinstance(image, str | os.PathLike | Image.Image | Encoded):
         raise BadInput(
             f"Unsupported image type: {type(image).__name__}. Pass a path, bytes, a binary file, "
@@ -89,47 +111,86 @@ def _opened(image: object) -> Iterator[Image.Image]:
         )
     try:
         with ExitStack() as stack:
-            if isinstance(image, Image.Image):
-                opened = image
-            else:
-                # Not by its path: Pillow would map an uncompressed TIFF with its turned size, scrambling it.
-                file: BinaryIO = (
-                    io.BytesIO(image.content) if isinstance(image, Encoded) else Path(image).open("rb")  # noqa: SIM115
-                )
-                opened = stack.enter_context(_open(stack.enter_context(file)))
-            if opened.width * opened.height > MAX_PIXELS:
-                raise _too_large(_name(image))
-            yield opened
+            yield _admitted(image, admission, stack)
     except BadInput:
         raise
     except FileNotFoundError as error:
         raise BadInput(f"The image {image} does not exist. Check the path.") from error
     except UnidentifiedImageError as error:
-        raise unreadable(_name(image), "its format is unknown") from error
+        raise unreadable(
+            _name(image), "it is not JPEG, PNG, WebP, AVIF, HEIC, BMP, TIFF, GIF or PNM"
+        ) from error
     except Image.DecompressionBombError as error:
-        raise _too_large(_name(image)) from error
-    except (OSError, SyntaxError, ValueError, EOFError, ImportError, RuntimeError) as error:
+        raise too_large(_name(image), admission.max_pixels) from error
+    except MemoryError as error:
+        raise BadInput(f"{_name(image)} does not fit in the free memory. Scale it down.") from error
+    except Exception as error:  # a decoder may raise anything for a file that it does not expect
         is_cut = str(error).startswith("image file is truncated")
         raise unreadable(_name(image), CUT_SHORT if is_cut else summarise(error)) from error
+
+
+def _admitted(image: ImageLike, admission: Admission, stack: ExitStack) -> Image.Image:
+    name = _name(image)
+    if isinstance(image, Image.Image):
+        if image.format == "EPS" and getattr(image, "tile", None):
+            raise unreadable(name, "it is PostScript")
+        stack.enter_context(admission.admit(name, *image.size))
+        return image
+    # Not by its path: Pillow would map an uncompressed TIFF with its turned size, scrambling it.
+    file: BinaryIO = io.BytesIO(image.content) if isinstance(image, Encoded) else Path(name).open("rb")  # noqa: SIM115
+    file = file if stack.enter_context(file).seekable() else io.BytesIO(file.read())
+    start = file.read(30)
+    if size := _webp_size(start):
+        stack.enter_context(admission.admit(name, *size))
+    opened = _open_file(file, is_heif=start[4:8] == b"ftyp")
+    if not size:
+        stack.enter_context(admission.admit(name, *opened.size))
+    stack.callback(vars(opened).pop, "_decoder", None)  # WebP's, which holds two pictures and outlives close
+    stack.callback(opened.close)
+    return opened
+
+
+def _webp_size(start: bytes) -> tuple[int, int] | None:
+    """Pillow sets aside memory for a WebP's pixels as soon as it opens the file."""
+
+    def bits(byte: int, skipped: int, count: int) -> int:
+        return int.from_bytes(start[byte:], "little") >> skipped & (1 << count) - 1
+
+    return {
+        b"WEBPVP8X": (bits(24, 0, 24) + 1, bits(27, 0, 24) + 1),
+        b"WEBPVP8L": (bits(21, 0, 14) + 1, bits(21, 14, 14) + 1),
+        b"WEBPVP8 ": (bits(26, 0, 14), bits(28, 0, 14)),
+    }.get(start[8:16])
+
+
+def _open_file(file: BinaryIO, is_heif: bool) -> Image.Image:
+    try:
+        return _open(file, formats=FORMATS)
+    except UnidentifiedImageError:
+        if not is_heif:
+            raise
+    from pillow_heif import HeifImageFile
+
+    file.seek(0)
+    return HeifImageFile(file)
 
 
 def unreadable(name: str, why: str) -> BadInput:
     return BadInput(f"{name} cannot be read as an image ({why}). Replace or remove it.")
 
 
-def _too_large(name: str) -> BadInput:
-    return BadInput(f"{name} has over {MAX_PIXELS // 10**6} million pixels. Scale it down or tile it.")
-
-
 def _decode(image: Image.Image, name: str) -> Image.Image:
     if not image.width or not image.height:
         raise BadInput(f"{name} is empty. Pass an image with at least one pixel.")
+    is_deep = depth.is_deep_colour(image)
     image.load()
-    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
-        image = ImageOps.exif_transpose(image)
+    # Not by exif_transpose, which writes the metadata again and fails on any odd tag.
+    if (turn := _orientation(image)) != 1:
+        image = image.transpose(_TURNS[turn])
     if image.mode.startswith("I"):
-        # Pillow would clip 16-bit grey at 255, leaving a white picture.
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+        image = depth.to_8_bits(image, name)
+    elif is_deep:
+        depth.refuse_flat(image := image.convert("RGB"), name)
     elif image.mode == "F":
         raise BadInput(f"{name} has floating-point pixels of unknown range. Save it with 8 or 16 bits.")
     elif image.mode == "P":

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
+from toolkit.images.admission import UNSHARED, Admission
 from toolkit.images.decoding import ImageLike, decoded, read_image
 from toolkit.images.filters import resize
 from toolkit.package.literals import Size
@@ -61,7 +62,9 @@ def to_images(boxes: np.ndarray, placements: Sequence[Placement]) -> np.ndarray:
     return np.minimum(np.maximum((boxes - offset) / scale, 0), limit)
 
 
-def read_fitted(image: ImageLike, canvases: Sequence[Canvas]) -> tuple[np.ndarray, Placement, int]:
+def read_fitted(
+    image: ImageLike, canvases: Sequence[Canvas], admission: Admission = UNSHARED
+) -> tuple[np.ndarray, Placement, int]:
     """`fit(read_image(image))` to the best of `canvases`, with its index.
 
     It makes no full-size copies, which hold the GIL against other decoders.
@@ -71,7 +74,7 @@ def read_fitted(image: ImageLike, canvases: Sequence[Canvas]) -> tuple[np.ndarra
         height, width, _ = read_image(image).shape
         best = best_size(width, height, sizes)
         return *fit(image, canvases[best]), best
-    with decoded(image) as rgb:
+    with decoded(image, admission) as rgb:
         best = best_size(*rgb.size, sizes)
         return *_fit(rgb, place(*rgb.size, canvases[best]), canvases[best]), best
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from toolkit.errors import BadInput
+from toolkit.images.admission import Postponed
 from toolkit.runtime.backends.interface import IN_FLIGHT, Pending
 from toolkit.runtime.detections import Detections, Selection
 from toolkit.runtime.preparing import Prepared, Preparer
@@ -28,7 +29,9 @@ class Batcher:
     ) -> None:
         self._turns, self._preparer, self._unpack, self.queue = turns, preparer, unpack, queue
         self._decoders = decoders
-        self._jobs = [*[self._serve_next] * IN_FLIGHT, *[self._decode_next] * decoders]
+        self._jobs = [self._serve_next] * IN_FLIGHT
+        self._jobs += [self._decode_next] * decoders
+        self._jobs += [self._decode_large] * max(1, decoders // 2)
         self._threads: list[threading.Thread] = []
         self._ended, self.is_closed = 0, False
 
@@ -89,23 +92,35 @@ class Batcher:
             self._turns.close()
 
     def _decode_next(self) -> bool:
-        requests = self.queue.take_files(self._preparer.chunk, self._decoders)
-        outcomes = self._prepared(requests) if requests else []
-        pairs = list(zip(requests, outcomes, strict=True))
-        ready = [(request, outcome) for request, outcome in pairs if isinstance(outcome, tuple)]
-        self.queue.decoded(ready, len(pairs) - len(ready))
-        for request, outcome in pairs:
-            if not isinstance(outcome, tuple):
-                request.fail(outcome)
+        return self._decode(self.queue.take_files(self._preparer.chunk, self._decoders), postpones_large=True)
+
+    def _decode_large(self) -> bool:
+        return self._decode(self.queue.take_large(), postpones_large=False)
+
+    def _decode(self, requests: Sequence[Request], postpones_large: bool) -> bool:
+        outcomes = self._prepared(requests, postpones_large) if requests else []
+        ready, large, failed = [], [], []
+        for request, outcome in zip(requests, outcomes, strict=True):
+            if isinstance(outcome, tuple):
+                ready.append((request, outcome))
+            elif isinstance(outcome, Postponed):
+                large.append(request)
+            else:
+                failed.append((request, outcome))
+        self.queue.decoded(ready, large, len(failed))
+        for request, error in failed:
+            request.fail(error)
         return bool(requests)
 
-    def _prepared(self, requests: Sequence[Request]) -> list[Prepared | Exception]:
+    def _prepared(self, requests: Sequence[Request], postpones_large: bool) -> list[Prepared | Exception]:
         try:
-            return [*self._preparer([request.frame for request in requests if request.frame])]
+            return [
+                *self._preparer([request.frame for request in requests if request.frame], postpones_large)
+            ]
         except Exception as error:
             if len(requests) == 1:
                 return [error]
-        return [outcome for request in requests for outcome in self._prepared([request])]
+        return [outcome for request in requests for outcome in self._prepared([request], postpones_large)]
 
     def _serve_next(self) -> bool:
         if not self.queue.wait_for_batch():

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from toolkit.errors import BadInput
+from toolkit.images.admission import MAX_PIXELS
 from toolkit.package.batches import DEFAULT_BATCHES, MAX_BATCH
 from toolkit.package.folder import Package
 from toolkit.package.literals import BACKENDS, DECODERS, DEVICES, PRECISIONS, BackendName, Device, Precision
@@ -33,6 +34,7 @@ class Choice:
     device: Device
     max_batch: int
     max_queue: int = MAX_QUEUE
+    max_pixels: int = MAX_PIXELS
 
 
 def is_installed(backend: BackendName) -> bool:

@@ -7,8 +7,11 @@ from itertools import chain, islice
 from typing import Any, Literal, Self, SupportsIndex
 
 import numpy as np
+from PIL import Image
 
 from toolkit.errors import BadInput, Unavailable
+from toolkit.images.admission import MAX_PIXELS, Admission
+from toolkit.images.decoding import Encoded
 from toolkit.package.literals import BackendName, Device, Precision
 from toolkit.package.manifest import Manifest
 from toolkit.runtime.backends.interface import Batch
@@ -44,6 +47,7 @@ class Detector:
         max_batch: int,
         decoder: JpegDecoder | None = None,
         max_queue: int = MAX_QUEUE,
+        max_pixels: int = MAX_PIXELS,
         notes: Sequence[str] = (),
     ) -> None:
         self.backend = backend
@@ -56,7 +60,9 @@ class Detector:
         self.decode: Literal["cpu", "gpu"] = "gpu" if decoder else "cpu"  # where JPEG files are decoded
         self._turns = Turns(runner, decoder.close if decoder else tuple)
         self._manifest, self._input_axes = manifest, len(manifest.variants[0].input.shape)
-        self._preparer = Preparer(manifest, runner.resizes, decoder)
+        admission = Admission.shared(max_pixels)
+        self._as_frames = functools.partial(as_frames, admission=admission)
+        self._preparer = Preparer(manifest, runner.resizes, decoder, admission)
         self._task = task = task_of(manifest.head)
         self._select = functools.partial(task.select, manifest)
         self._unpack = functools.partial(task.unpack, manifest, self._limits)
@@ -95,7 +101,7 @@ class Detector:
                 results += self._run(batch, [whole[0]] * len(batch), whole[1], selection)
             return results
         # A batch at a time, so that a long list of paths is never all in memory.
-        remaining = as_frames(many, bgr, is_held)
+        remaining = self._as_frames(many, bgr, is_held)
         prepared = map(self._prepare, iter(lambda: list(islice(remaining, step)), []))
         if preparer.variants > 1:
             return self._run_mixed(chain.from_iterable(prepared), selection)
@@ -109,13 +115,13 @@ class Detector:
     ) -> Future[Detections]:
         """Queue one image, to run in a batch with whatever else is waiting when the GPU comes free.
 
-        Bad input fails through the future. This raises `Overloaded` if `max_queue` requests are waiting.
+        Bad input fails through the future. This raises `Overloaded` if the queue is full.
         Leave an array or a tensor unchanged until its future is done.
         """
         self._refuse_closed()
         try:
             selection, (many, is_held) = self._select(threshold, classes), self._as_many(image)
-            frames = _raising(list(as_frames(many, bgr, True))) if is_held else []
+            frames = _raising(list(self._as_frames(many, bgr, True))) if is_held else []
             if len(frames) != 1:
                 raise BadInput(
                     "submit takes one image. Submit each by itself, or call the detector with a list."
@@ -130,6 +136,7 @@ class Detector:
             self._refuse_closed()
             raise Unavailable("submit needs threads, and none can be started. Call the detector instead.")
         request = Request(self._queue, selection, self._preparer.at_once(frames[0]) or frames[0])
+        request.bytes = _bytes_kept(image, frames[0])
         self._queue.put([request], is_bounded=True)
         return request
 
@@ -154,7 +161,7 @@ class Detector:
         self._turns.refuse_fork()
         many, is_held = self._as_many(images)
         source: Source = "held" if is_held else "bound" if is_bound_to_thread(many) else "free"
-        frames = as_frames(many.for_stream() if isinstance(many, Frames) else many, bgr, is_held)
+        frames = self._as_frames(many.for_stream() if isinstance(many, Frames) else many, bgr, is_held)
         frames = on_callers_cuda_stream(frames) if source == "free" else frames
         conveyor = Conveyor(frames, self._preparer, workers, batch, source)
         return Results(conveyor, start, self._task.nothing(self._manifest))
@@ -238,6 +245,13 @@ class Detector:
 
     def __repr__(self) -> str:
         return f"<Detector {self.backend} {self.precision} on {self.device}, max_batch={self.max_batch}>"
+
+
+def _bytes_kept(given: Input, frame: Frame) -> int:
+    """Of a file, or of a PIL image's pixels. An array or a tensor is in the caller's own memory."""
+    if isinstance(frame.content, Encoded):
+        return len(frame.content.content)
+    return 3 * given.width * given.height if isinstance(given, Image.Image) else 0
 
 
 def _raising(outcomes: Sequence[Any]) -> Any:

@@ -1,7 +1,7 @@
 """`Frame`: every kind of input, in one form."""
 
 import os
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO, Protocol
 
@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from toolkit.errors import BadInput
+from toolkit.images.admission import UNSHARED, Admission
 from toolkit.images.decoding import Encoded, read_image
 from toolkit.runtime.gpu.pixels import DevicePixels, Pixels, Pool, flipped, on_host, snapshot
 from toolkit.runtime.gpu.tensors import images_in, is_tensor
@@ -38,8 +39,13 @@ class Frame:
 class Frames(Iterator[Frame]):
     """A video's frames. Once a stream has them, any other reader would take some away from it."""
 
-    def __init__(self, frames: Generator[Frame, None, None]) -> None:
-        self._frames, self._is_streamed = frames, False
+    def __init__(self, frames: Generator[Frame, None, None], count_lost: Callable[[], int]) -> None:
+        self._frames, self._count_lost, self._is_streamed = frames, count_lost, False
+
+    @property
+    def lost(self) -> int:
+        """How many frames were skipped as damaged. It is known once the video has ended."""
+        return self._count_lost()
 
     def __next__(self) -> Frame:
         if self._is_streamed:
@@ -78,7 +84,9 @@ def is_one(images: object) -> bool:
     return is_content or not isinstance(images, Iterable) or is_tensor(images)
 
 
-def as_frames(inputs: Iterable[Any], bgr: bool, is_held: bool) -> Iterator[Frame | BadInput]:
+def as_frames(
+    inputs: Iterable[Any], bgr: bool, is_held: bool, admission: Admission = UNSHARED
+) -> Iterator[Frame | BadInput]:
     """Frames that another thread may read later, or why an input is none.
 
     Unless the caller's inputs are held in a list, their memory may be used again for the next one.
@@ -86,7 +94,7 @@ def as_frames(inputs: Iterable[Any], bgr: bool, is_held: bool) -> Iterator[Frame
     pool = None if is_held else Pool()
     for item in inputs:
         try:
-            if not isinstance(item, np.ndarray) and (frame := _file(item)):
+            if not isinstance(item, np.ndarray) and (frame := _file(item, admission)):
                 yield frame
                 continue
             images = [item] if isinstance(item, np.ndarray) else images_in(item)
@@ -101,7 +109,7 @@ def as_frames(inputs: Iterable[Any], bgr: bool, is_held: bool) -> Iterator[Frame
             yield Frame(pixels)
 
 
-def _file(item: Any) -> Frame | None:
+def _file(item: Any, admission: Admission) -> Frame | None:
     """None for a tensor."""
     if isinstance(item, Frame):
         return item
@@ -112,7 +120,7 @@ def _file(item: Any) -> Frame | None:
     if hasattr(item, "read"):
         return Frame(_read(item))
     # A PIL image reads lazily, from a file that its owner may close or seek.
-    return None if is_tensor(item) else Frame(read_image(item))
+    return None if is_tensor(item) else Frame(read_image(item, admission))
 
 
 def _read(file: Any) -> Encoded:

@@ -7,14 +7,16 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
+from PIL import Image
 
 from toolkit.errors import BadInput, Unavailable
+from toolkit.images.admission import MAX_PIXELS
 from toolkit.package.folder import Package, open_package
 from toolkit.package.literals import BackendName, Decode, Device, Precision
 from toolkit.package.manifest import Variant
@@ -52,6 +54,7 @@ def load(
     decode: Decode = "auto",
     sizes: Sizes = None,
     max_queue: int = MAX_QUEUE,
+    max_pixels: int = MAX_PIXELS,
 ) -> Detector:
     """Load a package, and return once every batch size up to `max_batch` has run.
 
@@ -62,11 +65,13 @@ def load(
     decode: where JPEG files are decoded: "gpu", "cpu" or "auto", which notes it if the GPU cannot.
     sizes: which of the package's input sizes to load, as `[(height, width), ...]` or as --size has them.
     max_queue: how many requests may wait, before `submit` raises `Overloaded`.
+    max_pixels: the most that an image file may have. It also bounds the memory that decoding takes.
     """
     opened = open_package(Path(package))
     narrowed = at_sizes(opened, sizes)
     choice = choose(opened, backend, precision, device, max_batch)
     choice = replace(choice, max_queue=whole_number("max_queue", max_queue, 1_000_000))
+    choice = replace(choice, max_pixels=pixel_limit("max_pixels", max_pixels))
     _refuse_fork(choice)
     try:
         detector = open_detector(narrowed, choice, decode)
@@ -83,10 +88,21 @@ def load(
             decode=decode,
             sizes=sizes,
             max_queue=max_queue,
+            max_pixels=max_pixels,
         )
     for note in detector.notes:
         log.warning("%s", note)
     return detector
+
+
+def pixel_limit(name: str, value: int) -> int:
+    pixels, pillows = whole_number(name, value, 2**32), 2 * (Image.MAX_IMAGE_PIXELS or 2**32)
+    if pixels > max(pillows, MAX_PIXELS):
+        raise BadInput(
+            f"{name} is {pixels:,}, and Pillow refuses over {pillows:,} pixels. Lower it, or in your program "
+            "raise PIL.Image.MAX_IMAGE_PIXELS first."
+        )
+    return pixels
 
 
 def open_detector(
@@ -235,7 +251,8 @@ def warm_detector(
         for variant in manifest.variants:
             _warm(detector, variant, task_of(manifest.head).has_boxes, batches, progress)
         if decoder:  # a file takes a path of its own
-            detector([sample_file()] * batches[0])
+            with suppress(BadInput):  # max_pixels may be below the sample's
+                detector([sample_file()] * batches[0])
     return detector
 
 

@@ -19,6 +19,8 @@ from toolkit.runtime.turns import CLOSED
 log = logging.getLogger(__name__)
 
 MAX_QUEUE = 1024
+MAX_QUEUE_BYTES = 512 << 20  # of the files that are not small
+_SMALL_BYTES = 512 << 10  # max_queue bounds these, so large files never crowd them out
 _DECODED_BATCHES = 4  # beyond these, files wait as they are, which takes far less memory
 
 _arrival = attrgetter("number")
@@ -35,6 +37,7 @@ class Request(Future[Detections]):
     """It holds its image only until its batch is taken."""
 
     number = 0  # in order of arrival
+    bytes = 0  # that it keeps in memory while it waits
 
     def __init__(self, queue: "RequestQueue", selection: Selection, image: Frame | Prepared) -> None:
         super().__init__()
@@ -67,6 +70,7 @@ class Request(Future[Detections]):
     def _forget(self) -> None:
         self.frame = self.prepared = None
         self._queue.unsettled.discard(self)
+        self._queue.bulky.discard(self)
 
     def fail(self, error: Exception) -> None:
         """For one that has not begun."""
@@ -90,18 +94,20 @@ class RequestQueue:
     def __init__(self, variants: int, max_batch: int, max_queue: int) -> None:
         self._max_batch, self._max_queue = max_batch, max_queue
         self.lock = threading.RLock()  # the garbage collector may close this on a thread that holds it
-        self._has_files, self._has_batch = threading.Condition(self.lock), threading.Condition(self.lock)
+        self._has_files, self._has_large, self._has_batch = (threading.Condition(self.lock) for _ in range(3))
         self._files: deque[Request] = deque()
+        self._large: deque[Request] = deque()  # files of many pixels, which have decoders of their own
         self._ready: list[list[Request]] = [[] for _ in range(variants)]
         self._numbers, self.is_closed = count(), False
         self._decoding = self.running = 0  # images
         self.unsettled: set[Request] = set()
+        self.bulky: set[Request] = set()  # those of them that are not small in bytes
         self.formed: Counter[int] = Counter()  # batches, by their size
 
     @property
     def waiting(self) -> int:
         """Counted afresh, since Ctrl-C in `put` would leave a running count wrong."""
-        return len(self._files) + self._decoding + sum(map(len, self._ready))
+        return len(self._files) + len(self._large) + self._decoding + sum(map(len, self._ready))
 
     def put(self, requests: Sequence[Request], is_bounded: bool) -> None:
         with self.lock:
@@ -113,6 +119,8 @@ class RequestQueue:
                     "Try again later, or raise it in toolkit.load."
                 )
             for request in requests:
+                if request.bytes > _SMALL_BYTES:
+                    self._make_room(request)
                 request.number = next(self._numbers)
                 self.unsettled.add(request)
                 if request.prepared:
@@ -124,10 +132,20 @@ class RequestQueue:
                     request.fail(BadInput(CLOSED))
             self._wake()
 
+    def _make_room(self, request: Request) -> None:
+        kept = sum(each.bytes for each in self.bulky.copy())
+        if kept and kept + request.bytes > MAX_QUEUE_BYTES:
+            raise Overloaded(
+                f"{kept >> 20:,} MB of large files are waiting, and the queue takes "
+                f"{MAX_QUEUE_BYTES >> 20} MB. Try again later, or submit paths."
+            )
+        self.bulky.add(request)
+
     def remove(self, request: Request) -> bool:
         """Whether it was still here. If not, the thread that has it will drop it."""
         with self.lock, suppress(ValueError):
-            (self._ready[request.prepared[2]] if request.prepared else self._files).remove(request)
+            files = self._large if request in self._large else self._files
+            (self._ready[request.prepared[2]] if request.prepared else files).remove(request)
             self._wake()
             return True
         return False
@@ -135,20 +153,31 @@ class RequestQueue:
     def take_files(self, most: int, decoders: int) -> list[Request]:
         """One decoder's share. Files that are decoded together all wait for the last of them."""
         with self.lock:
-            self._has_files.wait_for(lambda: self._can_decode() or self._is_over())
+            self._has_files.wait_for(lambda: self._can_decode(self._files) or self._is_over())
             share = min(most, len(self._files), max(2, len(self._files) // decoders))
             taken = [self._files.popleft() for _ in range(share)]
             self._decoding += len(taken)
-            if self._can_decode():
+            if self._can_decode(self._files):
                 self._has_files.notify()
             return taken
 
-    def decoded(self, ready: Sequence[tuple[Request, Prepared]], failed: int) -> None:
+    def take_large(self) -> list[Request]:
         with self.lock:
+            self._has_large.wait_for(lambda: self._can_decode(self._large) or self._is_over())
+            taken = [self._large.popleft()] if self._large else []
+            self._decoding += len(taken)
+            self._wake()
+            return taken
+
+    def decoded(
+        self, ready: Sequence[tuple[Request, Prepared]], large: Sequence[Request], failed: int
+    ) -> None:
+        with self.lock:
+            self._large += large
             for request, prepared in ready:
                 request.frame, request.prepared = None, prepared
                 insort(self._ready[prepared[2]], request, key=_arrival)
-            self._decoding -= len(ready) + failed
+            self._decoding -= len(ready) + len(large) + failed
             self._wake()
 
     def wait_for_batch(self) -> bool:
@@ -178,16 +207,16 @@ class RequestQueue:
             self.is_closed, dropped = True, list[Request]()
             if drop_waiting:
                 # New lists, since a signal handler may have interrupted a look at the old ones.
-                dropped = [*self._files, *chain(*self._ready)]
-                self._files, self._ready = deque(), [[] for _ in self._ready]
+                dropped = [*self._files, *self._large, *chain(*self._ready)]
+                self._files, self._large, self._ready = deque(), deque(), [[] for _ in self._ready]
             self._wake()
             return dropped
 
     def _next(self) -> list[Request]:
         return next_batch(self._ready, self.running, self._max_batch)
 
-    def _can_decode(self) -> bool:
-        return bool(self._files) and sum(map(len, self._ready)) < _DECODED_BATCHES * self._max_batch
+    def _can_decode(self, files: deque[Request]) -> bool:
+        return bool(files) and sum(map(len, self._ready)) < _DECODED_BATCHES * self._max_batch
 
     def _is_over(self) -> bool:
         return self.is_closed and not self.waiting
@@ -196,8 +225,11 @@ class RequestQueue:
         """Only a thread that has work, since each costs the others a turn at the GIL."""
         if self._is_over():
             self._has_files.notify_all()
+            self._has_large.notify_all()
             self._has_batch.notify_all()
-        if self._can_decode():
+        if self._can_decode(self._large):
+            self._has_large.notify()
+        if self._can_decode(self._files):
             self._has_files.notify()
         if self._next():
             self._has_batch.notify()

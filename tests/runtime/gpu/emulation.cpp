@@ -17,6 +17,7 @@
 #define __clz __builtin_clz
 #define __ffs __builtin_ffs
 #define __nanosleep(time)
+using std::max;
 using std::min;
 struct uint4 { unsigned x, y, z, w; };
 

@@ -70,14 +70,14 @@ class JpegDecoder:
             self.close()
             raise Unavailable(f"nvImageCodec does not start ({summarise(error)}). Run wtk doctor") from error
 
-    def decode(self, files: Sequence[object]) -> list[Pixels | None]:
+    def decode(self, files: Sequence[object], max_pixels: int = MAX_PIXELS) -> list[Pixels | None]:
         """Upright pixels, or None for each that is left to the CPU: other formats, and damaged files."""
         chosen = [
             (at, file.content, header.orientation)
             for at, file in enumerate(files)
             if isinstance(file, Encoded)
             and (header := self._check.header(file))
-            and header.width * header.height <= MAX_PIXELS
+            and header.width * header.height <= min(max_pixels, MAX_PIXELS)
             and max(header.width, header.height) <= MAX_SIDE
         ]
         results: list[Pixels | None] = [None] * len(files)

@@ -9,6 +9,7 @@ from toolkit.errors import BadInput, Unavailable, summarise
 from toolkit.runtime.gpu import cuda
 from toolkit.runtime.gpu.kernels import Kernel
 from toolkit.runtime.gpu.pixels import Block, DevicePixels, Pool
+from toolkit.runtime.video.opening import import_av, shown_width
 
 _CODECS = {"h264": "H264", "hevc": "HEVC", "vp9": "VP9"}
 # The bytes of a key frame that hold its size and format: the sequence parameter set, or VP9's own header.
@@ -41,8 +42,7 @@ def stated_format(packet: Any, codec: str) -> bytes | None:
 
 
 def decoded_alone(key_frame: Any, codec: str) -> Any:
-    import av
-
+    av = import_av()
     decoder: Any = av.CodecContext.create(codec, "r")
     for frame in [*decoder.decode(av.Packet(bytes(key_frame))), *decoder.decode()]:
         return frame
@@ -69,14 +69,14 @@ class VideoDecoder:
             raise Unavailable(
                 f"PyNvVideoCodec does not load ({summarise(error)}); install wtk[gpu-decode]"
             ) from error
-        self._library, self._is_live = library, is_live
+        self._library, self._is_live, self._video = library, is_live, stream
         self.failures = library.PyNvVCException, library.PyNvVCExceptionUnsupported, RuntimeError, Unavailable
         # NVDEC takes H.264 and HEVC with start codes, where MP4 and Matroska store lengths.
         self._filter = BitStreamFilterContext("null" if codec == "vp9" else f"{codec}_mp4toannexb", stream)
         self._pool, self._stream = Pool(), cuda.Stream()
         try:
             with self._stream:
-                self._kernel = Kernel(self._stream, "nv12", "to_rgb", 11)
+                self._kernel = Kernel(self._stream, "nv12", "to_rgb", 12)
             self._start(first)
         except Exception as error:
             self._stream.close()
@@ -117,7 +117,11 @@ class VideoDecoder:
         known = None
         for number, packet in enumerate(each for each in packets if each.size):
             stamps[number] = packet.pts, packet.is_discard
-            for part in self._filter.filter(packet):
+            try:
+                parts = self._filter.filter(packet)
+            except import_av().FFmpegError:  # its frame never comes out, and so is counted as lost
+                continue
+            for part in parts:
                 stated = stated_format(part, self._codec) or known
                 if known and stated != known:  # one decoder scales every frame to the first size, or fails
                     yield from self._frames(self._library.PacketData(), stamps)
@@ -138,14 +142,16 @@ class VideoDecoder:
         return frames
 
     def _to_rgb(self, surface: Any) -> DevicePixels:
-        height, width = surface.shape[0] * 2 // 3, surface.shape[1]
+        height, stored = surface.shape[0] * 2 // 3, surface.shape[1]
+        width = shown_width(self._video, stored)
         block = Block(self._pool, height * width * 3)
         fields = [
             surface.GetPtrToPlane(0),
             surface.GetPtrToPlane(1),
             block.address,
-            width,
+            stored,
             height,
+            width,
             *self._colours,
         ]
         self._kernel.launch(

@@ -1,0 +1,40 @@
+"""From 16 bits a value to 8."""
+
+import numpy as np
+from PIL import Image
+
+from toolkit.errors import BadInput
+
+_LEAST_SPAN = 32  # of the 256 levels. Data of 13 bits or fewer stays under it.
+_STRAYS = 10_000  # one pixel in so many, at either end, may be dead or hot
+
+
+def is_deep_colour(image: Image.Image) -> bool:
+    """Whether Pillow will drop the lower 8 bits as it loads the image. Ask before that."""
+    layouts = str([tile.args for tile in getattr(image, "tile", None) or ()])
+    return not image.mode.startswith("I") and any(
+        mark in layouts for mark in (";16B", ";16L", ";16N", "65535")
+    )
+
+
+def to_8_bits(image: Image.Image, name: str) -> Image.Image:
+    """For grey. Pillow would clip it at 255, leaving a white picture."""
+    values = np.asarray(image)
+    shades = Image.fromarray((values.clip(0, 65535) >> 8).astype(np.uint8))
+    low, high = int(values.min()), int(values.max())
+    # A dim picture that was only widened from 8 bits loses nothing.
+    is_widened = 0 <= low <= high <= 65535 and not ((values % 257).any() and (values % 256).any())
+    if low < high and not is_widened:
+        refuse_flat(shades, name, f" Its values run from {low:,} to {high:,}.")
+    return shades
+
+
+def refuse_flat(shades: Image.Image, name: str, detail: str = "") -> None:
+    counts = np.reshape(shades.histogram(), (-1, 256)).sum(0).cumsum()
+    strays = counts[-1] // _STRAYS
+    low, high = counts.searchsorted([strays + 1, counts[-1] - strays])
+    if high - low < _LEAST_SPAN:
+        raise BadInput(
+            f"{name} has 16 bits a value and uses only a narrow range of them, so in 8 bits it would be "
+            f"nearly flat.{detail} Scale its values to 8 bits, as the model's training images were."
+        )

@@ -1,0 +1,64 @@
+"""From a decoded frame to what a player shows: its colours, its shape and its time."""
+
+from collections.abc import Generator, Iterable, Iterator
+from fractions import Fraction
+from typing import Any, TypeVar
+
+import numpy as np
+
+from toolkit.runtime.video.opening import import_av, shown_width
+
+T = TypeVar("T")
+
+# EXIF's, by the signs of the display matrix's top left four.
+_ORIENTATIONS = {(-1, 0, 0, 1): 2, (-1, 0, 0, -1): 3, (1, 0, 0, -1): 4, (0, 1, 1, 0): 5}
+_ORIENTATIONS |= {(0, 1, -1, 0): 6, (0, -1, -1, 0): 7, (0, -1, 1, 0): 8}
+_HDR = 16, 18  # FFmpeg's numbers for PQ and HLG
+# This intent gives what an SDR camera would have, with highlights clipped. The perceptual one darkens it all.
+_TO_SDR = "out_transfer=bt709:out_primaries=bt709:intent=relative_colorimetric"
+
+
+def orientation(frame: Any) -> int:
+    if (stated := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return 1
+    corner = np.frombuffer(bytes(stated), np.int32)[[0, 1, 3, 4]]
+    return _ORIENTATIONS.get(tuple(np.sign(corner).tolist()), 1)
+
+
+def is_hdr(frame: Any) -> bool:
+    return frame.color_trc in _HDR
+
+
+def as_rgb(stream: Any, frames: Iterable[Any]) -> Generator[tuple[np.ndarray, int | None], None, None]:
+    """With square pixels, and each one's timestamp."""
+    graph, made_for = None, None
+    for frame in frames:
+        stamp, width = frame.pts, shown_width(stream, frame.width)
+        if is_hdr(frame):
+            if (form := (frame.width, frame.height, frame.format.name)) != made_for:
+                graph, made_for = _tone_mapper(frame), form
+            assert graph
+            graph.push(frame)
+            frame = graph.pull()
+        yield frame.to_ndarray(width=width, format="rgb24"), stamp
+
+
+def _tone_mapper(frame: Any) -> Any:
+    graph = import_av().filter.Graph()
+    source = graph.add_buffer(
+        width=frame.width, height=frame.height, format=frame.format, time_base=Fraction(1)
+    )
+    steps = graph.add("scale", _TO_SDR), graph.add("format", "rgb24"), graph.add("buffersink")
+    graph.link_nodes(source, *steps).configure()
+    return graph
+
+
+def timed(stream: Any, stamped: Iterable[tuple[T, int | None]]) -> Iterator[tuple[T, float]]:
+    """Seconds from the first frame, which always rise. They go on where stamps start again at a join."""
+    step = 1 / Fraction(stream.guessed_rate or 25)
+    time, start = -step, None
+    for picture, stamp in stamped:
+        if stamp is not None and (start is None or stamp * stream.time_base - start <= time):
+            start = stamp * stream.time_base - (time + step)
+        time = time + step if stamp is None else stamp * stream.time_base - start
+        yield picture, float(time)
