@@ -80,7 +80,7 @@ def test_whatever_a_decoder_raises_is_that_images_error(monkeypatch):
 def test_other_formats_are_refused_and_start_no_program(monkeypatch, kind):
     content = saved(Image.fromarray(PIXELS), kind)
     monkeypatch.setattr(subprocess, "Popen", lambda *_, **__: pytest.fail("a program was started"))
-    with pytest.raises(toolkit.BadInput, match="it is not JPEG"):
+    with pytest.raises(toolkit.BadInput, match="wtk reads JPEG"):
         read_image(Encoded("a.jpg", content))
 
 

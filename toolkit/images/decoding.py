@@ -16,6 +16,7 @@ from toolkit.images.admission import UNSHARED, Admission, check_size, too_large
 
 # Pillow knows many more, and reads some of them by starting other programs.
 FORMATS = "JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF"
+_FORMAT_NAMES = "JPEG, PNG, WebP, AVIF, HEIC, BMP, TIFF, GIF and PNM"
 _TURNS = dict(zip(range(2, 9), map(Image.Transpose, (0, 3, 1, 5, 4, 6, 2)), strict=True))  # by EXIF's number
 _MOST_READ_AHEAD = 64 << 20
 CUT_SHORT = "the file is truncated"
@@ -117,9 +118,7 @@ def _opened(image: object, admission: Admission = UNSHARED) -> Iterator[Image.Im
     except FileNotFoundError as error:
         raise BadInput(f"The image {image} does not exist. Check the path.") from error
     except UnidentifiedImageError as error:
-        raise unreadable(
-            _name(image), "it is not JPEG, PNG, WebP, AVIF, HEIC, BMP, TIFF, GIF or PNM"
-        ) from error
+        raise unreadable(_name(image), f"its format is unknown; wtk reads {_FORMAT_NAMES}") from error
     except Image.DecompressionBombError as error:
         raise too_large(_name(image), admission.max_pixels) from error
     except MemoryError as error:
