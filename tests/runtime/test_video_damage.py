@@ -102,13 +102,19 @@ def test_detect_warns_of_lost_frames_and_strict_fails(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("decode", DECODE)
-def test_times_rise_with_b_frames_in_avi_and_across_a_join(tmp_path, decode):
+def test_b_frames_have_their_own_times_also_in_avi_and_across_a_join(tmp_path, decode):
     part = moving(tmp_path / "a.ts", stamps=range(COUNT // 2), scale=3).read_bytes()
     (tmp_path / "a.ts").write_bytes(2 * part)
-    for path in moving(tmp_path / "a.avi", scale=3, max_b_frames=3), tmp_path / "a.ts":
-        assert [frame.time for frame in toolkit.frames(path, decode=decode)] == pytest.approx(
-            np.arange(COUNT) / 25
-        )
+    for name in "a.avi", "a.mp4", "a.mkv", "a.h264":
+        moving(tmp_path / name, scale=3, max_b_frames=3)
+    for path in tmp_path.iterdir():
+        frames = list(toolkit.frames(path, decode=decode))
+        assert [frame.time for frame in frames] == pytest.approx(np.arange(COUNT) / 25), path.name
+        for frame in frames[:12]:
+            errors = [
+                np.abs(frame.array() - np.roll(large(1, 3), at, 1).astype(int)).mean() for at in range(14)
+            ]
+            assert np.argmin(errors) == frame.index
 
 
 @pytest.mark.parametrize("decode", DECODE)

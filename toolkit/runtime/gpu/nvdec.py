@@ -22,7 +22,8 @@ _FORMATS = {
 _SHARES = {1: (0.2126, 0.0722), 9: (0.2627, 0.0593)}
 _FULL_RANGE = 2
 _BLOCK = 32, 8
-# NVDEC carries a number from each packet to its frame. By that: the timestamp, and whether it is hidden.
+_ROOM_BEFORE = 1 << 32  # for frames that are shown before the first to be decoded
+# NVDEC carries a number from each packet to a frame. By that: the timestamp, and whether it is hidden.
 _Stamps = dict[int, tuple[int | None, bool]]
 
 
@@ -39,6 +40,18 @@ def stated_format(packet: Any, codec: str) -> bytes | None:
     """Bytes that change when the video's size or colours do, if this packet states them."""
     found = _FORMATS[codec].search(memoryview(packet)[:4096]) if packet.is_keyframe else None
     return bytes(found[1]) if found else None
+
+
+def numbered(packets: Iterable[Any]) -> Iterator[tuple[int, Any]]:
+    """With numbers that rise in the order of display, since NVDEC hands them to its frames in rising order."""
+    greatest, offset, last_dts = 0, None, None
+    for packet in packets:
+        has_restarted = None not in (packet.dts, last_dts) and packet.dts < last_dts
+        if packet.pts is not None and (offset is None or has_restarted):
+            offset = greatest + _ROOM_BEFORE - packet.pts
+        number = greatest + 1 if packet.pts is None else packet.pts + offset
+        greatest, last_dts = max(greatest, number), packet.dts
+        yield number, packet
 
 
 def decoded_alone(key_frame: Any, codec: str) -> Any:
@@ -115,7 +128,7 @@ class VideoDecoder:
 
     def _feed(self, packets: Iterable[Any], stamps: _Stamps) -> Iterator[tuple[DevicePixels, int | None]]:
         known = None
-        for number, packet in enumerate(each for each in packets if each.size):
+        for number, packet in numbered(each for each in packets if each.size):
             stamps[number] = packet.pts, packet.is_discard
             try:
                 parts = self._filter.filter(packet)
