@@ -43,7 +43,7 @@ def stated_format(packet: Any, codec: str) -> bytes | None:
 
 
 def numbered(packets: Iterable[Any]) -> Iterator[tuple[int, Any]]:
-    """With numbers that rise in the order of display, since NVDEC hands them to its frames in rising order."""
+    """With numbers that rise in the order of display. NVDEC hands them to its frames in rising order."""
     greatest, offset, last_dts = 0, None, None
     for packet in packets:
         has_restarted = None not in (packet.dts, last_dts) and packet.dts < last_dts
