@@ -32,15 +32,15 @@ KINDS = [
 ]
 
 
-def moving(path, codec="h264", stamps=range(COUNT), scale=1, **settings):
-    with av.open(str(path), "w") as container:
-        stream = container.add_stream(codec, 25)
+def moving(path, codec="h264", stamps=range(COUNT), scale=1, rate=25, options=None, **settings):
+    with av.open(str(path), "w", options=options) as container:
+        stream = container.add_stream(codec, rate)
         stream.width = stream.height = 96 * scale
         for name, value in ({"gop_size": 25} | settings).items():
             setattr(stream.codec_context, name, value)
         for index, stamp in enumerate(stamps):
             frame = av.VideoFrame.from_ndarray(np.roll(large(1, scale), index, 1), "rgb24")
-            frame.pts, frame.time_base = stamp, Fraction(1, 25)
+            frame.pts, frame.time_base = stamp, 1 / Fraction(rate)
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
     return path
@@ -83,6 +83,24 @@ def test_a_variable_frame_rate_is_no_damage(tmp_path, caplog, suffix, codec):
     frames = toolkit.frames(moving(tmp_path / f"a.{suffix}", codec, stamps, **settings), decode="cpu")
     assert [frame.time for frame in frames] == pytest.approx(np.array(stamps) / 25, abs=0.002)
     assert not frames.lost and not caplog.text
+
+
+@pytest.mark.parametrize("rate", [24, Fraction(30000, 1001), 30, 60, 240])
+def test_times_rounded_to_milliseconds_neither_fake_a_loss_nor_hide_one(tmp_path, rate):
+    path = moving(tmp_path / "a.mkv", stamps=range(150), rate=rate)
+    frames = toolkit.frames(path, decode="cpu")
+    assert (len(list(frames)), frames.lost) == (150, 0)
+    frames = toolkit.frames(damaged(path, packets_of(path)[70][0] - 3), decode="cpu")
+    assert 150 - len(list(frames)) == frames.lost > 0
+
+
+@pytest.mark.parametrize("name", ["a.avi", "a.mp4"])
+def test_a_cut_between_two_packets_is_seen(tmp_path, name):
+    options = {"movflags": "frag_keyframe+empty_moov"} if name == "a.mp4" else None
+    path = moving(tmp_path / name, options=options, max_b_frames=0)
+    path.write_bytes(path.read_bytes()[: sum(packets_of(path)[60])])
+    with pytest.raises(toolkit.BadInput, match="cut short, after 61"):
+        list(toolkit.frames(path, decode="cpu"))
 
 
 @pytest.mark.parametrize("decode", DECODE)

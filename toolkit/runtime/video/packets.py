@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 _MOST_FAILURES = 100  # to read a packet, in a row
 _MOST_FRAMING = 64  # bytes between two packets, in a container that stores them whole
 _FEW_HOLES = 3
+_MOST_LEADING = 16  # frames that follow a key frame in the file, and are shown before it
+_UNCOUNTED_AVI = 1 << 30  # the frames that FFmpeg states when it writes to a pipe
 _PLACEHOLDER_BYTES = 19  # MPEG-4 marks a frame that it leaves out with a packet of at most this size
 _STORED_WHOLE = "matroska", "avi", "flv"
 # Others have packets that are no frames, such as VP8's hidden references.
@@ -29,6 +31,7 @@ class Packets:
         self._stream, self._name, self._is_live = stream, name, is_live
         self._kind, self._codec = stream.container.format.name, stream.codec_context.codec.canonical_name
         self._count = self._due = self._refused = 0  # packets: all, those that hold a frame, and bad ones
+        self._leading = 0
         self._stamps = array("q")  # a camera's would grow for ever, and are not kept
         self._reach_s = self._own_reach_s = 0.0  # where the longest stream ends, and this one
         self._has_gap = self._is_cut = False
@@ -67,7 +70,9 @@ class Packets:
             return False
         if first_key is None:
             return not self._is_live
-        return not packet.is_discard and (None in (packet.pts, first_key.pts) or packet.pts >= first_key.pts)
+        is_leading = None not in (packet.pts, first_key.pts) and packet.pts < first_key.pts
+        self._leading += is_leading
+        return not (packet.is_discard or is_leading)
 
     def _of_every_stream(self) -> Iterator[Any]:
         av, failures, end = import_av(), 0, None
@@ -104,7 +109,8 @@ class Packets:
         self.lost += self._missing_packets(is_cut)
         # Unless an edit list has shortened it, an MP4 shows every frame that it counts.
         if "mp4" in self._kind and not is_cut and abs(self._frames_in_duration() - stream.frames) < 0.5:
-            self.lost = max(self.lost, stream.frames - decoded)
+            leading = self._leading if self._leading <= _MOST_LEADING else 0
+            self.lost = max(self.lost, stream.frames - leading - decoded)
         if self.lost:
             log.warning(
                 "%s is damaged: %s of its %s frames are missing or could not be read, and were skipped.",
@@ -122,13 +128,18 @@ class Packets:
         steps = np.diff(np.unique(self._stamps))
         if not len(steps):
             return 0
-        steps, step_s = steps / np.median(steps), np.median(steps) * float(self._stream.time_base)
+        # Times are rounded to ticks, so a steady rate has steps such as 33, 33 and 34. Their mean is exact.
+        middle = np.sort(steps)[len(steps) // 2]
+        step = steps[np.abs(steps - middle) <= middle / 3].mean()
+        steps, step_s, jitter = steps / step, step * float(self._stream.time_base), min(0.1 + 1 / step, 0.25)
         holes = max(round(steps.sum()) + 1 - self._count, 0)
         # Holes in the times may be a variable frame rate. They count beside a gap in the bytes, or where
         # they are few and the clock is otherwise steady.
-        is_steady = (np.abs(steps - steps.round()) < 0.1).all() and steps.min() > 0.9
-        if not (self._has_gap or (is_steady and holes <= min(_FEW_HOLES, self._count // 50))):
-            holes = 0
+        is_steady = (np.abs(steps - steps.round()) < jitter).all() and steps.min() > 1 - jitter
+        if not self._has_gap:
+            # A clip that was cut without encoding it again lacks B-frames at its ends.
+            holes = min(holes, int((steps[2:-8].round() - 1).sum()))
+            holes = holes if is_steady and 0 < holes <= min(_FEW_HOLES, self._count // 50) else 0
         stated = re.fullmatch(r"(\d+):(\d+):(\d+\.\d+)", self._stream.metadata.get("DURATION", ""))
         if is_cut or not stated or "matroska" not in self._kind:
             return holes
@@ -142,8 +153,14 @@ class Packets:
     def _is_cut_short(self) -> bool:
         """FFmpeg ends such a file as it ends a whole one."""
         stream = self._stream
+        # FFmpeg shortens an AVI's length by the share of its bytes that is missing.
+        if self._kind == "avi" and (stream.duration or 0) < stream.frames < _UNCOUNTED_AVI:
+            return self._own_reach_s / stream.time_base < stream.frames - 1
+        is_fragmented = "mp4" in self._kind and not stream.frames and not self._is_live
+        if is_fragmented and (self._is_cut or self._lists_missing_bytes()):
+            return True
         # These state only the length of their longest stream. A camera's is not yet known.
-        if "matroska" in self._kind or (self._kind in ("flv", "asf") and not self._is_live):
+        if "matroska" in self._kind or is_fragmented or (self._kind in ("flv", "asf") and not self._is_live):
             return (
                 self._reach_s + max(0.5, 2 / (stream.average_rate or 1))
                 < (stream.container.duration or 0) / 1e6
@@ -152,3 +169,9 @@ class Packets:
         ends_early = self._count + 1 < self._frames_in_duration()
         # Other containers count frames that they do not store.
         return self._is_cut or ("mp4" in self._kind and self._count < stream.frames and ends_early)
+
+    def _lists_missing_bytes(self) -> bool:
+        container = self._stream.container
+        indexes = [stream.index_entries for stream in container.streams]
+        last = [index[len(index) - 1] for index in indexes if len(index)]
+        return any(0 < container.size < entry.pos + entry.size for entry in last)
