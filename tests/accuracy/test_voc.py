@@ -105,3 +105,10 @@ def test_a_large_share_of_crowds_is_explained(images, caplog, crowds):
     (path := images[0].with_suffix(".json")).write_text(json.dumps(known))
     read_annotations(path, images)
     assert ("6 of the 7 objects" in caplog.text and "brush" in caplog.text) == bool(crowds)
+
+
+def test_objects_count_in_a_wrapper_and_in_any_letter_case(tiny, images):
+    objects = "".join(map(from_one, BOXES)).replace("object>", "Object>", 2)
+    annotations = read(images, f"<annotation><objects>{objects}</objects></annotation>")
+    assert len(annotations.boxes[0]) == len(BOXES)
+    assert score(tiny, annotations, list(BOXES.values()), [0, 1, 2]) == 100

@@ -113,6 +113,30 @@ def test_16_bits_that_would_be_flat_in_8_are_refused_despite_a_hot_pixel(kind, l
         read_image(Encoded("a", saved(Image.fromarray(values), kind)))
 
 
+def test_an_empty_border_does_not_hide_a_flat_image():
+    values = np.random.default_rng(0).integers(29_000, 29_400, (128, 128), np.uint16)
+    values[0] = 0
+    with pytest.raises(toolkit.BadInput, match=r"flat.*from 29,000 to 29,399"):
+        read_image(Encoded("a", saved(Image.fromarray(values), "PNG")))
+
+
+def test_planes_of_16_bits_are_refused_and_not_scrambled():
+    tags = TiffImagePlugin.ImageFileDirectory_v2()
+    tags.update({256: 2, 257: 2, 258: (16, 16, 16), 259: 1, 262: 2, 277: 3, 278: 2, 284: 2})
+    tags.update({273: (0, 8, 16), 279: (8, 8, 8)})
+    tags.save(file := io.BytesIO())
+    with pytest.raises(toolkit.BadInput, match="plane of 16 bits"):
+        read_image(Encoded("a", file.getvalue() + bytes(range(24))))
+
+
+def test_a_resolution_stored_as_text_does_not_spoil_a_jpeg():
+    entries = (274, 3, 1, b"\3"), (282, 2, 2, b"7"), (296, 3, 1, b"\2")
+    exif = b"Exif\0\0II*\0\x08\0\0\0\3\0" + b"".join(struct.pack("<HHI4s", *each) for each in entries)
+    clean = saved(Image.fromarray(PIXELS), "JPEG")
+    odd = clean[:2] + b"\xff\xe1" + struct.pack(">H", len(exif) + 6) + exif + bytes(4) + clean[2:]
+    np.testing.assert_array_equal(read_image(Encoded("a", odd)), read_image(Encoded("a", clean))[::-1, ::-1])
+
+
 def test_so_is_colour_but_not_a_dim_picture_that_was_widened():
     def png(values):
         header = struct.pack(">IIBBBBB", values.shape[1], len(values), 16, 2, 0, 0, 0)

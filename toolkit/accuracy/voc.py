@@ -62,6 +62,8 @@ def _objects(file: Path, image: Path, size: tuple[int, int]) -> list[_Object]:
         root = ElementTree.fromstring(read_text(file, "The annotation file", 64).lstrip())
     except ElementTree.ParseError as error:
         raise BadInput(f"{file} is not well-formed XML ({error}). Correct it, or export it again.") from error
+    for element in root.iter():
+        element.tag = element.tag.lower()
     if root.tag != "annotation":
         raise BadInput(
             f"{file} has <{root.tag}> where Pascal VOC has <annotation>. Export VOC, or COCO JSON."
@@ -72,7 +74,7 @@ def _objects(file: Path, image: Path, size: tuple[int, int]) -> list[_Object]:
             f"{file} is for an image of {stated[0]:g}x{stated[1]:g}, and {image} is {size[0]}x{size[1]}, "
             "so its boxes would be misplaced. Give the image that was annotated."
         )
-    return [_object(each, f"{file}, object {at},", size) for at, each in enumerate(root.findall("object"), 1)]
+    return [_object(each, f"{file}, object {at},", size) for at, each in enumerate(root.iter("object"), 1)]
 
 
 def _object(element: ElementTree.Element, where: str, size: tuple[int, int]) -> _Object:

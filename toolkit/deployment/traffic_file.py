@@ -5,6 +5,7 @@ import json
 import logging
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,8 @@ MAX_MEGABYTES = 128
 _TOP = 50  # lines in which a header is looked for
 _SEPARATORS = "\t", ";", ",", "|", " "
 _SIZE_NAMES = "batchsize", "batchsizes", "size", "bs", "batch"
-_COUNT_NAMES = "count", "counts", "calls", "frequency"
-_MAYBE_COUNTS = "requests", "share", "percent"  # each could also be a fact about one call
+_COUNT_NAMES = "count", "counts", "calls", "frequency", "callcount", "requestcount"
+_MAYBE_COUNTS = "requests", "share", "percent", "n"  # each could also be a fact about one call
 _TOTAL = re.compile(r"\W*((grand )?total(s|e)?|sum(me)?|gesamt\w*|[0-9]+ rows?( in set)?)\b", re.IGNORECASE)
 _SETTINGS = "".join(f"(?<!{word} )" for word in ("max", "maximum", "avg", "average", "mean", "preferred"))
 _SPELLINGS = [
@@ -68,6 +69,8 @@ def _read_json(path: Path, text: str) -> Traffic | None:
     items = content if isinstance(content, list) else [content]
     if all(isinstance(item, str) for item in items):
         return traffic_of_calls(path, ((1, item) for item in items))
+    if not _parsed(text):  # a log has other records too
+        items = [item for item in items if isinstance(item, dict) and "batch_size" in item] or items
     keys = list(items[0]) if all(isinstance(item, dict) for item in items) else []
     if _has_sizes(keys) and all(isinstance(item.get(keys[_size_column(keys)]), str) for item in items):
         rows = [(at, [str(item.get(key, "")) for key in keys]) for at, item in enumerate(items, 1)]
@@ -94,8 +97,12 @@ def _read_table(path: Path, text: str) -> Traffic | None:
     for index, (_, header) in enumerate(lines[:_TOP]):
         for separator in _SEPARATORS:
             if _has_sizes(names := _cells(header, separator)):
+                # Beside the sizes, "sum" may be a name. Then only the last rows can be totals.
+                totals_from = 0 if _size_column(names) == 0 else lines[-2:][0][0]
                 below = [
-                    pair for pair in lines[index + 1 :] if pair[1] != header and not _TOTAL.match(pair[1])
+                    (at, line)
+                    for at, line in lines[index + 1 :]
+                    if line != header and not (at >= totals_from and _TOTAL.match(line))
                 ]
                 if below and not re.search("[0-9]", below[0][1]):
                     del below[0]  # a row of units
@@ -161,7 +168,17 @@ def _of_rows(path: Path, header: Sequence[str], rows: Sequence[Row]) -> Traffic:
     others = (cell for _, cells in rows for column, cell in enumerate(cells) if column != size)
     if not has_repeats and any(number(cell) or cell.startswith("{") for cell in others):
         raise _unclear(path)
-    return traffic_of_calls(path, ((at, cells[size]) for at, cells in rows))
+    traffic = traffic_of_calls(path, ((at, cells[size]) for at, cells in rows))
+    if names[size] == "batch" and _is_numbering(traffic.order):
+        raise BadInput(f"{path} seems to number its batches. Name the column of batch sizes batch_size.")
+    return traffic
+
+
+def _is_numbering(sizes: Sequence[int]) -> bool:
+    """It counts up, and may start again, as with each epoch."""
+    return len(sizes) > 3 and all(
+        after == before + 1 or after == sizes[0] < before - 1 for before, after in pairwise(sizes)
+    )
 
 
 def _read_log(path: Path, text: str) -> Traffic:
@@ -174,9 +191,7 @@ def _read_log(path: Path, text: str) -> Traffic:
     )
     traffic = traffic_of_calls(path, found)
     sizes, start = list(traffic.order), "\n".join(lines[found[0][0] - 1 :][:2]) if found else ""
-    is_numbering = (
-        len(sizes) > 3 and sizes == list(range(sizes[0], sizes[0] + len(sizes))) and "_size" not in start
-    )
+    is_numbering = _is_numbering(sizes) and "_size" not in start
     if is_numbering or _TALLY.search(start) or (len(set(sizes)) == len(sizes) and _MAYBE_TALLY.search(start)):
         raise BadInput(
             f"{path} seems to number its batches or to give a count for each size, where a log has a line "

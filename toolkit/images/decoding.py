@@ -9,6 +9,7 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 
 from toolkit.errors import BadInput, summarise
 from toolkit.images import depth
@@ -141,7 +142,7 @@ def _admitted(image: ImageLike, admission: Admission, stack: ExitStack) -> Image
     start = file.read(30)
     if size := _webp_size(start):
         stack.enter_context(admission.admit(name, *size))
-    opened = _open_file(file, is_heif=start[4:8] == b"ftyp")
+    opened = _open_file(file, start)
     if not size:
         stack.enter_context(admission.admit(name, *opened.size))
     stack.callback(vars(opened).pop, "_decoder", None)  # WebP's, which holds two pictures and outlives close
@@ -162,15 +163,24 @@ def _webp_size(start: bytes) -> tuple[int, int] | None:
     }.get(start[8:16])
 
 
-def _open_file(file: BinaryIO, is_heif: bool) -> Image.Image:
+class _JpegWithoutDpi(JpegImageFile):
+    """Pillow gives up on a file whose EXIF has the resolution as text."""
+
+    def _read_dpi_from_exif(self) -> None:
+        pass
+
+
+def _open_file(file: BinaryIO, start: bytes) -> Image.Image:
     try:
         return _open(file, formats=FORMATS)
     except UnidentifiedImageError:
-        if not is_heif:
+        file.seek(0)
+        if start.startswith(b"\xff\xd8\xff"):
+            return _JpegWithoutDpi(file)
+        if start[4:8] != b"ftyp":
             raise
     from pillow_heif import HeifImageFile
 
-    file.seek(0)
     return HeifImageFile(file)
 
 
@@ -181,6 +191,8 @@ def unreadable(name: str, why: str) -> BadInput:
 def _decode(image: Image.Image, name: str) -> Image.Image:
     if not image.width or not image.height:
         raise BadInput(f"{name} is empty. Pass an image with at least one pixel.")
+    if depth.has_deep_planes(image):
+        raise BadInput(f"{name} stores each colour in a plane of 16 bits. Save it interleaved, or as PNG.")
     is_deep = depth.is_deep_colour(image)
     image.load()
     # Not by exif_transpose, which writes the metadata again and fails on any odd tag.

@@ -1,7 +1,7 @@
 """From 16 bits a value to 8."""
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image
 
 from toolkit.errors import BadInput
 
@@ -17,6 +17,13 @@ def is_deep_colour(image: Image.Image) -> bool:
     )
 
 
+def has_deep_planes(image: Image.Image) -> bool:
+    """Pillow reads these as planes of 8 bits, which gives stripes."""
+    tags, tiles = getattr(image, "tag_v2", {}), getattr(image, "tile", None) or ()
+    is_planar = tags.get(ExifTags.Base.PlanarConfiguration) == 2 and len(image.getbands()) > 1
+    return is_planar and tags[ExifTags.Base.BitsPerSample][0] > 8 and any(tile[0] == "raw" for tile in tiles)
+
+
 def to_8_bits(image: Image.Image, name: str) -> Image.Image:
     """For grey. Pillow would clip it at 255, leaving a white picture."""
     values = np.asarray(image)
@@ -25,12 +32,17 @@ def to_8_bits(image: Image.Image, name: str) -> Image.Image:
     # A dim picture that was only widened from 8 bits loses nothing.
     is_widened = 0 <= low <= high <= 65535 and not ((values % 257).any() and (values % 256).any())
     if low < high and not is_widened:
-        refuse_flat(shades, name, f" Its values run from {low:,} to {high:,}.")
+        # A sensor's dead pixels and an empty border are black or white, and show nothing.
+        live = values[(values > 0) & (values < 65535)]
+        if live.size > 0.9 * values.size and live.min() < live.max():
+            low, high = int(live.min()), int(live.max())
+        shown = Image.fromarray((values >= low) & (values <= high))
+        refuse_flat(shades, name, f" Its values run from {low:,} to {high:,}.", shown)
     return shades
 
 
-def refuse_flat(shades: Image.Image, name: str, detail: str = "") -> None:
-    counts = np.reshape(shades.histogram(), (-1, 256)).sum(0).cumsum()
+def refuse_flat(shades: Image.Image, name: str, detail: str = "", mask: Image.Image | None = None) -> None:
+    counts = np.reshape(shades.histogram(mask), (-1, 256)).sum(0).cumsum()
     strays = counts[-1] // _STRAYS
     low, high = counts.searchsorted([strays + 1, counts[-1] - strays])
     if high - low < _LEAST_SPAN:
