@@ -25,6 +25,7 @@ def test_the_readmes_steps_run_as_written(tmp_path):
 
 def test_the_manuals_fastapi_server_runs_as_written(tiny, scenes):
     client = pytest.importorskip("fastapi.testclient").TestClient
+    parser = pytest.importorskip("prometheus_client.parser")
     (program,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/serving.md").read_text(), re.DOTALL)
     exec(program.replace("build/tiny", str(tiny)), names := {})
     with names["detector"] as detector, client(names["app"]) as web:
@@ -34,3 +35,12 @@ def test_the_manuals_fastapi_server_runs_as_written(tiny, scenes):
         assert web.post("/detect", content=bytes(20_000_001)).status_code == 413
         detector._queue._max_queue = 0
         assert web.post("/detect", content=b"junk").status_code == 503
+        assert web.get("/health").json()["waiting"] == 0
+        families = parser.text_string_to_metric_families(web.get("/metrics").text)
+        assert {each.name: each.value for family in families for each in family.samples} == {
+            "wtk_images_done_total": 1,
+            "wtk_images_failed_total": 1,
+            "wtk_images_refused_total": 1,
+            "wtk_images_waiting": 0,
+            "wtk_batches_total": 1,
+        }

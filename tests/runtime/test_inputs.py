@@ -133,7 +133,7 @@ def test_a_live_source_is_never_held_back(detector):
     assert not list(results)
 
 
-def test_a_generator_over_sqlite_stays_on_its_thread(detector):
+def test_a_generator_over_sqlite_stays_on_its_thread_without_prefetch(detector):
     store = SimpleNamespace(database=sqlite3.connect(":memory:"))
     store.database.execute("create table files (content)")
     store.database.executemany("insert into files values (?)", [[jpeg(large(seed))] for seed in range(3)])
@@ -141,7 +141,9 @@ def test_a_generator_over_sqlite_stays_on_its_thread(detector):
     def files():
         yield from (content for (content,) in store.database.execute("select * from files"))
 
-    for seed, found in zip(range(3), detector.stream(files()), strict=True):
+    with pytest.raises(toolkit.BadInput, match="prefetch=False"):
+        list(detector.stream(files()))
+    for seed, found in zip(range(3), detector.stream(files(), prefetch=False), strict=True):
         assert_finds(found, scene(seed), 4)
 
 
@@ -155,9 +157,33 @@ def test_a_camera_behind_a_tee_is_not_held_back(detector):
             yield large(seed)
 
     kept, passed = itertools.tee(camera())
-    for seed, (_, found) in enumerate(zip(kept, detector.stream(passed), strict=True)):
+    for seed, (_, found) in enumerate(zip(kept, detector.stream(passed, prefetch=False), strict=True)):
         assert_finds(found, scene(seed), 4)
         assert len(given) <= seed + 2
+
+
+def test_what_an_iterable_holds_does_not_choose_its_thread(detector):
+    def images(unrelated):
+        threads.append(threading.current_thread())
+        yield large(0)
+
+    threads = []
+    for prefetch in True, False:
+        assert_finds(*detector.stream(images(sqlite3.connect(":memory:")), prefetch=prefetch), scene(0), 4)
+    assert [thread is threading.current_thread() for thread in threads] == [False, True]
+
+
+@pytest.mark.parametrize("way", ["call", "stream", "no prefetch"])
+def test_frames_around_one_reused_buffer_keep_their_own_pixels(detector, way):
+    def camera():
+        buffer = large(0).copy()
+        for seed in range(8):
+            buffer[:] = large(seed)
+            yield toolkit.Frame(buffer, seed)
+
+    results = detector(camera()) if way == "call" else detector.stream(camera(), prefetch=way == "stream")
+    for seed, found in zip(range(8), results, strict=True):
+        assert_finds(found, scene(seed), 4)
 
 
 def test_a_source_is_the_callers_again_once_the_stream_is_closed(detector):

@@ -8,6 +8,8 @@ from PIL import Image
 import toolkit
 from tests.support import assert_finds, python, scene
 from toolkit.runtime.conveyor import READER_NAME, Conveyor
+from toolkit.runtime.detections import NOTHING
+from toolkit.runtime.stats import Counts
 from toolkit.runtime.streaming import Results, Started
 from toolkit.system.threads import THREAD_NAME
 
@@ -80,7 +82,8 @@ def test_no_later_result_takes_the_place_of_a_batch_that_failed(detector):
         return Started(lambda: [1 // (2 not in numbers) * number for number in numbers])
 
     frames = (toolkit.Frame(np.full_like(scene(0).pixels, number)) for number in range(8))
-    results = Results(Conveyor(frames, detector._preparer, workers=2, batch=2, source="held"), start)
+    conveyor = Conveyor(frames, detector._preparer, workers=2, batch=2, source="held")
+    results = Results(conveyor, start, NOTHING, Counts())
     assert [next(results), next(results)] == [0, 1]
     with pytest.raises(ZeroDivisionError):
         next(results)

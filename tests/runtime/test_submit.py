@@ -236,7 +236,7 @@ def test_a_crowd_of_requests_calls_streams_and_cancellations_gets_its_own_result
 
     with detector, ThreadPoolExecutor(6) as pool:
         assert sum(pool.map(client, range(6))) > 100
-    assert max(detector._queue.formed) > 1 and detector._queue.waiting == detector._queue.running == 0
+    assert max(detector.stats().batches) > 1 and detector.stats().waiting == detector._queue.running == 0
 
 
 def test_a_callback_that_exits_costs_no_other_request_its_result(tiny, caplog):

@@ -87,7 +87,7 @@ def test_a_cut_file_that_does_not_count_its_frames_says_so_too(tmp_path, name, f
 def test_frames_pair_with_their_results_through_tee_and_never_without(tiny, clip, decode):
     with toolkit.load(tiny, "ort", device="cpu", max_batch=2) as detector:
         kept, given = itertools.tee(toolkit.frames(clip, decode=decode))
-        for frame, found in zip(kept, detector.stream(given), strict=True):
+        for frame, found in zip(kept, detector.stream(given, prefetch=False), strict=True):
             assert_finds(found, scene(frame.index), 4)
         assert frame.index == COUNT - 1
         frames = toolkit.frames(clip, decode=decode)

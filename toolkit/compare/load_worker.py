@@ -3,6 +3,7 @@
 import functools
 import gc
 import io
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -64,9 +65,9 @@ def run_trial(
     for future in [submit(item) for item in items[: detector.max_batch]]:  # type: ignore[arg-type]
         future.result()  # the first request starts the threads
     gc.collect()  # or this process's own earlier work would be collected during the trial
-    before = detector._queue.formed.copy()
+    before = Counter(detector.stats().batches)
     trial = arrivals.send(submit, items, rate, seconds, alive)
-    return arrivals.summarise(trial, detector._queue.formed - before)
+    return arrivals.summarise(trial, Counter(detector.stats().batches) - before)
 
 
 def requests_of(sent: Sent, images: Sequence[str], pool: Path) -> list[object]:

@@ -16,11 +16,12 @@ from toolkit.measure import sampling
 from toolkit.measure.jobs import RowJob
 from toolkit.pipeline.schema import Cell, Decoder, Pass, Sweep
 from toolkit.runtime.conveyor import Conveyor
-from toolkit.runtime.detections import unread
+from toolkit.runtime.detections import NOTHING, unread
 from toolkit.runtime.detector import Detector
 from toolkit.runtime.frame import Frame
 from toolkit.runtime.loading import open_detector
 from toolkit.runtime.preparing import Prepared, prepare_input
+from toolkit.runtime.stats import Counts
 from toolkit.runtime.streaming import Results, Started
 from toolkit.system.progress import Progress
 from toolkit.system.threads import THREAD_NAME
@@ -61,7 +62,7 @@ def sweep_row(job: SweepJob, progress: Progress) -> Iterator[Sweep]:
     for decode, workers in product(detectors, job.sweep.workers):
         alive = functools.partial(progress, f"timing {decode} decoding alone on {workers}")
         conveyor = Conveyor(map(Frame, files), detectors[decode]._preparer, workers, largest, "held")
-        results = Results(conveyor, _no_inference)
+        results = Results(conveyor, _no_inference, NOTHING, Counts())
         decoding[decode][workers] = round(_time(results, largest, pass_s, alive).images_per_s, 3)
     found = {
         "notes": detector.notes,

@@ -9,14 +9,14 @@ from typing import Any, Literal, Self, SupportsIndex
 import numpy as np
 from PIL import Image
 
-from toolkit.errors import BadInput, Unavailable
+from toolkit.errors import BadInput, Overloaded, Unavailable
 from toolkit.images.admission import MAX_PIXELS, Admission
 from toolkit.images.decoding import Encoded
 from toolkit.package.literals import BackendName, Device, Precision
 from toolkit.package.manifest import Manifest
 from toolkit.runtime.backends.interface import Batch
 from toolkit.runtime.backends.variants import Backends
-from toolkit.runtime.batcher import Batcher
+from toolkit.runtime.batcher import Batcher, Unpack
 from toolkit.runtime.conveyor import Conveyor, Source
 from toolkit.runtime.detections import Detections, Selection
 from toolkit.runtime.frame import Frame, Frames, Input, as_frames, is_one
@@ -25,7 +25,8 @@ from toolkit.runtime.grouping import by_size
 from toolkit.runtime.limits import Limits
 from toolkit.runtime.preparing import Prepared, Preparer
 from toolkit.runtime.requests import MAX_QUEUE, Request, RequestQueue
-from toolkit.runtime.streaming import Results, Started, is_bound_to_thread, on_callers_cuda_stream
+from toolkit.runtime.stats import Counts, Stats
+from toolkit.runtime.streaming import Results, Started, for_another_thread
 from toolkit.runtime.tasks import task_of
 from toolkit.runtime.turns import CLOSED, Turns
 from toolkit.system.threads import MAX_WORKERS, default_workers
@@ -49,6 +50,7 @@ class Detector:
         max_queue: int = MAX_QUEUE,
         max_pixels: int = MAX_PIXELS,
         notes: Sequence[str] = (),
+        counts: Counts | None = None,
     ) -> None:
         self.backend = backend
         self.precision = precision
@@ -65,8 +67,10 @@ class Detector:
         self._preparer = Preparer(manifest, runner.resizes, decoder, admission)
         self._task = task = task_of(manifest.head)
         self._select = functools.partial(task.select, manifest)
-        self._unpack = functools.partial(task.unpack, manifest, self._limits)
-        self._queue = RequestQueue(self._preparer.variants, max_batch, max_queue)
+        self._counts = counts or Counts()
+        unpack = functools.partial(task.unpack, manifest, self._limits)
+        self._unpack = _counting(unpack, self._counts)
+        self._queue = RequestQueue(self._preparer.variants, max_batch, max_queue, self._counts)
         decoders = DECODERS if decoder else default_workers()
         self._batcher = Batcher(self._turns, self._preparer, self._unpack, self._queue, decoders)
 
@@ -74,6 +78,10 @@ class Detector:
     def notes(self) -> tuple[str, ...]:
         """Where it runs less well than it could, and each limit that has cost boxes so far."""
         return *self._notes, *self._limits.said.values()
+
+    def stats(self) -> Stats:
+        """The batches and images of every call, `stream` and `submit` since `load`."""
+        return self._counts.stats(self._queue.waiting)
 
     def __call__(
         self,
@@ -127,6 +135,7 @@ class Detector:
                     "submit takes one image. Submit each by itself, or call the detector with a list."
                 )
         except (ValueError, TypeError) as error:
+            self._counts.add_failed(1)
             failed: Future[Detections] = Future()
             failed.set_exception(
                 error if isinstance(error, BadInput) else BadInput(f"A bad option: {error}.")
@@ -137,7 +146,11 @@ class Detector:
             raise Unavailable("submit needs threads, and none can be started. Call the detector instead.")
         request = Request(self._queue, selection, self._preparer.at_once(frames[0]) or frames[0])
         request.bytes = _bytes_kept(image, frames[0])
-        self._queue.put([request], is_bounded=True)
+        try:
+            self._queue.put([request], is_bounded=True)
+        except Overloaded:
+            self._counts.add_refused()
+            raise
         return request
 
     def stream(
@@ -147,6 +160,7 @@ class Detector:
         *,
         workers: int | None = None,
         batch: int | None = None,
+        prefetch: bool = True,
         bgr: bool = False,
         classes: Classes = None,
     ) -> Results:
@@ -154,17 +168,20 @@ class Detector:
 
         An image that cannot be read is logged, and gives `Detections` with no boxes and an `error`.
         An iterator is read on another thread, and what it has given never waits for a batch to fill.
+        With `prefetch=False` it is read on this thread, as one over sqlite3 or `itertools.tee` must be.
         """
         start = functools.partial(self._start, selection=self._select(threshold, classes))
         workers = default_workers() if workers is None else whole_number("workers", workers, MAX_WORKERS)
         batch = self.max_batch if batch is None else whole_number("batch", batch, self.max_batch)
         self._turns.refuse_fork()
         many, is_held = self._as_many(images)
-        source: Source = "held" if is_held else "bound" if is_bound_to_thread(many) else "free"
-        frames = self._as_frames(many.for_stream() if isinstance(many, Frames) else many, bgr, is_held)
-        frames = on_callers_cuda_stream(frames) if source == "free" else frames
+        source: Source = "held" if is_held else "free" if prefetch else "bound"
+        if isinstance(many, Frames):  # each has memory of its own, and needs no copy
+            many, is_held = many.for_stream(), True
+        frames = self._as_frames(many, bgr, is_held)
+        frames = for_another_thread(frames) if source == "free" else frames
         conveyor = Conveyor(frames, self._preparer, workers, batch, source)
-        return Results(conveyor, start, self._task.nothing(self._manifest))
+        return Results(conveyor, start, self._task.nothing(self._manifest), self._counts)
 
     def _as_many(self, images: Any) -> tuple[Iterable[Input], bool]:
         """With whether the caller holds them all."""
@@ -175,12 +192,16 @@ class Detector:
         return ([images], True) if is_one(images) else (images, False)
 
     def _prepare(self, inputs: Sequence[Frame | BadInput]) -> list[Prepared]:
-        frames = _raising(inputs)
-        ready = [each for frame in frames if (each := self._preparer.at_once(frame))]
-        if len(ready) == len(frames):
-            return ready
-        self._turns.refuse_fork()
-        return _raising(self._preparer(frames))
+        try:
+            frames = _raising(inputs)
+            ready = [each for frame in frames if (each := self._preparer.at_once(frame))]
+            if len(ready) == len(frames):
+                return ready
+            self._turns.refuse_fork()
+            return _raising(self._preparer(frames))
+        except BadInput:
+            self._counts.add_failed(len(inputs))
+            raise
 
     def _run(
         self, inputs: Batch, placements: Sequence[Any], variant: int, selection: Selection
@@ -196,8 +217,12 @@ class Detector:
             queue.put(requests, is_bounded=False)  # each caller waits, so the threads are the bound
             return [request.result() for request in requests]
         with self._turns as runner:
-            outputs = runner.at(variant).run(inputs, [selection.threshold] * len(inputs))
-            return self._unpack(outputs, placements, [selection] * len(inputs))
+            try:
+                outputs = runner.at(variant).run(inputs, [selection.threshold] * len(inputs))
+                return self._unpack(outputs, placements, [selection] * len(inputs))
+            except Exception:
+                self._counts.add_failed(len(inputs))
+                raise
 
     def _refuse_closed(self) -> None:
         """The backend stays open a little longer than this, for the requests that are in flight."""
@@ -245,6 +270,17 @@ class Detector:
 
     def __repr__(self) -> str:
         return f"<Detector {self.backend} {self.precision} on {self.device}, max_batch={self.max_batch}>"
+
+
+def _counting(unpack: Unpack, counts: Counts) -> Unpack:
+    """Every batch ends by being unpacked, whichever way it came."""
+
+    def counted(outputs: Any, placements: Sequence[Any], selections: Sequence[Selection]) -> list[Detections]:
+        results = unpack(outputs, placements, selections)
+        counts.add_batch(len(results))
+        return results
+
+    return counted
 
 
 def _bytes_kept(given: Input, frame: Frame) -> int:

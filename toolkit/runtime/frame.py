@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, BinaryIO, Protocol
 
 import numpy as np
@@ -51,7 +51,8 @@ class Frames(Iterator[Frame]):
         if self._is_streamed:
             raise BadInput(
                 "These frames were given to stream, and each can be read only once. "
-                "For frames beside their results, give stream one half of itertools.tee(frames)."
+                "For frames beside their results, give stream one half of itertools.tee(frames), "
+                "and prefetch=False."
             )
         return next(self._frames)
 
@@ -94,6 +95,8 @@ def as_frames(
     pool = None if is_held else Pool()
     for item in inputs:
         try:
+            if pool and isinstance(item, Frame) and isinstance(item.content, np.ndarray | Image.Image):
+                item = replace(item, content=item.content.copy())
             if not isinstance(item, np.ndarray) and (frame := _file(item, admission)):
                 yield frame
                 continue

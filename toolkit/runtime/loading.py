@@ -31,6 +31,7 @@ from toolkit.runtime.gpu import cuda
 from toolkit.runtime.gpu.jpeg import JpegDecoder, sample_file
 from toolkit.runtime.gpu.workspace import Workspace
 from toolkit.runtime.requests import MAX_QUEUE
+from toolkit.runtime.stats import Counts
 from toolkit.runtime.tasks import task_of
 from toolkit.runtime.turns import FORKED
 from toolkit.system.progress import Progress, silent
@@ -246,13 +247,15 @@ def warm_detector(
     except BaseException:
         runner.close()
         raise
-    detector = Detector(runner, manifest, **vars(choice), decoder=decoder, notes=notes)
+    counts = Counts()
+    detector = Detector(runner, manifest, **vars(choice), decoder=decoder, notes=notes, counts=counts)
     with limits.unwatched():
         for variant in manifest.variants:
             _warm(detector, variant, task_of(manifest.head).has_boxes, batches, progress)
         if decoder:  # a file takes a path of its own
             with suppress(BadInput):  # max_pixels may be below the sample's
                 detector([sample_file()] * batches[0])
+    counts.clear()
     return detector
 
 

@@ -3,7 +3,7 @@
 import logging
 import threading
 from bisect import insort
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
@@ -14,6 +14,7 @@ from toolkit.errors import BadInput, Overloaded
 from toolkit.runtime.detections import Detections, Selection
 from toolkit.runtime.frame import Frame
 from toolkit.runtime.preparing import Prepared
+from toolkit.runtime.stats import Counts
 from toolkit.runtime.turns import CLOSED
 
 log = logging.getLogger(__name__)
@@ -61,6 +62,8 @@ class Request(Future[Detections]):
 
     def settle(self, outcome: Detections | Exception) -> None:
         self.frame = self.prepared = None  # before its caller wakes, and takes the image to be free
+        if isinstance(outcome, Exception):
+            self._queue.counts.add_failed(1)
         try:
             self.set_exception(outcome) if isinstance(outcome, Exception) else self.set_result(outcome)
         except BaseException:  # such as a callback's sys.exit, which would end the thread and its batch
@@ -91,8 +94,8 @@ def next_batch(waiting: Sequence[list[Request]], running: int, most: int) -> lis
 class RequestQueue:
     """Thread-safe. The blocking methods return nothing once it is closed and empty."""
 
-    def __init__(self, variants: int, max_batch: int, max_queue: int) -> None:
-        self._max_batch, self._max_queue = max_batch, max_queue
+    def __init__(self, variants: int, max_batch: int, max_queue: int, counts: Counts) -> None:
+        self._max_batch, self._max_queue, self.counts = max_batch, max_queue, counts
         self.lock = threading.RLock()  # the garbage collector may close this on a thread that holds it
         self._has_files, self._has_large, self._has_batch = (threading.Condition(self.lock) for _ in range(3))
         self._files: deque[Request] = deque()
@@ -102,7 +105,6 @@ class RequestQueue:
         self._decoding = self.running = 0  # images
         self.unsettled: set[Request] = set()
         self.bulky: set[Request] = set()  # those of them that are not small in bytes
-        self.formed: Counter[int] = Counter()  # batches, by their size
 
     @property
     def waiting(self) -> int:
@@ -192,7 +194,6 @@ class RequestQueue:
                 assert batch[0].prepared
                 del self._ready[batch[0].prepared[2]][: len(batch)]
                 self.running += len(batch)
-                self.formed[len(batch)] += 1
                 self._wake()
             return batch
 

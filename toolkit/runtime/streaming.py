@@ -1,23 +1,23 @@
 """`Detector.stream`: threads decode the next batches while this one runs."""
 
-import gc
 import logging
+import re
 import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice, tee
-from types import GeneratorType, ModuleType
 from typing import TypeVar
 
 from toolkit.errors import BadInput
 from toolkit.runtime.conveyor import Conveyor
-from toolkit.runtime.detections import NOTHING, Detections, unread
+from toolkit.runtime.detections import Detections, unread
 from toolkit.runtime.preparing import Prepared
+from toolkit.runtime.stats import Counts
 
 log = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
+_WRONG_THREAD = re.compile("in that same thread|re-enter the tee")  # as sqlite3 and itertools say it
 _Entry = Prepared | BaseException
 
 
@@ -35,10 +35,10 @@ Start = Callable[[Sequence[Prepared]], Started]
 class Results(Iterator[Detections]):
     """One result for each image, in order."""
 
-    def __init__(self, conveyor: Conveyor, start: Start, nothing: Detections = NOTHING) -> None:
+    def __init__(self, conveyor: Conveyor, start: Start, nothing: Detections, counts: Counts) -> None:
         """`nothing` has the fields of an image that cannot be read."""
         # A generator that held `self` would outlive a loop that breaks off.
-        self._conveyor, self._results = conveyor, _results(conveyor, start, nothing)
+        self._conveyor, self._results = conveyor, _results(conveyor, start, nothing, counts)
 
     @property
     def waited_s(self) -> float:
@@ -53,7 +53,9 @@ class Results(Iterator[Detections]):
         self._results.close()
 
 
-def _results(conveyor: Conveyor, start: Start, nothing: Detections) -> Generator[Detections, None, None]:
+def _results(
+    conveyor: Conveyor, start: Start, nothing: Detections, counts: Counts
+) -> Generator[Detections, None, None]:
     """Each batch is started before the one ahead of it is collected, so the GPU never waits for Python."""
     running: deque[tuple[list[BaseException | None], Started]] = deque()
 
@@ -61,12 +63,16 @@ def _results(conveyor: Conveyor, start: Start, nothing: Detections) -> Generator
         errors, started = running.popleft()
         try:
             found = iter(started.finish())
+        except Exception:
+            counts.add_failed(len(errors))
+            raise
         finally:
             started.release()
         for error in errors:
-            if error and not isinstance(error, BadInput):
-                raise error
             if error:
+                counts.add_failed(1)
+                if not isinstance(error, BadInput):
+                    raise error
                 log.warning("%s", error)
             yield unread(str(error), nothing) if error else next(found)
 
@@ -98,33 +104,22 @@ def _results(conveyor: Conveyor, start: Start, nothing: Detections) -> Generator
             started.release()
 
 
-def is_bound_to_thread(source: Iterable[object]) -> bool:
-    """Whether it reads from SQLite or from a `tee`, which fail when a second thread uses them."""
-    sqlite = sys.modules.get("sqlite3")
-    bound: tuple[type, ...] = (type(tee(())[0]), *((sqlite.Connection, sqlite.Cursor) if sqlite else ()))
-    level: list[object] = [source]
-    for _ in range(5):
-        names = [
-            (each.gi_frame.f_globals, each.gi_code)
-            for each in level
-            if isinstance(each, GeneratorType) and each.gi_frame
-        ]
-        level += [scope.get(name) for scope, code in names for name in code.co_names]
-        if any(isinstance(each, bound) for each in level):
-            return True
-        data = (each for each in level if not (callable(each) or isinstance(each, ModuleType)))
-        level = [held for each in islice(data, 1000) for held in gc.get_referents(each)[:100]]
-    return False
-
-
-def on_callers_cuda_stream(items: Iterable[Item]) -> Iterator[Item]:
-    """PyTorch's current stream belongs to a thread, and another thread is to read `items`."""
+def for_another_thread(items: Iterable[Item]) -> Iterator[Item]:
+    """That thread gets this one's PyTorch CUDA stream."""
     torch = sys.modules.get("torch")
     current = torch.cuda.current_stream() if torch and torch.cuda.is_initialized() else None
 
     def read() -> Iterator[Item]:
         if torch and current:
             torch.cuda.set_stream(current)
-        yield from items
+        try:
+            yield from items
+        except Exception as error:
+            if not _WRONG_THREAD.search(str(error)):
+                raise
+            raise BadInput(
+                f"stream reads an iterable on another thread, and this one failed there ({error}). "
+                "Pass prefetch=False to keep it on yours."
+            ) from error
 
     return read()
