@@ -66,7 +66,13 @@ def assert_resumes(arguments, path, whole):
     ("name", "stop"), [("a.json", signal.SIGINT), ("a.jsonl", signal.SIGHUP), ("a.json", signal.SIGKILL)]
 )
 def test_a_signal_loses_nothing(tiny, photos, whole, tmp_path, name, stop):
+    # Under nohup, or in a background job, the child would inherit that these are ignored.
+    before = {
+        each: signal.signal(each, signal.default_int_handler) for each in (signal.SIGINT, signal.SIGHUP)
+    }
     process = python("-m", "toolkit", *(arguments := command(tiny, photos, path := tmp_path / name)))
+    for each, handler in before.items():
+        signal.signal(each, handler)
     while not (path.exists() and path.stat().st_size > 3000):
         assert process.poll() is None
         time.sleep(0.001)
