@@ -58,11 +58,11 @@ def read_annotations(path: Path, images: list[Path], for_map: bool = True) -> An
 
 def _read_files(path: Path, images: list[Path]) -> Annotations:
     """A folder with both kinds has been converted, and its YOLO labels are what was trained on."""
-    has_yolo = path.is_dir() and label_files(path, images)
-    if voc := {} if has_yolo else voc_files(path, images):
+    yolo = label_files(path, images) if path.is_dir() else {}
+    if not yolo and (voc := voc_files(path, images)):
         return read_voc(path, voc, images)
     if path.is_dir():
-        return read_label_folder(path, images)
+        return read_label_folder(path, yolo, images)
     raise BadInput(f"{path} is named after none of the images. Give a folder with a VOC file for each image.")
 
 

@@ -89,9 +89,8 @@ class GroundTruth:
         evaluation.params.maxDets = [self._most_of_a_class]
         evaluation.evaluate()
         evaluation.accumulate()
-        precisions = evaluation.eval["precision"][
-            ..., 0, -1
-        ]  # of objects of any size; -1 where there are none
+        # Of objects of any size; -1 where there are none.
+        precisions = evaluation.eval["precision"][..., 0, -1]
         return round(100 * float(known.mean()), 4) if (known := precisions[precisions > -1]).size else 0.0
 
     def _entries(self, result: Detections) -> Iterable[Entry]:

@@ -18,10 +18,8 @@ from toolkit.runtime.limits import Limits, unwatched
 from toolkit.runtime.nms import Rule, as_columns, finish
 from toolkit.runtime.tasks import task_of
 
-_BEST_ROWS, _CONFIDENT = (
-    1024,
-    0.2,
-)  # a check looks at this many of an image's rows, and at any from this score
+_BEST_ROWS = 1024  # a check looks at this many of an image's rows,
+_CONFIDENT = 0.2  # and at any from this score
 
 
 def as_results(

@@ -37,8 +37,8 @@ def label_files(folder: Path, images: Sequence[Path]) -> dict[int, Path]:
     return {place: files[index] for place, index in pairs.items()}
 
 
-def read_label_folder(folder: Path, images: Sequence[Path]) -> Annotations:
-    return _read(label_files(folder, images), images, *_describe(folder))
+def read_label_folder(folder: Path, files: Mapping[int, Path], images: Sequence[Path]) -> Annotations:
+    return _read(files, images, *_describe(folder))
 
 
 def read_labels_of_data_set(data: DataSet, images: Sequence[Path]) -> Annotations:

@@ -32,9 +32,8 @@ _SPELLINGS = [
 _TALLY = re.compile(
     r"(?<![a-z_])(calls|frequency)\W*[=:]\W*[0-9]|^\w+\{.*\} +[0-9]|^ {2,}[0-9]+ \S", re.MULTILINE
 )
-_MAYBE_TALLY = re.compile(
-    r"\b(count|calls|requests|times)\b|[0-9]: [0-9]+$", re.MULTILINE
-)  # if no size comes twice
+# These are tallies only if no size comes twice.
+_MAYBE_TALLY = re.compile(r"\b(count|calls|requests|times)\b|[0-9]: [0-9]+$", re.MULTILINE)
 
 Row = tuple[int, Sequence[str]]  # its line's number, and its cells
 
@@ -63,19 +62,20 @@ def _read_json(path: Path, text: str) -> Traffic | None:
     """Counts by size, a list of sizes, or records: in a list or on a line each."""
     if text.lstrip()[:1] not in ("[", "{"):
         return None
-    content = _parsed(text) or _parsed(f"[{','.join(filter(str.strip, text.splitlines()))}]")
+    document = _parsed(text)  # a log has one on each line instead
+    content = document or _parsed(f"[{','.join(filter(str.strip, text.splitlines()))}]")
     if isinstance(content, dict) and all(map(str.isdigit, content)):
         return traffic_of_counts(path, [(1, size, str(count)) for size, count in content.items()])
     items = content if isinstance(content, list) else [content]
     if all(isinstance(item, str) for item in items):
         return traffic_of_calls(path, ((1, item) for item in items))
-    if not _parsed(text):  # a log has other records too
+    if not document:  # a log has other records too
         items = [item for item in items if isinstance(item, dict) and "batch_size" in item] or items
     keys = list(items[0]) if all(isinstance(item, dict) for item in items) else []
     if _has_sizes(keys) and all(isinstance(item.get(keys[_size_column(keys)]), str) for item in items):
         rows = [(at, [str(item.get(key, "")) for key in keys]) for at, item in enumerate(items, 1)]
         return _of_rows(path, keys, rows)
-    if _parsed(text):  # one document, where a log has one on each line
+    if document:
         raise _unclear(path)
     return None
 

@@ -100,11 +100,8 @@ def detect_clip(
     detector: Detector, clip: Clip, output: Output, settings: Settings, progress: Progress
 ) -> Outcome:
     started, first, is_broken, failures = time.monotonic(), output.done.images, False, Failures()
-    name, waiting, source = (
-        _file_name(clip.source),
-        deque[Frame](),
-        frames(clip.source, decode=settings.decode),
-    )
+    name, waiting = _file_name(clip.source), deque[Frame]()
+    source = frames(clip.source, decode=settings.decode)
 
     def wanted() -> Iterator[Frame]:
         for frame in source:

@@ -16,21 +16,8 @@ SAMPLES = Path(__file__).parents[1] / "samples"
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".avif", ".tif", ".tiff", ".gif"}
 SUFFIXES |= {".heic", ".heif", ".hif", ".ppm", ".pgm", ".pbm", ".pnm", ".jpe", ".mpo"}
 # Pictures that Python's table of types may lack.
-_OTHER_PICTURES = {
-    ".jxl",
-    ".jp2",
-    ".j2k",
-    ".psd",
-    ".eps",
-    ".tga",
-    ".exr",
-    ".hdr",
-    ".dcm",
-    ".qoi",
-    ".raw",
-    ".dng",
-}
-_OTHER_PICTURES |= {".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2", ".pef"}
+_OTHER_PICTURES = {".jxl", ".jp2", ".j2k", ".psd", ".eps", ".tga", ".exr", ".hdr", ".dcm", ".qoi"}
+_OTHER_PICTURES |= {".raw", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2", ".pef"}
 _SIGNATURE = re.compile(
     rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|II\*\0|MM\0\*|....ftyp(hei|avi|mif)", re.DOTALL
 )
