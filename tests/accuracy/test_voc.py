@@ -91,6 +91,13 @@ def test_yolo_lines_of_corners_are_refused_and_large_boxes_are_not(images):
     assert len(read(images, "0 0.5 0.5 0.9 0.8\n0 0.4 0.45 0.8 0.9", "a.txt").objects) == 2
 
 
+def test_lines_that_could_be_either_are_not_read_in_silence(images, caplog):
+    read(images, "0 0.5 0.5 0.2 0.2\n0 0.5 0.5 0.9 0.8", "a.txt")
+    assert not caplog.text
+    read(images, "0 0.164 0.258 0.242 0.336\n0 0.477 0.602 0.555 0.68", "a.txt")
+    assert "could be two corners" in caplog.text
+
+
 @pytest.mark.parametrize("crowds", [0, 6])
 def test_a_large_share_of_crowds_is_explained(images, caplog, crowds):
     entries = [

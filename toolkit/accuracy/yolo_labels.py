@@ -112,12 +112,19 @@ def _refuse_corners(lines: Sequence[_Line]) -> None:
     first, second = np.hsplit(np.array([line.values for line in lines]), 2)
     is_ordered = (second >= first).all(1) & (second > first).any(1)
     leaves = ((first - second / 2 < -0.02) | (first + second / 2 > 1.02)).any(1)
-    if is_ordered.mean() >= 0.95 and (leaves & is_ordered).mean() >= 0.2:
+    if is_ordered.mean() < 0.95:
+        return
+    if (leaves & is_ordered).mean() >= 0.2:
         line = lines[int(np.argmax(is_ordered & leaves))]
         raise BadInput(
             f"{line.where}, is {line.text[:80]!r}. The lines seem to hold two corners, where YOLO's have a "
             "centre and a size. Write a class number, then centre x, centre y, width and height from 0 to 1."
         )
+    log.warning(
+        "%s, and nearly every other box, could be two corners. They are read as YOLO's centre and size, "
+        "which makes them large objects. If they are corners, convert them.",
+        lines[int(np.argmax(is_ordered))].where,
+    )
 
 
 def _keypoint_shape(lines: Sequence[_Line], has_yaml: bool) -> tuple[int, int] | None:
