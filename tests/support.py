@@ -163,3 +163,7 @@ def layouts(pixels):
         np.pad(pixels[..., ::-1], [(2, 2), (3, 3), (0, 0)])[2:-2, 3:-3, ::-1],
         np.pad(pixels, [(0, 0), (0, 0), (0, 1)])[..., :3],
     ]
+
+
+def backends_of(detector, lane=0):
+    return detector._scheduler.lanes[lane].backends

@@ -33,7 +33,7 @@ def test_the_manuals_fastapi_server_runs_as_written(tiny, scenes):
         assert sorted(answer.json()["labels"]) == ["blue", "green"]
         assert web.post("/detect", content=b"junk").status_code == 400
         assert web.post("/detect", content=bytes(20_000_001)).status_code == 413
-        detector._queue._max_queue = 0
+        detector._scheduler.queue._max_queue = 0
         assert web.post("/detect", content=b"junk").status_code == 503
         assert web.get("/health").json()["waiting"] == 0
         families = parser.text_string_to_metric_families(web.get("/metrics").text)

@@ -34,10 +34,10 @@ HEADERS = [
     "Mean batch",
     "Sent late, ms",
 ]
-GOALS = {"arrays": (3000, 5), "JPEG bytes": (2500, 10)}  # a rate, and the p99 in ms
+GOALS = {"arrays": (3800, 5), "JPEG bytes": (4000, 10)}  # a rate, and the p99 in ms
 _OVERLOAD_S = 60
-_MOST_CALLERS = 128  # twice what an instance takes at once, so that it never waits for them
-_CALLERS = {1: (1, _MOST_CALLERS), 2: (_MOST_CALLERS,)}  # by the number of instances
+_CALLERS = 1, 256  # so many that no instance waits for them
+_TRITON_GOAL = 3000
 _HALF = GOALS["arrays"][0] / 2
 
 
@@ -45,6 +45,16 @@ def _items(job):
     paths, manifest = find_images(Path(job["images"])), open_package(Path(job["folder"])).manifest
     arrays = [np.array(prepare_input(path, manifest)[0]) for path in paths]
     return {"arrays": arrays, "JPEG bytes": [path.read_bytes() for path in paths]}
+
+
+def first_seconds(job, progress):
+    """The p99 of the first two seconds after `load`, and the median of those of the next three such spans."""
+    name = job["input"]
+    items, rate = _items(job)[name], GOALS[name][0] / 2
+    with toolkit.load(job["folder"], "trt", precision="fp16") as detector:
+        trial = arrivals.send(detector.submit, items, rate, 8, lambda: progress("sending"))
+    first, *later = (1000 * np.percentile(part, 99) for part in np.array_split(trial.done - trial.due, 4))
+    yield {f"first_ms of {name}": (float(first), float(np.median(later)))}
 
 
 def own(job, progress):
@@ -57,7 +67,7 @@ def own(job, progress):
         for name, (rate, limit) in GOALS.items():
             yield {name: run(name, 8, rate)}
             loads = arrivals.search(
-                functools.partial(run, name, 2), functools.partial(holds, limit_ms=limit), 2 * rate
+                functools.partial(run, name, 2), functools.partial(holds, limit_ms=limit), 3 * rate
             )
             highest[name] = deciding(loads, limit)
             yield {f"{name}, highest": highest[name]}
@@ -128,21 +138,18 @@ def _overload(detector, items, highest, seconds, progress):
 
 def triton(job, progress):
     scratch, files = Path(job["scratch"]), _items(job)["JPEG bytes"]
-    write = ["triton", job["folder"], "-o", scratch / "repository", "--backend", "wtk", "--name", "yolo"]
+    write = ["triton", job["folder"], "-o", scratch / "repository", "--name", "yolo"]
     steps = [
         {"image": {"content": {"b64": base64.b64encode(each).decode()}, "shape": [len(each)]}}
         for each in files
     ]
     (scratch / "files.json").write_text(json.dumps({"data": steps}))
     try:
-        for instances, crowds in _CALLERS.items():
-            subprocess.run(
-                [sys.executable, "-m", "toolkit", *write, "--instances", str(instances)], check=True
-            )
-            with serving(scratch / "repository", scratch / "triton.log") as (_, address):
-                for callers in crowds:
-                    progress(f"running perf_analyzer with {callers} callers")
-                    yield {f"triton {instances} {callers}": _analyse(address, callers, scratch)}
+        subprocess.run([sys.executable, "-m", "toolkit", *write], check=True)
+        with serving(scratch / "repository", scratch / "triton.log") as (_, address):
+            for callers in _CALLERS:
+                progress(f"running perf_analyzer with {callers} callers")
+                yield {f"triton {callers}": _analyse(address, callers, scratch)}
     except (OSError, RuntimeError, subprocess.SubprocessError) as error:
         raise WtkError(f"Triton was not measured: {error}") from error
 
@@ -164,8 +171,7 @@ def rows(found):
             mean = sum(size * count for size, count in load.batches.items()) / sum(load.batches.values())
             yield [name, *map(number, (load.rate, load.p50_ms, load.p99_ms, mean, load.late_ms))]
         elif name.startswith("triton"):
-            _, instances, callers = name.split()
-            yield [f"Triton, --instances {instances}, concurrency {callers}", *map(number, load), "-", "-"]
+            yield [f"Triton, concurrency {name.split()[1]}", *map(number, load), "-", "-"]
 
 
 def targets(found):
@@ -185,10 +191,22 @@ def targets(found):
             "within 20%",
             abs(ours / theirs - 1) <= 0.2,
         )
-    for instances in _CALLERS:
-        if figures := found.get(f"triton {instances} {_MOST_CALLERS}"):
-            name = f"Triton with JPEGs, --instances {instances}"
-            yield name, f"{figures[0]:,.0f} a second", "2,000", figures[0] >= 2000
+    for name in GOALS:
+        if pair := found.get(f"first_ms of {name}"):
+            measured = f"{pair[0]:.2f} and {pair[1]:.2f} ms"
+            yield (
+                f"The p99 of {name}: the first 2 s, and later",
+                measured,
+                "within 1.5",
+                pair[0] <= 1.5 * pair[1],
+            )
+    if figures := found.get(f"triton {_CALLERS[-1]}"):
+        yield (
+            "Triton with JPEGs",
+            f"{figures[0]:,.0f} a second",
+            f"{_TRITON_GOAL:,}",
+            figures[0] >= _TRITON_GOAL,
+        )
     if run := found.get("overload"):
         name, (before, after), (host, gpu) = (
             f"{run['rate']:,.0f} arrays a second",

@@ -1,18 +1,15 @@
 """Other ways from files to boxes, and the decoders alone."""
 
-import io
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
-from PIL import Image
-
-from benchmarks.peers import MAX_BATCH, RunnerForEachProfile
+from benchmarks.peers import MAX_BATCH, RunnerForEachProfile, infer_on_gpu, torchvision_nms
 from toolkit.accuracy.matching import THRESHOLD
 from toolkit.images.fitting import place
 from toolkit.package.origins import located
 from toolkit.runtime.detections import Selection
 from toolkit.runtime.gpu import cuda
 from toolkit.runtime.limits import Limits
+from toolkit.runtime.nms import rule_of
 from toolkit.runtime.tasks import task_of
 from toolkit.system.threads import cores
 
@@ -28,13 +25,6 @@ def opencv_pool(paths):
         yield from pool.map(lambda path: cv2.imread(str(path)).shape, paths)
 
 
-def pillow_or_none(content):
-    try:
-        return np.asarray(Image.open(io.BytesIO(content)))
-    except OSError:
-        return None
-
-
 def nvdec_alone(clip):
     """How many frames PyNvVideoCodec decodes, with its own demuxer, to RGB on the GPU."""
     import PyNvVideoCodec as library
@@ -43,7 +33,7 @@ def nvdec_alone(clip):
     with stream:
         decoder = library.CreateDecoder(
             codec=demuxer.GetNvCodecId(),
-            cudacontext=int(cuda.primary_context()),
+            cudacontext=cuda.primary_context(),
             cudastream=stream.handle,
             usedevicememory=True,
             outputColorType=library.OutputColorType.RGB,
@@ -69,12 +59,13 @@ def ultralytics(package):
 
 
 def torchvision_into_polygraphy(package):
-    """nvJPEG in batches of 64, letterboxing in PyTorch, and wtk's engine. No pixel visits the host."""
+    """nvJPEG in batches of 64, letterboxing and NMS in PyTorch, and wtk's engine. Pixels stay on the GPU."""
     import torch
     from torchvision.io import ImageReadMode, decode_jpeg, read_file
 
     manifest, runner = package.manifest, RunnerForEachProfile(package).runners[MAX_BATCH]
     task, limits = task_of(manifest.head), Limits(manifest)
+    rule = rule_of(manifest.head, manifest.nms_iou, manifest.agnostic)
 
     def detect(images):
         canvas = torch.full(
@@ -85,10 +76,9 @@ def torchvision_into_polygraphy(package):
             width, height = at.inner
             resized = torch.nn.functional.interpolate(image[None].half(), (height, width), mode="bilinear")
             slot[at.top : at.top + height, at.left : at.left + width] = resized[0].permute(1, 2, 0)
-        torch.cuda.synchronize()
-        outputs = runner.infer({manifest.variants[0].input.name: canvas})
-        arrays = [np.asarray(outputs[each.name]) for each in manifest.outputs]
-        return task.unpack(manifest, limits, arrays, placements, [Selection(THRESHOLD)] * len(images))
+        candidates = infer_on_gpu(runner, manifest.variants[0], canvas)
+        final = torchvision_nms(candidates, rule, [THRESHOLD] * len(images))
+        return task.unpack(manifest, limits, final, placements, [Selection(THRESHOLD)] * len(images))
 
     def run(paths):
         for chunk in _chunks(paths, 64):

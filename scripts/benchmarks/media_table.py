@@ -1,5 +1,6 @@
 """The rows and the targets for files, video and GPU memory."""
 
+from benchmarks.media import CLIPS
 from benchmarks.media_peers import PEERS
 from toolkit.records.formatting import number
 
@@ -37,11 +38,14 @@ def targets(found):
                 f"The slowest photograph over the fastest, at threshold {threshold}",
             )
             yield name, f"{ratio:.2f} ({pair[0]:.2f} to {pair[1]:.2f} ms)", "1.5", ratio <= 1.5
-    for key, name, least in ("files", "JPEG files to boxes", 3500), ("1080p", "The same at 1080p", 2500):
+    for key, name, least, most in (
+        ("files", "JPEG files to boxes", 5800, 5),
+        ("1080p", "The same at 1080p", 2500, 4),
+    ):
         if runs := [found[each] for each in (key, f"{key} on 3") if each in found]:
-            rate, cores = max(runs, key=lambda run: (run[1] <= 4, run[0]))
+            rate, cores = max(runs, key=lambda run: (run[1] <= most, run[0]))
             measured = f"{rate:,.0f} a second on {cores:.1f} cores"
-            yield name, measured, f"{least:,} on 4", rate >= least and cores <= 4
+            yield name, measured, f"{least:,} on {most}", rate >= least and cores <= most
     if "files" in found:
         share = found["files"][0] / found["arrays"][0]
         yield "`stream` on files, of `stream` on arrays", f"{share:.0%}", "75%", share >= 0.75
@@ -54,7 +58,7 @@ def targets(found):
             "1.15",
             pair[0] <= 1.15 * pair[1],
         )
-    for clips in (1, 4):
+    for clips in CLIPS:
         if pair := found.get(f"clips {clips}"):
             share = pair[0] / pair[1]
             measured = f"{share:.0%} ({pair[0]:,.0f} frames a second)"
@@ -71,9 +75,3 @@ def targets(found):
             "within 0.1",
             abs(gpu - cpu) <= 0.1,
         )
-    if run := found.get("endurance"):
-        name, measured = f"{run['files']:,} JPEGs, 1% damaged", f"{run['wrong']} of {run['compared']:,}"
-        measured += f", {run['always']} of them from files that always differ" * bool(run["wrong"])
-        yield f"{name}: results on the wrong image", measured, "none", run["compared"] and not run["wrong"]
-        for where, megabytes in run["growth_mb"].items():
-            yield f"{name}: growth in {where} memory", f"{megabytes:.1f} MB", "none", megabytes < 1

@@ -1,6 +1,7 @@
 """Each way to run a detector from Python, as a function from a uint8 batch to each image's boxes.
 
-All are FP16. Those that give only tensors get wtk's decoding, NMS and unpacking, so the work is the same.
+All are FP16. Those that give only tensors get wtk's decoding and unpacking, so the work is the same. They are
+timed with wtk's NMS on the CPU and with torchvision's on the GPU, and the faster counts.
 """
 
 import numpy as np
@@ -10,10 +11,12 @@ from toolkit.compare.baselines import PolygraphyBackend, expose_cudart, open_pla
 from toolkit.package.folder import Package
 from toolkit.package.origins import located
 from toolkit.runtime.backends import trt_library
+from toolkit.runtime.backends.interface import Backend
 from toolkit.runtime.backends.variants import Backends
 from toolkit.runtime.choice import Choice
 from toolkit.runtime.gpu.cuda import Stream
 from toolkit.runtime.loading import as_detector
+from toolkit.runtime.nms import Final, rule_of
 from toolkit.system.progress import silent
 
 MAX_BATCH = 8
@@ -23,12 +26,61 @@ def _choice(backend):
     return Choice(backend, "fp16", "cuda", MAX_BATCH)
 
 
-def _around(runner, package, backend):
+def torchvision_nms(candidates, rule, thresholds):
+    """From `[images, rows, 6]` on the GPU."""
+    from torchvision.ops import batched_nms
+
+    kept, passed = [], []
+    for rows, least in zip(candidates, thresholds, strict=False):
+        rows = rows[rows[:, 4] >= least]
+        kept.append(rows[batched_nms(rows[:, :4], rows[:, 4], rows[:, 5] * (not rule.is_agnostic), rule.iou)])
+        passed.append(len(rows))
+    table = np.zeros((len(kept), max(map(len, kept)), 6), np.float32)
+    for image, rows in zip(table, kept, strict=True):
+        image[: len(rows)] = rows.cpu().numpy()
+    arrays = table[..., :4], table[..., 4], table[..., 5].astype(np.int32)
+    return Final(np.array(list(map(len, kept))), np.array(passed), arrays)
+
+
+class GpuNms(Backend):
+    """A peer, whose candidates can stay on the GPU. `on_gpu` gives them from a batch that is there."""
+
+    is_offered = is_on = False  # a process has one peer
+
+    def __init__(self, peer, on_gpu, manifest):
+        super().__init__()
+        self._peer, self._on_gpu = peer, on_gpu
+        self._rule = rule_of(manifest.head, manifest.nms_iou, manifest.agnostic)
+        GpuNms.is_offered = manifest.gives_candidates
+
+    def run(self, batch, order):
+        if not self.is_on:
+            return self._peer.run(batch)
+        import torch
+
+        with torch.no_grad():
+            candidates = self._on_gpu(torch.from_numpy(np.asarray(batch)).cuda())
+            return torchvision_nms(candidates, self._rule, order.thresholds)
+
+    def close(self):
+        pass  # the process ends
+
+
+def _around(peer, on_gpu, package, backend):
+    runner = GpuNms(peer, on_gpu, package.manifest)
     return as_detector(Backends(package.manifest, lambda _: runner), package, _choice(backend))
 
 
+def infer_on_gpu(runner, variant, images):
+    import torch
+
+    torch.cuda.current_stream().synchronize()  # Polygraphy has a stream of its own
+    return runner.infer({variant.input.name: images}, copy_outputs_to_host=False)[variant.outputs[0].name]
+
+
 def polygraphy(package: Package):
-    return as_detector(open_plain(package, _choice("trt"), silent, False), package, _choice("trt"))
+    (variant,), peer = package.manifest.variants, open_plain(package, _choice("trt"), silent, False).at(0)
+    return _around(peer, lambda images: infer_on_gpu(peer._runner, variant, images), package, "trt")
 
 
 class RunnerForEachProfile(PolygraphyBackend):
@@ -50,7 +102,7 @@ class RunnerForEachProfile(PolygraphyBackend):
             self.runners[profile.opt].activate()
             context.set_device_memory(scratch, self._engine.device_memory_size_v2)
 
-    def run(self, batch, thresholds=()):
+    def run(self, batch):
         self._runner = self.runners[len(batch)]
         return super().run(batch)
 
@@ -59,11 +111,31 @@ class RunnerForEachProfile(PolygraphyBackend):
 
 
 def polygraphy_on_wtks_engine(package: Package):
-    return _around(RunnerForEachProfile(package), package, "trt")
+    (variant,), peer = package.manifest.variants, RunnerForEachProfile(package)
+    return _around(
+        peer, lambda images: infer_on_gpu(peer.runners[len(images)], variant, images), package, "trt"
+    )
 
 
 def onnx_runtime(package: Package):
-    return as_detector(open_plain(package, _choice("ort"), silent, False), package, _choice("ort"))
+    (variant,), peer = package.manifest.variants, open_plain(package, _choice("ort"), silent, False).at(0)
+
+    def on_gpu(images):
+        import torch
+
+        candidates, io = (
+            torch.empty(len(images), *variant.outputs[0].shape, device="cuda"),
+            peer._session.io_binding(),
+        )
+        io.bind_input(variant.input.name, "cuda", 0, np.uint8, images.shape, images.data_ptr())
+        io.bind_output(
+            variant.outputs[0].name, "cuda", 0, np.float32, candidates.shape, candidates.data_ptr()
+        )
+        torch.cuda.current_stream().synchronize()
+        peer._session.run_with_iobinding(io)
+        return candidates
+
+    return _around(peer, on_gpu, package, "ort")
 
 
 def _pytorch(package: Package, optimise):
@@ -82,7 +154,7 @@ def _pytorch(package: Package, optimise):
     with torch.no_grad():
         pipeline(example)  # fills what the model caches, such as anchors
         forward = optimise(pipeline.eval(), example)
-    return _around(TorchModuleBackend(forward, "cuda"), package, "torch")
+    return _around(TorchModuleBackend(forward, "cuda"), lambda images: forward(images)[0], package, "torch")
 
 
 def torchscript(package: Package):

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
-from benchmarks import crowds, discs, load, media, sizes, tasks, verdict, workers
+from benchmarks import crowds, discs, endurance, load, media, sizes, tasks, verdict, workers
 from benchmarks.peers import PEERS
 from toolkit.accuracy.matching import match_results
 from toolkit.engine.run import build_engine
@@ -155,7 +155,7 @@ def warm_up(contests, work):
         contest.wait_until_warm()
 
 
-def from_media(work, images, annotations, calls):
+def from_media(work, images, annotations):
     """YOLOv5s 640 from files, video and GPU memory. With annotations, DETR's mAP by each decoder."""
     folder = built("yolo640", work)
     media.make_inputs(images, work / "media")
@@ -164,7 +164,6 @@ def from_media(work, images, annotations, calls):
         "images": images,
         "inputs": work / "media",
         "annotations": annotations,
-        "calls": calls,
     }
     job["detr"] = annotations and export("detr", work)
     return _follow([media.own, media.peers, *[media.accuracy] * bool(annotations)], job)
@@ -209,11 +208,21 @@ def in_crowds(work, images):
     return _follow([crowds.photographs, crowds.crowd], job)
 
 
+def enduring(work, images, yolox):
+    if not ((folder := work / "yolox") / "manifest.json").exists():
+        _run("-m", "toolkit", "export", yolox, "-o", folder, "--precision", "fp16")
+    build_engine(folder, "fp16", range(1, 9))
+    return _follow([endurance.run], {"yolox": folder, "images": images})
+
+
 def under_load(work, images):
     (scratch := work / "load").mkdir(exist_ok=True)
-    return _follow(
-        [load.own, load.triton], {"folder": built("yolo640", work), "images": images, "scratch": scratch}
-    )
+    job = {"folder": built("yolo640", work), "images": images, "scratch": scratch}
+    found = _follow([load.own, load.triton], job)
+    for name in load.GOALS:  # each in a process that has just started
+        first = _follow([load.first_seconds], job | {"input": name})
+        found |= first | {"failures": found["failures"] + first["failures"]}
+    return found
 
 
 def verdicts(work, models, images, annotations, yolox):

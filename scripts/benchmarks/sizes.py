@@ -8,6 +8,7 @@ import numpy as np
 
 import toolkit
 from benchmarks.media import rate
+from benchmarks.replay import load_open
 from toolkit.accuracy.annotations import read_annotations
 from toolkit.accuracy.matching import WEAKEST
 from toolkit.accuracy.mean_ap import GroundTruth
@@ -81,11 +82,13 @@ def yolo(job, progress):
     paths = find_images(Path(job["frames"]))
     frames = [np.array(read_image(path)) for path in paths[:16]]
     for name in "square", "auto":
-        with toolkit.load(job[name], "trt", precision="fp16") as detector:
-            with detector._turns as runner:
-                gpu_ms = [median(runner.at(0).device_ms(batch) for _ in range(50)) for batch in (1, 8)]
+        detector, backends = load_open(job[name], decodes=True)
+        with detector:
+            gpu_ms = [median(backends.at(0).device_ms(batch) for _ in range(50)) for batch in (1, 8)]
             calls = [
-                median(sampling.sample(lambda size: detector(frames[:size]), [batch], _BUDGET, tuple))
+                median(
+                    sampling.sample(lambda size, run=detector: run(frames[:size]), [batch], _BUDGET, tuple)
+                )
                 for batch in (1, 8)
             ]
             files = rate(detector.stream, paths, 2000)[0]

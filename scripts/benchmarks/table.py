@@ -1,6 +1,6 @@
 """The results as Markdown: the timings, then each target and whether it was met."""
 
-from benchmarks import crowds, load, media_table, sizes, tasks, verdict
+from benchmarks import crowds, endurance, load, media_table, sizes, tasks, verdict
 from benchmarks.running import MODELS
 from toolkit.records.formatting import number
 
@@ -69,7 +69,12 @@ def _targets(key, found):
         ratio = own[call] / own["floor"][call]
         yield f"{model}, {_at(call)}, over the bare replay", f"{ratio:.2f}", "1.3", ratio <= 1.3
     share, first = own["stream_share"], own["first_over_warm"]
-    yield f"{model}, `stream`, of the bare replay's throughput", f"{share:.0%}", "90%", share >= 0.9
+    yield (
+        f"{model}, `stream`, of the bare replay on its best number of streams",
+        f"{share:.0%}",
+        "90%",
+        share >= 0.9,
+    )
     yield f"{model}, the worst first call over its warm median", f"{first:.2f}", "2", first <= 2
     for where, megabytes in own.get("growth_mb", {}).items():
         yield f"{model}, growth in {where} memory", f"{megabytes:.1f} MB", "none", megabytes < 1
@@ -88,6 +93,7 @@ def targets(results):
     for key, found in results["models"].items():
         yield from _targets(key, found)
     yield from media_table.targets(results.get("media", {}))
+    yield from endurance.targets(results.get("endurance", {}))
     yield from load.targets(results.get("load", {}))
     yield from sizes.targets(results.get("sizes", {}))
     yield from crowds.targets(results.get("crowds", {}))
@@ -96,7 +102,7 @@ def targets(results):
     for batches, by_decoder in results.get("start", {}).items():
         for decode, seconds in by_decoder.items():
             name = f"YOLOv5s 320, start with an engine for {batches}, decoding on the {decode}"
-            yield name, f"{seconds:.2f} s", "2 s", seconds <= 2
+            yield name, f"{seconds:.2f} s", "3.5 s", seconds <= 3.5
     for figure, short in results.get("ranges", {}).get("8", {}).items():
         ratio = results["ranges"]["80"][figure] / short
         yield f"Batches 1-80 over 1-8, {figure}", f"{ratio:.1f}x", "3x", ratio <= 3

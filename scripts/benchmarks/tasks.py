@@ -9,7 +9,7 @@ from statistics import mean, median
 
 import numpy as np
 
-import toolkit
+from benchmarks.replay import load_open
 from benchmarks.shapes import SUFFIXES
 from toolkit.records.formatting import number
 
@@ -56,13 +56,13 @@ def own(job, progress):
     with ExitStack() as loaded:
         for task in CLASSES:
             progress(f"loading {task}")
-            detector = loaded.enter_context(toolkit.load(job[task], "trt", precision="fp16", decode="cpu"))
+            detector, backends = load_open(job[task])
+            loaded.enter_context(detector)
             first[task] = max(_ms(functools.partial(detector, image)) for image in images)
             # For each photograph, the threshold that leaves this many objects.
             thresholds[task] = [float(each.scores[:OBJECTS][-1]) for each in detector(images, 0)]
             calls[task] = list(map(functools.partial, [detector] * len(images), images, thresholds[task]))
-            with detector._turns as runner:
-                device[task] = median(runner.at(0).device_ms(1) for _ in range(100))
+            device[task] = median(backends.at(0).device_ms(1) for _ in range(100))
         calls[_DENSE] = [lambda call=call: np.asarray(call()[0].masks) for call in calls["segment"]]
         results = {task: [call()[0] for call in calls[task]] for task in CLASSES}
         sides = np.concatenate([each.boxes[:, 2:] - each.boxes[:, :2] for each in results["segment"]])

@@ -1,6 +1,7 @@
 """What runs in each contestant's own process."""
 
 import time
+from collections import deque
 from itertools import cycle, islice
 from pathlib import Path
 from statistics import mean, median
@@ -74,7 +75,7 @@ def _check(detect, pool, job):
 
 def peer(job, progress):
     """Warms up, says so, and waits for its turn."""
-    from benchmarks.peers import PEERS
+    from benchmarks.peers import PEERS, GpuNms
     from toolkit.package.folder import open_package
 
     detect, pool = PEERS[job["name"]](open_package(Path(job["folder"]))), _pool(job)
@@ -89,7 +90,13 @@ def peer(job, progress):
     while not Path(job["turn"]).exists():
         progress("waiting")
         time.sleep(0.2)
-    yield _timings(_in_turn(detect, pool), lambda: progress("timing"))
+    timings = []
+    for is_on in (False, True) if GpuNms.is_offered else (False,):
+        GpuNms.is_on = is_on
+        for size in SIZES:
+            detect(pool[:size])
+        timings.append(_timings(_in_turn(detect, pool), lambda: progress("timing")))
+    yield {call: min(each[call] for each in timings) for call in timings[0]}  # by its faster NMS
     if is_ultralytics:  # the only peer that resizes by itself
         yield _frame_ms(detect, _frame()[..., ::-1].copy(), lambda: progress("timing"))
     yield _check(detect, pool, job)
@@ -103,10 +110,13 @@ def start(job, progress):
 
 
 def own(job, progress):
+    from benchmarks.replay import load_open, rates
+    from toolkit.accuracy.matching import THRESHOLD
     from toolkit.images.fitting import fit
+    from toolkit.runtime.backends.interface import Order
 
     pool = _pool(job)
-    detector = toolkit.load(job["folder"], "trt", precision="fp16")
+    detector, backends = load_open(job["folder"])
 
     call = _in_turn(detector, pool)
 
@@ -119,37 +129,29 @@ def own(job, progress):
         "first_over_warm": max(first[size] / warm[size] for size in SIZES),
         "slowest_first_ms": max(list(first.values())[1:]),
     }
-    frame, canvas = _frame(), detector._manifest.variants[0].canvas
+    frame, canvas = _frame(), backends.at(0).variant.canvas
     yield _timings(call, alive) | _frame_ms(detector, frame, alive)
     yield {"cpu_resize": _frame_ms(lambda frames: detector([fit(frames[0], canvas)[0]]), frame, alive)}
     apart = [image.copy() for image in pool]
     yield {"list": _timings(_in_turn(detector, apart), alive)}
 
-    with detector._turns as runner:
-        stream, launch = runner.at(0).stream, runner.at(0).launches
-
+    stream, launch = backends.at(0).stream, backends.at(0).launches
     with stream:
         pinned = stream.pinned_memory(pool.nbytes).reshape(pool.shape)
     pinned[:] = pool
     yield {"pinned": _timings(_in_turn(detector, pinned), alive)}
 
-    def replay(size, times=1):
+    def replay(size):
         """The floor: the captured graphs, on inputs that the GPU already holds."""
-        for _ in range(times):
-            launch[size]()
+        launch[size]()
         stream.wait()
 
     with stream:
         floor = _timings(replay, alive)
-        batches = max(50, round(1000 / floor["8"]))
-        floor_ms = sampling.timed_ms(lambda size: replay(size, batches), 8)
-    streamed_ms = median(
-        sampling.timed_ms(
-            lambda size: sum(1 for _ in detector.stream(list(islice(cycle(apart), size * batches)))), 8
-        )
-        for _ in range(3)
-    )
-    yield {"floor": floor, "stream_share": floor_ms / streamed_ms}
+    images = list(islice(cycle(apart), 8 * max(50, round(1000 / floor["8"]))))
+    streamed_ms = median(sampling.timed_ms(lambda _: deque(detector.stream(images), 0), 8) for _ in range(3))
+    limit = max(rates(backends, pool[:8], Order([THRESHOLD] * 8)))
+    yield {"floor": floor, "stream_share": 1000 * len(images) / streamed_ms / limit}
     yield _check(detector, pool, job)
     if job["calls"]:
         yield {"growth_mb": _growth(call, lambda: detector([frame]), job["calls"], progress)}

@@ -86,7 +86,14 @@ def test_a_closed_detector_says_so(tiny):
 
 
 @pytest.mark.parametrize(
-    "arguments", [{"backend": "tensorrt"}, {"precision": "int8"}, {"device": "gpu"}, {"max_batch": 0}]
+    "arguments",
+    [
+        {"backend": "tensorrt"},
+        {"precision": "int8"},
+        {"device": "gpu"},
+        {"device": "cuda:-1"},
+        {"max_batch": 0},
+    ],
 )
 def test_bad_arguments_are_refused(tiny, arguments):
     with pytest.raises(toolkit.BadInput, match=next(iter(arguments))):
@@ -225,7 +232,7 @@ def test_an_old_driver_gets_one_message_and_no_fallback(tiny, monkeypatch):
 
 def test_a_gpu_older_than_turing_gets_one_message_whatever_its_driver(package, monkeypatch):
     pascal = Gpu(name="Tesla P100", compute_capability="6.0", memory_mb=16000, cuda="12.4", uuid="GPU-0")
-    monkeypatch.setattr(cuda, "probe", lambda: (pascal, ""))
+    monkeypatch.setattr(cuda, "probe", lambda index=0: (pascal, ""))
     monkeypatch.setattr(cuda, "old_driver", lambda: "The driver is old. Install driver 580.")
     with pytest.raises(toolkit.Unavailable, match="nothing older than Turing"):
         toolkit.load(package)

@@ -16,7 +16,7 @@ from PIL import Image
 import toolkit
 from tests.runtime.media import jpeg, large
 from tests.support import assert_finds, scene
-from toolkit.runtime.gpu.jpeg_check import JpegCheck
+from toolkit.runtime.gpu.jpeg import JpegDecoder
 
 ON_BOTH = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -209,7 +209,8 @@ def test_an_iterable_with_a_read_method_is_no_file_and_results_fit_an_array(dete
 @pytest.mark.gpu
 def test_closing_from_inside_the_decoder_as_a_signal_handler_would_does_not_hang(tiny, monkeypatch):
     detector = toolkit.load(tiny, "ort", max_batch=1, decode="gpu")
-    monkeypatch.setattr(JpegCheck, "are_whole", lambda _, files: detector.close() or [True])
+    decode = JpegDecoder._decode
+    monkeypatch.setattr(JpegDecoder, "_decode", lambda *given: detector.close() or decode(*given))
     with pytest.raises(toolkit.BadInput, match="closed"):
         detector(jpeg(large(0)))
 
@@ -264,7 +265,7 @@ def test_decoding_on_the_gpu_is_refused_where_the_model_runs_on_the_cpu(tiny):
 @pytest.mark.gpu
 def test_a_missing_gpu_decoder_is_noted_or_refused(tiny, monkeypatch):
     def missing():
-        raise toolkit.Unavailable("nvImageCodec is not installed")
+        raise toolkit.Unavailable("nvJPEG is not installed")
 
     monkeypatch.setattr("toolkit.runtime.gpu.jpeg._library", missing)
     with toolkit.load(tiny, "ort", max_batch=1) as detector:

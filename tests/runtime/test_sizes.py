@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import toolkit
-from tests.support import SIZES, TALL, WIDE, assert_finds, scene, shaped_scene
+from tests.support import SIZES, TALL, WIDE, assert_finds, backends_of, scene, shaped_scene
 from toolkit.engine.run import build_engine
 from toolkit.measure.sampling import timed_ms
 
@@ -28,11 +28,8 @@ def assert_mixed_shapes_keep_their_order(detector):
 def batches_run(detector, monkeypatch):
     """A list that gains the shape of each batch."""
     seen = []
-    with detector._turns as runner:
-        for part in map(runner.at, range(len(detector.sizes))):
-            monkeypatch.setattr(
-                part, "run", lambda b, _, run=part.run: seen.append(np.shape(b)[:3]) or run(b)
-            )
+    for part in map(backends_of(detector).at, range(len(detector.sizes))):
+        monkeypatch.setattr(part, "run", lambda b, _, run=part.run: seen.append(np.shape(b)[:3]) or run(b))
     return seen
 
 
@@ -96,6 +93,6 @@ def test_mixed_shapes_keep_their_order_on_the_gpu(built, shaped_scenes, backend,
         assert_mixed_shapes_keep_their_order(detector)
         for seed, found in enumerate(detector.stream(sorted(shaped_scenes.iterdir()) * 50)):
             assert_finds(found, scene(seed % 6), 2)
-        with detector._turns as runner:
+        for runner in backends_of(detector, 0), backends_of(detector, 1):
             assert runner.at(0).workspace is runner.at(1).workspace
             assert runner.resizes and runner.at(0).has_graphs and runner.at(1).has_graphs

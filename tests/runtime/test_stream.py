@@ -1,4 +1,6 @@
 import threading
+import time
+from collections import Counter
 from itertools import count, islice
 
 import numpy as np
@@ -6,12 +8,9 @@ import pytest
 from PIL import Image
 
 import toolkit
-from tests.support import assert_finds, python, scene
-from toolkit.runtime.conveyor import READER_NAME, Conveyor
-from toolkit.runtime.detections import NOTHING
-from toolkit.runtime.stats import Counts
-from toolkit.runtime.streaming import Results, Started
-from toolkit.system.threads import THREAD_NAME
+from tests.support import assert_finds, backends_of, python, scene
+from toolkit.runtime.preparing import Preparer
+from toolkit.runtime.scheduling.window import READER_NAME
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +58,7 @@ def test_an_endless_source_is_read_only_a_little_ahead_and_breaking_off_ends_the
         assert_finds(found, scene(seed))
     assert next(taken) <= 40 + 4 * 4
     for thread in threading.enumerate():
-        if thread.name.startswith((THREAD_NAME, READER_NAME)):
+        if thread.name == READER_NAME:
             thread.join(10)
             assert not thread.is_alive()
 
@@ -76,17 +75,34 @@ def test_what_a_failing_source_gave_is_not_lost(detector):
         next(results)
 
 
-def test_no_later_result_takes_the_place_of_a_batch_that_failed(detector):
-    def start(prepared):
-        numbers = [int(pixels[0, 0, 0]) for pixels, *_ in prepared]
-        return Started(lambda: [1 // (2 not in numbers) * number for number in numbers])
-
-    frames = (toolkit.Frame(np.full_like(scene(0).pixels, number)) for number in range(8))
-    conveyor = Conveyor(frames, detector._preparer, workers=2, batch=2, source="held")
-    results = Results(conveyor, start, NOTHING, Counts())
-    assert [next(results), next(results)] == [0, 1]
+def test_no_later_result_takes_the_place_of_an_image_that_the_backend_failed_on(detector, monkeypatch):
+    run = (backend := backends_of(detector).at(0)).run
+    monkeypatch.setattr(
+        backend, "run", lambda batch, _: 1 // all(each.any() for each in batch) and run(batch)
+    )
+    results = detector.stream([scene(seed).pixels * (seed != 2) for seed in range(8)], batch=2)
+    for seed in 0, 1:
+        assert_finds(next(results), scene(seed))
     with pytest.raises(ZeroDivisionError):
         next(results)
+
+
+@pytest.mark.parametrize("workers", [3, 1])
+def test_so_many_workers_decode_at_once_and_batches_are_full(detector, scenes, monkeypatch, workers):
+    busy, seen, on_cpu = set(), [], Preparer.on_cpu
+
+    def slowly(preparer, job, postpones_large):
+        busy.add(job)
+        time.sleep(0.02)
+        seen.append(len(busy))
+        busy.remove(job)
+        on_cpu(preparer, job, postpones_large)
+
+    monkeypatch.setattr(Preparer, "on_cpu", slowly)
+    before = Counter(detector.stats().batches)
+    assert len(list(results := detector.stream([scenes / "0.png"] * 14, workers=workers))) == 14
+    assert max(seen) == workers and results.waited_s > 0.02
+    assert Counter(detector.stats().batches) - before == {4: 3, 2: 1}
 
 
 def test_a_thread_that_outlives_the_main_one_can_stream(tiny, scenes):

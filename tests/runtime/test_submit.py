@@ -17,8 +17,11 @@ from PIL import Image
 
 import toolkit
 from tests.runtime.media import jpeg
-from tests.support import TALL, WIDE, assert_finds, python, scene, shaped_scene
-from toolkit.runtime.batcher import THREAD_NAME
+from tests.support import TALL, WIDE, assert_finds, backends_of, python, scene, shaped_scene
+from toolkit.images.decoding import Encoded
+from toolkit.runtime.detections import Selection
+from toolkit.runtime.job import Job, Mailbox, Options
+from toolkit.runtime.scheduling.scheduler import THREAD_NAME
 
 
 class Gate:
@@ -26,9 +29,8 @@ class Gate:
 
     def __init__(self, detector):
         self.open, self.entered, self.shapes = threading.Event(), threading.Event(), []
-        with detector._turns as runner:
-            for part in map(runner.at, range(len(detector.sizes))):
-                part.run = lambda batch, _, run=part.run: self._hold(batch) or run(batch)
+        for part in map(backends_of(detector).at, range(len(detector.sizes))):
+            part.run = lambda batch, _, run=part.run: self._hold(batch) or run(batch)
 
     def _hold(self, batch):
         self.shapes.append(np.shape(batch)[:3])
@@ -128,7 +130,7 @@ def test_calls_from_several_threads_are_merged_and_never_refused(tiny):
     detector, gate, _ = held(tiny, max_queue=1)
     with ThreadPoolExecutor(3) as pool:
         calls = [pool.submit(detector, [scene(seed).pixels]) for seed in range(3)]
-        until(lambda: detector._queue.waiting == 3)
+        until(lambda: detector.stats().waiting == 3)
         gate.open.set()
     for seed, call in enumerate(calls):
         assert_finds(call.result()[0], scene(seed))
@@ -136,7 +138,7 @@ def test_calls_from_several_threads_are_merged_and_never_refused(tiny):
 
 
 def threads():
-    return [thread for thread in threading.enumerate() if thread.name == THREAD_NAME]
+    return [thread for thread in threading.enumerate() if thread.name.startswith(THREAD_NAME)]
 
 
 def test_one_caller_needs_no_thread_and_a_dropped_detector_leaves_none(tiny):
@@ -177,7 +179,7 @@ def test_a_callback_may_call_the_detector_and_close_it(tiny):
     others = [detector.submit(scene(2).pixels) for _ in range(20)]
     gate.open.set()
     assert not wait(others, 30).not_done
-    until(lambda: detector._turns._backend is None)
+    until(lambda: not hasattr(backends_of(detector).at(0), "_session"))
     assert_finds(results[0], scene(1))
 
 
@@ -236,7 +238,11 @@ def test_a_crowd_of_requests_calls_streams_and_cancellations_gets_its_own_result
 
     with detector, ThreadPoolExecutor(6) as pool:
         assert sum(pool.map(client, range(6))) > 100
-    assert max(detector.stats().batches) > 1 and detector.stats().waiting == detector._queue.running == 0
+    assert (
+        max(detector.stats().batches) > 1
+        and detector.stats().waiting == 0
+        and not detector._scheduler.queue.is_working
+    )
 
 
 def test_a_callback_that_exits_costs_no_other_request_its_result(tiny, caplog):
@@ -261,3 +267,39 @@ def test_an_exit_handler_can_still_call_a_detector_that_has_batched(tiny):
     program = "import atexit, sys\natexit.register(lambda: print(len(d('toolkit/samples/cat.jpg'))))\n"
     program += "import toolkit\nd = toolkit.load(sys.argv[1], device='cpu')\nd.submit(b'junk').exception()"
     assert python("-c", program, tiny).communicate(timeout=60) == ("1\n", "")
+
+
+def test_streams_and_requests_share_a_batch(tiny):
+    detector, gate, _ = held(tiny)
+    with ThreadPoolExecutor(2) as pool:
+        streams = [pool.submit(list, detector.stream([scene(seed).pixels])) for seed in (1, 2)]
+        until(lambda: len(detector._scheduler.queue._ready[0]) == 2)
+        request = detector.submit(scene(3).pixels)
+        assert detector.stats().waiting == 1
+        gate.open.set()
+    for seed, found in enumerate([*streams[0].result(), *streams[1].result(), request.result(30)], 1):
+        assert_finds(found, scene(seed))
+    assert gate.sizes == [1, 3]
+
+
+def test_a_callback_may_stream(tiny):
+    detector, gate, first = held(tiny)
+    results = []
+    first.add_done_callback(lambda _: results.extend(detector.stream(iter([b"junk", jpeg(scene(1).pixels)]))))
+    gate.open.set()
+    until(lambda: len(results) == 2)
+    assert results[0].error
+    assert_finds(results[1], scene(1))
+
+
+@pytest.mark.parametrize("form", [np.array, jpeg])
+def test_a_job_with_a_region_gives_the_boxes_of_that_part(tiny, form):
+    side, mailbox = len(scene(0).pixels), Mailbox()
+    picture = form(np.hstack([scene(1).pixels, scene(2).pixels]))
+    content, options = Encoded("", picture) if form is jpeg else picture, Options(Selection(0.5), 4, 2)
+    with toolkit.load(tiny, device="cpu", max_batch=4) as detector:
+        regions = [(left, 0, left + side, side) for left in (0, side)]
+        detector._scheduler.put([Job(content, options, mailbox, *each) for each in enumerate(regions)])
+        for place in 0, 1:
+            assert_finds(mailbox.collect(place), scene(place + 1), min_iou=0.85)
+    assert detector.stats().batches == {2: 1}

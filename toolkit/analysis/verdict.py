@@ -110,12 +110,11 @@ def _why(winner: Option, settings: Settings) -> str:
         else f"{row.name} {winner.where}"
     )
     rate = f"{number(winner.images_per_s)} images/s" + (" on this traffic" if settings.traffic else "")
-    among = (
-        f"inside the budgets, with {', '.join(kept)}"
-        if kept
-        else "that toolkit.load gives with correct results"
-    )
-    return f"Deploy {what}: {rate} is the best throughput {among}."
+    among = f"inside the budgets, with {', '.join(kept)}" if kept else "of calls with correct results"
+    sentence = f"Deploy {what}: {rate} is the best throughput {among}."
+    if streamed := row.stream_images_per_s:
+        sentence += f" detector.stream gives {number(streamed)} images/s at batch {settings.batches[-1]}."
+    return sentence
 
 
 def _why_not(deployable: Sequence[Option], measured: Sequence[Option], settings: Settings) -> str:

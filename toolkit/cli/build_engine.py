@@ -26,6 +26,9 @@ def command(
     profile: deployment.ProfileName = None,
     traffic: deployment.TrafficFile = None,
     max_profiles: deployment.MaxProfiles = None,
+    device: Annotated[
+        str, Option(metavar="cuda:N", help="The GPU to build for. Default: the first.")
+    ] = "auto",
     json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
@@ -33,7 +36,12 @@ def command(
     with console.explaining(verbose):
         from toolkit.engine.making import Making, Order
         from toolkit.engine.run import build_engine, estimate
+        from toolkit.runtime.gpu.cuda import require_gpu
 
+        if (kind := options.device(device)) == "cpu":
+            raise BadInput("An engine is for a GPU. Drop --device, or name one as cuda:N.")
+        if kind == "cuda":
+            require_gpu("--device cuda")
         flags = {"batch": batch, "precision": precision, "traffic": traffic, "max_profiles": max_profiles}
         wanted = deployment.resolve(profile, **flags)
         package, precisions = _resolve(target, wanted.precisions)

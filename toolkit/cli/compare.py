@@ -11,7 +11,7 @@ from toolkit.cli.common.reproduce import reproduce
 from toolkit.cli.export import drop_old_page, summary
 from toolkit.errors import BadInput, Unavailable
 from toolkit.package.batches import DEFAULT_BATCHES
-from toolkit.package.literals import BACKENDS, DEVICES, MODES, PRECISIONS, BackendName, Device
+from toolkit.package.literals import BACKENDS, MODES, PRECISIONS, BackendName, Device
 from toolkit.system.memory import huge_pages
 
 
@@ -136,7 +136,9 @@ def command(
         found = annotated_images(annotations) if annotations and not images else find_images(images)
         # Read now, so that a mistake in them does not wait for the export.
         truth = read_annotations(annotations, found) if annotations else None
-        device, prices = options.choice("--device", device, DEVICES), options.prices(price)
+        if ray is not None and ":" in device:
+            raise BadInput(f"--device {device} names a GPU of this machine, and Ray assigns them. Use cuda.")
+        device, prices = options.device(device), options.prices(price)
         if prices and ray is None:
             raise BadInput("--price is for the GPU types of --ray. Add that, or give it to wtk report.")
         # A cluster's nodes settle their own device.

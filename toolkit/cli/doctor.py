@@ -7,7 +7,7 @@ from typer import Option
 from toolkit.cli.common import console, options, studies
 from toolkit.cli.common.reproduce import restate
 from toolkit.errors import BadInput
-from toolkit.package.literals import BACKENDS, DEVICES
+from toolkit.package.literals import BACKENDS
 
 
 def command(
@@ -29,7 +29,7 @@ def command(
         from toolkit.runtime.gpu.cuda import unsupported
 
         asked = options.choices("--backends", backends, BACKENDS) or BACKENDS
-        named = options.choice("--device", device, DEVICES)
+        named = options.device(device)
         where = "cpu" if unsupported() else resolve_device(named)  # a finding then says why
         options.patience(timeout)
         try:

@@ -10,6 +10,7 @@ from typer import Option
 from toolkit.cli.common import console, options, running
 from toolkit.deployment import units
 from toolkit.package.batches import format_batches, parse_batches
+from toolkit.package.devices import split_device
 from toolkit.package.literals import BACKENDS, DEVICES, PRECISIONS
 
 if TYPE_CHECKING:
@@ -38,7 +39,8 @@ def command(
         str | None, Option("--p99", metavar="10ms", help="The budget. Default: the report's.")
     ] = None,
     device: Annotated[
-        str, Option(metavar="|".join(DEVICES), help="auto is the report's, else cuda.")
+        str,
+        Option(metavar="auto|cuda|cuda:N|cpu", help="auto is the report's, else cuda, which is every GPU."),
     ] = "auto",
     name: Annotated[
         str | None, Option("--name", metavar="NAME", help="Default: the package folder's.")
@@ -60,13 +62,15 @@ def command(
         from toolkit.triton.repository import model_name, write_models
         from toolkit.triton.serving import Overrides, plan_serving
 
-        where = options.choice("--device", device, DEVICES)
+        kind, gpu = split_device("--device", device.strip().lower())
+        where = options.choice("--device", kind, DEVICES)
         asked = options.choice("--backend", backend, ("wtk", "trt", "ort"))
         flags = Overrides(
             backend=next((name for name in BACKENDS if name == asked), None),
             in_python=asked == "wtk",
             graphs=graphs,
             instances=instances,
+            gpu=gpu,
             precision=options.optional("--precision", precision, PRECISIONS),
             device=None if where == "auto" else where,
             max_batch=None if batch is None else parse_batches(batch)[-1],

@@ -11,7 +11,7 @@ from toolkit.package.folder import Package
 from toolkit.package.manifest import Variant
 from toolkit.package.origins import located
 from toolkit.runtime.backends import trt_library
-from toolkit.runtime.backends.interface import Backend, Batch, Thresholds
+from toolkit.runtime.backends.interface import PLAIN, Backend, Batch, Order
 from toolkit.runtime.backends.variants import Backends
 from toolkit.runtime.choice import Choice
 from toolkit.runtime.engines import whole_engine
@@ -88,7 +88,7 @@ class PolygraphyBackend(Backend):
         self._runner = polygraphy.TrtRunner(engine)
         self._runner.activate()
 
-    def run(self, batch: Batch, thresholds: Thresholds = ()) -> Sequence[np.ndarray]:
+    def run(self, batch: Batch, order: Order = PLAIN) -> Sequence[np.ndarray]:
         if len(batch) < self._smallest:  # a call of mixed shapes was split
             batch = [*batch, *[batch[0]] * (self._smallest - len(batch))]
         outputs = self._runner.infer({self._variant.input.name: np.asarray(batch)})

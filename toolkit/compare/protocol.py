@@ -24,6 +24,7 @@ class Protocol:
     each_size: Budget  # for each batch size at each of several input sizes; the verdict rests on their mix
     to_p99: Budget  # in place of both, where there is a budget for the p99
     each_image_s: float
+    stream_s: float  # `stream` gets as many images as calls would take so long for
     replay_calls: int
     replay_s: float
     trial: Length  # at a given rate
@@ -45,7 +46,7 @@ class Protocol:
     def for_glance(self) -> "Protocol":
         """One start and a few calls: enough to show the stalls, and that it is slower."""
         few = Budget(least=3, enough=20, most=20, settle_s=0, limit_s=0.3)
-        return replace(self, warm=few, each_size=few, each_image_s=0.5, empty_caches=False)
+        return replace(self, warm=few, each_size=few, each_image_s=0.5, stream_s=0, empty_caches=False)
 
 
 _STEADY = Budget(least=5, enough=100, most=750, settle_s=0.25, limit_s=5, precision=0.02, plenty_s=1.5)
@@ -58,6 +59,7 @@ DEFAULT = Protocol(
     each_size=Budget(least=5, enough=100, most=100, settle_s=0, limit_s=0.15),
     to_p99=replace(_STEADY, most=1000, limit_s=10, plenty_s=math.inf),  # it needs 100 calls, steady or not
     each_image_s=3,
+    stream_s=1,
     replay_calls=2000,
     replay_s=180,
     trial=Length(10, 1000, 60),
@@ -84,6 +86,7 @@ QUICK = replace(
     each_size=replace(FEW_CALLS, limit_s=0.15),
     to_p99=FEW_CALLS,
     each_image_s=0.5,
+    stream_s=0.3,
     replay_calls=500,
     replay_s=60,
     trial=Length(2, 100, 10),

@@ -1,5 +1,6 @@
 """How long the rest of a comparison will take."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import mean
@@ -48,10 +49,18 @@ def _usual_s(row: RowKey) -> float:
     return _GLANCE_S[row.backend, row.mode] if row.device == "cuda" else 1
 
 
-def seconds_left(took_s: Mapping[RowKey, float], waiting: Sequence[Ahead], running_s: float = 0) -> float:
-    """The first of `waiting` has been running for so long. One that is overdue may be as late again."""
+def seconds_left(
+    took_s: Mapping[RowKey, float],
+    waiting: Sequence[Ahead],
+    running_s: float = 0,
+    rest_s: float | None = None,
+) -> float:
+    """The first of `waiting` has been running for so long. One that is overdue may be as late again.
+
+    `rest_s` is what is left of that row, where its own progress tells.
+    """
     current, *others = (expected_s(each, took_s) + each.build_s for each in waiting)
-    return abs(current - running_s) + sum(others) + _ENDING_S
+    return (abs(current - running_s) if rest_s is None else rest_s) + sum(others) + _ENDING_S
 
 
 class TimeLeft:
@@ -59,6 +68,8 @@ class TimeLeft:
         self._timeline, self._took_s = timeline, dict[RowKey, float]()
         self._waiting: Sequence[Ahead] = ()
         self._since_s = 0.0
+        self._last_seen_s: dict[str, float] = {}  # each activity of the running row
+        self._rests_s: dict[str, dict[str, float]] = {}  # by backend: how long a row went on after each
 
     def after(self, row: RowKey, waiting: Sequence[Ahead]) -> None:
         """`row` has just ended."""
@@ -66,12 +77,23 @@ class TimeLeft:
         own = next(step for step in reversed(steps) if step.kind == "row")
         self._took_s[row] = max(own.seconds - _built_during_s(own, steps), 0.1)
         self._waiting, self._since_s = waiting, self._timeline.now()
+        if len(self._took_s) > 1:  # the first was measured whole, unlike those that follow
+            self._rests_s[row.backend] = {each: self._since_s - at for each, at in self._last_seen_s.items()}
+        self._last_seen_s = {}
+
+    def seconds(self, activity: str) -> float:
+        """Once the stalls are over, a row ends as soon as its kin did, however long those stalls took."""
+        self._last_seen_s[activity] = now = self._timeline.now()
+        current = self._waiting[0]
+        rest_s = self._rests_s.get(current.row.backend, {}).get(activity, math.inf)
+        is_ending = current.is_partial and rest_s < _ENDING_S
+        return seconds_left(self._took_s, self._waiting, now - self._since_s, rest_s if is_ending else None)
 
     def before(self, text: str) -> str:
         """The text, with the time left once that can be told."""
         if not self._waiting:
             return text
-        seconds = seconds_left(self._took_s, self._waiting, self._timeline.now() - self._since_s)
+        seconds = self.seconds(text.rpartition(": ")[2])
         if seconds > 100:
             return f"[about {seconds / 60:.0f} min left] {text}"
         return f"[about {round(seconds, -1 if seconds > 20 else 0):.0f} s left] {text}"

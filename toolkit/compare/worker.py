@@ -2,6 +2,8 @@
 
 import functools
 import importlib
+import math
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import cycle
@@ -73,7 +75,9 @@ class _Started:
             self.detector = as_detector(self.runner, self.package, job.choice)
         else:
             told, batches = _looking(self.memory, progress), job.batches if job.part else ()
-            self.detector = warm_detector(self.runner, self.package, job.choice, told, batches)
+            self.detector = warm_detector(
+                self.runner, self.package, job.choice, told, batches, has_twin=not job.part
+            )
         self.watch.mark("prepare")
 
     def call(self, size: int, variant: int | None = None) -> None:
@@ -118,6 +122,7 @@ def measure_row(job: CompareJob, progress: Progress) -> Row:
     batches, mixed = _batch_times(first[0], warm, None if each_size else started.runner.at(0)), warm[-1]
     started.memory.look()
     uneven = _uneven(started, job, progress)
+    streamed = _streamed(started, job, batches[-1], progress) if job.row.mode == "tuned" else None
 
     items = inputs.items(started.package.manifest, job.images)
     with limits.unwatched():
@@ -133,6 +138,7 @@ def measure_row(job: CompareJob, progress: Progress) -> Row:
         batches=batches,
         sizes=tuple(SizeTimes(size=sizes[at], batches=times) for at, times in enumerate(each_size)),
         rotation=statistics.rotation(job.batches, mixed),
+        stream_images_per_s=streamed,
         uneven=uneven,
         cpu_operators=started.runner.cpu_operators() if job.row.device == "cuda" else {},
     )
@@ -160,6 +166,17 @@ def _batch_times(
         statistics.batch_times(size, calls, samples, _device_samples(runner, size) if runner else [])
         for (size, calls), samples in zip(first.items(), warm, strict=False)
     )
+
+
+def _streamed(started: _Started, job: CompareJob, largest: BatchTimes, progress: Progress) -> float | None:
+    """Images a second through `stream`, on the inputs of the timed calls."""
+    if not job.protocol.stream_s:
+        return None
+    progress("timing stream")
+    count = math.ceil(1000 * job.protocol.stream_s / largest.p50_ms)
+    images = [image for _ in range(count) for image in started.pool.take(largest.batch)]
+    took_ms = sampling.timed_ms(lambda _: deque(started.detector.stream(images, job.threshold), 0), 0)
+    return round(1000 * len(images) / took_ms, 4)
 
 
 def _uneven(started: _Started, job: CompareJob, progress: Progress) -> Uneven | None:

@@ -42,10 +42,14 @@ class Placement:
         return round(self.width * self.scale_x), round(self.height * self.scale_y)
 
     @functools.cached_property
+    def numbers(self) -> tuple[float, ...]:
+        """The offset, the scale and the limit, each across and then down."""
+        return self.left, self.top, self.scale_x, self.scale_y, self.width, self.height
+
+    @functools.cached_property
     def frame(self) -> np.ndarray:
         """The offset, the scale and the limit of each of a box's four numbers."""
-        pairs = (self.left, self.top), (self.scale_x, self.scale_y), (self.width, self.height)
-        return np.array([pair * 2 for pair in pairs], np.float32)
+        return np.tile(np.array(self.numbers, np.float32).reshape(3, 2), 2)
 
 
 def to_images(boxes: np.ndarray, placements: Sequence[Placement]) -> np.ndarray:

@@ -5,26 +5,28 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import cycle, islice, product
 
 import numpy as np
 
 from toolkit.accuracy.matching import THRESHOLD
+from toolkit.errors import BadInput
 from toolkit.measure import sampling
 from toolkit.measure.jobs import RowJob
 from toolkit.pipeline.schema import Cell, Decoder, Pass, Sweep
-from toolkit.runtime.conveyor import Conveyor
-from toolkit.runtime.detections import NOTHING, unread
+from toolkit.runtime.detections import Selection
 from toolkit.runtime.detector import Detector
-from toolkit.runtime.frame import Frame
+from toolkit.runtime.gpu.jpeg import JpegDecoder
+from toolkit.runtime.job import Job, Options
 from toolkit.runtime.loading import open_detector
-from toolkit.runtime.preparing import Prepared, prepare_input
-from toolkit.runtime.stats import Counts
-from toolkit.runtime.streaming import Results, Started
+from toolkit.runtime.preparing import Preparer, prepare_input
+from toolkit.runtime.scheduling.window import Results
+from toolkit.runtime.tasks import task_of
 from toolkit.system.progress import Progress
-from toolkit.system.threads import THREAD_NAME
+from toolkit.system.threads import batches
 
 _PASSES, _PASS_S = {False: 3, True: 1}, {False: 1.0, True: 0.3}  # by --quick
 _MIXED_BATCHES = 8
@@ -59,11 +61,13 @@ def sweep_row(job: SweepJob, progress: Progress) -> Iterator[Sweep]:
         starts = cycle(range(0, count - batch + 1, batch))
         samples = sampling.sample(functools.partial(_infer, detector, pool, starts), [batch], budget, alive)
         inference[batch] = round(1000 * batch * len(samples) / sum(samples), 3)
-    for decode, workers in product(detectors, job.sweep.workers):
-        alive = functools.partial(progress, f"timing {decode} decoding alone on {workers}")
-        conveyor = Conveyor(map(Frame, files), detectors[decode]._preparer, workers, largest, "held")
-        results = Results(conveyor, _no_inference, NOTHING, Counts())
-        decoding[decode][workers] = round(_time(results, largest, pass_s, alive).images_per_s, 3)
+    for decode in detectors:
+        decoder = JpegDecoder() if decode == "gpu" else None
+        gpu_resizes = job.choice.device == "cuda" and task_of(package.manifest.head).has_boxes
+        with closing(Preparer(package.manifest, gpu_resizes, decoder)) as preparer:
+            for workers in job.sweep.workers:
+                progress(f"timing {decode} decoding alone on {workers}")
+                decoding[decode][workers] = round(_decoded_per_s(preparer, files, workers, pass_s), 3)
     found = {
         "notes": detector.notes,
         "inference_alone": inference,
@@ -88,8 +92,24 @@ def _infer(detector: Detector, pool: Sequence[np.ndarray], starts: Iterator[int]
     detector(pool[(start := next(starts)) : start + batch], THRESHOLD)
 
 
-def _no_inference(prepared: Sequence[Prepared]) -> Started:
-    return Started(lambda: [unread("not run")] * len(prepared))
+def _decoded_per_s(preparer: Preparer, files: Sequence[str], workers: int, pass_s: float) -> float:
+    """Each thread takes as many files at once as one of the detector's decoders does."""
+    options = Options(Selection(THRESHOLD), 1, workers, is_streamed=True)
+    chunks, deadline = batches(cycle(files), preparer.chunk or 1), time.perf_counter() + pass_s
+    lock = threading.Lock()
+
+    def decode(_: int) -> float:
+        started, images = time.perf_counter(), 0
+        while not images or time.perf_counter() < deadline:
+            with lock:
+                chunk = next(chunks)
+            with suppress(BadInput):
+                preparer.in_turn([Job(file, options) for file in chunk])
+            images += len(chunk)
+        return images / (time.perf_counter() - started)
+
+    with ThreadPoolExecutor(workers) as pool:
+        return sum(pool.map(decode, range(workers)))
 
 
 def _time(results: Results, batch: int, pass_s: float, alive: Callable[[], None]) -> Pass:
@@ -102,9 +122,4 @@ def _time(results: Results, batch: int, pass_s: float, alive: Callable[[], None]
             images += len(list(islice(results, batch)))
             if seconds > 2 * pass_s:
                 alive()
-        timed = Pass(images=images, seconds=round(seconds, 6), waited_s=round(results.waited_s - waited, 6))
-    # Decoders finish the image that they hold, which must not slow the next pass.
-    for thread in threading.enumerate():
-        if thread.name.startswith(THREAD_NAME):
-            thread.join()
-    return timed
+        return Pass(images=images, seconds=round(seconds, 6), waited_s=round(results.waited_s - waited, 6))

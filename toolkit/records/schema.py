@@ -164,6 +164,7 @@ class Row(RowKey):
     batches: tuple[BatchTimes, ...] = ()  # with several input sizes, on the images' mix of them
     sizes: tuple[SizeTimes, ...] = ()
     rotation: Rotation | None = None
+    stream_images_per_s: float | None = None  # at the largest batch size, for a tuned row measured whole
     replay: Replay | None = None
     load: tuple[Load, ...] = ()  # by rate
     cpu_operators: dict[str, int] = {}  # nodes that a GPU row left on the CPU

@@ -18,7 +18,7 @@ COLUMNS = (
     *("samples", "p50_ms", "p99_ms", "images_per_s", "gpu_only_ms", "slowest_first_call_ms"),
     *("rotation_mean_ms", "traffic_mean_ms", "traffic_p99_ms", "restart_s", "empty_caches_s"),
     *("gpu_memory_mb", "matched", "map", "reason", "dollars_per_million"),
-    *("load_rate", "load_p99_ms", "only_size"),
+    *("load_rate", "load_p99_ms", "only_size", "stream_images_per_s"),
 )
 MARK = ",".join(COLUMNS[:9])
 
@@ -48,6 +48,7 @@ def _lines(report: Report, row: Row) -> Iterator[dict[str, object]]:
         "load_rate": load and load.rate,
         "load_p99_ms": load and load.p99_ms,
         "only_size": row.only_size and format_sizes([row.only_size]),
+        "stream_images_per_s": row.stream_images_per_s,
         "model": formatting.subject(report),
         **dict(row.key),
         "status": row.status,

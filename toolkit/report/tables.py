@@ -78,6 +78,20 @@ def _agreement_note(report: Report) -> str:
     return note
 
 
+def _has_stream(report: Report) -> bool:
+    return any(row.stream_images_per_s for row in report.measured)
+
+
+def _streamed(row: Row, report: Report) -> list[str]:
+    return [number(row.stream_images_per_s)] if _has_stream(report) else []
+
+
+def _stream_note(report: Report) -> str:
+    return (
+        f"Stream is detector.stream at batch {report.settings.batches[-1]}. " if _has_stream(report) else ""
+    )
+
+
 def _warm(report: Report) -> Table:
     sizes, width = report.settings.batches, 3 if report.settings.device == "cuda" else 2
     shown, has_mix, rows = [0, -1][: len(sizes)], len(sizes) > 1, []
@@ -87,17 +101,18 @@ def _warm(report: Report) -> Table:
             p50 = _with_interval(each.p50_ms, each.p50_interval_ms)
             cells += (p50, _p99(each, NONE), number(each.device_p50_ms))[:width]
         cells += [_with_interval(row.mixed.mean_ms, row.mixed.mean_interval_ms)] * has_mix
-        rows.append(
-            [*cells, number(best_option(row, report.settings).images_per_s), *_agreement(row, report)]
-        )
+        cells.append(number(best_option(row, report.settings).images_per_s))
+        rows.append([*cells, *_streamed(row, report), *_agreement(row, report)])
     headers = [name for index in shown for name in (f"Batch {sizes[index]}\np50", "p99", "GPU\nonly")[:width]]
     headers += [
         *["Mixed\nsizes"] * has_mix,
         "Images\n/s",
+        *["Stream\n/s"] * _has_stream(report),
         "Matched",
         *["mAP"] * bool(report.inputs.annotated),
     ]
-    note = "± is the 95% interval. Images/s is the best throughput, as in the verdict. "
+    note = "± is the 95% interval. Images/s is the calls' best throughput, as in the verdict. "
+    note += _stream_note(report)
     note += f"Mixed sizes is the mean with batch sizes {format_batches(sizes)} called in turn. " * has_mix
     note += "Each call is at one input size, drawn from the images' mix. " * bool(report.inputs.size_mix)
     note += f"A p99 needs {P99_SAMPLES} samples. {_agreement_note(report)}"
@@ -183,12 +198,19 @@ def _best_sizes(report: Report) -> Table:
     for row in report.measured:
         option = best_option(row, report.settings)
         best = next(times for times in row.batches if times.batch == option.batch)
-        cells = [marked(row), str(best.batch), number(option.images_per_s), number(best.p50_ms), _p99(best)]
+        cells = [
+            marked(row),
+            str(best.batch),
+            number(option.images_per_s),
+            *_streamed(row, report),
+            number(best.p50_ms),
+            _p99(best),
+        ]
         cells += [number(row.batches[0].p50_ms), number(row.mixed.mean_ms)] * has_mix
         rows.append([*cells, _restart(row), _memory(row)])
-    headers = [_NAME, "Batch", "Images/s", "p50, ms", "p99, ms"]
+    headers = [_NAME, "Batch", "Images/s", *["Stream, images/s"] * _has_stream(report), "p50, ms", "p99, ms"]
     headers += [f"p50 at batch {sizes[0]}", "Mixed sizes, ms"] * has_mix
-    note = "From images in host memory to detections in host memory. "
+    note = "From images in host memory to detections in host memory. " + _stream_note(report)
     note += f"Mixed sizes is the mean with batch sizes {format_batches(sizes)} called in turn. " * has_mix
     note += f"A p99 needs {P99_SAMPLES} samples.{partial_note(report)}"
     title = "Warm calls, at the best batch size for the budgets"

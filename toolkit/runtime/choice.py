@@ -8,16 +8,17 @@ from dataclasses import dataclass
 from toolkit.errors import BadInput
 from toolkit.images.admission import MAX_PIXELS
 from toolkit.package.batches import DEFAULT_BATCHES, MAX_BATCH
+from toolkit.package.devices import split_device
 from toolkit.package.folder import Package
-from toolkit.package.literals import BACKENDS, DECODERS, DEVICES, PRECISIONS, BackendName, Device, Precision
+from toolkit.package.literals import BACKENDS, DECODERS, PRECISIONS, BackendName, Device, Precision
 from toolkit.package.manifest import Manifest
 from toolkit.package.precisions import cannot_run, unasked
 from toolkit.package.sizes import format_sizes, parse_sizes
 from toolkit.package.stored_verdict import StoredVerdict, stored_verdict
 from toolkit.runtime.backends import trt_library
 from toolkit.runtime.detector import whole_number
-from toolkit.runtime.gpu.cuda import probe, require_gpu, unsupported
-from toolkit.runtime.requests import MAX_QUEUE
+from toolkit.runtime.gpu.cuda import FIRST_GPU, probe, require_gpu, unsupported
+from toolkit.runtime.scheduling.queue import MAX_QUEUE
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ class Choice:
     max_batch: int
     max_queue: int = MAX_QUEUE
     max_pixels: int = MAX_PIXELS
+    gpu: int = FIRST_GPU  # among the visible ones
 
 
 def is_installed(backend: BackendName) -> bool:
@@ -43,10 +45,10 @@ def is_installed(backend: BackendName) -> bool:
     return importlib.util.find_spec(PACKAGES[backend]) is not None
 
 
-def resolve_device(device: str) -> Device:
-    if device == "cuda" or (device == "auto" and unsupported()):
-        require_gpu("Device cuda")
-    return "cuda" if device != "cpu" and probe()[0] else "cpu"
+def resolve_device(device: str, gpu: int = FIRST_GPU) -> Device:
+    if device == "cuda" or (device == "auto" and unsupported(gpu)):
+        require_gpu("Device cuda", gpu)
+    return "cuda" if device != "cpu" and probe(gpu)[0] else "cpu"
 
 
 def select(
@@ -88,19 +90,20 @@ def choose(
 ) -> Choice:
     _one_of("backend", backend, (None, *BACKENDS))
     _one_of("precision", precision, (None, *PRECISIONS))
-    _one_of("device", device, DEVICES)
+    device, index = split_device("device", device)
+    index = index or FIRST_GPU
     if max_batch is not None:
         whole_number("max_batch", max_batch, MAX_BATCH)
     if backend == "trt" and device == "cpu":
         raise BadInput("TensorRT does not run on the CPU. Use device='cuda', or backend='ort'.")
-    where = "cuda" if backend == "trt" else resolve_device(device)
+    where = "cuda" if backend == "trt" else resolve_device(device, index)
     if where == "cpu" and device == "auto":
         log.warning("Running on the CPU: %s. Pass device='cpu' to say that this is meant.", probe()[1])
     refuse_unbatched(package)
 
     verdict = StoredVerdict()
     if backend is None or precision is None:
-        gpu = probe()[0] if where == "cuda" else None
+        gpu = probe(index)[0] if where == "cuda" else None
         verdict = stored_verdict(package, gpu.name if gpu else None)
     ranking = [(each.backend, each.precision) for each in verdict.ranking]
     selected = select(package.manifest, ranking, backend, precision, where, is_installed)
@@ -110,7 +113,7 @@ def choose(
     measured = verdict.max_batch if selected in ranking else None
     engines = package.manifest.engines(selected[1]) if selected[0] == "trt" else []
     largest = min((each.batches[-1] for each in engines), default=measured or DEFAULT_BATCHES[-1])
-    return Choice(*selected, where, int(max_batch or min(largest, measured or largest)))
+    return Choice(*selected, where, int(max_batch or min(largest, measured or largest)), gpu=index)
 
 
 def at_sizes(package: Package, sizes: Sizes) -> Package:

@@ -92,10 +92,10 @@ def as_frames(
 
     Unless the caller's inputs are held in a list, their memory may be used again for the next one.
     """
-    pool = None if is_held else Pool()
+    pools: dict[int, Pool] = {}  # by GPU
     for item in inputs:
         try:
-            if pool and isinstance(item, Frame) and isinstance(item.content, np.ndarray | Image.Image):
+            if not is_held and isinstance(item, Frame) and isinstance(item.content, np.ndarray | Image.Image):
                 item = replace(item, content=item.content.copy())
             if not isinstance(item, np.ndarray) and (frame := _file(item, admission)):
                 yield frame
@@ -107,8 +107,10 @@ def as_frames(
             yield error
             continue
         for pixels in images:
-            if pool:
-                pixels = pixels.copy("K") if isinstance(pixels, np.ndarray) else snapshot(pixels, pool)
+            if not is_held and isinstance(pixels, np.ndarray):
+                pixels = pixels.copy("K")
+            elif not is_held and isinstance(pixels, DevicePixels):
+                pixels = snapshot(pixels, pools.setdefault(pixels.gpu, Pool(pixels.gpu)))
             yield Frame(pixels)
 
 

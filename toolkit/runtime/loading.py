@@ -2,38 +2,34 @@
 
 import functools
 import logging
-import math
 import os
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
-import numpy as np
 from PIL import Image
 
-from toolkit.errors import BadInput, Unavailable
+from toolkit.errors import BadInput, Unavailable, WtkError, summarise
 from toolkit.images.admission import MAX_PIXELS
 from toolkit.package.folder import Package, open_package
-from toolkit.package.literals import BackendName, Decode, Device, Precision
+from toolkit.package.literals import BackendName, Decode, Precision
 from toolkit.package.manifest import Variant
-from toolkit.runtime import limits
 from toolkit.runtime.backends import trt_library
 from toolkit.runtime.backends.interface import Backend
 from toolkit.runtime.backends.variants import Backends
 from toolkit.runtime.choice import Choice, Sizes, at_sizes, check_decode, choose, is_installed
 from toolkit.runtime.detector import Detector, whole_number
-from toolkit.runtime.engines import ALL_EXACT, incompatibility, unusable, whole_engine
+from toolkit.runtime.engines import incompatibility, unusable, whole_engine
 from toolkit.runtime.gpu import cuda
-from toolkit.runtime.gpu.jpeg import JpegDecoder, sample_file
+from toolkit.runtime.gpu.jpeg import JpegDecoder
 from toolkit.runtime.gpu.workspace import Workspace
-from toolkit.runtime.requests import MAX_QUEUE
-from toolkit.runtime.stats import Counts
+from toolkit.runtime.scheduling.crew import FORKED
+from toolkit.runtime.scheduling.lane import Lane
+from toolkit.runtime.scheduling.queue import MAX_QUEUE
 from toolkit.runtime.tasks import task_of
-from toolkit.runtime.turns import FORKED
+from toolkit.runtime.warming import second_lane, warm
 from toolkit.system.progress import Progress, silent
 from toolkit.system.threads import submit
 
@@ -50,7 +46,7 @@ def load(
     backend: BackendName | None = None,
     *,
     precision: Precision | None = None,
-    device: Device | Literal["auto"] = "auto",
+    device: str = "auto",
     max_batch: int | None = None,
     decode: Decode = "auto",
     sizes: Sizes = None,
@@ -61,7 +57,7 @@ def load(
 
     backend: "trt", "ort" or "torch". By default the report's recommendation, else the fastest present.
     precision: "fp32", "fp16" or "int8". By default the recommendation's, else FP16 on a GPU, FP32 on a CPU.
-    device: "cuda", "cpu" or "auto", which warns if it finds no GPU.
+    device: "cuda", "cuda:1" and so on, "cpu", or "auto", which warns if it finds no GPU.
     max_batch: longer lists are split. By default the engine's largest size, else 8.
     decode: where JPEG files are decoded: "gpu", "cpu" or "auto", which notes it if the GPU cannot.
     sizes: which of the package's input sizes to load, as `[(height, width), ...]` or as --size has them.
@@ -120,9 +116,7 @@ def open_detector(
     with cuda.LOADING if is_on_gpu else nullcontext(), ThreadPoolExecutor(1, "wtk-load") as pool:
         # Mostly a wait, so it overlaps reading the model. It must end before any capture begins.
         starting = (
-            submit(pool, lambda make: make(), JpegDecoder)
-            if is_on_gpu and takes_images and decode != "cpu"
-            else None
+            submit(pool, JpegDecoder, choice.gpu) if is_on_gpu and takes_images and decode != "cpu" else None
         )
         runner, decoder, notes = open_backend(package, choice), None, []
         try:
@@ -148,7 +142,7 @@ def open_backend(package: Package, choice: Choice, mark: Mark = silent, use_cach
         raise Unavailable(f"The {choice.backend} backend is not installed. Install it: pip install {wheel}")
     trt = functools.partial(_open_trt, use_cache=use_cache)
     openers: dict[BackendName, _Open] = {"trt": trt, "ort": _open_ort, "torch": _open_torch}
-    workspace = Workspace()
+    workspace = Workspace(choice.gpu)
     open_one = openers[choice.backend]
     return Backends(package.manifest, lambda each: open_one(package, each, choice, mark, workspace), mark)
 
@@ -157,8 +151,8 @@ def start_device(choice: Choice, mark: Mark, start_library: Callable[[], None] |
     """End the imports phase, and do the CUDA one."""
     mark("imports")
     if choice.device == "cuda":
-        cuda.require_gpu(f"The {choice.backend} backend on cuda")
-        cuda.primary_context()
+        cuda.require_gpu(f"The {choice.backend} backend on cuda", choice.gpu)
+        cuda.primary_context(choice.gpu)
         if start_library:
             start_library()
     mark("cuda")
@@ -170,12 +164,12 @@ def _open_trt(
     from toolkit.runtime.backends.trt import TrtBackend
 
     mark("imports")
-    with cuda.starting():
+    with cuda.starting(choice.gpu):
         record = whole_engine(package, variant, choice.precision)
         mark("load")
         library = trt_library.import_library(trt_library.choose(record.library))
         mark("imports")
-    if problem := incompatibility(record, library, cuda.probe()[0]):
+    if problem := incompatibility(record, library, cuda.probe(choice.gpu)[0]):
         raise unusable(package, record, problem)
     mark("cuda")
     start_device(choice, mark)
@@ -210,7 +204,7 @@ def _open_torch(
     )
 
     start_device(choice, mark, start_cuda)
-    forward = packaged_forward(package.exported(variant.torch), choice.device, choice.precision)
+    forward = packaged_forward(package.exported(variant.torch), choice.device, choice.precision, choice.gpu)
     on_gpu = choice.device == "cuda"
     runner = (
         TorchCudaBackend(forward, package.manifest, variant, workspace)
@@ -225,7 +219,7 @@ def _open_torch(
 
 
 def as_detector(runner: Backends, package: Package, choice: Choice) -> Detector:
-    return Detector(runner, package.manifest, **vars(choice))
+    return Detector([Lane(runner, range(1, choice.max_batch + 1))], package.manifest, **vars(choice))
 
 
 def warm_detector(
@@ -236,50 +230,24 @@ def warm_detector(
     batches: Sequence[int] = (),
     decoder: JpegDecoder | None = None,
     notes: Sequence[str] = (),
+    has_twin: bool = True,
 ) -> Detector:
-    """With `batches`, the detector must be called with no others."""
+    """With `batches`, no other batch size is warm. `has_twin` gives it a second lane where that pays."""
     manifest = package.manifest
     # A call of mixed shapes splits into batches of any size.
     if len(manifest.variants) > 1 or not batches:
         batches = range(1, choice.max_batch + 1)
-    try:
+    with ExitStack() as unowned:
+        if decoder:
+            unowned.callback(decoder.close)
+        unowned.callback(runner.close)
         runner.prepare(batches, progress)
-    except BaseException:
-        runner.close()
-        raise
-    counts = Counts()
-    detector = Detector(runner, manifest, **vars(choice), decoder=decoder, notes=notes, counts=counts)
-    with limits.unwatched():
-        for variant in manifest.variants:
-            _warm(detector, variant, task_of(manifest.head).has_boxes, batches, progress)
-        if decoder:  # a file takes a path of its own
-            with suppress(BadInput):  # max_pixels may be below the sample's
-                detector([sample_file()] * batches[0])
-    counts.clear()
+        lanes = [Lane(runner, range(1, choice.max_batch + 1))]
+        try:
+            lanes += second_lane(runner, manifest, choice.gpu, progress) if has_twin else []
+        except (WtkError, RuntimeError) as error:  # such as too little memory
+            notes = [*notes, f"Batches run on one CUDA stream, since a second failed: {summarise(error)}."]
+        detector = Detector(lanes, manifest, **vars(choice), decoder=decoder, notes=notes)
+        unowned.pop_all()
+    warm(detector, manifest, batches, progress)
     return detector
-
-
-def _warm(
-    detector: Detector, variant: Variant, has_boxes: bool, batches: Sequence[int], progress: Progress
-) -> None:
-    spec = variant.input
-    blank = np.full([side or 1 for side in spec.shape], 114 if spec.dtype == "uint8" else 0, spec.dtype)
-    # Through the public call, since a graph's first launch and Python's own paths are slow once too.
-    for size in reversed(batches):
-        progress(f"warming batch {size}")
-        started = time.monotonic()
-        # Over a long range, each size's calls have warmed most of what the next one uses.
-        for _ in range(3 if size <= ALL_EXACT or detector.backend != "trt" else 1):
-            detector([blank] * size)
-            if detector.device == "cpu" and time.monotonic() - started > 1:
-                break  # beside a call this slow, what is left to warm is nothing
-    if detector.device == "cuda":
-        detector(np.stack([blank] * batches[0]))  # a stacked batch takes a path of its own
-        # So does one that overlaps another. At threshold 0 it has boxes, and whatever goes with them.
-        list(detector.stream([blank] * batches[0], 0))
-        if has_boxes and (canvas := variant.canvas):  # and so does a camera's frame
-            scale = math.sqrt(1920 * 1080 / math.prod(canvas.size))
-            frame = np.zeros((round(canvas.height * scale), round(canvas.width * scale), 3), np.uint8)
-            # The second is for a size that shares its shape with a larger one.
-            for image in frame, blank[::-1]:
-                detector([image, *[blank] * (batches[0] - 1)])

@@ -44,6 +44,7 @@ class Final:
     counts: np.ndarray  # of the rows that each image uses
     passed: np.ndarray  # how many candidates were above its threshold
     arrays: Sequence[Any]  # boxes, scores and labels; then the task's rows, and what else it has
+    is_placed: bool = False  # the boxes are in each image's own pixels, and no longer on the canvas
 
 
 def as_columns(outputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:

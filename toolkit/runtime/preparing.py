@@ -1,4 +1,4 @@
-"""From frames to what a backend takes: decoded, and fitted to the canvas unless the GPU does that."""
+"""From a job's image to what a backend takes: decoded, and fitted to the canvas unless the GPU does that."""
 
 import functools
 import os
@@ -12,19 +12,18 @@ from toolkit.images.decoding import Encoded, ImageLike, decoded, read_file
 from toolkit.images.fitting import Placement, best_size, normalise, place, read_fitted
 from toolkit.images.jpeg import DirectDecoder
 from toolkit.package.manifest import Manifest
-from toolkit.runtime.frame import Frame
 from toolkit.runtime.gpu import jpeg
+from toolkit.runtime.gpu.cuda import FIRST_GPU
+from toolkit.runtime.gpu.files import read_files
 from toolkit.runtime.gpu.jpeg_check import jpeg_check
-from toolkit.runtime.gpu.pixels import DevicePixels, Pixels, on_host, upright
+from toolkit.runtime.gpu.pixels import DevicePixels, Pixels, cropped, on_host, upright
 from toolkit.runtime.gpu.resizing import can_resize
+from toolkit.runtime.job import Job
 from toolkit.runtime.tasks import task_of
-
-# An input for the graph, where the image lies on it, and the index of its size in the package.
-Prepared = tuple[Pixels, Placement | None, int]
 
 
 class Preparer:
-    """Thread-safe."""
+    """Thread-safe. It owns the decoder."""
 
     def __init__(
         self,
@@ -32,9 +31,10 @@ class Preparer:
         gpu_resizes: bool,
         decoder: jpeg.JpegDecoder | None = None,
         admission: Admission = UNSHARED,
+        gpu: int = FIRST_GPU,
     ) -> None:
         self._manifest, self._decoder, self._admission = manifest, decoder, admission
-        self._postponing = admission.postponing()
+        self._postponing, self._gpu = admission.postponing(), gpu
         self._gpu_resizes, canvases = gpu_resizes, [each.canvas for each in manifest.variants if each.canvas]
         self._check, self._direct = jpeg_check() if gpu_resizes else None, DirectDecoder()
         # An array of such a type and shape is a graph's input already, and fills its canvas.
@@ -46,8 +46,7 @@ class Preparer:
             for variant, each in enumerate(manifest.variants)
         }
         self.variants = len(manifest.variants)
-        # How many frames a worker takes at once. Where the GPU waits, handing out each is too slow.
-        self.chunk = jpeg.CHUNK if decoder else 4 if gpu_resizes else 1
+        self.chunk = jpeg.CHUNK if decoder else 0  # how many files `on_gpu` is best given at once
 
         @functools.lru_cache(4096)
         def route(height: int, width: int) -> tuple[Placement, int]:
@@ -56,53 +55,72 @@ class Preparer:
 
         self._route = route
 
-    def at_once(self, frame: Frame) -> Prepared | None:
-        """If there is no work in it."""
-        pixels = frame.content
+    def at_once(self, job: Job) -> bool:
+        """Prepare it if there is no work in that."""
+        pixels = job.image
+        if not isinstance(pixels, Pixels):
+            return False
+        if job.region:
+            pixels = job.image = cropped(pixels, job.region)
+            job.region = None
         if type(pixels) is np.ndarray and (whole := self.whole.get((pixels.dtype, pixels.shape))):
-            return pixels, *whole
-        if (
-            self._gpu_resizes
-            and isinstance(pixels, Pixels)
-            and (type(pixels) is DevicePixels or can_resize(pixels))
+            job.placement, job.variant = whole
+        elif self._gpu_resizes and (
+            pixels.gpu == self._gpu if type(pixels) is DevicePixels else can_resize(pixels)
         ):
-            return pixels, *self._route(*pixels.shape[:2])
-        return None
+            job.placement, job.variant = self._route(*pixels.shape[:2])
+        return job.variant is not None
 
-    def __call__(self, frames: Sequence[Frame], postpones_large: bool = False) -> list[Prepared | BadInput]:
-        """With `postpones_large`, a large file gives `Postponed` once its header is read."""
+    def on_gpu(self, jobs: Sequence[Job]) -> None:
+        """Prepare those that are files which the GPU decodes."""
+        if not (self._decoder and jobs):
+            return
+        if named := [job for job in jobs if isinstance(job.image, str | os.PathLike)]:
+            for job, file in zip(named, read_files([job.image for job in named]), strict=True):
+                job.image = file
+        files, spins = [job.image for job in jobs], not jobs[0].options.is_streamed
+        for job, pixels in zip(
+            jobs, self._decoder.decode(files, self._admission.max_pixels, spins), strict=True
+        ):
+            if pixels is not None:
+                job.image = pixels
+                self.at_once(job)
+
+    def on_cpu(self, job: Job, postpones_large: bool = False) -> None:
+        """Prepare it, or raise. With `postpones_large`, a large file raises `Postponed` after its header."""
         admission = self._postponing if postpones_large else self._admission
-        contents = [frame.content for frame in frames]
-        if self._gpu_resizes:
-            contents = [read_file(each) if isinstance(each, str | os.PathLike) else each for each in contents]
+        if not isinstance(job.image, Pixels) and (self._gpu_resizes or job.region):
+            job.image = self._decoded(job.image, admission)
+        if job.variant is not None or self.at_once(job):
+            return
+        image = job.image
+        if isinstance(image, DevicePixels):
+            if self._gpu_resizes:
+                raise BadInput(
+                    f"An image is on cuda:{image.gpu}, and this detector runs on cuda:{self._gpu}. "
+                    "Move it, or pass that device to toolkit.load."
+                )
+            image = on_host(image)
+        job.image, job.placement, job.variant = prepare_input(image, self._manifest, admission)
+
+    def in_turn(self, jobs: Sequence[Job]) -> None:
+        """Prepare them all on this thread, or raise."""
+        self.on_gpu(jobs)
+        for job in jobs:
+            self.on_cpu(job)
+
+    def _decoded(self, file: Encoded | str | os.PathLike[str], admission: Admission) -> Pixels:
+        file = file if isinstance(file, Encoded) else read_file(file)
+        if self._check and isinstance(file, Encoded) and (header := self._check.header(file)):
+            with admission.admit(file.name, header.width, header.height):
+                if (stored := self._direct.decode(file, header)) is not None:
+                    return upright(stored, header.orientation)
+        with decoded(file, admission) as rgb:
+            return np.asarray(rgb)
+
+    def close(self) -> None:
         if self._decoder:
-            pairs = zip(contents, self._decoder.decode(contents, admission.max_pixels), strict=True)
-            contents = [content if pixels is None else pixels for content, pixels in pairs]
-        results: list[Prepared | BadInput] = []
-        for content in contents:
-            try:
-                results.append(self._on_cpu(content, admission))
-            except BadInput as error:
-                error.__cause__ = error.__context__ = None  # their frames would keep the image's pixels
-                results.append(error.with_traceback(None))
-        return results
-
-    def _on_cpu(self, content: Pixels | Encoded | str | os.PathLike[str], admission: Admission) -> Prepared:
-        if isinstance(content, Pixels):
-            return self._of_pixels(content)
-        if not self._gpu_resizes:
-            return prepare_input(content, self._manifest, admission)
-        if self._check and isinstance(content, Encoded) and (header := self._check.header(content)):
-            with admission.admit(content.name, header.width, header.height):
-                if (stored := self._direct.decode(content, header)) is not None:
-                    return self._of_pixels(upright(stored, header.orientation))
-        with decoded(content, admission) as rgb:
-            return self._of_pixels(np.asarray(rgb))
-
-    def _of_pixels(self, pixels: Pixels) -> Prepared:
-        return self.at_once(Frame(pixels)) or prepare_input(
-            on_host(pixels) if isinstance(pixels, DevicePixels) else pixels, self._manifest
-        )
+            self._decoder.close()
 
 
 def prepare_input(

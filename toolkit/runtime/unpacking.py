@@ -19,7 +19,8 @@ def unpack_boxes(
     images, most = len(placements), limits.most_boxes
     counts, (boxes, scores, labels) = final.counts[:images].tolist(), final.arrays[:3]
     limits.check_candidates(max(final.passed[:images].tolist()))
-    boxes = to_images(boxes[:images, : max(counts)], placements)
+    if not final.is_placed:
+        boxes = to_images(boxes[:images, : max(counts)], placements)
     results, kept = [], list[Rows]()
     for at, (count, (_, wanted)) in enumerate(zip(counts, selections, strict=True)):
         rows: Rows = slice(min(count, most or count))

@@ -4,8 +4,9 @@ import os
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -30,11 +31,11 @@ def daemons(count: int, name: str, target: Callable[..., object], *args: object)
     return threads
 
 
-def join_briefly(threads: Iterable[threading.Thread]) -> None:
+def join_briefly(threads: Iterable[threading.Thread], each_s: float = 5) -> None:
     """Safe in a finalizer, which may run on one of them, or after daemons have been frozen."""
     for thread in threads:
         if thread is not threading.current_thread() and not sys.is_finalizing():
-            thread.join(5)
+            thread.join(each_s)
 
 
 def submit(pool: ThreadPoolExecutor, work: Callable[[Item], Done], item: Item) -> Future[Done]:
@@ -47,6 +48,12 @@ def submit(pool: ThreadPoolExecutor, work: Callable[[Item], Done], item: Item) -
     except Exception as error:
         future.set_exception(error)
     return future
+
+
+def batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    remaining = iter(items)
+    while batch := list(islice(remaining, size)):
+        yield batch
 
 
 def ahead(

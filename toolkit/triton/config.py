@@ -92,7 +92,8 @@ def render_python(name: str, manifest: Manifest, serving: Serving) -> str:
 
 
 def _instance(serving: Serving) -> dict[str, object]:
-    return {"count": serving.instances, "kind": _Enum("KIND_GPU" if serving.device == "cuda" else "KIND_CPU")}
+    kind = _Enum("KIND_GPU" if serving.device == "cuda" else "KIND_CPU")
+    return {"count": serving.instances, "kind": kind, "gpus": () if serving.gpu is None else (serving.gpu,)}
 
 
 def _text(config: Mapping[str, object], parameters: Mapping[str, str]) -> str:

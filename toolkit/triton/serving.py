@@ -35,6 +35,7 @@ class Overrides:
     in_python: bool = False  # around `toolkit.load`, which can run any backend
     graphs: bool = False
     instances: int = 1
+    gpu: int | None = None
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Serving:
     graphs: tuple[int, ...] = ()  # the batch sizes that Triton is to capture
     in_python: bool = False
     instances: int = 1  # on each GPU
+    gpu: int | None = None  # the only one of the server's
 
 
 def plan_serving(package: Package, flags: Overrides) -> list[Serving]:
@@ -74,7 +76,11 @@ def plan_serving(package: Package, flags: Overrides) -> list[Serving]:
         if engine:
             _refuse_gaps(package, engine, batching.max_batch)
         graphs = _graph_sizes(engine, batching.max_batch) if engine and flags.graphs else ()
-        plans.append(Serving(backend, precision, device, engine, batching, graphs, instances=flags.instances))
+        plans.append(
+            Serving(
+                backend, precision, device, engine, batching, graphs, instances=flags.instances, gpu=flags.gpu
+            )
+        )
     return plans
 
 
@@ -104,7 +110,9 @@ def _in_python(
     batching = Batching(
         largest, None, 0, "Whatever is waiting goes as one batch; no request waits for others."
     )
-    return Serving(backend, precision, device, engine, batching, in_python=True, instances=flags.instances)
+    return Serving(
+        backend, precision, device, engine, batching, in_python=True, instances=flags.instances, gpu=flags.gpu
+    )
 
 
 def _graph_sizes(engine: Engine, max_batch: int) -> tuple[int, ...]:

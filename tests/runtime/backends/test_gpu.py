@@ -4,18 +4,20 @@ import json
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle
 
 import numpy as np
 import pytest
 from PIL import Image
 
 import toolkit
-from tests.runtime.gpu.host import require_copier
+from tests.runtime.gpu.host import at_once, require_copier
 from tests.support import (
     SIZE,
     TINY,
     assert_finds,
     assert_greedy,
+    backends_of,
     chain,
     crowd,
     echo_image,
@@ -118,7 +120,7 @@ def test_the_gpu_resizes_to_the_cpus_bytes(resize, path, kind, monkeypatch):
         uploader = uploading.Uploader(stream, got[:1], resizing.room_bytes(canvas))
         stream.on_close(uploader.close)
         device = stream.device_memory(got.nbytes)
-        resizing.Resizer(stream, canvas, uploader).send(images, device, stream.handle)
+        at_once(resizing.Resizer(stream, canvas, uploader).send, images, device, stream.handle)
         stream.wait()
         call("cuMemcpyDtoH", got.ctypes.data, device, got.nbytes)
     stream.close()
@@ -135,7 +137,7 @@ def test_large_batches_in_quick_succession_arrive_whole():
         device = stream.device_memory(got.nbytes)
         for turn in range(500):
             batch = source[turn % 7 :][: turn % 16 + 1]
-            uploader.send(list(batch) if turn % 3 else batch, device, stream.handle)
+            at_once(uploader.send, list(batch) if turn % 3 else batch, device, stream.handle)
             stream.wait()
             call("cuMemcpyDtoH", got.ctypes.data, device, batch.nbytes)
             assert np.array_equal(got[: len(batch)], batch)
@@ -304,9 +306,9 @@ def test_kernels_compiled_in_parts_make_a_whole_cache_and_losers_are_cut_short(p
     engine = open_package(package).manifest.variants[0].engine("fp16")
     if engine.library == "tensorrt-rtx":
         assert engine.checked and engine.compilation.processes == 4 and engine.first_start is None
-        with toolkit.load(package, "trt") as detector, detector._turns as runner:
+        with toolkit.load(package, "trt") as detector:
             # A start that had compiled anything would have added it.
-            assert len(runner.at(0).kernels()) == pytest.approx(engine.cache.bytes, rel=0.02)
+            assert len(backends_of(detector).at(0).kernels()) == pytest.approx(engine.cache.bytes, rel=0.02)
 
 
 @pytest.mark.parametrize("model", ["Squares", "Guarded"])
@@ -425,7 +427,37 @@ def test_a_capture_that_another_thread_spoils_is_made_again(built, backend, monk
     owner = Stream()
     monkeypatch.setattr(GraphRunner, "record", spoilt_twice)
     with toolkit.load(built, backend, precision="fp16", max_batch=2) as detector:
-        assert detector.notes == () and len(refused) == 4
+        assert detector.notes == () and len(refused) == (8 if backend == "trt" else 6)  # twice for each graph
         for seed, found in enumerate(detector([scene(seed).pixels for seed in range(3)])):
             assert_finds(found, scene(seed))
     owner.close()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_both_streams_run_batches_and_give_the_same_boxes(built, backend):
+    images = [scene(seed).pixels for seed in range(4)]
+    with toolkit.load(built, backend, precision="fp16", max_batch=4, device="cuda:0") as detector:
+        first, second = detector._scheduler.lanes
+        assert first.backends.at(0).stream is not second.backends.at(0).stream
+        expected = detector(images)
+        with first.lock:
+            results = [*detector(images), *detector.stream(images * 5)]
+        results += detector.stream(images * 500)
+    for found, want in zip(results, cycle(expected)):
+        np.testing.assert_allclose(found.boxes, want.boxes, atol=0.1)
+
+
+def test_a_second_stream_that_fails_is_noted(built, monkeypatch):
+    def no_memory(*_):
+        raise CudaError("cuMemAlloc failed with CUDA_ERROR_OUT_OF_MEMORY")
+
+    monkeypatch.setattr("toolkit.runtime.backends.trt.TrtBackend.twin", no_memory)
+    with toolkit.load(built, "trt") as detector:
+        assert "one CUDA stream" in detector.notes[0] and "OUT_OF_MEMORY" in detector.notes[0]
+        assert_finds(detector.submit(scene(1).pixels).result(), scene(1))
+
+
+def test_a_gpu_that_is_not_there_is_named(built):
+    for backend in BACKENDS:
+        with pytest.raises(toolkit.Unavailable, match="no cuda:99 among"):
+            toolkit.load(built, backend, device="cuda:99")

@@ -7,6 +7,7 @@ from tests.runtime.gpu.host import HostDriver, device_array
 from toolkit.package.folder import open_package
 from toolkit.package.manifest import Tensor
 from toolkit.runtime.backends.graph_runner import GraphRunner
+from toolkit.runtime.backends.interface import Order
 from toolkit.runtime.gpu.workspace import Workspace
 from toolkit.system.progress import silent
 
@@ -55,23 +56,16 @@ def test_sizes_are_captured_largest_first_and_the_others_run_padded(runner):
             assert len(outputs[0]) == count + count % 2
 
 
-def test_batches_in_flight_and_a_call_between_them_keep_their_own_results(runner):
-    batches = [images(runner, count, count) for count in (4, 1, 3)]
-    first, second = runner.submit(batches[0], ()), runner.submit(batches[1], ())
-    assert_sums(first.outputs(), batches[0])
-    assert_sums(runner.run(batches[2]), batches[2])
-    assert_sums(second.outputs(), batches[1])
-    assert_sums(first.outputs(), batches[0])
+def test_a_wait_that_sleeps_gives_the_same(runner):
+    assert_sums(runner.run(batch := images(runner, 3, 0), Order(spins=False)), batch)
 
 
-def test_a_released_batch_gives_its_memory_to_the_next(runner):
-    runner.submit(images(runner, 1, 0), ()).release()
-    allocated = len(runner.driver.memory)
-    for seed in range(5):
-        pending = runner.submit(batch := images(runner, 3, seed), ())
-        assert_sums(pending.outputs(), batch)
-        pending.release()
-    assert len(runner.driver.memory) == allocated
+@pytest.mark.parametrize(("halvings", "expected"), [(0, [3, 4]), (2, [1, 2, 3, 4])])
+def test_a_twin_takes_only_batches_that_it_pads_alike(runner, halvings, expected):
+    runner.twin_halvings = halvings
+    assert runner.twin_sizes() == expected
+    runner.has_graphs = False
+    assert not runner.twin_sizes()
 
 
 def test_a_refused_kernel_is_noted_and_a_wrong_shape_never_reaches_the_driver(runner):
@@ -81,8 +75,8 @@ def test_a_refused_kernel_is_noted_and_a_wrong_shape_never_reaches_the_driver(ru
     assert_sums(runner.run(batch := images(runner, 2, 0)), batch)
 
 
-def test_closing_waits_for_a_batch_in_flight_and_frees_everything(runner):
-    runner.submit(images(runner, 2, 0), ())
+def test_closing_waits_for_queued_work_and_frees_everything(runner):
+    runner.launches[2]()
     runner.close()
     assert runner.is_released and not runner.driver.memory and runner.driver.depth == 0
 

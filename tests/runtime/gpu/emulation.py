@@ -12,7 +12,9 @@ import numpy as np
 import pytest
 
 from tests.runtime.gpu.host import upload_to_host
-from toolkit.runtime.gpu import cuda, kernels
+from toolkit.runtime.gpu import kernels
+
+_KERNELS = []
 
 
 @functools.cache
@@ -38,14 +40,12 @@ class HostStream(nullcontext):
         super().__init__()
         self.blocks = []
 
-    def sibling(self):
-        return 0
-
     def kernel(self, ptx, name):
-        return name, _compile(ptx.split(b" from ")[1].split(b",")[0].decode(), name)
+        _KERNELS.append((name, _compile(ptx.split(b" from ")[1].split(b",")[0].decode(), name)))
+        return len(_KERNELS) - 1
 
     def event(self):
-        return None
+        return 0
 
     def pinned_memory(self, size):
         self.blocks.append(np.full(size, 0xAB, np.uint8))
@@ -55,17 +55,20 @@ class HostStream(nullcontext):
         return self.pinned_memory(size).ctypes.data
 
 
+def launch_kernel(number, columns, rows, depth, width, height, _z, _shared, _stream, fields, _extra):
+    kernel, launch = _KERNELS[number]
+    # Its threads stride over a block's work, so one of them does it all, and far sooner.
+    launch(
+        columns, rows, depth, 1 if kernel == "weigh_prototypes" else width, height, ctypes.c_void_p(fields)
+    )
+
+
 def emulate(patch):
-    upload_to_host(patch)
-    upload = cuda.call
+    """Returns a record of the copies."""
 
-    def call(name, *arguments):
+    def otherwise(name, *arguments):
         if name == "cuLaunchKernel":
-            (kernel, launch), columns, rows, depth, width, height, _, _, _, fields, _ = arguments
-            # Its threads stride over a block's work, so one of them does it all, and far sooner.
-            width = 1 if kernel == "weigh_prototypes" else width
-            launch(columns, rows, depth, width, height, ctypes.c_void_p(fields))
-        elif name != "cuStreamSynchronize":
-            upload(name, *arguments)
+            launch_kernel(*arguments)
+        return name not in ("cuLaunchKernel", "cuStreamSynchronize")
 
-    patch.setattr(cuda, "call", call)
+    return upload_to_host(patch, otherwise)

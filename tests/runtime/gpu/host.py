@@ -1,34 +1,58 @@
 """Host memory in place of the GPU's, to test bookkeeping. It proves nothing about a backend."""
 
 import ctypes
+import functools
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from toolkit.runtime.gpu import copier, cuda, uploading
+from toolkit.runtime.backends import graph_runner
+from toolkit.runtime.gpu import buffers, calls, copier, cuda, kernels, nms, prototypes, resizing, uploading
+
+_ARGUMENTS = {"cuLaunchKernel": 11, "cuStreamWaitEvent": 3, "cuStreamSynchronize": 1, "cuEventSynchronize": 1}
+_ARGUMENTS |= dict.fromkeys(["cuEventRecord", "cuGraphLaunch", "cuMemHostGetFlags"], 2)
 
 
-def upload_to_host(patch):
+def call_back(patch, answer):
+    """Have calls.c's calls of the driver reach `answer`, which gives a status."""
+
+    @functools.cache
+    def entry_point(symbol):
+        name = symbol.removesuffix("_v2")
+        signature = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * _ARGUMENTS.get(name, 4))
+        function = signature(lambda *arguments: answer(name, *arguments))
+        function.__name__ = name
+        return function
+
+    patch.setattr(cuda, "entry_point", entry_point)
+    for module in calls, buffers, copier, graph_runner, kernels, nms, prototypes, resizing, uploading:
+        patch.setattr(module, "driver", lambda symbol: calls.address_of(entry_point(symbol)))
+
+
+def upload_to_host(patch, otherwise=lambda name, *arguments: 1):
     """Returns a record of the uploads. Its `status` is what the driver answers."""
-    uploads = SimpleNamespace(sources=[], sizes=[], status=0)
+    uploads = SimpleNamespace(names=[], sources=[], sizes=[], status=0)
 
-    @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p)
-    def upload(target, source, size, handle):
+    def answer(name, *arguments):
+        if name not in ("cuMemcpyHtoDAsync", "cuMemcpyDtoDAsync"):
+            return otherwise(name, *arguments)
+        target, source, size, _ = arguments
+        uploads.names.append(name)
         uploads.sources.append(source)
         uploads.sizes.append(size)
         ctypes.memmove(target, source, size)
         return uploads.status
 
-    def call(name, *arguments):
-        if name not in ("cuMemcpyHtoDAsync", "cuMemcpyDtoDAsync"):
-            raise cuda.CudaError(name)
-        cuda.check(name, upload(*arguments))
-
-    patch.setattr(cuda, "call", call)
-    patch.setattr(cuda, "entry_point", lambda symbol: upload)
+    call_back(patch, answer)
+    patch.setattr(cuda, "call", lambda name, *arguments: cuda.check(name, answer(name, *arguments)))
     patch.setattr(uploading, "cores", lambda: 4)
     return uploads
+
+
+def at_once(add, *arguments):
+    with calls.Calls() as added:
+        return add(added, *arguments)
 
 
 def require_copier():
@@ -45,7 +69,8 @@ class HostDriver:
     def __init__(self, patch):
         self.memory, self.queues, self.events, self.depth = {}, {}, {}, 0
         patch.setattr(cuda, "_driver", lambda: self)
-        patch.setattr(cuda, "primary_context", object)
+        patch.setattr(cuda, "primary_context", lambda gpu: 1)
+        call_back(patch, lambda name, *arguments: getattr(self, name)(*arguments)[0])
         patch.setattr(copier, "library", lambda: None)
 
     def __getattr__(self, name):
@@ -68,7 +93,8 @@ class HostDriver:
                 self.queues[len(self.queues) + 1] = []
                 return 0, len(self.queues)
             case "cuEventCreate", _:
-                return 0, object()
+                self.events[len(self.events) + 1] = None
+                return 0, len(self.events)
             case "cuMemsetD8Async", (address, value, size, stream):
                 self.queues[stream].append(lambda: ctypes.memset(address, value, size))
             case "cuMemcpyHtoDAsync", (target, source, size, stream):

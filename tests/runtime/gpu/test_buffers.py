@@ -1,6 +1,6 @@
 import numpy as np
 
-from tests.runtime.gpu.host import HostDriver, device_array
+from tests.runtime.gpu.host import HostDriver, at_once, device_array
 from toolkit.package.manifest import Tensor
 from toolkit.runtime.gpu.buffers import Buffers
 from toolkit.runtime.gpu.cuda import Stream
@@ -19,7 +19,7 @@ def test_each_size_has_aligned_tensors_that_do_not_overlap_and_one_copy_brings_t
             assert all((each.address - buffers.device) % 256 == 0 for each in bindings)
             for value, binding in enumerate(bindings, size):
                 device_array(binding)[:] = value
-            first, second = buffers.download(buffers.device, size)
+            first, second = at_once(buffers.download, size)
             stream.wait()
             assert np.all(first == size) and np.all(second == size + 1)
     stream.close()

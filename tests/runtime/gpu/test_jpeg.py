@@ -1,5 +1,6 @@
 """Which files the GPU may decode, and that it decodes them as Pillow does."""
 
+import ctypes
 from contextlib import closing
 
 import numpy as np
@@ -7,14 +8,17 @@ import pytest
 
 from tests.runtime.media import jpeg
 from tests.support import noise
-from toolkit import BadInput, Frame
+from toolkit import BadInput
 from toolkit.images.decoding import Encoded, read_image
 from toolkit.images.finding import find_images
 from toolkit.images.jpeg import DirectDecoder
 from toolkit.package.folder import open_package
+from toolkit.runtime.gpu import jpeg as on_gpu
+from toolkit.runtime.gpu.calls import Calls
 from toolkit.runtime.gpu.jpeg import JpegDecoder
 from toolkit.runtime.gpu.jpeg_check import jpeg_check
 from toolkit.runtime.gpu.pixels import on_host, upright
+from toolkit.runtime.job import Job
 from toolkit.runtime.preparing import Preparer
 
 PHOTO = read_image(find_images(None)[0])[:301, :333]
@@ -45,18 +49,26 @@ def check():
     return jpeg_check() or pytest.skip("needs a C compiler")
 
 
+def are_whole(check, files):
+    whole, contents = (ctypes.c_bool * len(files))(), (ctypes.c_char_p * len(files))(*files)
+    with Calls() as calls:
+        sizes = calls.table(list(map(len, files)))
+        calls.add(check.function, len(files), ctypes.addressof(contents), sizes, ctypes.addressof(whole))
+    return list(whole)
+
+
 def test_only_whole_baseline_files_pass(check):
-    assert all(check.are_whole(WHOLE)) and not any(check.are_whole(DAMAGED + OTHER))
+    assert all(are_whole(check, WHOLE)) and not any(are_whole(check, DAMAGED + OTHER))
     assert [check.header(Encoded("", each)).orientation for each in WHOLE[2:11]] == [1, *range(1, 9)]
     assert not any(check.header(Encoded("", each)) for each in OTHER)
 
 
 def test_no_cut_passes_and_random_damage_is_survived(check):
     file, random = jpeg(PHOTO[:48, :48], optimize=True), np.random.default_rng(0)
-    assert not any(check.are_whole([file[:end] + b"\xff\xd9" for end in range(len(file) - 3)]))
+    assert not any(are_whole(check, [file[:end] + b"\xff\xd9" for end in range(len(file) - 3)]))
     changed = np.tile(np.frombuffer(file, np.uint8), (5000, 1))
     changed[np.arange(5000), random.integers(0, len(file), 5000)] = random.integers(0, 256, 5000)
-    passed = changed[check.are_whole([each.tobytes() for each in changed])]
+    passed = changed[are_whole(check, [each.tobytes() for each in changed])]
     assert 100 < len(passed) < 4000
 
 
@@ -64,16 +76,16 @@ def test_no_cut_passes_and_random_damage_is_survived(check):
 def test_damage_is_found_in_each_part_of_a_long_scan(check, picture):
     file = jpeg(picture)
     places = range(700, len(file) - 100, len(file) // 200)
-    assert check.are_whole([file]) == [True]
-    assert not any(check.are_whole([file[:at] + b"\xff\x00" * 4 + file[at:] for at in places]))
-    assert not any(check.are_whole([file[:at] + file[at + 900 :] for at in places]))
+    assert are_whole(check, [file]) == [True]
+    assert not any(are_whole(check, [file[:at] + b"\xff\x00" * 4 + file[at:] for at in places]))
+    assert not any(are_whole(check, [file[:at] + file[at + 900 :] for at in places]))
 
 
 @pytest.mark.parametrize("index", range(len(WHOLE) + 3))
 def test_a_file_that_is_decoded_on_the_cpu_for_the_gpu_has_pillows_pixels(tiny, index):
     file = Encoded("", (WHOLE + OTHER)[index])
-    [(pixels, *_)] = Preparer(open_package(tiny).manifest, gpu_resizes=True)([Frame(file)])
-    np.testing.assert_array_equal(pixels, read_image(file))
+    Preparer(open_package(tiny).manifest, gpu_resizes=True).on_cpu(job := Job(file, None))
+    np.testing.assert_array_equal(job.image, read_image(file))
 
 
 def test_decoding_into_reused_memory_gives_pillows_pixels_and_spares_those_in_use(check):
@@ -94,7 +106,9 @@ def test_a_cut_file_gets_one_message_from_both_cpu_decoders(check, end):
 
 
 @pytest.mark.gpu
-def test_the_gpu_gives_pillows_pixels_or_leaves_the_file_to_the_cpu():
+@pytest.mark.parametrize("backends", [on_gpu.BACKENDS, on_gpu.BACKENDS[1:]], ids=["best", "without hardware"])
+def test_the_gpu_gives_pillows_pixels_or_leaves_the_file_to_the_cpu(backends, monkeypatch):
+    monkeypatch.setattr(on_gpu, "BACKENDS", backends)
     files = [Encoded("", each) for each in DAMAGED + WHOLE + OTHER]
     with closing(JpegDecoder()) as decoder:
         for decoded in decoder.decode(files), [decoder.decode([file])[0] for file in files]:

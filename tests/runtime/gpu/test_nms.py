@@ -8,7 +8,9 @@ import torch
 from torchvision.ops import nms
 
 from tests.runtime.gpu.emulation import HostStream, emulate
-from toolkit.package.manifest import Tensor
+from tests.runtime.gpu.host import at_once
+from toolkit.images.fitting import place, to_images
+from toolkit.package.manifest import Canvas, Tensor
 from toolkit.runtime import nms as on_cpu
 from toolkit.runtime.gpu import cuda
 from toolkit.runtime.gpu import nms as on_gpu
@@ -34,7 +36,7 @@ def finish(request, monkeypatch):
             stream = HostStream()
         stack.enter_context(stream)
 
-        def run(outputs, rule, thresholds):
+        def run(outputs, rule, thresholds, placements=()):
             names = ["candidates" if outputs[0].shape[-1] == 6 else "boxes", "a", "b", "c"]
             named = list(zip(names, map(np.ascontiguousarray, outputs), strict=False))
             specs = [Tensor(name=name, dtype=each.dtype.name, shape=each.shape[1:]) for name, each in named]
@@ -46,7 +48,7 @@ def finish(request, monkeypatch):
                 )
             # A run must leave nothing behind for the next, and a race would not show every time.
             for least in [[0.9] * len(thresholds), *[thresholds] * (20 if request.param == "gpu" else 1)]:
-                kernels.order(final := kernels.allocate(), least)
+                final = at_once(kernels.order, least, placements)
                 kernels.enqueue(bindings, stream.handle)
                 cuda.call("cuStreamSynchronize", stream.handle)
                 if least is thresholds:
@@ -178,3 +180,15 @@ def test_rotated_boxes_follow_ultralytics(finish, iou, is_agnostic):
     assert_keeps(final, 0, rows, kept)
     np.testing.assert_array_equal(final.arrays[3][0, : len(kept)], rotated[kept])
     assert (len(kept) < count) == (iou < 1)
+
+
+@pytest.mark.parametrize("finish", EVERY[1:], indirect=True)
+def test_the_kernel_maps_boxes_to_each_images_pixels_as_the_cpu_does(finish):
+    random, canvas = np.random.default_rng(0), Canvas(height=300, width=320, resize="letterbox")
+    rows = np.stack(
+        [table(random.uniform(-20, 320, (90, 2)), (31.7, 9.3), random.random(90), np.arange(90))] * 3
+    )
+    placements = [place(*size, canvas) for size in ((1920, 1080), (37, 91), (320, 300))]
+    placed, plain = finish([rows], Rule(0.5), [0] * 3, placements), on_cpu.finish([rows], Rule(0.5), [0] * 3)
+    assert placed.is_placed and not plain.is_placed
+    np.testing.assert_array_equal(placed.arrays[0], to_images(plain.arrays[0], placements))

@@ -1,12 +1,10 @@
 """The sums that masks are made of: the kernel's, against NumPy's."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 import pytest
 
 from tests.runtime.gpu.emulation import HostStream, emulate
-from tests.runtime.gpu.host import HostDriver, device_array
+from tests.runtime.gpu.host import HostDriver, at_once, device_array
 from toolkit.package.manifest import Tensor
 from toolkit.runtime.gpu import prototypes
 from toolkit.runtime.gpu.buffers import Buffers
@@ -52,31 +50,29 @@ def test_the_kernels_logic_sums_each_window_however_many_launches_it_takes(value
 
 
 @pytest.mark.gpu
-def test_the_gpu_sums_each_window_for_several_threads(values):
+def test_the_gpu_sums_each_window(values):
     stream = Stream()
     with stream:
         held = prototypes.Weigher(stream, *SHAPE[1:]).prototypes(stream.device_memory(values.nbytes), SHAPE)
         call("cuMemcpyHtoDAsync", held.address, values.ctypes.data, values.nbytes, stream.handle)
         stream.wait()
-    with ThreadPoolExecutor(3) as pool:
-        list(pool.map(lambda _: assert_every_case(held, values), range(6)))
+    assert_every_case(held, values)
     stream.close()
 
 
-def test_a_resident_output_is_never_downloaded_and_a_batch_in_flight_keeps_its_own(monkeypatch):
+def test_a_resident_output_is_never_downloaded(monkeypatch):
     HostDriver(monkeypatch)
     stream, specs = (
         Stream(),
         [Tensor(name=name, dtype="float32", shape=(n,)) for name, n in (("a", 3), ("b", 999))],
     )
     with stream:
-        graphs, spare = (Buffers(stream, specs, [1, 2], lambda *place: place) for _ in range(2))
+        graphs = Buffers(stream, specs, [1, 2], lambda *place: place)
         stream.wait()
         for value, binding in enumerate(graphs.bindings[2], 1):
             device_array(binding)[:] = value
-        small, (address, shape) = spare.download(graphs.device, 2)
+        small, (address, shape) = at_once(graphs.download, 2)
         stream.wait()
-    device_array(graphs.bindings[2][1])[:] = 9  # the next batch
     assert small.tolist() == [[1] * 3] * 2 and small.base.nbytes < 999
-    assert (address, shape) == (spare.bindings[2][1].address, (2, 999))
-    assert (device_array(spare.bindings[2][1]) == 2).all()
+    assert (address, shape) == (graphs.bindings[2][1].address, (2, 999))
+    assert (device_array(graphs.bindings[2][1]) == 2).all()

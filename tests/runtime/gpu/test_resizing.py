@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 from tests.runtime.gpu.emulation import HostStream, emulate
+from tests.runtime.gpu.host import at_once
 from tests.support import SIZE, fitted, layouts, noise
 from toolkit.package.folder import open_package
 from toolkit.package.literals import FILTERS
@@ -15,7 +16,8 @@ from toolkit.runtime import Detector
 from toolkit.runtime.backends.interface import Backend
 from toolkit.runtime.backends.variants import Backends
 from toolkit.runtime.gpu import kernels, resizing, uploading
-from toolkit.runtime.gpu.pixels import DevicePixels, upright
+from toolkit.runtime.gpu.pixels import DevicePixels, cropped, upright
+from toolkit.runtime.scheduling.lane import Lane
 from toolkit.system.files import sha256
 
 
@@ -26,14 +28,14 @@ def resize():
         device = np.zeros((len(images) + 1, canvas.height, canvas.width, 3), np.uint8)
         uploader = uploading.Uploader(stream, device.copy(), resizing.room_bytes(canvas))
         try:
-            resizing.Resizer(stream, canvas, uploader).send(images, device.ctypes.data, 0)
+            at_once(resizing.Resizer(stream, canvas, uploader).send, images, device.ctypes.data, 0)
         finally:
             uploader.close()
         assert not device[-1].any()
         return device[:-1]
 
     with pytest.MonkeyPatch.context() as patch:
-        emulate(patch)
+        run.copies = emulate(patch)
         yield run
 
 
@@ -100,12 +102,19 @@ def test_a_stack_on_the_device_with_the_canvass_size_arrives_in_its_order(resize
     )
 
 
-def test_neighbours_in_memory_with_other_owners_are_not_copied_as_one(resize, monkeypatch):
-    stack, calls, call = np.stack([noise(40, 56, seed) for seed in range(2)]), [], resizing.cuda.call
-    monkeypatch.setattr(resizing.cuda, "call", lambda *each: calls.append(each[0]) or call(*each))
+def test_neighbours_in_memory_with_other_owners_are_not_copied_as_one(resize):
+    stack = np.stack([noise(40, 56, seed) for seed in range(2)])
+    resize.copies.names.clear()
     images = [DevicePixels(each.ctypes.data, each.shape, each.strides, each) for each in stack]
     np.testing.assert_array_equal(resize(images, Canvas(height=40, width=56, resize="letterbox")), stack)
-    assert "cuMemcpyDtoDAsync" not in calls
+    assert "cuMemcpyDtoDAsync" not in resize.copies.names
+
+
+def test_a_region_of_pixels_on_the_device_is_a_view(resize):
+    canvas, stored = Canvas(height=40, width=56, resize="letterbox"), noise(70, 91)
+    held = upright(DevicePixels(stored.ctypes.data, stored.shape, stored.strides, stored), 6)
+    expected = fitted(np.ascontiguousarray(np.rot90(stored, -1)[20:, 5:33]), canvas)
+    np.testing.assert_array_equal(resize([cropped(held, (5, 20, 33, 999))], canvas), [expected])
 
 
 def test_frames_that_overflow_the_room_go_in_turns(resize):
@@ -130,7 +139,7 @@ class Recorder(Backend):
         super().__init__()
         self.seen = []
 
-    def run(self, batch, thresholds):
+    def run(self, batch, order):
         self.seen += [(image.shape[1], image[0, 0, 0]) for image in batch]
         count = len(batch)
         return (
@@ -146,7 +155,7 @@ class Recorder(Backend):
 def handed_over(tiny, images, streaming=False):
     runner, manifest = Recorder(), open_package(tiny).manifest
     detector = Detector(
-        Backends(manifest, lambda _: runner),
+        [Lane(Backends(manifest, lambda _: runner), range(1, 5))],
         manifest,
         backend="trt",
         precision="fp16",

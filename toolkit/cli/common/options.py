@@ -1,6 +1,7 @@
 """Options that several commands share, and their parsing."""
 
 import math
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,8 +9,9 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 
 from typer import Option
 
-from toolkit.errors import BadInput
-from toolkit.package.literals import BACKENDS, BOX_FORMATS, DEVICES, HEADS, RESIZES
+from toolkit.errors import BadInput, Unavailable
+from toolkit.package.devices import split_device
+from toolkit.package.literals import BACKENDS, BOX_FORMATS, HEADS, RESIZES
 from toolkit.package.sizes import parse_sizes
 
 if TYPE_CHECKING:
@@ -59,7 +61,7 @@ Backends = Annotated[str | None, Option(metavar="LIST", help=f"Any of {','.join(
 Batch = Annotated[
     str | None, Option(metavar="SIZES", help="8, 1-8, 1,2,4,8 or a mix. Default: as built, else 1-8.")
 ]
-Device = Annotated[str, Option(metavar="|".join(DEVICES), help="Where to run.")]
+Device = Annotated[str, Option(metavar="auto|cuda|cuda:N|cpu", help="Where to run.")]
 Timeout = Annotated[float, Option(metavar="SECONDS", help="A worker fails after this long with no progress.")]
 Prices = Annotated[
     list[str] | None,
@@ -74,6 +76,24 @@ def choice(flag: str, text: str, allowed: Sequence[Word]) -> Word:
         if word == text.strip().lower():
             return word
     raise BadInput(f"{flag} {text!r} is not known. Use {', '.join(allowed[:-1])} or {allowed[-1]}.")
+
+
+def device(text: str) -> str:
+    """auto, cuda or cpu. A GPU that is named becomes the only one that this process and its workers see."""
+    kind, index = split_device("--device", text.strip().lower())
+    if index is not None:
+        from toolkit.runtime.gpu.cuda import probe
+
+        listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+        chosen = [str(index)] if listed is None else listed.split(",")[index : index + 1]
+        os.environ["CUDA_VISIBLE_DEVICES"] = "".join(chosen)
+        if why := probe()[1]:
+            among = "" if listed is None else f" among CUDA_VISIBLE_DEVICES={listed}"
+            raise Unavailable(
+                f"--device {text} cannot be used: at that index{among}, {why}. "
+                "nvidia-smi -L lists the GPUs, which are counted from 0."
+            )
+    return kind
 
 
 def optional(flag: str, text: str | None, allowed: Sequence[Word]) -> Word | None:

@@ -9,7 +9,7 @@ from typer import Argument, Option
 from toolkit.cli.common import console, options
 from toolkit.errors import BadInput, Unavailable
 from toolkit.package.batches import format_batches
-from toolkit.package.literals import BACKENDS, DEVICES, PRECISIONS
+from toolkit.package.literals import BACKENDS, PRECISIONS
 
 if TYPE_CHECKING:
     from toolkit.package.folder import Package
@@ -38,7 +38,7 @@ def choose_row(
 
     name = options.optional("--backend", backend, BACKENDS)
     wanted = options.optional("--precision", precision, PRECISIONS)
-    where = resolve_device(options.choice("--device", device, DEVICES))
+    where = resolve_device(options.device(device))
     if name and (missing := lacks(name, where)):
         raise Unavailable(f"{missing} Choose another --backend, or another machine.")
     if where == "cpu" and device.lower() == "auto":

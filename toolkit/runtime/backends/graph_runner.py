@@ -5,15 +5,16 @@ from abc import abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import replace
 
 import numpy as np
 
 from toolkit.errors import WtkError
 from toolkit.package.manifest import Manifest, Variant
-from toolkit.runtime.backends.interface import IN_FLIGHT, Backend, Batch, Outputs, Pending, Thresholds
+from toolkit.runtime.backends.interface import PLAIN, Backend, Batch, Order, Outputs
 from toolkit.runtime.gpu.buffers import Binding, Buffers
-from toolkit.runtime.gpu.cuda import CudaError, call
+from toolkit.runtime.gpu.calls import Calls, driver
+from toolkit.runtime.gpu.cuda import CudaError, Graph
 from toolkit.runtime.gpu.nms import NmsKernels
 from toolkit.runtime.gpu.resizing import Resizer, room_bytes
 from toolkit.runtime.gpu.uploading import Uploader
@@ -27,27 +28,15 @@ Launch = Callable[[], None]  # enqueues one run on the runner's stream
 _PAUSES_S = [0.002 * 1.15**turn for turn in range(30)]  # under a second in all
 
 
-@dataclass(frozen=True)
-class _Results:
-    """Where one batch's outputs arrive on the host."""
-
-    buffers: Buffers
-    final: Final | None  # the kernels write into it
-
-
-_Spare = tuple[int, _Results, tuple[object, object]]
-
-
 class GraphRunner(Backend):
     has_graphs = True  # False once the model has refused to be captured
+    twin_halvings = 0  # a twin has the largest batch size, and so many halves of it
 
     def __init__(self, manifest: Manifest, variant: Variant, workspace: Workspace) -> None:
         super().__init__()
         self.manifest, self.variant = manifest, variant
         self.workspace, self.stream = workspace, workspace.join()
         self.launches: dict[int, Launch] = {}
-        # For batches in flight: an input on the device, outputs on the host, and events for their arrival.
-        self._spare: list[_Spare] = []
 
     @contextmanager
     def opening(self) -> Iterator[None]:
@@ -73,20 +62,20 @@ class GraphRunner(Backend):
 
     def prepare(self, sizes: Sequence[int], progress: Progress) -> None:
         stream, manifest, captured = self.stream, self.manifest, self.sizes_to_capture(sizes)
-        self._padded = {size: captured[bisect_left(captured, size)] for size in sizes}
-        self._sizes = sorted(set(self._padded.values()))
+        self._sizes = sorted({_padded(size, captured) for size in sizes})
+        self._largest, self._threshold = max(sizes), 1.0
         task, variant = task_of(manifest.head), self.variant
         canvas = variant.canvas if task.has_boxes else None
         with stream:
             self._input = Buffers(stream, [variant.input], self._sizes)
-            self._staged, self._uploads = self._input.bindings[self._sizes[-1]][0].host, stream.sibling()
-            self._uploader = Uploader(stream, self._staged, room_bytes(canvas) if canvas else 0)
-            self._resizer = self._nms = self._resident = None
+            staged = self._input.bindings[self._sizes[-1]][0].host
+            self._uploader = Uploader(stream, staged, room_bytes(canvas) if canvas else 0)
+            self._resizer = self._nms = resident = None
             try:
                 self._resizer = Resizer(stream, canvas, self._uploader) if canvas else None
                 if canvas and (rule := rule_of(manifest.head, manifest.nms_iou, manifest.agnostic)):
                     self._nms = NmsKernels(stream, rule, variant.outputs, max(canvas.size), self._sizes[-1])
-                self._resident = task.resident(stream, variant)
+                resident = task.resident(stream, variant)
             except CudaError as error:
                 self.notes.append(
                     f"Images are resized on the CPU, and NMS runs there, which is slower: {error}. "
@@ -94,12 +83,11 @@ class GraphRunner(Backend):
                 )
             finally:
                 stream.on_close(self._uploader.close)
-            self._results = self._allocate_results()
-            self._output, self._threshold = self._results.buffers, 1.0
-            self._order(self._results, ())
+            self._output = Buffers(
+                stream, variant.outputs, self._sizes, resident, self._nms.reads if self._nms else 0
+            )
             self.resizes = self._resizer is not None
-            self._spare = [self._allocate() for _ in range(IN_FLIGHT)]
-            stream.wait()
+            self._order_alike(0)
             self.capture_all(progress)
 
     def capture_all(self, progress: Progress) -> None:
@@ -124,65 +112,47 @@ class GraphRunner(Backend):
             time.sleep(pause_s)
         return (capture or self.stream.capture)(enqueue)
 
-    def run(self, batch: Batch, thresholds: Thresholds = ()) -> Outputs | Final:
-        size = self._padded[len(batch)]
-        with self.stream:
-            try:
-                self._upload(batch, self._input.device, self.stream.handle)
-                return self._launch(size, thresholds, self._results)
-            finally:
-                self.stream.wait()
+    def twin_sizes(self) -> Sequence[int]:
+        """Each runs as it does here, so a batch's results do not depend on its stream."""
+        if not self.has_graphs:  # the CPU is then the limit
+            return ()
+        chosen = {
+            _padded(self._largest >> halvings, self._sizes) for halvings in range(self.twin_halvings + 1)
+        }
+        return [size for size in range(1, self._largest + 1) if _padded(size, self._sizes) in chosen]
 
-    def submit(self, batch: Batch, thresholds: Thresholds, spins: bool = False) -> Pending:
-        """The upload overlaps the batch before, and nothing waits for the result."""
-        size, stream = self._padded[len(batch)], self.stream
-        with stream:
-            landing, results, events = held = self._spare.pop() if self._spare else self._allocate()
-            done = events[spins]
-            try:
-                self._upload(batch, landing, self._uploads)
-            except BaseException:
-                self._spare.append(held)
-                raise
-            finally:
-                call("cuStreamSynchronize", self._uploads)
-            # A graph's addresses are fixed, and this copy takes microseconds.
-            filled = len(batch) * self._staged[0].nbytes
-            call("cuMemcpyDtoDAsync", self._input.device, landing, filled, stream.handle)
-            arrays = self._launch(size, thresholds, results)
-            call("cuEventRecord", done, stream.handle)
-
-        def outputs() -> Outputs | Final:
-            with stream:
-                call("cuEventSynchronize", done)
-            return arrays
-
-        return Pending(outputs, lambda: self._spare.append(held))
-
-    def _launch(self, size: int, thresholds: Thresholds, results: _Results) -> Outputs | Final:
-        self._order(results, thresholds)
-        self.launches[size]()
-        arrays, final = results.buffers.download(self._output.device, size), results.final
-        return Final(final.counts, final.passed, [*final.arrays, *arrays]) if final else arrays
-
-    def _order(self, results: _Results, thresholds: Thresholds) -> None:
-        if self._nms and results.final:
-            self._nms.order(results.final, thresholds)
-            self._threshold = thresholds[0] if thresholds else self._threshold
-
-    def _allocate(self) -> _Spare:
-        stream = self.stream
-        events = stream.event(sleeps=True), stream.event()
-        return stream.device_memory(self._staged.nbytes), self._allocate_results(), events
-
-    def _allocate_results(self) -> _Results:
-        nms, outputs = self._nms, self.variant.outputs
-        buffers = Buffers(self.stream, outputs, self._sizes, self._resident, nms.reads if nms else 0)
-        return _Results(buffers, nms.allocate() if nms else None)
-
-    def _upload(self, batch: Batch, address: int, handle: int) -> None:
+    def run(self, batch: Batch, order: Order = PLAIN) -> Outputs | Final:
+        """With a CUDA graph, everything up to the end of the wait is one call that gives up the GIL."""
+        stream, size, calls = self.stream, _padded(len(batch), self._sizes), Calls()
+        final = self._nms.order(calls, order.thresholds, order.placements) if self._nms else None
+        self._threshold = order.thresholds[0] if order.thresholds else self._threshold
         sender = self._uploader if self._resizer is None or self._is_laid_out(batch) else self._resizer
-        sender.send(batch, address, handle)
+        sender.send(calls, batch, self._input.device, stream.handle)
+        with stream:
+            if isinstance(launch := self.launches[size], Graph):
+                calls.add(driver("cuGraphLaunch"), launch.executable, stream.handle)
+            else:
+                self._launch_from_python(calls, launch)
+            arrays = self._output.download(calls, size)
+            calls.finish(stream, order.spins)
+        if final is None:
+            return arrays
+        return replace(final, arrays=[*final.arrays, *arrays]) if arrays else final
+
+    def _launch_from_python(self, calls: Calls, launch: Launch) -> None:
+        try:
+            calls.run()
+            launch()
+        except BaseException:
+            self.stream.drain()
+            raise
+
+    def _order_alike(self, images: int) -> None:
+        """For runs outside a call: at the last call's threshold."""
+        calls = Calls()
+        if self._nms:
+            self._nms.order(calls, [self._threshold] * images)
+        calls.finish(self.stream)
 
     def _is_laid_out(self, batch: Batch) -> bool:
         shape = self.variant.input.shape
@@ -194,10 +164,9 @@ class GraphRunner(Backend):
 
     def device_ms(self, size: int) -> float | None:
         with self.stream:
-            self._order(self._results, [self._threshold] * size)
-            return (
-                round(self.stream.time_ms(self.launches[self._padded[size]]), 4) if self.has_graphs else None
-            )
+            self._order_alike(size)
+            launch = self.launches[_padded(size, self._sizes)]
+            return round(self.stream.time_ms(launch), 4) if self.has_graphs else None
 
     def close(self) -> None:
         self.stream.drain()
@@ -205,3 +174,7 @@ class GraphRunner(Backend):
             self.launches.clear()
             self.release()
         self.workspace.leave()
+
+
+def _padded(size: int, captured: Sequence[int]) -> int:
+    return captured[bisect_left(captured, size)]

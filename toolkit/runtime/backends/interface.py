@@ -1,29 +1,29 @@
 """What the runtime asks of a backend."""
 
-import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from toolkit.runtime.gpu.pixels import Pixels
+from toolkit.runtime.gpu.workspace import Workspace
 from toolkit.runtime.nms import Final
 from toolkit.system.progress import Progress
 
 Batch = Sequence[Pixels] | np.ndarray
 Outputs = Sequence[np.ndarray]
-Thresholds = Sequence[float]  # one for each image
-
-IN_FLIGHT = 2  # one batch is uploaded while the one before it runs
 
 
-@dataclass(frozen=True)
-class Pending:
-    """A batch that may still be running."""
+class Order(NamedTuple):
+    """How a batch is to be finished. The sequences have an entry for each image, or none."""
 
-    outputs: Callable[[], Outputs | Final]  # waits for them; they are valid until `release`
-    release: Callable[[], object] = tuple
+    thresholds: Sequence[float] = ()
+    placements: Sequence[Any] = ()
+    spins: bool = True  # while it waits for the GPU. That ends the wait sooner, and keeps a core busy.
+
+
+PLAIN = Order()
 
 
 class Backend(ABC):
@@ -38,19 +38,19 @@ class Backend(ABC):
         """Do now whatever would otherwise stall the first call at each size."""
 
     @abstractmethod
-    def run(self, batch: Batch, thresholds: Thresholds = ()) -> Outputs | Final:
+    def run(self, batch: Batch, order: Order = PLAIN) -> Outputs | Final:
         """Inputs in host memory to outputs in host memory, valid until the next call.
 
-        A backend that has wtk's kernels goes on through the thresholds and NMS.
+        A backend that has wtk's kernels goes on through the thresholds and NMS, to each image's own pixels.
         """
 
-    def submit(self, batch: Batch, thresholds: Thresholds, spins: bool = False) -> Pending:
-        """Start a batch. A backend that can do so returns before it has finished.
+    def twin_sizes(self) -> Sequence[int]:
+        """Once prepared: the batch sizes that are worth running on a second stream too."""
+        return ()
 
-        A wait for the outputs that `spins` ends sooner, and keeps a core busy.
-        """
-        outputs = copy.deepcopy(self.run(batch, thresholds))
-        return Pending(lambda: outputs)
+    def twin(self, workspace: Workspace) -> "Backend":
+        """The same model on another stream, not yet prepared. It must be closed before this one."""
+        raise NotImplementedError
 
     def device_ms(self, size: int) -> float | None:
         """The GPU's own time for one run on the inputs that it already holds, if that can be told."""

@@ -9,7 +9,7 @@ import onnxruntime as ort
 from toolkit.errors import WtkError, summarise
 from toolkit.package.manifest import Manifest, Variant
 from toolkit.runtime.backends.graph_runner import GraphRunner, Launch
-from toolkit.runtime.backends.interface import Backend, Batch, Outputs, Thresholds
+from toolkit.runtime.backends.interface import PLAIN, Backend, Batch, Order, Outputs
 from toolkit.runtime.backends.ort_session import cpu_operators, cuda_session
 from toolkit.runtime.gpu.buffers import Binding
 from toolkit.runtime.gpu.workspace import Workspace
@@ -32,7 +32,7 @@ class OrtSessionBackend(Backend):
         self._session, self._input = session, variant.input.name
         self._outputs = [output.name for output in variant.outputs]
 
-    def run(self, batch: Batch, thresholds: Thresholds = ()) -> Outputs:
+    def run(self, batch: Batch, order: Order = PLAIN) -> Outputs:
         return self._session.run(self._outputs, {self._input: np.asarray(batch)})
 
     def cpu_operators(self) -> dict[str, int]:
@@ -43,16 +43,28 @@ class OrtSessionBackend(Backend):
 
 
 class OrtCudaBackend(GraphRunner):
-    def __init__(self, model: Path, manifest: Manifest, variant: Variant, workspace: Workspace) -> None:
+    def __init__(
+        self,
+        model: Path,
+        manifest: Manifest,
+        variant: Variant,
+        workspace: Workspace,
+        attempts: Sequence[dict[str, str]] = _ATTEMPTS,
+    ) -> None:
         super().__init__(manifest, variant, workspace)
-        self._model, self._attempts = model, list(_ATTEMPTS)
+        self._model, self._attempts = model, list(attempts)
         with self.opening():
             self._open()
+
+    def twin(self, workspace: Workspace) -> "OrtCudaBackend":
+        """A session of its own, since a session's graphs share its memory."""
+        return OrtCudaBackend(self._model, self.manifest, self.variant, workspace, self._attempts)
 
     def _open(self) -> None:
         self.has_graphs, stream = self._attempts[0]["enable_cuda_graph"] == "1", str(self.stream.handle)
         try:
-            self._session = cuda_session(self._model, user_compute_stream=stream, **self._attempts[0])
+            where = {"device_id": str(self.stream.gpu), "user_compute_stream": stream}
+            self._session = cuda_session(self._model, **where, **self._attempts[0])
         except WtkError:
             raise
         except Exception as error:
@@ -80,7 +92,7 @@ class OrtCudaBackend(GraphRunner):
     def capture(self, source: Binding, targets: Sequence[Binding]) -> Launch:
         io = self._session.io_binding()
         for bind, each in [(io.bind_input, source), *((io.bind_output, target) for target in targets)]:
-            bind(each.name, "cuda", 0, each.host.dtype.type, each.host.shape, each.address)
+            bind(each.name, "cuda", self.stream.gpu, each.host.dtype.type, each.host.shape, each.address)
         options = ort.RunOptions()
         options.add_run_config_entry("disable_synchronize_execution_providers", "1")
         # Its own capture is in CUDA's global mode, which breaks other threads' calls, and is kept by thread.

@@ -15,9 +15,10 @@ from toolkit.errors import Unavailable, summarise
 from toolkit.package.literals import Device, Precision
 from toolkit.package.manifest import Manifest, Variant
 from toolkit.runtime.backends.graph_runner import GraphRunner, Launch
-from toolkit.runtime.backends.interface import Backend, Batch, Outputs, Thresholds
+from toolkit.runtime.backends.interface import PLAIN, Backend, Batch, Order, Outputs
 from toolkit.runtime.backends.torch_program import load_program
 from toolkit.runtime.gpu.buffers import Binding
+from toolkit.runtime.gpu.cuda import FIRST_GPU
 from toolkit.runtime.gpu.workspace import Workspace
 from toolkit.system.progress import Progress
 
@@ -32,9 +33,9 @@ def start_cuda() -> None:
     torch.cuda.init()
 
 
-def packaged_forward(path: Path, device: Device, precision: Precision) -> Forward:
+def packaged_forward(path: Path, device: Device, precision: Precision, gpu: int = FIRST_GPU) -> Forward:
     half = precision == "fp16"
-    program = load_program(path, "cuda:0" if device == "cuda" else device, half)
+    program = load_program(path, f"cuda:{gpu}" if device == "cuda" else device, half)
 
     def forward(batch: torch.Tensor) -> Sequence[torch.Tensor]:
         # TorchScript's optimiser is what stalls on the second call at each new shape.
@@ -55,7 +56,7 @@ class TorchModuleBackend(Backend):
         self._forward, self._device = forward, device
 
     @torch.no_grad()
-    def run(self, batch: Batch, thresholds: Thresholds = ()) -> Outputs:
+    def run(self, batch: Batch, order: Order = PLAIN) -> Outputs:
         outputs = self._forward(
             torch.from_numpy(np.require(np.asarray(batch), requirements=["C", "W"])).to(self._device)
         )
@@ -65,10 +66,10 @@ class TorchModuleBackend(Backend):
         del self._forward
 
 
-def _as_tensor(binding: Binding) -> torch.Tensor:
+def _as_tensor(binding: Binding, gpu: int) -> torch.Tensor:
     host = binding.host
     array = {"shape": host.shape, "typestr": host.dtype.str, "data": (binding.address, False), "version": 2}
-    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=array), device="cuda:0")
+    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=array), device=f"cuda:{gpu}")
 
 
 @dataclass
@@ -84,10 +85,13 @@ class TorchCudaBackend(GraphRunner):
         # One of torch's own streams does the capturing: its allocator outlives ours.
         # A pool's memory is reused only by captures on the same stream.
         workspace.graph_pool = workspace.graph_pool or _Pool(
-            torch.cuda.graph_pool_handle(), torch.cuda.Stream(0)
+            torch.cuda.graph_pool_handle(), torch.cuda.Stream(workspace.gpu)
         )
         self._pool, self._capture_stream = workspace.graph_pool, workspace.graph_pool.stream
-        self._torch_stream = torch.cuda.ExternalStream(self.stream.handle, 0)
+        self._torch_stream = torch.cuda.ExternalStream(self.stream.handle, workspace.gpu)
+
+    def twin(self, workspace: Workspace) -> "TorchCudaBackend":
+        return TorchCudaBackend(self._forward, self.manifest, self.variant, workspace)
 
     def capture_all(self, progress: Progress) -> None:
         cudnn = torch.backends.cudnn
@@ -99,13 +103,13 @@ class TorchCudaBackend(GraphRunner):
         torch.cuda.empty_cache()
 
     def capture(self, source: Binding, targets: Sequence[Binding]) -> Launch:
-        images, *outputs = map(_as_tensor, (source, *targets))
+        images, *outputs = (_as_tensor(each, self.stream.gpu) for each in (source, *targets))
 
         @torch.no_grad()
         def work() -> None:
             for target, output in zip(outputs, self._forward(images), strict=True):
                 target.copy_(output)
-            self.finish(targets, torch.cuda.current_stream(0).cuda_stream)
+            self.finish(targets, torch.cuda.current_stream(self.stream.gpu).cuda_stream)
 
         with torch.cuda.stream(self._capture_stream):
             work()
@@ -132,7 +136,7 @@ class TorchCudaBackend(GraphRunner):
         except RuntimeError:
             # A failed capture leaves the allocator recording into the pool.
             with suppress(RuntimeError):
-                torch._C._cuda_endAllocateToPool(0, self._pool.handle)
+                torch._C._cuda_endAllocateToPool(self.stream.gpu, self._pool.handle)
             self._pool.handle = torch.cuda.graph_pool_handle()
             raise
         return functools.partial(self._on_stream, graph.replay)

@@ -1,5 +1,6 @@
 """TensorRT: a context and a CUDA graph for each batch size, all sharing one scratch block."""
 
+import copy
 from collections.abc import Sequence
 
 from toolkit.errors import BadInput, WtkError
@@ -13,6 +14,8 @@ from toolkit.runtime.gpu.workspace import Workspace
 
 
 class TrtBackend(GraphRunner):
+    twin_halvings = 2  # each batch size adds a context, and a tenth of a second or more to the start
+
     def __init__(
         self,
         package: Package,
@@ -39,6 +42,14 @@ class TrtBackend(GraphRunner):
                     "No kernel cache fits this GPU and driver, so every start compiles kernels. "
                     f"Fill it: {rebuild_command(package, record)}"
                 )
+
+    def twin(self, workspace: Workspace) -> "TrtBackend":
+        """It shares the engine and its kernels."""
+        twin = copy.copy(self)
+        GraphRunner.__init__(twin, self.manifest, self.variant, workspace)
+        twin._contexts = []
+        workspace.scratch_bytes = self.workspace.scratch_bytes
+        return twin
 
     def _load_kernels(self) -> bool:
         cache = self._record.cache

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 from toolkit.package.manifest import Manifest, Variant
 from toolkit.runtime.backends.interface import Backend
+from toolkit.runtime.gpu.workspace import Workspace
 from toolkit.system.progress import Progress, prefixed, silent
 
 
@@ -14,7 +15,7 @@ class Backends:
         self, manifest: Manifest, open_one: Callable[[Variant], Backend], mark: Callable[[str], None] = silent
     ) -> None:
         """`mark` ends each input size's load phase, or the next one would book it to imports."""
-        self._variants, self._parts = manifest.variants, list[Backend]()
+        self._manifest, self._variants, self._parts = manifest, manifest.variants, list[Backend]()
         with ExitStack() as opened:
             for variant in self._variants:
                 self._parts.append(part := open_one(variant))
@@ -29,6 +30,11 @@ class Backends:
     def prepare(self, batches: Sequence[int], progress: Progress) -> None:
         for variant, part in zip(self._variants, self._parts, strict=True):
             part.prepare(batches, prefixed(progress, variant.name) if len(self._parts) > 1 else progress)
+
+    def twin(self, gpu: int) -> "Backends":
+        """The same on another stream, not yet prepared."""
+        workspace, parts = Workspace(gpu), iter(self._parts)
+        return Backends(self._manifest, lambda _: next(parts).twin(workspace))
 
     @property
     def resizes(self) -> bool:

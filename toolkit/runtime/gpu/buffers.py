@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from toolkit.package.manifest import Tensor
+from toolkit.runtime.gpu.calls import Calls, driver
 from toolkit.runtime.gpu.cuda import Stream, call
 
 _ALIGNMENT = 256  # what TensorRT asks of a tensor's address
@@ -48,7 +49,7 @@ class Buffers:
         call("cuMemsetD8Async", self.device, 0, sum(capacities), stream.handle)
         self.bindings: dict[int, list[Binding]] = {}
         self._arrays: dict[int, list[Any]] = {}
-        self._bytes: dict[int, tuple[int, int]] = {}  # of what moves, and of what is resident
+        self._moving_bytes: dict[int, int] = {}
         for size in sizes:
             offset, bound = 0, {}
             for tensor in packed:
@@ -62,16 +63,12 @@ class Buffers:
             self.bindings[size], last = [bound[tensor.name] for tensor in tensors], bound[tensors[-1].name]
             self._arrays[size] = [bound[tensor.name].host for tensor in moved]
             self._arrays[size] += [resident(last.address, last.host.shape)] if resident else []
-            moving = sum(_padded_bytes(tensor, size) for tensor in moved)
-            self._bytes[size] = moving, last.host.nbytes if resident else 0
+            self._moving_bytes[size] = sum(_padded_bytes(tensor, size) for tensor in moved)
 
-    def download(self, source: int, size: int) -> list[Any]:
-        """Enqueue the copy from `source` on the device. The arrays hold it once the stream has run."""
-        (moved, staying), handle = self._bytes[size], self._stream.handle
-        if moved:
-            call("cuMemcpyDtoHAsync", self._host, source, moved, handle)
-        if staying and source != self.device:
-            call("cuMemcpyDtoDAsync", self.device + moved, source + moved, staying, handle)
+    def download(self, calls: Calls, size: int) -> list[Any]:
+        """The arrays hold the device's tensors once the calls and the stream have run."""
+        if moving := self._moving_bytes[size]:
+            calls.add(driver("cuMemcpyDtoHAsync_v2"), self._host, self.device, moving, self._stream.handle)
         return self._arrays[size]
 
 

@@ -28,6 +28,7 @@ typedef struct {
 } Part;
 
 typedef int (*Upload)(uint64_t device, const void* host, size_t bytes, void* stream);
+typedef int (*HostFlags)(unsigned* flags, const void* host);  // it fails for memory that is not pinned
 
 typedef struct {
     // The count of chunks above, the next one below. In one word, a late helper cannot mix two batches.
@@ -96,7 +97,16 @@ void pool_stop(Pool* pool) {
 }
 
 // Parts are in order of their offsets. Returns upload's first failure, and only when no thread reads them.
-int pool_send(Pool* pool, const Part* parts, size_t count, char* staged, Upload upload, uint64_t device, void* stream) {
+int pool_send(Pool* pool, const Part* parts, size_t count, char* staged, Upload upload, HostFlags host_flags,
+              uint64_t device, void* stream) {
+    int status = 0;
+    unsigned flags;
+    if (!host_flags(&flags, parts->source)) {
+        for (const Part* part = parts; part < parts + count && !status; part++)
+            status = upload(device + part->offset, part->source, part->bytes, stream);
+        return status;
+    }
+
     const int64_t total = parts[count - 1].offset + parts[count - 1].bytes;
     const int64_t chunk = (total / ((int64_t)CHUNK * MAX_CHUNKS) + 1) * CHUNK, chunks = (total + chunk - 1) / chunk;
     pool->parts = parts;
@@ -107,7 +117,6 @@ int pool_send(Pool* pool, const Part* parts, size_t count, char* staged, Upload 
     pool->cursor = (uint64_t)chunks << 32;
     wake_helpers(pool);
 
-    int status = 0;
     for (int64_t ready = 0, sent = 0; ready < chunks;) {
         if (!copy_next_chunk(pool) && !pool->done[ready]) sched_yield();
         while (ready < chunks && pool->done[ready]) ready++;

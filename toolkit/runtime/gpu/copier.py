@@ -2,13 +2,13 @@
 
 import ctypes
 import functools
-import struct
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from toolkit.runtime.gpu import cuda, native
+from toolkit.runtime.gpu import native
+from toolkit.runtime.gpu.calls import Calls, address_of, driver
 from toolkit.system.threads import daemons, join_briefly
 
 SOURCE = Path(__file__).with_name("copier.c")
@@ -21,9 +21,7 @@ Piece = tuple[int, np.ndarray]  # bytes, and their offset in the batch
 def library() -> ctypes.CDLL | None:
     if (loaded := native.installed(SOURCE)) is None:
         return None
-    pointer = ctypes.c_void_p
     loaded.pool_bytes.restype = ctypes.c_size_t
-    loaded.pool_send.argtypes = pointer, pointer, ctypes.c_size_t, pointer, pointer, ctypes.c_uint64, pointer
     return loaded
 
 
@@ -32,18 +30,18 @@ class Copier:
 
     def __init__(self, loaded: ctypes.CDLL, staged: np.ndarray, helpers: int) -> None:
         self._library, self._pinned = loaded, staged.ctypes.data
-        self._upload = cuda.entry_point("cuMemcpyHtoDAsync_v2")
+        self._send = address_of(loaded.pool_send)
+        self._of_driver = driver("cuMemcpyHtoDAsync_v2"), driver("cuMemHostGetFlags")
         # The helpers' arguments keep it alive for as long as they run.
         self._pool = (ctypes.c_uint64 * (loaded.pool_bytes() // 8))()
         self._helpers = daemons(helpers, THREAD_NAME, loaded.pool_help, self._pool)
 
-    def copy(self, parts: Sequence[Piece], address: int, handle: int) -> None:
-        table = b"".join(
-            [struct.pack("qPq", offset, part.ctypes.data, part.nbytes) for offset, part in parts]
+    def copy(self, calls: Calls, parts: Sequence[Piece], address: int, handle: int) -> None:
+        table = calls.table(
+            [word for offset, part in parts for word in (offset, part.ctypes.data, part.nbytes)]
         )
-        send = self._library.pool_send
-        status = send(self._pool, table, len(parts), self._pinned, self._upload, address, handle)
-        cuda.check("cuMemcpyHtoDAsync", status)
+        pool = ctypes.addressof(self._pool)
+        calls.add(self._send, pool, table, len(parts), self._pinned, *self._of_driver, address, handle)
 
     def close(self) -> None:
         self._library.pool_stop(self._pool)

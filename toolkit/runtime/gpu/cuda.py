@@ -6,6 +6,7 @@ import threading
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,6 +16,8 @@ from toolkit.package.manifest import Gpu
 
 Handle = TypeVar("Handle")
 
+FIRST_GPU = 0  # of the visible ones: the one that is used unless another is asked for
+
 # Loading synchronizes the whole device, which spoils any capture. So one detector loads at a time.
 LOADING = threading.RLock()
 
@@ -23,16 +26,8 @@ class CudaError(WtkError):
     pass
 
 
-# These only enqueue, in microseconds. NVIDIA's bindings give up the GIL for each, and under load it
-# takes far longer to get that back. With their symbols, and how many arguments those have.
-_QUICK = {
-    "cuCtxPushCurrent": ("cuCtxPushCurrent_v2", 1),
-    "cuCtxPopCurrent": ("cuCtxPopCurrent_v2", 1),
-    "cuMemcpyDtoDAsync": ("cuMemcpyDtoDAsync_v2", 4),
-    "cuEventRecord": ("cuEventRecord", 2),
-    "cuGraphLaunch": ("cuGraphLaunch", 2),
-    "cuLaunchKernel": ("cuLaunchKernel", 11),
-}
+# NVIDIA's bindings give up the GIL even for these, which take a fraction of a microsecond.
+_QUICK = {"cuCtxPushCurrent": "cuCtxPushCurrent_v2", "cuCtxPopCurrent": "cuCtxPopCurrent_v2"}
 
 
 class _Driver:
@@ -41,14 +36,14 @@ class _Driver:
     def __getattr__(self, name: str) -> Any:
         from cuda.bindings import driver
 
-        setattr(self, name, found := _keeping_gil(*_QUICK[name]) if name in _QUICK else getattr(driver, name))
+        setattr(self, name, found := _keeping_gil(_QUICK[name]) if name in _QUICK else getattr(driver, name))
         return found
 
 
-def _keeping_gil(symbol: str, count: int) -> Callable[..., tuple[int]]:
+def _keeping_gil(symbol: str) -> Callable[..., tuple[int]]:
     function = ctypes.PyDLL("libcuda.so.1")[symbol]
-    function.argtypes = [ctypes.c_uint64] * count
-    return lambda *arguments: (function(*map(int, arguments)),)
+    function.argtypes = [ctypes.c_uint64]
+    return lambda argument: (function(argument),)
 
 
 _driver = functools.cache(_Driver)
@@ -63,7 +58,8 @@ def call(name: str, *arguments: object) -> Any:
 
 def check(name: str, status: int) -> None:
     if status:
-        raise CudaError(f"{name} failed with {_driver().CUresult(status).name}")
+        cause = f"status {status}" if name.startswith("nvjpeg") else _driver().CUresult(status).name
+        raise CudaError(f"{name} failed with {cause}")
 
 
 def entry_point(symbol: str) -> Callable[..., int]:
@@ -72,8 +68,8 @@ def entry_point(symbol: str) -> Callable[..., int]:
 
 
 @functools.cache
-def probe() -> tuple[Gpu | None, str]:
-    """The GPU that wtk would use (the first visible one), or why there is none."""
+def probe(index: int = FIRST_GPU) -> tuple[Gpu | None, str]:
+    """The visible GPU of this index, or why there is none."""
     try:
         call("cuInit", 0)
     except ImportError:
@@ -83,7 +79,9 @@ def probe() -> tuple[Gpu | None, str]:
         return None, "no NVIDIA GPU is visible" if absent else f"the NVIDIA driver does not start: {error}"
     except (RuntimeError, OSError):
         return None, "this machine has no NVIDIA driver"
-    device, attribute = call("cuDeviceGet", 0), _driver().CUdevice_attribute
+    if index >= (count := call("cuDeviceGetCount")):
+        return None, f"there is no cuda:{index} among the {count} visible, which are counted from 0"
+    device, attribute = call("cuDeviceGet", index), _driver().CUdevice_attribute
     major = call("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
     minor = call("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
     version = call("cuDriverGetVersion")
@@ -113,9 +111,9 @@ def old_driver() -> str | None:
     )
 
 
-def old_gpu() -> str | None:
+def old_gpu(index: int = FIRST_GPU) -> str | None:
     """What is wrong with a GPU from before Turing, and the way out."""
-    gpu = probe()[0]
+    gpu = probe(index)[0]
     if gpu is None or float(gpu.compute_capability) >= 7.5:
         return None
     return (
@@ -125,15 +123,15 @@ def old_gpu() -> str | None:
     )
 
 
-def unsupported() -> str | None:
+def unsupported(index: int = FIRST_GPU) -> str | None:
     """Why wtk cannot use this machine's GPU. The GPU comes first, since no driver mends that."""
-    return old_gpu() or old_driver()
+    return old_gpu(index) or old_driver()
 
 
-def require_gpu(what: str) -> Gpu:
-    if cause := unsupported():
+def require_gpu(what: str, index: int = FIRST_GPU) -> Gpu:
+    if cause := unsupported(index):
         raise Unavailable(cause)
-    gpu, why = probe()
+    gpu, why = probe(index)
     if gpu is None:
         raise Unavailable(
             f"{what} needs a GPU, and {why}. Run where nvidia-smi lists one, "
@@ -143,16 +141,16 @@ def require_gpu(what: str) -> Gpu:
 
 
 @functools.cache
-def primary_context() -> object:
+def primary_context(index: int = FIRST_GPU) -> int:
     """The context that PyTorch, ONNX Runtime and TensorRT share. It lives as long as the process."""
-    require_gpu("CUDA")
-    return call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", 0))
+    require_gpu("CUDA", index)
+    return int(call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", index)))
 
 
 @contextmanager
-def context() -> Iterator[None]:
+def context(index: int) -> Iterator[None]:
     """As `with stream`, for code that has none."""
-    call("cuCtxPushCurrent", primary_context())
+    call("cuCtxPushCurrent", primary_context(index))
     try:
         yield
     finally:
@@ -160,18 +158,19 @@ def context() -> Iterator[None]:
 
 
 def device_of(address: int) -> int:
+    require_gpu("A tensor")  # which starts the driver
     return call(
         "cuPointerGetAttribute", _driver().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address
     )
 
 
 @contextmanager
-def starting() -> Iterator[None]:
+def starting(index: int) -> Iterator[None]:
     """Start CUDA while the block runs: it is mostly a wait. The next call to it reports any failure."""
 
     def start() -> None:
         with suppress(WtkError):
-            primary_context()
+            primary_context(index)
 
     thread = threading.Thread(target=start, name="wtk-cuda")
     thread.start()
@@ -193,15 +192,28 @@ def preload(*libraries: str) -> list[str]:
     return [path for path in paths if path]
 
 
+@dataclass(frozen=True)
+class Graph:
+    """Calling it enqueues one replay."""
+
+    executable: int
+    stream: int
+
+    def __call__(self) -> None:
+        call("cuGraphLaunch", self.executable, self.stream)
+
+
 class Stream:
     """A CUDA stream, and the memory and graphs made for it. Use it inside `with`, on any thread."""
 
-    def __init__(self) -> None:
-        self._context = primary_context()
+    def __init__(self, gpu: int = FIRST_GPU) -> None:
+        self.gpu, self._context = gpu, primary_context(gpu)
         self._owned, self._modules = ExitStack(), dict[bytes, object]()
         with self:
-            self.handle = self.sibling()
+            flags = int(_driver().CUstream_flags.CU_STREAM_NON_BLOCKING)
+            self.handle = int(self._own(call("cuStreamCreate", flags), "cuStreamDestroy"))
             self._events = [self.event(), self.event()]
+            self.sleeper = self.event(sleeps=True)
 
     def __enter__(self) -> None:
         # Pushed, not set: the caller's thread may be working on another GPU.
@@ -214,18 +226,13 @@ class Stream:
         self._owned.callback(getattr(_driver(), release), resource)
         return resource
 
-    def on_close(self, release: Callable[[], None]) -> None:
+    def on_close(self, release: Callable[[], object]) -> None:
         """Call `release` before anything that was made until now is freed."""
         self._owned.callback(release)
 
-    def sibling(self) -> int:
-        """The handle of another stream, whose work overlaps this one's."""
-        flags = _driver().CUstream_flags.CU_STREAM_NON_BLOCKING
-        return int(self._own(call("cuStreamCreate", int(flags)), "cuStreamDestroy"))
-
-    def event(self, sleeps: bool = False) -> object:
+    def event(self, sleeps: bool = False) -> int:
         """A thread that waits for an event spins, unless it `sleeps`, which frees a core and wakes later."""
-        return self._own(call("cuEventCreate", int(sleeps)), "cuEventDestroy")
+        return int(self._own(call("cuEventCreate", int(sleeps)), "cuEventDestroy"))
 
     def device_memory(self, size: int) -> int:
         return int(self._own(call("cuMemAlloc", max(size, 1)), "cuMemFree"))
@@ -234,10 +241,10 @@ class Stream:
         address = int(self._own(call("cuMemHostAlloc", size, 0), "cuMemFreeHost"))
         return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
 
-    def kernel(self, ptx: bytes, name: str) -> object:
+    def kernel(self, ptx: bytes, name: str) -> int:
         if ptx not in self._modules:
             self._modules[ptx] = self._own(call("cuModuleLoadData", ptx + b"\0"), "cuModuleUnload")
-        return call("cuModuleGetFunction", self._modules[ptx], name.encode())
+        return int(call("cuModuleGetFunction", self._modules[ptx], name.encode()))
 
     def wait(self) -> None:
         call("cuStreamSynchronize", self.handle)
@@ -247,8 +254,8 @@ class Stream:
         with self, suppress(CudaError):
             self.wait()
 
-    def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
-        """Record what `enqueue` does as a CUDA graph, and return the function that replays it."""
+    def capture(self, enqueue: Callable[[], None]) -> Graph:
+        """Record what `enqueue` does."""
         mode = _driver().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         call("cuStreamBeginCapture", self.handle, mode)
         try:
@@ -256,7 +263,7 @@ class Stream:
         finally:
             graph = self._own(call("cuStreamEndCapture", self.handle), "cuGraphDestroy")
         executable = self._own(call("cuGraphInstantiate", graph, 0), "cuGraphExecDestroy")
-        return functools.partial(call, "cuGraphLaunch", executable, self.handle)
+        return Graph(int(executable), self.handle)
 
     def time_ms(self, enqueue: Callable[[], None]) -> float:
         start, end = self._events

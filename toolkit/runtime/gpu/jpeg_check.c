@@ -257,8 +257,8 @@ static int is_whole(const Header* header, const uint8_t* end, Rules* rules) {
     return !left;
 }
 
-// Sets `whole` for each file whose scan holds exactly its blocks.
-void jpeg_check(size_t count, const uint8_t* const* files, const size_t* sizes, uint8_t* whole) {
+// Sets `whole` for each file whose scan holds exactly its blocks. It returns 0, as calls.c needs.
+int jpeg_check(size_t count, const uint8_t* const* files, const size_t* sizes, uint8_t* whole) {
     size_t room = 0;
     for (size_t i = 0; i < count; i++) room = sizes[i] > room && sizes[i] <= MOST_BYTES ? sizes[i] : room;
     Rules* rules = malloc(sizeof *rules + room + SLACK);
@@ -268,4 +268,5 @@ void jpeg_check(size_t count, const uint8_t* const* files, const size_t* sizes, 
         whole[i] = rules && sizes[i] <= room && read_header(files[i], end, &header) && is_whole(&header, end, rules);
     }
     free(rules);
+    return 0;
 }

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from toolkit.errors import BadInput
 from toolkit.images.decoding import Encoded, orientation
 from toolkit.images.jpeg import JpegHeader
 from toolkit.runtime.gpu import native
+from toolkit.runtime.gpu.calls import address_of
 
 SOURCE = Path(__file__).with_name("jpeg_check.c")
 
@@ -19,7 +19,7 @@ class JpegCheck:
         pointer, size = ctypes.c_void_p, ctypes.c_size_t
         # It takes a microsecond, and giving up the GIL takes many.
         self._header = ctypes.PYFUNCTYPE(ctypes.c_int, pointer, size, pointer)(("jpeg_header", library))
-        self._check = ctypes.CFUNCTYPE(None, size, pointer, pointer, pointer)(("jpeg_check", library))
+        self.function = address_of(library.jpeg_check)  # for `Calls`
 
     def header(self, file: object) -> JpegHeader | None:
         """None for anything but a baseline JPEG."""
@@ -29,13 +29,6 @@ class JpegCheck:
             with suppress(BadInput):
                 return JpegHeader(width, height, components, orientation(file) if has_metadata else 1)
         return None
-
-    def are_whole(self, files: Sequence[bytes]) -> list[bool]:
-        count, whole = len(files), (ctypes.c_bool * len(files))()
-        self._check(
-            count, (ctypes.c_char_p * count)(*files), (ctypes.c_size_t * count)(*map(len, files)), whole
-        )
-        return list(whole)
 
 
 @functools.cache

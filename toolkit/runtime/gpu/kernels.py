@@ -3,22 +3,21 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 from toolkit.runtime.gpu import cuda
+from toolkit.runtime.gpu.calls import Calls, driver
 
 FOLDER = Path(__file__).parent
 
 
 class Kernel:
     def __init__(self, stream: cuda.Stream, file: str, name: str, fields: int) -> None:
-        self._function = stream.kernel((FOLDER / f"{file}.ptx").read_bytes(), name)
-        self._struct = np.zeros(fields, np.int64)
-        self._arguments = np.array([self._struct.ctypes.data], np.uint64)
-        self._address = self._arguments.ctypes.data
+        self._function, self._fields = stream.kernel((FOLDER / f"{file}.ptx").read_bytes(), name), fields
+
+    def arguments(self, calls: Calls, fields: Sequence[int]) -> int:
+        """What `launch` takes. Kernels with the same struct can share it."""
+        return calls.table([calls.table(fields, self._fields)])
 
     def launch(
-        self, fields: Sequence[int], grid: tuple[int, int, int], block: tuple[int, int], handle: int
+        self, calls: Calls, arguments: int, grid: tuple[int, int, int], block: tuple[int, int], handle: int
     ) -> None:
-        self._struct[: len(fields)] = fields
-        cuda.call("cuLaunchKernel", self._function, *grid, *block, 1, 0, handle, self._address, 0)
+        calls.add(driver("cuLaunchKernel"), self._function, *grid, *block, 1, 0, handle, arguments, 0)

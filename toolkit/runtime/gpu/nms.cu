@@ -12,15 +12,19 @@ struct Gaussian {
     float x, y, xx, yy, xy, area;
 };
 
-// What differs from one run of a CUDA graph to the next. The results lie in the host's pinned memory.
+// What differs from one run of a CUDA graph to the next, for one image. With no scale, boxes stay on the canvas.
 struct Order {
+    float threshold, left, top, scale_x, scale_y, width, height;
+};
+
+// In the host's pinned memory.
+struct Results {
     int* counts;
     int* passed;
     Box* boxes;
     float* scores;
     int* labels;
     float* further;
-    float thresholds[1];  // one for each image
 };
 
 struct Tally {
@@ -44,7 +48,8 @@ struct Job {
     long long side;  // the canvas's longer one
     double limit;  // of the IoU, or for rotated boxes of the Bhattacharyya distance
     long long is_agnostic, is_rotated;
-    const Order* order;
+    const Order* orders;
+    Results results;
     Tally* tallies;
     int* run_lengths;
     // From here on, each image has whole runs. Its rows are selected and sorted a run at a time.
@@ -96,7 +101,7 @@ extern "C" __global__ void __launch_bounds__(RUN) select_passing(const Job job) 
     __shared__ Key keys[2][RUN];
     __shared__ int passed;
     const int own = threadIdx.x, row = blockIdx.y * RUN + own;
-    const float score = row < job.rows ? score_of(job, row) : 0, threshold = job.order->thresholds[blockIdx.x];
+    const float score = row < job.rows ? score_of(job, row) : 0, threshold = job.orders[blockIdx.x].threshold;
     if (own == 0) passed = 0;
     __syncthreads();
     const bool passes = score >= threshold && score > 0;
@@ -323,11 +328,20 @@ extern "C" __global__ void __launch_bounds__(THREADS) suppress(const Job job) {
     if (rank < count) settle(job, rank, count, listed[warp()]);
 }
 
+// As to_images in images/fitting.py.
+__device__ inline Box in_image(Box box, Order order) {
+    if (!order.scale_x) return box;
+    const auto clipped = [](float value, float limit) { return value < 0 ? 0 : value > limit ? limit : value; };
+    const auto x = [&](float value) { return clipped((value - order.left) / order.scale_x, order.width); };
+    const auto y = [&](float value) { return clipped((value - order.top) / order.scale_y, order.height); };
+    return {x(box.x1), y(box.y1), x(box.x2), y(box.y2)};
+}
+
 // Only the kept rows cross the bus.
 extern "C" __global__ void __launch_bounds__(THREADS) emit(const Job job) {
     constexpr int WARPS = THREADS / LANES;
     __shared__ int earlier[WARPS], own[WARPS], rows[THREADS];
-    const Order order = *job.order;
+    const Results& results = job.results;
     const int count = sorted_count(job), first = blockIdx.y * THREADS, rank = first + threadIdx.x;
     if (first && first >= count) return;
     const long long base = blockIdx.x * job.room;
@@ -349,22 +363,22 @@ extern "C" __global__ void __launch_bounds__(THREADS) emit(const Job job) {
         place += each < warp() ? own[each] : 0;
     }
     if (is_kept) {
-        const Box box = box_of(job, row);
+        const Box box = in_image(box_of(job, row), job.orders[blockIdx.x]);
         const float score = score_of(job, row);
         const int label = label_of(job, row);
-        order.boxes[base + start + place] = box;
-        order.scores[base + start + place] = score;
-        order.labels[base + start + place] = label;
+        results.boxes[base + start + place] = box;
+        results.scores[base + start + place] = score;
+        results.labels[base + start + place] = label;
         rows[place] = row;
     }
     if (threadIdx.x == 0 && first + THREADS >= count) {
-        order.counts[blockIdx.x] = start + total;
-        order.passed[blockIdx.x] = job.tallies[blockIdx.x].passed;
+        results.counts[blockIdx.x] = start + total;
+        results.passed[blockIdx.x] = job.tallies[blockIdx.x].passed;
     }
     __syncthreads();
     const int width = job.width;
     const float* __restrict__ further = job.further;
-    float* __restrict__ target = order.further + (base + start) * width;
+    float* __restrict__ target = results.further + (base + start) * width;
 #pragma unroll 4
     for (int at = threadIdx.x; at < total * width; at += THREADS)
         target[at] = further[in_batch(job, rows[at / width]) * width + at % width];

@@ -1,19 +1,25 @@
 """The threshold and NMS on the GPU, behind the model in its CUDA graph."""
 
 import math
+import struct
+from array import array
 from collections.abc import Sequence
 
 import numpy as np
 
+from toolkit.images.fitting import Placement
 from toolkit.package.literals import CANDIDATES
 from toolkit.package.manifest import Tensor
 from toolkit.runtime.gpu import cuda
 from toolkit.runtime.gpu.buffers import Binding
+from toolkit.runtime.gpu.calls import Calls, driver
 from toolkit.runtime.gpu.kernels import Kernel
 from toolkit.runtime.nms import MOST_CANDIDATES, Final, Rule
 
 _RUN, _THREADS, _LANES = 1024, 256, 32  # as in nms.cu
-_JOB_FIELDS, _ORDER_ADDRESSES = 22, 6
+_JOB_FIELDS = 28
+_ORDER = struct.Struct("7f")
+_PADDING = _ORDER.pack(math.inf, *[0] * 6)  # an image in which nothing is found
 
 
 class NmsKernels:
@@ -34,17 +40,14 @@ class NmsKernels:
         self._further = [[side or 0 for side in each.shape[1:]] for each in of_rows]
         self.reads = self._first_further + len(self._further)  # how many of the outputs, from the first
         self._room, self._runs = min(self._rows, MOST_CANDIDATES), math.ceil(self._rows / _RUN)
-        self._order = np.zeros(8 * _ORDER_ADDRESSES + 4 * images, np.uint8)
-        self._ordered: tuple[Final, Sequence[float]] | None = None
         # Bytes of a row's key, sketch, extent, group, origin, state and Gaussian.
         for_a_row = 8, 4, 16, 4, 4, 1, 24 * rule.is_rotated
         for_an_image = [8, 4 * self._runs, *(self._runs * _RUN * size for size in for_a_row)]
         self._scratch = [stream.device_memory(images * size) for size in for_an_image]
-        self._device_order = stream.device_memory(self._order.nbytes)
+        self._orders = stream.device_memory(images * _ORDER.size)
+        self._results = self._allocate()
 
-    def allocate(self) -> Final:
-        """Pinned memory for one batch's results."""
-
+    def _allocate(self) -> Final:
         def pinned(dtype: type, *shape: int) -> np.ndarray:
             memory = self._stream.pinned_memory(4 * self._images * math.prod(shape))
             return memory.view(dtype).reshape(self._images, *shape)
@@ -54,24 +57,13 @@ class NmsKernels:
         arrays += [pinned(np.float32, room, *shape) for shape in self._further]
         return Final(pinned(np.int32), pinned(np.int32), arrays)
 
-    def order(self, results: Final, thresholds: Sequence[float]) -> None:
-        """Say where the next run's results go. Images beyond the thresholds are padding, and get none."""
-        if self._ordered and self._ordered[0] is results and self._ordered[1] == thresholds:
-            return
-        self._ordered = None
-        addresses = [each.ctypes.data for each in (results.counts, results.passed, *results.arrays)]
-        self._order[: 8 * len(addresses)].view(np.uint64)[:] = addresses
-        each_image = self._order[8 * _ORDER_ADDRESSES :].view(np.float32)
-        each_image[: len(thresholds)], each_image[len(thresholds) :] = thresholds, np.inf
-        # Pageable memory is read before the call returns, so the next batch may use it at once.
-        cuda.call(
-            "cuMemcpyHtoDAsync",
-            self._device_order,
-            self._order.ctypes.data,
-            self._order.nbytes,
-            self._stream.handle,
-        )
-        self._ordered = results, thresholds
+    def order(self, calls: Calls, thresholds: Sequence[float], placements: Sequence[Placement] = ()) -> Final:
+        """For the next run, which fills what this returns. Images beyond the thresholds are padding."""
+        frames = [each.numbers for each in placements] or [(0,) * 6] * len(thresholds)
+        orders = [_ORDER.pack(least, *frame) for least, frame in zip(thresholds, frames, strict=True)]
+        calls.keep(table := array("B", b"".join(orders) + _PADDING * (self._images - len(orders))))
+        calls.add(driver("cuMemcpyHtoDAsync_v2"), self._orders, *table.buffer_info(), self._stream.handle)
+        return Final(self._results.counts, self._results.passed, self._results.arrays, bool(placements))
 
     def enqueue(self, outputs: Sequence[Binding], handle: int) -> None:
         images, first, rule = len(outputs[0].host), outputs[0].address, self._rule
@@ -82,8 +74,14 @@ class NmsKernels:
         width = math.prod(self._further[0]) if self._further else 0
         limit = np.array(rule.limit, np.float64).view(np.int64).item()
         job = [*columns, further, self._is_table, self._rows, width, self._room, self._side]
-        job += [limit, rule.is_agnostic, rule.is_rotated, self._device_order, *self._scratch]
+        results = [
+            each.ctypes.data for each in (self._results.counts, self._results.passed, *self._results.arrays)
+        ]
+        job += [limit, rule.is_agnostic, rule.is_rotated, self._orders, *results]
+        job += [0] * (not self._further) + self._scratch
         # A thread for each row, twice; then a warp for each candidate, and a thread for each.
         threads = self._rows, self._rows, self._room * _LANES, self._room
-        for kernel, count, block in zip(self._kernels, threads, (_RUN, *[_THREADS] * 3), strict=True):
-            kernel.launch(job, (images, math.ceil(count / block), 1), (block, 1), handle)
+        with Calls() as calls:
+            fields = self._kernels[0].arguments(calls, job)
+            for kernel, count, block in zip(self._kernels, threads, (_RUN, *[_THREADS] * 3), strict=True):
+                kernel.launch(calls, fields, (images, math.ceil(count / block), 1), (block, 1), handle)

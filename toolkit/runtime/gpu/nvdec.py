@@ -7,6 +7,7 @@ from typing import Any
 
 from toolkit.errors import BadInput, Unavailable, summarise
 from toolkit.runtime.gpu import cuda
+from toolkit.runtime.gpu.calls import Calls
 from toolkit.runtime.gpu.kernels import Kernel
 from toolkit.runtime.gpu.pixels import Block, DevicePixels, Pool
 from toolkit.runtime.video.opening import import_av, shown_width
@@ -63,14 +64,14 @@ def decoded_alone(key_frame: Any, codec: str) -> Any:
 
 
 @functools.cache
-def _limits(library: Any, kind: object) -> Any:
-    return library.GetDecoderCaps(0, kind, library.cudaVideoChromaFormat(1), 8)
+def _limits(library: Any, gpu: int, kind: object) -> Any:
+    return library.GetDecoderCaps(gpu, kind, library.cudaVideoChromaFormat(1), 8)
 
 
 class VideoDecoder:
     """For a PyAV stream, of which `first` is a frame. Raises `Unavailable` if the GPU cannot decode it."""
 
-    def __init__(self, stream: Any, first: Any, is_live: bool) -> None:
+    def __init__(self, stream: Any, first: Any, is_live: bool, gpu: int) -> None:
         from av.bitstream import BitStreamFilterContext
 
         self._codec = codec = stream.codec_context.codec.canonical_name
@@ -86,7 +87,7 @@ class VideoDecoder:
         self.failures = library.PyNvVCException, library.PyNvVCExceptionUnsupported, RuntimeError, Unavailable
         # NVDEC takes H.264 and HEVC with start codes, where MP4 and Matroska store lengths.
         self._filter = BitStreamFilterContext("null" if codec == "vp9" else f"{codec}_mp4toannexb", stream)
-        self._pool, self._stream = Pool(), cuda.Stream()
+        self._pool, self._stream = Pool(gpu), cuda.Stream(gpu)
         try:
             with self._stream:
                 self._kernel = Kernel(self._stream, "nv12", "to_rgb", 12)
@@ -103,13 +104,13 @@ class VideoDecoder:
         kind = getattr(library.cudaVideoCodec, _CODECS[codec])
         self._colours = colour_fields(first.colorspace, first.color_range == _FULL_RANGE)
         with self._stream:
-            limits, sides = _limits(library, kind), (("width", width), ("height", height))
+            limits, sides = _limits(library, self._stream.gpu, kind), (("width", width), ("height", height))
             if not all(limits[f"{side}_min"] <= n <= limits[f"{side}_max"] for side, n in sides):
                 raise Unavailable(f"this GPU does not decode {codec} at {width}x{height}")
             self._decoder = library.CreateDecoder(
-                gpuid=0,
+                gpuid=self._stream.gpu,
                 codec=kind,
-                cudacontext=int(cuda.primary_context()),  # type: ignore[call-overload]
+                cudacontext=cuda.primary_context(self._stream.gpu),
                 cudastream=self._stream.handle,
                 usedevicememory=True,
                 # By default it works four frames behind, which is faster, and which a camera cannot afford.
@@ -145,16 +146,16 @@ class VideoDecoder:
                 yield from self._frames(data, stamps)
 
     def _frames(self, data: object, stamps: _Stamps) -> list[tuple[DevicePixels, int | None]]:
-        frames = []
+        frames, calls = [], Calls()
         with self._stream:
             for surface in self._decoder.Decode(data):
                 stamp, is_cut_out = stamps.pop(surface.getPTS(), (None, False))
                 if not is_cut_out:  # an edit list hides the frames from a key frame up to the cut
-                    frames.append((self._to_rgb(surface), stamp))
-            self._stream.wait()  # the next call writes over the surfaces
+                    frames.append((self._to_rgb(calls, surface), stamp))
+            calls.finish(self._stream)  # the next call writes over the surfaces
         return frames
 
-    def _to_rgb(self, surface: Any) -> DevicePixels:
+    def _to_rgb(self, calls: Calls, surface: Any) -> DevicePixels:
         height, stored = surface.shape[0] * 2 // 3, surface.shape[1]
         width = shown_width(self._video, stored)
         block = Block(self._pool, height * width * 3)
@@ -167,10 +168,9 @@ class VideoDecoder:
             width,
             *self._colours,
         ]
-        self._kernel.launch(
-            fields, (-(-width // _BLOCK[0]), -(-height // _BLOCK[1]), 1), _BLOCK, self._stream.handle
-        )
-        return DevicePixels(block.address, (height, width, 3), (width * 3, 3, 1), block)
+        grid = -(-width // _BLOCK[0]), -(-height // _BLOCK[1]), 1
+        self._kernel.launch(calls, self._kernel.arguments(calls, fields), grid, _BLOCK, self._stream.handle)
+        return DevicePixels(block.address, (height, width, 3), (width * 3, 3, 1), block, self._stream.gpu)
 
     def close(self) -> None:
         with self._stream:

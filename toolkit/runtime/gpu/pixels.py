@@ -10,6 +10,9 @@ import numpy as np
 
 from toolkit.runtime.gpu import cuda
 
+_LEAST_BLOCK = 2 << 20  # so that small images of any shape can take each other's memory
+_MOST_IDLE_BYTES = 512 << 20
+
 
 class DevicePixels(NamedTuple):
     """uint8 `[H, W, 3]`, with any strides."""
@@ -18,6 +21,7 @@ class DevicePixels(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     owner: object  # keeps the memory alive
+    gpu: int = cuda.FIRST_GPU
     stream: int | None = None  # whose queued work may still write it
 
     def transpose(self, order: Sequence[int]) -> "DevicePixels":
@@ -35,6 +39,7 @@ class DevicePixels(NamedTuple):
 
 
 Pixels = np.ndarray | DevicePixels
+Region = tuple[int, int, int, int]  # left, top, right and bottom. The first two lie inside the image.
 
 
 def flipped(pixels: Pixels, axis: int) -> Pixels:
@@ -54,12 +59,22 @@ def upright(pixels: Pixels, orientation: int) -> Pixels:
     return flipped(pixels, 0) if orientation in (3, 4, 7, 8) else pixels
 
 
+def cropped(pixels: Pixels, region: Region) -> Pixels:
+    """A view of the part that lies in a region."""
+    left, top, right, bottom = region
+    if isinstance(pixels, np.ndarray):
+        return pixels[top:bottom, left:right]
+    (height, width, channels), (down, across, _) = pixels.shape, pixels.strides
+    shape = min(bottom, height) - top, min(right, width) - left, channels
+    return pixels._replace(address=pixels.address + top * down + left * across, shape=shape)
+
+
 def on_host(pixels: Pixels) -> np.ndarray:
     if isinstance(pixels, np.ndarray):
         return pixels
     low, size = pixels.span()
     memory = np.empty(size, np.uint8)
-    with cuda.context():
+    with cuda.context(pixels.gpu):
         cuda.call("cuMemcpyDtoHAsync", memory.ctypes.data, low, size, pixels.stream or 0)
         cuda.call("cuStreamSynchronize", pixels.stream or 0)
     return np.ndarray(pixels.shape, np.uint8, memory, pixels.address - low, pixels.strides)
@@ -68,27 +83,39 @@ def on_host(pixels: Pixels) -> np.ndarray:
 class Pool:
     """Memory that is handed out again once it is dropped. Freeing it would make the whole device wait."""
 
-    def __init__(self) -> None:
-        self.idle: dict[int, list[int]] = defaultdict(list)
-        self._pid = os.getpid()
+    def __init__(self, gpu: int) -> None:
+        self.gpu, self._pid = gpu, os.getpid()
+        self.idle: dict[int, list[int]] = defaultdict(list)  # addresses, by the size of their blocks
+
+    def grow(self, size: int) -> int:
+        """Much idle memory, of other sizes, means that the images have changed."""
+        if sum(each * len(addresses) for each, addresses in self.idle.copy().items()) > _MOST_IDLE_BYTES:
+            self._free_idle()
+        return int(cuda.call("cuMemAlloc", size))
+
+    def _free_idle(self) -> None:
+        for addresses in self.idle.copy().values():
+            with suppress(IndexError):
+                while True:
+                    cuda.call("cuMemFree", addresses.pop())
 
     def __del__(self) -> None:
         if self.idle and os.getpid() == self._pid:
-            with suppress(Exception), cuda.context():  # the interpreter may be ending
-                for addresses in self.idle.values():
-                    for address in addresses:
-                        cuda.call("cuMemFree", address)
+            with suppress(Exception), cuda.context(self.gpu):  # the interpreter may be ending
+                self._free_idle()
 
 
 class Block:
     """At least `size` bytes from a pool. Make one inside the CUDA context."""
 
     def __init__(self, pool: Pool, size: int) -> None:
-        step = 1 << max(0, size.bit_length() - 2)  # few sizes, so that the pool stops growing
+        step = max(_LEAST_BLOCK, 1 << size.bit_length() >> 2)  # few sizes, so that the pool stops growing
         rounded = -(-size // step) * step
-        idle = pool.idle[rounded]
-        self._pool, self._idle = pool, idle
-        self.address = idle.pop() if idle else int(cuda.call("cuMemAlloc", rounded))
+        self._pool, self._idle = pool, pool.idle[rounded]
+        try:
+            self.address = self._idle.pop()
+        except IndexError:
+            self.address = pool.grow(rounded)
 
     def __del__(self) -> None:
         if hasattr(self, "address"):
@@ -98,8 +125,8 @@ class Block:
 def snapshot(pixels: DevicePixels, pool: Pool) -> DevicePixels:
     """A copy on the GPU, which its maker cannot overwrite."""
     (low, size), stream = pixels.span(), pixels.stream or 0
-    with cuda.context():
+    with cuda.context(pixels.gpu):
         block = Block(pool, size)
         cuda.call("cuMemcpyDtoDAsync", block.address, low, size, stream)
         cuda.call("cuStreamSynchronize", stream)
-    return DevicePixels(block.address + pixels.address - low, pixels.shape, pixels.strides, block)
+    return DevicePixels(block.address + pixels.address - low, pixels.shape, pixels.strides, block, pixels.gpu)

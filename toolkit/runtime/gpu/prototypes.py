@@ -1,12 +1,12 @@
 """Weighted sums of mask prototypes. On the GPU, only those of the boxes that are kept cross the bus."""
 
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from toolkit.runtime.gpu import cuda
+from toolkit.runtime.gpu.calls import Calls, driver
 from toolkit.runtime.gpu.kernels import Kernel
 
 MOST_CHANNELS, _BLOCKS, _THREADS = 256, 8, 256  # as in prototypes.cu
@@ -23,10 +23,10 @@ class DevicePrototypes:
 
 
 class Weigher:
-    """Thread-safe. It has a stream of its own, so it does not wait for the batch that is running."""
+    """It works on the stream of the batch whose prototypes it weighs, once that batch has ended."""
 
     def __init__(self, stream: cuda.Stream, channels: int, height: int, width: int) -> None:
-        self._stream, self._handle, self._lock = stream, stream.sibling(), threading.RLock()
+        self._stream = stream
         self._kernel = Kernel(stream, "prototypes", "weigh_prototypes", 7)
         self._windows = stream.pinned_memory(4 * 6 * _MOST_WINDOWS).view(np.int32).reshape(-1, 6)
         self._weights = (
@@ -42,19 +42,19 @@ class Weigher:
     def weigh(self, address: int, weights: np.ndarray, windows: np.ndarray, starts: np.ndarray) -> np.ndarray:
         """`windows` have the image as a fifth column. `starts` end with the length of the result."""
         sums, first = np.empty(starts[-1], np.float32), 0
-        with self._lock, self._stream:
+        with self._stream:
             while first < len(windows):
                 fitting = int(starts.searchsorted(starts[first] + len(self._sums), "right")) - 1
                 stop = min(fitting, first + _MOST_WINDOWS)
                 count, low, high = stop - first, starts[first], starts[stop]
                 self._windows[:count, :5], self._weights[:count] = windows[first:stop], weights[first:stop]
                 self._windows[:count, 5] = starts[first:stop] - low
-                try:
+                with Calls() as calls:
+                    fields = self._kernel.arguments(calls, [address, *self._fields])
                     self._kernel.launch(
-                        [address, *self._fields], (count, _BLOCKS, 1), (_THREADS, 1), self._handle
+                        calls, fields, (count, _BLOCKS, 1), (_THREADS, 1), self._stream.handle
                     )
-                finally:
-                    cuda.call("cuStreamSynchronize", self._handle)
+                    calls.add(driver("cuStreamSynchronize"), self._stream.handle)
                 sums[low:high], first = self._sums[: high - low], stop
         return sums
 

@@ -1,5 +1,6 @@
 """Fitting image arrays to the canvas on the GPU. On the CPU, that takes many times as long as detecting."""
 
+import functools
 import math
 
 import numpy as np
@@ -9,6 +10,7 @@ from toolkit.package.literals import FILTERS
 from toolkit.package.manifest import Canvas
 from toolkit.runtime.backends.interface import Batch
 from toolkit.runtime.gpu import cuda
+from toolkit.runtime.gpu.calls import Calls, driver
 from toolkit.runtime.gpu.copier import Piece
 from toolkit.runtime.gpu.kernels import Kernel
 from toolkit.runtime.gpu.pixels import DevicePixels
@@ -97,18 +99,23 @@ class Resizer:
         self._weighers = math.ceil(longest / _WEIGHERS), 2
         self._grid = math.ceil(canvas.width / _BLOCK[0]), math.ceil(canvas.height / _BLOCK[1])
 
-    def send(self, batch: Batch, address: int, handle: int) -> None:
+        @functools.lru_cache(4096)
+        def placed(width: int, height: int) -> tuple[int, ...]:
+            placement = place(width, height, canvas)
+            return placement.left, placement.top, *placement.inner
+
+        self._placed = placed
+
+    def send(self, calls: Calls, batch: Batch, address: int, handle: int) -> None:
         """As `Uploader.send`, for images that are on the GPU, have the canvas's size or `can_resize`."""
-        canvas, used = self._canvas, 0
+        each_bytes, used = self._canvas.height * self._canvas.width * 3, 0
         pieces: list[Piece] = []
         jobs: list[int] = []
         for other in {image.stream for image in batch if isinstance(image, DevicePixels)} - {None}:
-            cuda.call("cuEventRecord", self._written, other)
-            cuda.call("cuStreamWaitEvent", handle, self._written, 0)
+            calls.add(driver("cuEventRecord"), self._written, other or 0)
+            calls.add(driver("cuStreamWaitEvent"), handle, self._written, 0)
         if (start := self._start_if_laid_out(batch)) is not None:
-            cuda.call(
-                "cuMemcpyDtoDAsync", address, start, len(batch) * canvas.height * canvas.width * 3, handle
-            )
+            calls.add(driver("cuMemcpyDtoDAsync_v2"), address, start, len(batch) * each_bytes, handle)
             return
         for index, image in enumerate(batch):
             height, width, channels = image.shape
@@ -120,18 +127,18 @@ class Resizer:
             if size > self._room or not is_bytes or channels != 3 or max(height, width) > MAX_SIDE:
                 raise ValueError(f"an image of {image.shape} cannot be resized on the GPU")
             if used + size > self._room or len(jobs) == _JOBS * _FIELDS:
-                self._enqueue(pieces, jobs, handle)
+                self._enqueue(calls, pieces, jobs, handle)
                 if pieces:
-                    cuda.call("cuStreamSynchronize", handle)  # the next images take the same memory
+                    calls.add(driver("cuStreamSynchronize"), handle)  # the next images take the same memory
                 pieces, jobs, used = [], [], 0
             if memory is not None:
                 pieces.append((used, memory))
                 source, used = source + self._landing + used, used + size
-            placement, slot = place(width, height, canvas), address + index * canvas.height * canvas.width * 3
+            slot = address + index * each_bytes
             columns = self._tables + 2 * self._table_bytes * (len(jobs) // _FIELDS)
             jobs += (source, *strides, width, height, slot, columns, columns + self._table_bytes)
-            jobs += (placement.left, placement.top, *placement.inner)
-        self._enqueue(pieces, jobs, handle)
+            jobs += self._placed(width, height)
+        self._enqueue(calls, pieces, jobs, handle)
 
     def _start_if_laid_out(self, batch: Batch) -> int | None:
         """The address of a dense stack on the GPU that has the canvas's size.
@@ -149,9 +156,9 @@ class Resizer:
                 return None
         return first.address
 
-    def _enqueue(self, pieces: list[Piece], jobs: list[int], handle: int) -> None:
-        fields, count = [*self._shared, *jobs], len(jobs) // _FIELDS
-        self._weigh.launch(fields, (*self._weighers, count), (_WEIGHERS, 1), handle)
+    def _enqueue(self, calls: Calls, pieces: list[Piece], jobs: list[int], handle: int) -> None:
+        fields, count = self._fit.arguments(calls, [*self._shared, *jobs]), len(jobs) // _FIELDS
+        self._weigh.launch(calls, fields, (*self._weighers, count), (_WEIGHERS, 1), handle)
         if pieces:
-            self._uploader.copy(pieces, self._landing, handle)
-        self._fit.launch(fields, (*self._grid, count), _BLOCK, handle)
+            self._uploader.copy(calls, pieces, self._landing, handle)
+        self._fit.launch(calls, fields, (*self._grid, count), _BLOCK, handle)

@@ -62,9 +62,10 @@ def images_in(tensor: Any) -> Sequence[Pixels]:
         raise BadInput(f"A tensor on the GPU has a side of over {MAX_SIDE} pixels. Scale it down or tile it.")
     if not batch:
         return [whole]
-    address, (count, *sides), (step, *steps), owner, stream = whole
+    address, (count, *sides), (step, *steps), owner, gpu, stream = whole
     return [
-        DevicePixels(address + at * step, tuple(sides), tuple(steps), owner, stream) for at in range(count)
+        DevicePixels(address + at * step, tuple(sides), tuple(steps), owner, gpu, stream)
+        for at in range(count)
     ]
 
 
@@ -73,9 +74,9 @@ def _view(tensor: Any) -> Pixels:
     if torch and isinstance(tensor, torch.Tensor):
         _require_bytes(tensor.dtype == torch.uint8, tensor.dtype)
         if tensor.is_cuda:  # its array interface is slow, and names no stream
-            _require_first_gpu(tensor.get_device())
-            stream = torch.cuda.current_stream(0).cuda_stream
-            return DevicePixels(tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), tensor, stream)
+            gpu = tensor.get_device()
+            stream = torch.cuda.current_stream(gpu).cuda_stream
+            return DevicePixels(tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), tensor, gpu, stream)
     if hasattr(tensor, "__dlpack_device__") and tensor.__dlpack_device__()[0] not in _CUDA_DEVICES:
         array = np.from_dlpack(tensor)
         _require_bytes(array.dtype == np.uint8, array.dtype)
@@ -83,18 +84,18 @@ def _view(tensor: Any) -> Pixels:
     if interface := getattr(tensor, "__cuda_array_interface__", None):
         _require_bytes(interface["typestr"][1:] == "u1", np.dtype(interface["typestr"]))
         address, shape = interface["data"][0], tuple(interface["shape"])
-        with cuda.context():
-            _require_first_gpu(cuda.device_of(address))
         strides = tuple(interface.get("strides") or _dense(shape))
-        return DevicePixels(address, shape, strides, tensor, interface.get("stream") or _DEFAULT_STREAM)
-    _require_first_gpu(tensor.__dlpack_device__()[1])
+        stream = interface.get("stream") or _DEFAULT_STREAM
+        return DevicePixels(address, shape, strides, tensor, cuda.device_of(address), stream)
     # The capsule is left unconsumed, so that dropping it releases the tensor.
     capsule = tensor.__dlpack__(stream=_DEFAULT_STREAM)
     held = _open_capsule(capsule, b"dltensor").contents
     _require_bytes(held.dtype[:3] == [1, 8, 1], "of another type")
     shape = tuple(held.shape[: held.ndim])
     strides = tuple(held.strides[: held.ndim]) if held.strides else _dense(shape)
-    return DevicePixels(held.data + held.byte_offset, shape, strides, capsule, _DEFAULT_STREAM)
+    return DevicePixels(
+        held.data + held.byte_offset, shape, strides, capsule, held.device[1], _DEFAULT_STREAM
+    )
 
 
 def _dense(shape: Sequence[int]) -> tuple[int, ...]:
@@ -104,11 +105,3 @@ def _dense(shape: Sequence[int]) -> tuple[int, ...]:
 def _require_bytes(are_bytes: bool, kind: object) -> None:
     if not are_bytes:
         raise BadInput(f"A tensor is {kind}. Pass uint8 pixels from 0 to 255; the package normalises them.")
-
-
-def _require_first_gpu(device: int) -> None:
-    if device:
-        raise BadInput(
-            f"A tensor is on GPU {device}, and wtk runs on GPU 0. Move it, "
-            "or choose with CUDA_VISIBLE_DEVICES."
-        )

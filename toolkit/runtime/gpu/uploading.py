@@ -6,18 +6,11 @@ import numpy as np
 
 from toolkit.runtime.backends.interface import Batch
 from toolkit.runtime.gpu import copier, cuda
+from toolkit.runtime.gpu.calls import Calls, driver
 from toolkit.runtime.gpu.copier import Copier, Piece
 from toolkit.system.threads import cores
 
 THREADS = 8  # one core copies 4 to 8 GB/s, and the bus carries several times that
-
-
-def _is_pinned(array: np.ndarray) -> bool:
-    try:
-        cuda.call("cuMemHostGetFlags", array.ctypes.data)
-    except cuda.CudaError:
-        return False
-    return True
 
 
 class Uploader:
@@ -36,20 +29,21 @@ class Uploader:
         pays = helpers and self._staged.nbytes >= Copier.least_bytes
         self._copier = Copier(library, self._staged, helpers) if library and pays else None
 
-    def send(self, batch: Batch, address: int, handle: int) -> None:
+    def send(self, calls: Calls, batch: Batch, address: int, handle: int) -> None:
         """Enqueue the copy on the stream `handle`, which must be waited for before the next `send`."""
-        self.copy(list(self._parts(batch)), address, handle)
+        self.copy(calls, list(self._parts(batch)), address, handle)
 
-    def copy(self, parts: Sequence[Piece], address: int, handle: int) -> None:
+    def copy(self, calls: Calls, parts: Sequence[Piece], address: int, handle: int) -> None:
         """As `send`, for contiguous arrays in order of their offsets from `address`."""
         total = parts[-1][0] + parts[-1][1].nbytes
         if total > self._staged.nbytes:
             raise ValueError(f"{total} bytes do not fit {self._staged.nbytes}")
-        if self._copier and total >= self._copier.least_bytes and not _is_pinned(parts[0][1]):
-            self._copier.copy(parts, address, handle)
+        calls.keep(parts)
+        if self._copier and total >= self._copier.least_bytes:
+            self._copier.copy(calls, parts, address, handle)
             return
         for offset, part in parts:
-            cuda.call("cuMemcpyHtoDAsync", address + offset, part.ctypes.data, part.nbytes, handle)
+            calls.add(driver("cuMemcpyHtoDAsync_v2"), address + offset, part.ctypes.data, part.nbytes, handle)
 
     def _parts(self, batch: Batch) -> Iterator[Piece]:
         """Runs of memory, checked: the driver would read past the end of one that is too short."""

@@ -1,22 +1,23 @@
-"""What the input sizes of one detector share on the GPU."""
+"""What the input sizes of one lane share on the GPU."""
 
 import functools
 from typing import Any
 
-from toolkit.runtime.gpu.cuda import Stream
+from toolkit.runtime.gpu.cuda import FIRST_GPU, Stream
 
 
 class Workspace:
     """Every size runs on one stream, so no two use the scratch memory at once."""
 
-    def __init__(self) -> None:
+    def __init__(self, gpu: int = FIRST_GPU) -> None:
+        self.gpu = gpu
         self.scratch_bytes = 0  # the most that any size needs; settled before the first use of `scratch`
         self.graph_pool: Any = None  # PyTorch's form of scratch memory
         self._users = 0
 
     @functools.cached_property
     def _stream(self) -> Stream:
-        return Stream()
+        return Stream(self.gpu)
 
     @functools.cached_property
     def scratch(self) -> int:

@@ -10,6 +10,7 @@ from typing import Any
 
 from toolkit.errors import BadInput, Unavailable, summarise
 from toolkit.images.admission import MAX_PIXELS
+from toolkit.package.devices import split_device
 from toolkit.package.literals import Decode
 from toolkit.runtime.choice import check_decode
 from toolkit.runtime.frame import Frame, Frames
@@ -25,22 +26,26 @@ log = logging.getLogger(__name__)
 _Stamped = tuple[Pixels, int | None]
 
 
-def frames(source: Source, *, decode: Decode = "auto") -> Frames:
+def frames(source: Source, *, decode: Decode = "auto", device: str = "cuda") -> Frames:
     """Yield a video's frames as a player shows them, each with its `index` and `time`.
 
     decode: "gpu", "cpu" or "auto", which warns if a GPU is there and cannot decode this video.
+    device: which GPU decodes, such as "cuda:1". It must be the detector's.
     """
     check_decode(decode)
+    kind, gpu = split_device("device", device)
+    if kind == "cpu" and decode == "gpu":
+        raise BadInput('decode is "gpu", and device is "cpu". Drop one.')
     if not isinstance(source, str | os.PathLike):
         raise BadInput(f"Unsupported video type: {type(source).__name__}. Pass a path or a URL.")
-    if decode == "gpu":
-        cuda.require_gpu("Decoding video on the gpu")
-    opened = _frames(source, decode)
+    if decode == "gpu" or (decode == "auto" and gpu is not None):
+        cuda.require_gpu("Decoding video on the gpu", gpu or cuda.FIRST_GPU)
+    opened = _frames(source, "cpu" if kind == "cpu" else decode, gpu or cuda.FIRST_GPU)
     packets = next(opened)  # a bad source is refused now, and not at the first frame
     return Frames(opened, lambda: packets.lost)
 
 
-def _frames(source: Source, decode: Decode) -> Generator[Any, None, None]:
+def _frames(source: Source, decode: Decode, gpu: int) -> Generator[Any, None, None]:
     name = name_of(source)
     with open_video(source) as stream:
         yield (packets := Packets(stream, name, is_live(source)))
@@ -59,7 +64,7 @@ def _frames(source: Source, decode: Decode) -> Generator[Any, None, None]:
             raise BadInput(f"{name} has no frame that can be decoded. Replace it.")
         first, count = decoded[0], 0
         stamped: Generator[_Stamped, None, None]
-        if decoder := _gpu_decoder(stream, first, decode, source):
+        if decoder := _gpu_decoder(stream, first, decode, source, gpu):
             stamped = _on_gpu(decoder, chain(read, remaining), name)
         else:
             rest = (frame for packet in remaining for frame in _decoded(stream, packet, packets))
@@ -89,13 +94,13 @@ def _decoded(stream: Any, packet: Any, packets: Packets) -> list[Any]:
         return []
 
 
-def _gpu_decoder(stream: Any, first: Any, decode: Decode, source: Source) -> VideoDecoder | None:
-    if decode == "cpu" or cuda.probe()[0] is None:
+def _gpu_decoder(stream: Any, first: Any, decode: Decode, source: Source, gpu: int) -> VideoDecoder | None:
+    if decode == "cpu" or cuda.probe(gpu)[0] is None:
         return None
     try:
         if pictures.is_hdr(first):
             raise Unavailable("it is HDR")
-        return VideoDecoder(stream, first, is_live(source))
+        return VideoDecoder(stream, first, is_live(source), gpu)
     except (Unavailable, cuda.CudaError) as error:
         name = name_of(source)
         if decode == "gpu":

@@ -1,0 +1,15 @@
+"""A device as users name it: auto, cpu, cuda, or cuda:1 for one of several GPUs."""
+
+import re
+
+from toolkit.errors import BadInput
+from toolkit.package.literals import DEVICES
+
+
+def split_device(name: str, value: object) -> tuple[str, int | None]:
+    """One of `DEVICES`, and the GPU's index if it has one. It takes a `torch.device` too."""
+    if numbered := re.fullmatch(r"cuda:([0-9]{1,4})", str(value)):
+        return "cuda", int(numbered[1])
+    if str(value) not in DEVICES:
+        raise BadInput(f"{name} is {value!r}. Use {', '.join(DEVICES)}, or cuda:N for one of several GPUs.")
+    return str(value), None

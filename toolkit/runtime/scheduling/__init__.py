@@ -1,0 +1,1 @@
+"""The one scheduler behind calls, `stream` and `submit`. docs/architecture.md draws its threads."""
