@@ -1,11 +1,13 @@
 from itertools import pairwise
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from tests.records.reports import DETR_DEFAULT, YOLOX_DEFAULT, row
-from toolkit.compare.time_left import Ahead, seconds_left
+from toolkit.compare.time_left import Ahead, TimeLeft, seconds_left
 from toolkit.records.reader import read_report
+from toolkit.records.schema import Step
 
 FIRST, TUNED, PLAIN, ENGINE = (
     row(name, 1).key for name in ("trt fp16 tuned", "ort fp16 tuned", "ort fp16 plain", "trt fp16 plain")
@@ -20,6 +22,20 @@ def test_a_backend_that_starts_slowly_is_expected_to_do_so_again():
 def test_a_row_that_is_overdue_is_not_always_about_to_end():
     took = {FIRST: 10, TUNED: 10}
     assert [seconds_left(took, [Ahead(PLAIN)], running_s) for running_s in (4, 70)] == [9, 63]
+
+
+def test_a_row_whose_stalls_were_short_is_about_to_end_once_they_are_over():
+    clock = SimpleNamespace(steps=[], now=lambda: now_s)
+    left = TimeLeft(clock)
+    for key, start_s, stalled_s, waiting in (FIRST, 0, 9, [TUNED, PLAIN]), (TUNED, 10, 69, [PLAIN]):
+        now_s = stalled_s
+        left.before("1/3 a row: timing warm calls")
+        now_s += 1
+        clock.steps.append(Step(name=key.name, kind="row", start_s=start_s, seconds=now_s - start_s))
+        left.after(key, list(map(Ahead, waiting)))
+    now_s = 80
+    assert left.before("3/3: loading").startswith("[about 50 s left]")
+    assert left.before("3/3: timing warm calls").startswith("[about 4 s left]")
 
 
 def test_whole_rows_and_slow_builds_count():

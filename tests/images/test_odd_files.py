@@ -17,7 +17,7 @@ from tests.support import assert_finds, python, scene, wtk
 from toolkit.images import decoding
 from toolkit.images.admission import Gate
 from toolkit.images.decoding import Encoded, read_image, upright_size
-from toolkit.runtime import requests
+from toolkit.runtime.scheduling import queue
 
 PIXELS = scene(0).pixels[:64]
 
@@ -197,7 +197,7 @@ def test_large_files_fill_their_share_of_the_queue_and_a_small_request_passes_th
     monkeypatch.setattr(
         decoding, "_decode", lambda image, name: (image.width < 999 or release.wait()) and real(image, name)
     )
-    monkeypatch.setattr(requests, "MAX_QUEUE_BYTES", 12 << 20)
+    monkeypatch.setattr(queue, "MAX_QUEUE_BYTES", 12 << 20)
     large = saved(Image.new("1", (4000, 3500)), "PNG").ljust(1 << 20, b"\0")
     with toolkit.load(tiny, device="cpu", max_batch=1) as detector:
         try:

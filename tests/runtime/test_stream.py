@@ -1,6 +1,5 @@
 import threading
 import time
-from collections import Counter
 from itertools import count, islice
 
 import numpy as np
@@ -88,7 +87,7 @@ def test_no_later_result_takes_the_place_of_an_image_that_the_backend_failed_on(
 
 
 @pytest.mark.parametrize("workers", [3, 1])
-def test_so_many_workers_decode_at_once_and_batches_are_full(detector, scenes, monkeypatch, workers):
+def test_so_many_workers_decode_at_once_and_batches_are_full(tiny, scenes, monkeypatch, workers):
     busy, seen, on_cpu = set(), [], Preparer.on_cpu
 
     def slowly(preparer, job, postpones_large):
@@ -99,10 +98,10 @@ def test_so_many_workers_decode_at_once_and_batches_are_full(detector, scenes, m
         on_cpu(preparer, job, postpones_large)
 
     monkeypatch.setattr(Preparer, "on_cpu", slowly)
-    before = Counter(detector.stats().batches)
+    detector = toolkit.load(tiny, "ort", device="cpu", max_batch=4)
     assert len(list(results := detector.stream([scenes / "0.png"] * 14, workers=workers))) == 14
     assert max(seen) == workers and results.waited_s > 0.02
-    assert Counter(detector.stats().batches) - before == {4: 3, 2: 1}
+    assert detector.stats().batches == {4: 3, 2: 1}
 
 
 def test_a_thread_that_outlives_the_main_one_can_stream(tiny, scenes):
