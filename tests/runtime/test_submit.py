@@ -9,6 +9,7 @@ import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -303,3 +304,39 @@ def test_a_job_with_a_region_gives_the_boxes_of_that_part(tiny, form):
         for place in 0, 1:
             assert_finds(mailbox.collect(place), scene(place + 1), min_iou=0.85)
     assert detector.stats().batches == {2: 1}
+
+
+def test_streams_of_arrays_do_not_keep_a_file_from_its_decoder(tiny):
+    detector, gate, _ = held(tiny)
+    ready = detector._scheduler.queue._ready[0]
+    with ThreadPoolExecutor(3) as pool:
+        streams = [pool.submit(list, detector.stream([scene(1).pixels] * 16)) for _ in range(3)]
+        try:
+            until(lambda: len(ready) == 48)
+            request = detector.submit(jpeg(scene(2).pixels))
+            until(lambda: len(ready) == 49)
+        finally:
+            gate.open.set()
+    assert_finds(request.result(30), scene(2), min_iou=0.85)
+    assert [len(each.result()) for each in streams] == [16] * 3
+
+
+def test_close_does_not_wait_for_ever_for_threads_that_need_locks_of_its_own_thread(tiny, monkeypatch):
+    monkeypatch.setattr("toolkit.runtime.scheduling.crew._PATIENCE_S", 0.1)
+    detector, gate, _ = held(tiny)
+    futures = [detector.submit(scene(1).pixels) for _ in range(20)]
+    with ExitStack() as locks:  # as when a signal handler interrupts concurrent.futures.wait
+        for future in futures:
+            locks.enter_context(future._condition)
+        gate.open.set()
+        detector.close()
+    assert [len(future.result(30)) for future in futures] == [2] * 20
+
+
+def test_a_future_that_its_owner_has_failed_costs_no_other_its_result(tiny):
+    detector, gate, _ = held(tiny)
+    futures = [detector.submit(scene(1).pixels) for _ in range(12)]
+    for future in futures[:8]:
+        future.set_exception(TimeoutError())
+    gate.open.set()
+    assert [len(future.result(30)) for future in futures[8:]] == [2] * 4

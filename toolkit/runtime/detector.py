@@ -1,6 +1,7 @@
 """The object that `toolkit.load` returns."""
 
 import functools
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
@@ -148,7 +149,7 @@ class Detector:
         """
         scheduler = self._scheduler
         scheduler.crew.check()
-        request = Request(scheduler.queue)
+        request = Request(scheduler)
         try:
             options = Options(self._select(threshold, classes), self.max_batch, self._workers)
             many, is_held = self._as_many(image)
@@ -163,9 +164,10 @@ class Detector:
                 error if isinstance(error, BadInput) else BadInput(f"A bad option: {error}.")
             )
             return request
-        request.job = job = Job(frames[0].content, options, request, bytes=_bytes_kept(image, frames[0]))
+        job = Job(frames[0].content, options, request, bytes=_bytes_kept(image, frames[0]))
         self._preparer.at_once(job)
         scheduler.crew.visit(scheduler.offer, job)
+        request.job = weakref.ref(job)
         return request
 
     def stream(

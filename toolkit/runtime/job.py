@@ -62,7 +62,7 @@ class Mailbox:
         return outcome
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
 class Job:
     image: Any  # a `Frame`'s content. Once it is prepared, the pixels that a backend takes.
     options: Options

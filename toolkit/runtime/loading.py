@@ -11,7 +11,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from toolkit.errors import BadInput, Unavailable, WtkError, summarise
+from toolkit.errors import BadInput, Unavailable, summarise
 from toolkit.images.admission import MAX_PIXELS
 from toolkit.package.folder import Package, open_package
 from toolkit.package.literals import BackendName, Decode, Precision
@@ -245,7 +245,7 @@ def warm_detector(
         lanes = [Lane(runner, range(1, choice.max_batch + 1))]
         try:
             lanes += second_lane(runner, manifest, choice.gpu, progress) if has_twin else []
-        except (WtkError, RuntimeError) as error:  # such as too little memory
+        except Exception as error:  # each library has its own for too little memory
             notes = [*notes, f"Batches run on one CUDA stream, since a second failed: {summarise(error)}."]
         detector = Detector(lanes, manifest, **vars(choice), decoder=decoder, notes=notes)
         unowned.pop_all()

@@ -20,7 +20,7 @@ class Counts:
     """Thread-safe."""
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()  # a signal handler may read them on a thread that holds it
+        self._lock = threading.RLock()  # a signal handler may add to them on a thread that holds it
         self.clear()
 
     def clear(self) -> None:
@@ -40,7 +40,7 @@ class Counts:
             self._refused += 1
 
     def stats(self, waiting: int) -> Stats:
-        with self._lock:
-            batches = dict(sorted(self._batches.items()))
-            done = sum(size * count for size, count in batches.items())
-            return Stats(batches, done, self._failed, self._refused, waiting)
+        """It takes no lock, so a signal handler that interrupts it holds up no other thread."""
+        batches = dict(sorted(dict(self._batches).items()))
+        done = sum(size * count for size, count in batches.items())
+        return Stats(batches, done, self._failed, self._refused, waiting)

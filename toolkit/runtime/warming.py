@@ -9,6 +9,7 @@ from contextlib import ExitStack
 
 import numpy as np
 
+from toolkit.errors import WtkError
 from toolkit.package.manifest import Manifest, Variant
 from toolkit.runtime import limits
 from toolkit.runtime.backends.variants import Backends
@@ -28,6 +29,8 @@ def second_lane(first: Backends, manifest: Manifest, gpu: int, progress: Progres
     with ExitStack() as unowned:
         unowned.callback((twin := first.twin(gpu)).close)
         twin.prepare(sizes, prefixed(progress, "second stream"))
+        if lacks := [note for note in twin.notes if note not in first.notes]:
+            raise WtkError(lacks[0])  # a batch must run alike on either
         for index, variant in enumerate(manifest.variants):
             backend, blank = twin.at(index), _blank(variant)
             for size in sizes:

@@ -58,7 +58,7 @@ class OrtCudaBackend(GraphRunner):
 
     def twin(self, workspace: Workspace) -> "OrtCudaBackend":
         """A session of its own, since a session's graphs share its memory."""
-        return OrtCudaBackend(self._model, self.manifest, self.variant, workspace, self._attempts)
+        return OrtCudaBackend(self._model, self.manifest, self.variant, workspace, self._attempts[:1])
 
     def _open(self) -> None:
         self.has_graphs, stream = self._attempts[0]["enable_cuda_graph"] == "1", str(self.stream.handle)
@@ -71,7 +71,7 @@ class OrtCudaBackend(GraphRunner):
             self._step_down(error)
 
     def _step_down(self, error: Exception) -> None:
-        if not self.has_graphs:
+        if len(self._attempts) == 1:
             raise error
         self._attempts.pop(0)
         self.launches.clear()

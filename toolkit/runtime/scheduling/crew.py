@@ -22,6 +22,8 @@ FORKED = (
     "after the fork, or start processes with multiprocessing's spawn method."
 )
 
+_PATIENCE_S = 5
+
 Done = TypeVar("Done")
 
 
@@ -35,9 +37,12 @@ class Crew:
         self._visitors: set[int] = set()  # callers' threads that are inside the detector
         self.is_closed = False
 
-    def check(self) -> None:
+    def refuse_fork(self) -> None:
         if os.getpid() != self._pid:
             raise Unavailable(f"This detector was loaded {FORKED}")
+
+    def check(self) -> None:
+        self.refuse_fork()
         if self.is_closed:
             raise Closed
 
@@ -88,14 +93,22 @@ class Crew:
         self.is_closed = True
         self._queue.close(drops=is_inside or not finish)
         try:
-            while not is_inside and (self._visitors or self._queue.is_working):
-                time.sleep(0.001)
-            # Only callbacks are left. One may need a future's lock that a signal has left with this thread.
-            join_briefly(() if is_inside else self._threads)
+            if not is_inside:
+                self._wait_for_others()
         except KeyboardInterrupt:
             self._queue.close(drops=True)
             raise
         self._free_if_last()
+
+    def _wait_for_others(self) -> None:
+        """Not for ever: a signal may have interrupted this thread while it held a future's lock."""
+        last_work = time.monotonic()
+        while self._visitors or any(thread.is_alive() for thread in self._threads):
+            if self._queue.is_working:
+                last_work = time.monotonic()
+            elif time.monotonic() - last_work > _PATIENCE_S:
+                return
+            time.sleep(0.001)
 
     def dismiss(self) -> None:
         """End the threads. Callers can still work on their own."""

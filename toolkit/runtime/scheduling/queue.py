@@ -4,7 +4,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -48,7 +47,7 @@ class JobQueue:
         self, lanes: Sequence[Lane], variants: int, max_batch: int, max_queue: int, chunk: int
     ) -> None:
         """`chunk` is how many files the GPU's decoder takes at once, or 0 without one."""
-        self._lanes, self._max_queue, self._most_ready = lanes, max_queue, _DECODED_BATCHES * max_batch
+        self._lanes, self._max_queue, self._most_decoded = lanes, max_queue, _DECODED_BATCHES * max_batch
         self._lock = threading.RLock()  # the garbage collector may close this on a thread that holds it
         # A file that one kind of decoder does not take goes on to the next, and holds up no other.
         self.stages = [Stage(most, threading.Condition(self._lock)) for most in (chunk, 1, 1)]
@@ -57,6 +56,7 @@ class JobQueue:
         self._has_batch = threading.Condition(self._lock)
         self.waiting: set[Job] = set()  # all but those of streams
         self._bulky: set[Job] = set()  # those of them that are not small in bytes
+        self._decoded: set[Job] = set()  # the ready ones that came from a decoder
         self.is_closed = self.is_dropping = False
 
     @property
@@ -69,7 +69,7 @@ class JobQueue:
 
     @property
     def is_working(self) -> bool:
-        return not self.is_empty or any(lane.lock.locked() for lane in self._lanes)
+        return any(stage.busy for stage in self.stages) or any(lane.lock.locked() for lane in self._lanes)
 
     def put(self, jobs: Sequence[Job], is_bounded: bool) -> None:
         """The jobs of one `put` become ready together, so that they can share a batch."""
@@ -81,12 +81,16 @@ class JobQueue:
             files = [job for job in jobs if job.variant is None]
             for job in files:
                 job.company = jobs
-            self.waiting.update(job for job in jobs if not job.options.is_streamed)
             if files:
                 self._first_stage.jobs += files
             else:
                 self._make_ready(jobs)
             self._wake()
+            # Last, so that Ctrl-C never leaves a place taken by a job that is not there.
+            if not jobs[0].options.is_streamed:
+                self.waiting.update(jobs)
+            if jobs[0].bytes > _SMALL_BYTES:
+                self._bulky.update(jobs)
 
     def _make_room(self, job: Job) -> None:
         if len(self.waiting) >= self._max_queue:
@@ -101,13 +105,12 @@ class JobQueue:
                     f"{kept >> 20:,} MB of large files are waiting, and the queue takes "
                     f"{MAX_QUEUE_BYTES >> 20} MB. Try again later, or submit paths."
                 )
-            self._bulky.add(job)
 
     def withdraw(self, job: Job) -> bool:
         """Whether it was still here. If not, a thread has it."""
         with self._lock:
             for jobs in (*self._ready, *(stage.jobs for stage in self.stages)):
-                with suppress(ValueError):
+                if job in jobs:
                     jobs.remove(job)
                     job.company = ()
                     self._forget([job])
@@ -138,7 +141,8 @@ class JobQueue:
                     continue
                 company, job.company = job.company, ()
                 if not any(each.company for each in reversed(company)):
-                    self._make_ready([each for each in company if each.variant is not None])
+                    self._make_ready(ready := [each for each in company if each.variant is not None])
+                    self._decoded.update(ready)
             self._wake()
 
     def take_batch(self) -> tuple[list[Job], Lane | None]:
@@ -172,8 +176,8 @@ class JobQueue:
             self._ready[job.variant or 0].append(job)
 
     def _forget(self, jobs: Sequence[Job]) -> None:
-        self.waiting.difference_update(jobs)
-        self._bulky.difference_update(jobs)
+        for counted in self.waiting, self._bulky, self._decoded:
+            counted.difference_update(jobs)
 
     def _lane_for(self, batch: Sequence[Job], taken: Lane | None = None) -> Lane | None:
         if batch and self.is_dropping:
@@ -183,7 +187,7 @@ class JobQueue:
     def _can_decode(self, stage: Stage) -> bool:
         if not stage.jobs or stage.busy >= stage.jobs[0].options.workers:
             return False
-        return sum(map(len, self._ready)) < self._most_ready
+        return len(self._decoded) < self._most_decoded
 
     def _wake(self, taken: Lane | None = None) -> None:
         """Only a thread that has work, since each costs the others a turn at the GIL."""

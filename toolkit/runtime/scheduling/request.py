@@ -1,11 +1,14 @@
 """`Detector.submit`'s future, which is its job's sink."""
 
 import logging
+import weakref
 from concurrent.futures import Future
+from contextlib import suppress
 
+from toolkit.errors import WtkError
 from toolkit.runtime.detections import Detections
 from toolkit.runtime.job import Job, Outcome
-from toolkit.runtime.scheduling.queue import JobQueue
+from toolkit.runtime.scheduling.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 
@@ -13,19 +16,22 @@ log = logging.getLogger(__name__)
 class Request(Future[Detections]):
     is_abandoned = False  # a cancelled one leaves the queue at once
 
-    def __init__(self, queue: JobQueue) -> None:
+    def __init__(self, scheduler: Scheduler) -> None:
         super().__init__()
-        self.queue = queue
-        self.job: Job | None = None  # while it waits
+        self._scheduler = scheduler
+        self.job: weakref.ref[Job] | None = None  # weak, since the job holds its sink
 
     def cancel(self) -> bool:
-        if (is_cancelled := super().cancel()) and (job := self.job) and self.queue.withdraw(job):
-            self.begin()
+        if (is_cancelled := super().cancel()) and (job := self.job and self.job()):
+            with suppress(WtkError):  # it cannot be withdrawn now, and is dropped when its turn comes
+                if self._scheduler.crew.visit(self._scheduler.queue.withdraw, job):
+                    self.begin()
         return is_cancelled
 
     def begin(self) -> bool:
-        self.job = None
-        return self.set_running_or_notify_cancel()
+        with suppress(RuntimeError):  # its owner has given it an outcome
+            return self.set_running_or_notify_cancel()
+        return False
 
     def settle(self, job: Job, outcome: Outcome) -> None:
         try:

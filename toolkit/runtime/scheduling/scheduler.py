@@ -67,9 +67,13 @@ class Scheduler:
         mailbox = Mailbox()
         for place, job in enumerate(jobs):
             job.sink, job.place = mailbox, place
-        self.queue.put(jobs, is_bounded=False)  # each caller waits, so the threads are the bound
+        try:
+            self.queue.put(jobs, is_bounded=False)  # each caller waits, so the threads are the bound
+            outcomes = [mailbox.collect(place) for place in range(len(jobs))]
+        finally:
+            mailbox.is_abandoned = True  # as after Ctrl-C
         results = []
-        for outcome in [mailbox.collect(place) for place in range(len(jobs))]:
+        for outcome in outcomes:
             if isinstance(outcome, Exception):
                 raise outcome
             results.append(outcome)
@@ -95,7 +99,6 @@ class Scheduler:
             self.queue.put([job], is_bounded=True)
         except Overloaded:
             self.counts.add_refused()
-            job.sink = None  # it and the job hold each other
             raise
 
     def fail(self, job: Job, error: Exception) -> None:

@@ -40,7 +40,8 @@ class Window:
         self, frames: Iterator[Frame | BadInput], scheduler: Scheduler, options: Options, supply: Supply
     ) -> None:
         self._frames, self._scheduler, self._options, self._supply = frames, scheduler, options, supply
-        self.mailbox, self._reader = Mailbox(), list[threading.Thread]()
+        self.mailbox = Mailbox()
+        self._reader: threading.Thread | None = None
         self._read = self._given = 0  # images from the source, and results to the caller
         # A batch for each lane and one that waits; and more, so that decoders stay busy.
         preparer = scheduler.preparer
@@ -56,6 +57,7 @@ class Window:
             if self._supply == "free" and not self._scheduler.crew.is_own_thread():
                 self._start_reader()
             while True:
+                self._scheduler.crew.refuse_fork()
                 if not self._reader:
                     self._read_ahead()
                 found = self.mailbox.collect(self._given)
@@ -111,7 +113,7 @@ class Window:
 
     def _end(self, end: _End) -> None:
         self._has_ended = True
-        self.mailbox.settle(Job(None, self._options, self.mailbox, self._read), end)
+        self.mailbox.settle(Job(None, self._options, place=self._read), end)
 
     def _start_reader(self) -> None:
         """It gets this thread's context variables, and its CUDA stream in PyTorch."""
@@ -134,7 +136,7 @@ class Window:
         )
         with suppress(RuntimeError):  # no thread starts once the interpreter is ending
             reader.start()
-            self._reader.append(reader)
+            self._reader = reader
 
     def _wait_for_room(self) -> None:
         self._is_full = True
@@ -147,7 +149,7 @@ class Window:
         self._has_ended = self.mailbox.is_abandoned = True
         self._has_room.put(None)
         # The caller may use or close the source next. A camera that has stopped is not waited for.
-        join_briefly(self._reader, _LAST_READ_S)
+        join_briefly([self._reader] if self._reader else [], _LAST_READ_S)
 
 
 def _explained(frames: Iterator[Frame | BadInput]) -> Iterator[Frame | BadInput]:
