@@ -8,11 +8,15 @@ import onnxruntime
 import pytest
 from google.protobuf import text_format
 
+from tests.records.reports import DETR_DEFAULT
 from tests.support import ROOT, scene, wtk
 from toolkit.engine.profiles import plan_profiles
 from toolkit.package.folder import describe, open_package
 from toolkit.package.manifest import Engine, Gpu
+from toolkit.records.reader import read_report
+from toolkit.records.schema import Budgets
 from toolkit.runtime.engines import BUILDER
+from toolkit.triton.serving import _python_instances
 
 tritonclient = pytest.importorskip("tritonclient")
 # By its path, since tritonclient.grpc itself needs an older protobuf than ONNX has.
@@ -119,10 +123,26 @@ def test_the_default_model_takes_an_rtx_engine_and_copies_only_what_that_needs(p
     assert triton(package, "--backend", "wtk", "--batch", "8").exit_code == 2
 
 
-@pytest.mark.parametrize("backend", ["wtk", "ort"])
-def test_instances_are_one_unless_asked_for(package, backend):
-    assert config(package, "--backend", backend).instance_group[0].count == 1
-    assert config(package, "--backend", backend, "--instances", 3).instance_group[0].count == 3
+@pytest.mark.parametrize(
+    ("backend", "device", "count"), [("ort", "cuda", 1), ("wtk", "cpu", 1), ("wtk", "cuda", 3)]
+)
+def test_only_python_on_a_gpu_has_several_instances_unless_asked_for(package, backend, device, count):
+    flags = "--backend", backend, "--device", device
+    assert config(package, *flags).instance_group[0].count == count
+    assert config(package, *flags, "--instances", 2).instance_group[0].count == 2
+
+
+@pytest.mark.parametrize(("peaks", "count"), [(None, 3), (2.5, 2), (0.5, 1)])
+def test_instances_keep_inside_the_reports_budget_for_memory(peaks, count):
+    report = read_report(DETR_DEFAULT)
+    peak_mb = next(row for row in report.measured if row.name == "trt fp16 tuned").gpu_memory.peak_mb
+    settings = report.settings.model_copy(update={"budgets": Budgets(memory_mb=peaks and peaks * peak_mb)})
+    assert _python_instances(report.model_copy(update={"settings": settings}), ("trt", "fp16")) == count
+
+
+def test_a_gpu_that_is_named_is_the_only_one_that_serves(package):
+    assert config(package, "--device", "cuda:1").instance_group[0].gpus == [1]
+    assert config(package, "--device", "cuda").instance_group[0].gpus == []
 
 
 def test_the_slowest_of_a_few_calls_is_not_called_a_p99(package):

@@ -209,8 +209,8 @@ def test_an_iterable_with_a_read_method_is_no_file_and_results_fit_an_array(dete
 @pytest.mark.gpu
 def test_closing_from_inside_the_decoder_as_a_signal_handler_would_does_not_hang(tiny, monkeypatch):
     detector = toolkit.load(tiny, "ort", max_batch=1, decode="gpu")
-    decode = JpegDecoder._decode
-    monkeypatch.setattr(JpegDecoder, "_decode", lambda *given: detector.close() or decode(*given))
+    decode = JpegDecoder.decode
+    monkeypatch.setattr(JpegDecoder, "decode", lambda *given: detector.close() or decode(*given))
     with pytest.raises(toolkit.BadInput, match="closed"):
         detector(jpeg(large(0)))
 

@@ -52,9 +52,14 @@ def command(
         Option(help="CUDA graphs in a trt model. With them, Triton 25.10 is reported to give stale results."),
     ] = False,
     instances: Annotated[
-        int,
-        Option(metavar="N", min=1, max=64, help="Copies of the model on each GPU, each with its own memory."),
-    ] = 1,
+        int | None,
+        Option(
+            metavar="N",
+            min=1,
+            max=64,
+            help="Copies on each GPU, each with its own memory. Default: up to 3 for wtk, else 1.",
+        ),
+    ] = None,
 ) -> None:
     """Write a Triton Inference Server model repository for the recommended configuration."""
     with console.explaining(verbose):
@@ -111,15 +116,17 @@ def _needs(serving: "Serving", manifest: "Manifest") -> Iterator[str]:
 
 def _as_json(model: Path, serving: "Serving") -> dict[str, object]:
     row = {key: getattr(serving, key) for key in ("backend", "precision", "device")}
-    return {"model": str(model), **row, **asdict(serving.batching)}
+    return {"model": str(model), **row, **asdict(serving.batching), "instances": serving.instances}
 
 
 def _summary(model: Path, serving: "Serving") -> list[str]:
     batching, what = serving.batching, "toolkit.load with " * serving.in_python
     captured = f" CUDA graphs at batch {format_batches(serving.graphs)}." if serving.graphs else ""
+    copies = f"  {serving.instances} instances, each with its own memory. --instances sets their number."
     return [
         f"Wrote {model}: {what}{serving.backend} {serving.precision} on {serving.device}",
         f"  Batches of up to {batching.max_batch}, each size warmed.{captured}"
         + (f" Batch {batching.preferred} has the best throughput." if batching.preferred else ""),
         f"  {batching.reason}",
+        *([copies] if serving.instances > 1 else []),
     ]

@@ -16,7 +16,7 @@ from toolkit.images.decoding import Encoded
 from toolkit.package.literals import BackendName, Device, Precision
 from toolkit.package.manifest import Manifest
 from toolkit.runtime.detections import Detections
-from toolkit.runtime.frame import Frame, Frames, Input, as_frames, is_one
+from toolkit.runtime.frame import Frame, Frames, Input, as_frames, encoded, is_one
 from toolkit.runtime.gpu.cuda import FIRST_GPU
 from toolkit.runtime.gpu.jpeg import JpegDecoder
 from toolkit.runtime.job import Job, Options
@@ -152,23 +152,27 @@ class Detector:
         request = Request(scheduler)
         try:
             options = Options(self._select(threshold, classes), self.max_batch, self._workers)
-            many, is_held = self._as_many(image)
-            frames = _raising(list(self._as_frames(many, bgr, True))) if is_held else []
-            if len(frames) != 1:
-                raise BadInput(
-                    "submit takes one image. Submit each by itself, or call the detector with a list."
-                )
+            content = encoded(image) if type(image) is bytes else self._one_image(image, bgr)
         except (ValueError, TypeError) as error:
             scheduler.counts.add_failed(1)
             request.set_exception(
                 error if isinstance(error, BadInput) else BadInput(f"A bad option: {error}.")
             )
             return request
-        job = Job(frames[0].content, options, request, bytes=_bytes_kept(image, frames[0]))
+        job = Job(content, options, request, bytes=_bytes_kept(image, content))
         self._preparer.at_once(job)
         scheduler.crew.visit(scheduler.offer, job)
         request.job = weakref.ref(job)
         return request
+
+    def _one_image(self, image: Input, bgr: bool) -> object:
+        if type(image) is np.ndarray and image.ndim == self._input_axes and not bgr:
+            return image
+        many, is_held = self._as_many(image)
+        frames = _raising(list(self._as_frames(many, bgr, True))) if is_held else []
+        if len(frames) != 1:
+            raise BadInput("submit takes one image. Submit each by itself, or call the detector with a list.")
+        return frames[0].content
 
     def stream(
         self,
@@ -229,10 +233,10 @@ class Detector:
         return f"<Detector {self.backend} {self.precision} on {self.device}, max_batch={self.max_batch}>"
 
 
-def _bytes_kept(given: Input, frame: Frame) -> int:
+def _bytes_kept(given: Input, content: object) -> int:
     """Of a file, or of a PIL image's pixels. An array or a tensor is in the caller's own memory."""
-    if isinstance(frame.content, Encoded):
-        return len(frame.content.content)
+    if isinstance(content, Encoded):
+        return len(content.content)
     return 3 * given.width * given.height if isinstance(given, Image.Image) else 0
 
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
+from pathlib import PurePath
 from typing import Any, BinaryIO, Protocol
 
 import numpy as np
@@ -15,6 +16,7 @@ from toolkit.runtime.gpu.pixels import DevicePixels, Pixels, Pool, flipped, on_h
 from toolkit.runtime.gpu.tensors import images_in, is_tensor
 
 MAX_BYTES = 1 << 30  # of a file object
+_BYTES, _PATHS = (bytes, bytearray, memoryview), (str, PurePath, os.PathLike)  # the quick tests first
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -118,14 +120,18 @@ def _file(item: Any, admission: Admission) -> Frame | None:
     """None for a tensor."""
     if isinstance(item, Frame):
         return item
-    if isinstance(item, str | os.PathLike):
+    if isinstance(item, _BYTES):
+        return Frame(encoded(item))
+    if isinstance(item, _PATHS):
         return Frame(item)
-    if isinstance(item, bytes | bytearray | memoryview):
-        return Frame(Encoded(f"A file of {len(item):,} bytes", bytes(item)))
     if hasattr(item, "read"):
         return Frame(_read(item))
     # A PIL image reads lazily, from a file that its owner may close or seek.
     return None if is_tensor(item) else Frame(read_image(item, admission))
+
+
+def encoded(content: bytes | bytearray | memoryview) -> Encoded:
+    return Encoded(f"A file of {len(content):,} bytes", bytes(content))
 
 
 def _read(file: Any) -> Encoded:

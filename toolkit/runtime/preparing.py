@@ -14,7 +14,6 @@ from toolkit.images.jpeg import DirectDecoder
 from toolkit.package.manifest import Manifest
 from toolkit.runtime.gpu import jpeg
 from toolkit.runtime.gpu.cuda import FIRST_GPU
-from toolkit.runtime.gpu.files import read_files
 from toolkit.runtime.gpu.jpeg_check import jpeg_check
 from toolkit.runtime.gpu.pixels import DevicePixels, Pixels, cropped, on_host, upright
 from toolkit.runtime.gpu.resizing import can_resize
@@ -75,9 +74,6 @@ class Preparer:
         """Prepare those that are files which the GPU decodes."""
         if not (self._decoder and jobs):
             return
-        if named := [job for job in jobs if isinstance(job.image, str | os.PathLike)]:
-            for job, file in zip(named, read_files([job.image for job in named]), strict=True):
-                job.image = file
         files, spins = [job.image for job in jobs], not jobs[0].options.is_streamed
         for job, pixels in zip(
             jobs, self._decoder.decode(files, self._admission.max_pixels, spins), strict=True

@@ -29,5 +29,14 @@ def unpack_boxes(
             count, rows = len(rows), rows[:most]
         limits.check_boxes(count)
         kept.append(rows)
-        results.append(only_boxes(boxes[at, rows].copy(), scores[at, rows].copy(), labels[at, rows].copy()))
+        results.append(only_boxes(_copy(boxes[at, rows]), _copy(scores[at, rows]), _copy(labels[at, rows])))
     return results, kept
+
+
+def _copy(array: np.ndarray) -> np.ndarray:
+    """NumPy gives up the GIL to copy over 500 numbers. Under load, getting it back takes far longer."""
+    if array.size <= 500:
+        return array.copy()
+    copy = np.empty(array.shape, array.dtype)
+    copy.data.cast("B")[:] = array.tobytes()
+    return copy

@@ -1,6 +1,7 @@
 """What Triton is to serve, and how it is to batch, from the package and its report."""
 
 import logging
+import math
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -22,6 +23,9 @@ from toolkit.runtime.engines import whole_engine
 
 log = logging.getLogger(__name__)
 
+# Triton hands a Python process its requests one by one, which limits it long before the GPU does.
+PYTHON_INSTANCES = 3
+
 
 @dataclass(frozen=True)
 class Overrides:
@@ -34,7 +38,7 @@ class Overrides:
     p99_ms: float | None = None
     in_python: bool = False  # around `toolkit.load`, which can run any backend
     graphs: bool = False
-    instances: int = 1
+    instances: int | None = None
     gpu: int | None = None
 
 
@@ -78,7 +82,14 @@ def plan_serving(package: Package, flags: Overrides) -> list[Serving]:
         graphs = _graph_sizes(engine, batching.max_batch) if engine and flags.graphs else ()
         plans.append(
             Serving(
-                backend, precision, device, engine, batching, graphs, instances=flags.instances, gpu=flags.gpu
+                backend,
+                precision,
+                device,
+                engine,
+                batching,
+                graphs,
+                instances=flags.instances or 1,
+                gpu=flags.gpu,
             )
         )
     return plans
@@ -110,9 +121,20 @@ def _in_python(
     batching = Batching(
         largest, None, 0, "Whatever is waiting goes as one batch; no request waits for others."
     )
+    instances = flags.instances or (_python_instances(report, selection) if device == "cuda" else 1)
     return Serving(
-        backend, precision, device, engine, batching, in_python=True, instances=flags.instances, gpu=flags.gpu
+        backend, precision, device, engine, batching, in_python=True, instances=instances, gpu=flags.gpu
     )
+
+
+def _python_instances(report: Report | None, selection: Selection) -> int:
+    """As many as are of use, and as the report says will fit in its budget and in most of the GPU."""
+    name = f"{' '.join(selection)} tuned"
+    row = next((row for row in report.measured if row.name == name), None) if report else None
+    if not (report and row and row.gpu_memory and (gpu := report.environment.gpu)):
+        return PYTHON_INSTANCES
+    room_mb = min(report.settings.budgets.memory_mb or math.inf, 0.75 * gpu.memory_mb)
+    return max(1, min(PYTHON_INSTANCES, int(room_mb // max(1, row.gpu_memory.peak_mb))))
 
 
 def _graph_sizes(engine: Engine, max_batch: int) -> tuple[int, ...]:

@@ -34,7 +34,7 @@ def _compile(file, name):
 
 
 class HostStream(nullcontext):
-    handle = 0
+    handle = context = 0
 
     def __init__(self):
         super().__init__()

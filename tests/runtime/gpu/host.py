@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 from toolkit.runtime.backends import graph_runner
-from toolkit.runtime.gpu import buffers, calls, copier, cuda, kernels, nms, prototypes, resizing, uploading
+from toolkit.runtime.gpu import buffers, calls, copier, cuda, kernels, nms, resizing, uploading
 
 _ARGUMENTS = {"cuLaunchKernel": 11, "cuStreamWaitEvent": 3, "cuStreamSynchronize": 1, "cuEventSynchronize": 1}
+_ARGUMENTS |= {"cuCtxPushCurrent": 1, "cuCtxPopCurrent": 1}
 _ARGUMENTS |= dict.fromkeys(["cuEventRecord", "cuGraphLaunch", "cuMemHostGetFlags"], 2)
 
 
@@ -26,7 +27,7 @@ def call_back(patch, answer):
         return function
 
     patch.setattr(cuda, "entry_point", entry_point)
-    for module in calls, buffers, copier, graph_runner, kernels, nms, prototypes, resizing, uploading:
+    for module in calls, buffers, copier, graph_runner, kernels, nms, resizing, uploading:
         patch.setattr(module, "driver", lambda symbol: calls.address_of(entry_point(symbol)))
 
 

@@ -1,18 +1,16 @@
-"""Lists of calls to C, and files that are read in C."""
+"""Lists of calls to C."""
 
 import ctypes
-import os
 
 import pytest
 
-from toolkit.images.decoding import read_file
-from toolkit.runtime.gpu import calls, cuda, files
+from toolkit.runtime.gpu import calls, cuda
 
 
 @pytest.mark.parametrize("is_compiled", [True, False])
 def test_calls_are_made_in_order_up_to_the_first_that_fails(monkeypatch, is_compiled):
     if not is_compiled:
-        monkeypatch.setattr(calls, "_caller", lambda: calls.one_by_one)
+        monkeypatch.setattr(calls, "_library", lambda: None)
     seen, added = [], calls.Calls()
     many = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * 11)(lambda *given: seen.append(given) or 0)
     failing = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int64)(lambda status: status)
@@ -30,13 +28,3 @@ def test_calls_are_made_in_order_up_to_the_first_that_fails(monkeypatch, is_comp
         added.run()
     added.run()
     assert seen == [wide, wide[::-1]]
-
-
-def test_files_that_are_read_together_are_those_that_are_read_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "_ROOM", 100)
-    contents = {"a": b"1" * 60, "empty": b"", "too large": b"2" * 60, "é": b"3" * 40}
-    for name, content in contents.items():
-        (tmp_path / name).write_bytes(content)
-    paths = [tmp_path / "absent", *(tmp_path / name for name in contents), tmp_path, os.devnull]
-    for given in paths, [*paths, f"{tmp_path}/a\0b"]:
-        assert files.read_files(given) == list(map(read_file, given))

@@ -1,15 +1,18 @@
 """Which files the GPU may decode, and that it decodes them as Pillow does."""
 
 import ctypes
+import io
+import os
 from contextlib import closing
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from tests.runtime.media import jpeg
 from tests.support import noise
 from toolkit import BadInput
-from toolkit.images.decoding import Encoded, read_image
+from toolkit.images.decoding import Encoded, orientation, read_image
 from toolkit.images.finding import find_images
 from toolkit.images.jpeg import DirectDecoder
 from toolkit.package.folder import open_package
@@ -61,6 +64,35 @@ def test_only_whole_baseline_files_pass(check):
     assert all(are_whole(check, WHOLE)) and not any(are_whole(check, DAMAGED + OTHER))
     assert [check.header(Encoded("", each)).orientation for each in WHOLE[2:11]] == [1, *range(1, 9)]
     assert not any(check.header(Encoded("", each)) for each in OTHER)
+
+
+@pytest.mark.parametrize("order", "<>")
+@pytest.mark.parametrize("turn", [None, 1, 6, 256])
+@pytest.mark.parametrize("xmp", [b"", b"<x/>", b'<x tiff:Orientation="3"/>'])
+def test_the_orientation_is_pillows_however_it_is_stored(check, order, turn, xmp):
+    exif = Image.Exif()
+    exif.endian = order
+    exif.update({271: "A maker", **({274: turn} if turn else {})})
+    Image.fromarray(PHOTO).save(content := io.BytesIO(), "JPEG", exif=exif, xmp=xmp)
+    file = Encoded("", content.getvalue())
+    assert (
+        check.header(file).orientation
+        == orientation(file)
+        == {None: 3 if b"3" in xmp else 1, 6: 6}.get(turn, 1)
+    )
+
+
+def test_paths_are_read_as_far_as_they_are_files_and_fit(check, tmp_path):
+    contents = {"é.jpg": WHOLE[8], "empty": b"", "too large": FILE * 3, "b.jpg": FILE}
+    for name, content in contents.items():
+        (tmp_path / name).write_bytes(content)
+    os.mkfifo(tmp_path / "pipe")
+    images = [tmp_path / name for name in (*contents, "absent", "pipe", "b.jpg\0", ".")]
+    images += [Encoded("", FILE), Encoded("", b""), PHOTO]
+    found = check.survey(images, room := np.empty(3 * len(FILE), np.uint8))
+    read = [each and ctypes.string_at(*each[:2]) for each in found]
+    assert read == [WHOLE[8], None, None, FILE, *[None] * 4, FILE, None, None]
+    assert found[0][0] == room.ctypes.data and found[0][2].orientation == 6
 
 
 def test_no_cut_passes_and_random_damage_is_survived(check):

@@ -30,7 +30,7 @@ _PAUSES_S = [0.002 * 1.15**turn for turn in range(30)]  # under a second in all
 
 class GraphRunner(Backend):
     has_graphs = True  # False once the model has refused to be captured
-    twin_halvings = 0  # a twin has the largest batch size, and so many halves of it
+    twin_steps = 1  # a twin has so many batch sizes, evenly spaced up to the largest
 
     def __init__(self, manifest: Manifest, variant: Variant, workspace: Workspace) -> None:
         super().__init__()
@@ -116,9 +116,8 @@ class GraphRunner(Backend):
         """Each runs as it does here, so a batch's results do not depend on its stream."""
         if not self.has_graphs:  # the CPU is then the limit
             return ()
-        chosen = {
-            _padded(self._largest >> halvings, self._sizes) for halvings in range(self.twin_halvings + 1)
-        }
+        steps = range(1, self.twin_steps + 1)
+        chosen = {_padded(self._largest * step // self.twin_steps, self._sizes) for step in steps}
         return [size for size in range(1, self._largest + 1) if _padded(size, self._sizes) in chosen]
 
     def run(self, batch: Batch, order: Order = PLAIN) -> Outputs | Final:
@@ -128,21 +127,21 @@ class GraphRunner(Backend):
         self._threshold = order.thresholds[0] if order.thresholds else self._threshold
         sender = self._uploader if self._resizer is None or self._is_laid_out(batch) else self._resizer
         sender.send(calls, batch, self._input.device, stream.handle)
-        with stream:
-            if isinstance(launch := self.launches[size], Graph):
-                calls.add(driver("cuGraphLaunch"), launch.executable, stream.handle)
-            else:
-                self._launch_from_python(calls, launch)
-            arrays = self._output.download(calls, size)
-            calls.finish(stream, order.spins)
+        if isinstance(launch := self.launches[size], Graph):
+            calls.add(driver("cuGraphLaunch"), launch.executable, stream.handle)
+        else:
+            self._launch_from_python(calls, launch)
+        arrays = self._output.download(calls, size)
+        calls.finish(stream, order.spins)
         if final is None:
             return arrays
         return replace(final, arrays=[*final.arrays, *arrays]) if arrays else final
 
     def _launch_from_python(self, calls: Calls, launch: Launch) -> None:
         try:
-            calls.run()
-            launch()
+            with self.stream:
+                calls.run()
+                launch()
         except BaseException:
             self.stream.drain()
             raise

@@ -14,7 +14,7 @@ from toolkit.runtime.gpu.workspace import Workspace
 
 
 class TrtBackend(GraphRunner):
-    twin_halvings = 2  # each batch size adds a context, and a tenth of a second or more to the start
+    twin_steps = 4  # each batch size adds a context, and a tenth of a second or more to the start
 
     def __init__(
         self,

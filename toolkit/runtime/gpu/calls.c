@@ -10,7 +10,7 @@ typedef int (*Function)(Word, Word, Word, Word, Word, Word, Word, Word, Word, Wo
 
 // Each call is a function, the number of its arguments, and those. The first to fail ends the list:
 // this returns its status, and leaves its function in `words[0]`.
-int make_calls(Word* words, size_t count) {
+static int in_order(Word* words, size_t count) {
     for (const Word* call = words; call < words + count; call += 2 + call[1]) {
         Word a[11] = {0};
         memcpy(a, call + 2, call[1] * sizeof *a);
@@ -21,4 +21,13 @@ int make_calls(Word* words, size_t count) {
         }
     }
     return 0;
+}
+
+// With a CUDA context, the calls are made in that.
+int make_calls(Word* words, size_t count, void* context, int (*push)(void*), int (*pop)(void**)) {
+    int status = context ? push(context) : 0;
+    if (status) return status;
+    status = in_order(words, count);
+    if (context) pop(&context);
+    return status;
 }

@@ -3,7 +3,8 @@
 import ctypes
 import functools
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Self
 
@@ -46,10 +47,18 @@ class Calls:
         table.frombytes(bytes(8 * max(0, length - len(words))))
         return table.buffer_info()[0]
 
-    def run(self) -> None:
-        """Make the calls that have been added, in order, up to the first that fails."""
+    def run(self, stream: cuda.Stream | None = None) -> None:
+        """Make the calls, up to the first that fails. With a stream, they are made in its context."""
         words, self._words = array("q", self._words), []
-        if status := _caller()(words):
+        if (library := _library()) is None:
+            with stream or nullcontext():
+                status = _one_by_one(words)
+        elif stream:
+            switches = driver("cuCtxPushCurrent_v2"), driver("cuCtxPopCurrent_v2")
+            status = library.make_calls(*words.buffer_info(), stream.context, *switches)
+        else:
+            status = library.make_calls(*words.buffer_info(), 0, 0, 0)
+        if status:
             cuda.check(_NAMES[words[0]], status)
 
     def finish(self, stream: cuda.Stream, spins: bool = True) -> None:
@@ -60,7 +69,7 @@ class Calls:
             self.add(driver("cuEventRecord"), stream.sleeper, stream.handle)
             self.add(driver("cuEventSynchronize"), stream.sleeper)
         try:
-            self.run()
+            self.run(stream)
         except BaseException:
             stream.drain()  # what it has queued still uses the caller's memory
             raise
@@ -74,14 +83,13 @@ class Calls:
 
 
 @functools.cache
-def _caller() -> Callable[[array], int]:
-    if (library := native.installed(SOURCE) or native.compiled(SOURCE)) is None:
-        return one_by_one
-    library.make_calls.argtypes = ctypes.c_void_p, ctypes.c_size_t
-    return lambda words: library.make_calls(*words.buffer_info())
+def _library() -> ctypes.CDLL | None:
+    if library := native.installed(SOURCE) or native.compiled(SOURCE):
+        library.make_calls.argtypes = [ctypes.c_uint64] * 5
+    return library
 
 
-def one_by_one(words: array) -> int:
+def _one_by_one(words: array) -> int:
     """What calls.c does, for a host without a C compiler."""
     at = 0
     while at < len(words):

@@ -26,27 +26,12 @@ class CudaError(WtkError):
     pass
 
 
-# NVIDIA's bindings give up the GIL even for these, which take a fraction of a microsecond.
-_QUICK = {"cuCtxPushCurrent": "cuCtxPushCurrent_v2", "cuCtxPopCurrent": "cuCtxPopCurrent_v2"}
+@functools.cache
+def _driver() -> Any:
+    """NVIDIA's bindings. They give up the GIL, as any call must: it may wait for another thread's."""
+    from cuda.bindings import driver
 
-
-class _Driver:
-    """NVIDIA's bindings, with the quick calls replaced. Each name is looked up once."""
-
-    def __getattr__(self, name: str) -> Any:
-        from cuda.bindings import driver
-
-        setattr(self, name, found := _keeping_gil(_QUICK[name]) if name in _QUICK else getattr(driver, name))
-        return found
-
-
-def _keeping_gil(symbol: str) -> Callable[..., tuple[int]]:
-    function = ctypes.PyDLL("libcuda.so.1")[symbol]
-    function.argtypes = [ctypes.c_uint64]
-    return lambda argument: (function(argument),)
-
-
-_driver = functools.cache(_Driver)
+    return driver
 
 
 def call(name: str, *arguments: object) -> Any:
@@ -154,7 +139,7 @@ def context(index: int) -> Iterator[None]:
     try:
         yield
     finally:
-        call("cuCtxPopCurrent", 0)
+        call("cuCtxPopCurrent")
 
 
 def device_of(address: int) -> int:
@@ -207,7 +192,7 @@ class Stream:
     """A CUDA stream, and the memory and graphs made for it. Use it inside `with`, on any thread."""
 
     def __init__(self, gpu: int = FIRST_GPU) -> None:
-        self.gpu, self._context = gpu, primary_context(gpu)
+        self.gpu, self.context = gpu, primary_context(gpu)
         self._owned, self._modules = ExitStack(), dict[bytes, object]()
         with self:
             flags = int(_driver().CUstream_flags.CU_STREAM_NON_BLOCKING)
@@ -217,10 +202,10 @@ class Stream:
 
     def __enter__(self) -> None:
         # Pushed, not set: the caller's thread may be working on another GPU.
-        call("cuCtxPushCurrent", self._context)
+        call("cuCtxPushCurrent", self.context)
 
     def __exit__(self, *exception: object) -> None:
-        call("cuCtxPopCurrent", 0)
+        call("cuCtxPopCurrent")
 
     def _own(self, resource: Handle, release: str) -> Handle:
         self._owned.callback(getattr(_driver(), release), resource)

@@ -4,24 +4,26 @@ import ctypes
 import functools
 import io
 import random
+from array import array
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from queue import SimpleQueue
 
+import numpy as np
 from PIL import Image
 
 from toolkit.errors import Unavailable, summarise
 from toolkit.images.decoding import Encoded
-from toolkit.images.jpeg import JpegHeader
 from toolkit.runtime.gpu import cuda
 from toolkit.runtime.gpu.calls import Calls, address_of
-from toolkit.runtime.gpu.jpeg_check import JpegCheck, jpeg_check
+from toolkit.runtime.gpu.jpeg_check import Found, JpegCheck, jpeg_check
 from toolkit.runtime.gpu.pixels import Block, DevicePixels, Pixels, Pool, upright
 from toolkit.runtime.gpu.resizing import MAX_SIDE
 
 CHUNK = 8  # files a call, which keeps the GPU's several engines busy
-DECODERS = 4
+DECODERS = 6
 MAX_PIXELS = 13_000_000  # some 70 decoded images may wait. This admits a phone's 12 million.
+_ROOM = 128 << 20  # for the files of one call. Only what they use of it takes memory.
 
 # From nvjpeg.h. The A100, the H100 and later data centre GPUs have the hardware; any other runs kernels.
 BACKENDS = _HARDWARE, _KERNELS = 3, 2
@@ -61,6 +63,7 @@ class _Decoder:
 
     def __init__(self, gpu: int, check: JpegCheck, pool: Pool) -> None:
         self._check, self._pool, self._stream = check, pool, cuda.Stream(gpu)
+        self._room = np.empty(_ROOM, np.uint8)
         self._handle, self._state = ctypes.c_void_p(), ctypes.c_void_p()
         self._initialize = address_of(_library().nvjpegDecodeBatchedInitialize)
         self._decode = address_of(_library().nvjpegDecodeBatched)
@@ -84,32 +87,47 @@ class _Decoder:
                     "nvjpegDecodeBatchedPreAllocate", handle, state, 1, 1, 1, _FULL_CHROMA, _INTERLEAVED_RGB
                 )
 
-    def decode(self, files: Sequence[tuple[bytes, JpegHeader]], spins: bool) -> list[Pixels | None]:
+    def decode(self, images: Sequence[object], max_pixels: int, spins: bool) -> list[Pixels | None]:
+        chosen = {
+            at: file
+            for at, file in enumerate(self._check.survey(images, self._room))
+            if file and file[2].width * file[2].height <= max_pixels and max(file[2][:2]) <= MAX_SIDE
+        }
+        try:
+            decoded = dict(zip(chosen, self.decode_all(list(chosen.values()), spins), strict=True))
+        except cuda.CudaError:  # such as a file that it cannot parse, or no memory. Nothing says which file.
+            decoded = {}
+            for at, file in chosen.items():
+                with suppress(cuda.CudaError):
+                    (decoded[at],) = self.decode_all([file], spins)
+        return list(map(decoded.get, range(len(images))))
+
+    def decode_all(self, files: Sequence[Found], spins: bool = True) -> list[Pixels | None]:
+        """None for each that is damaged."""
+        if not files:
+            return []
         stream, calls, count = self._stream, Calls(), len(files)
-        decoder = self._handle.value or 0, self._state.value or 0
-        with stream:
-            images = [self._blank(header) for _, header in files]
-            calls.keep(contents := (ctypes.c_char_p * count)(*(content for content, _ in files)))
-            sources = ctypes.addressof(contents), calls.table([len(content) for content, _ in files])
-            # An nvjpegImage_t is the addresses of four channels, and then their pitches.
-            targets = [word for each in images for word in (each.address, 0, 0, 0, each.strides[0], 0, 0, 0)]
-            calls.add(self._initialize, *decoder, count, 1, _INTERLEAVED_RGB)
-            calls.add(self._decode, *decoder, *sources, calls.table(targets), stream.handle)
-            are_whole = (ctypes.c_bool * count)()
-            calls.add(
-                self._check.function, count, *sources, ctypes.addressof(are_whole)
-            )  # while the GPU works
-            calls.finish(stream, spins)
+        addresses, sizes, headers = zip(*files, strict=True)
+        images, targets = [], list[int]()
+        for width, height, _, _ in headers:
+            block = Block(self._pool, height * width * 3)
+            images.append(
+                DevicePixels(block.address, (height, width, 3), (width * 3, 3, 1), block, stream.gpu)
+            )
+            targets += (block.address, 0, 0, 0, width * 3, 0, 0, 0)  # four channels, and their pitches
+        decoder, sources = (
+            (self._handle.value or 0, self._state.value or 0),
+            (calls.table(addresses), calls.table(sizes)),
+        )
+        calls.add(self._initialize, *decoder, count, 1, _INTERLEAVED_RGB)
+        calls.add(self._decode, *decoder, *sources, calls.table(targets), stream.handle)
+        are_whole = array("B", bytes(count))
+        calls.add(self._check.function, count, *sources, are_whole.buffer_info()[0])  # while the GPU works
+        calls.finish(stream, spins)
         return [
             upright(image, header.orientation) if is_whole else None
-            for image, (_, header), is_whole in zip(images, files, are_whole, strict=True)
+            for image, header, is_whole in zip(images, headers, are_whole, strict=True)
         ]
-
-    def _blank(self, header: JpegHeader) -> DevicePixels:
-        block, pitch = Block(self._pool, header.height * header.width * 3), header.width * 3
-        return DevicePixels(
-            block.address, (header.height, header.width, 3), (pitch, 3, 1), block, self._pool.gpu
-        )
 
     def close(self) -> None:
         self._stream.close()
@@ -122,16 +140,16 @@ class JpegDecoder:
         _library()
         if (check := jpeg_check()) is None:
             raise Unavailable("wtk's check for damaged files is not compiled. Install a C compiler")
-        self._check, self._idle, pool = check, SimpleQueue[_Decoder](), Pool(gpu)
-        samples = [(each, header) for each in sample_files() if (header := check.header(Encoded("", each)))]
+        self._idle, pool = SimpleQueue[_Decoder](), Pool(gpu)
+        samples = list(filter(None, check.survey([Encoded("", each) for each in sample_files()])))
         with ExitStack() as opened:
             try:
                 for _ in range(DECODERS):
                     decoder = _Decoder(gpu, check, pool)
                     opened.callback(decoder.close)
                     decoder.open()
-                    decoder.decode(samples[:1] * CHUNK, spins=True)
-                    decoder.decode(samples[1:], spins=True)
+                    decoder.decode_all(samples[:1] * CHUNK)
+                    decoder.decode_all(samples[1:])
                     self._idle.put(decoder)
             except cuda.CudaError as error:
                 raise Unavailable(f"nvJPEG does not start ({summarise(error)}). Run wtk doctor") from error
@@ -140,27 +158,12 @@ class JpegDecoder:
     def decode(
         self, files: Sequence[object], max_pixels: int = MAX_PIXELS, spins: bool = True
     ) -> list[Pixels | None]:
-        """Upright pixels, or None for each that is left to the CPU: other formats, and damaged files."""
-        chosen = {
-            at: (file.content, header)
-            for at, file in enumerate(files)
-            if isinstance(file, Encoded)
-            and (header := self._check.header(file))
-            and header.width * header.height <= min(max_pixels, MAX_PIXELS)
-            and max(header.width, header.height) <= MAX_SIDE
-        }
-        decoded = dict(zip(chosen, self._decode(list(chosen.values()), spins), strict=True)) if chosen else {}
-        return list(map(decoded.get, range(len(files))))
-
-    def _decode(self, files: Sequence[tuple[bytes, JpegHeader]], spins: bool) -> list[Pixels | None]:
+        """Upright pixels of paths and `Encoded` files. None for other formats and damaged files."""
         decoder = self._idle.get()
         try:
-            with suppress(cuda.CudaError):  # such as a file that it cannot parse, or no memory
-                return decoder.decode(files, spins)
+            return decoder.decode(files, min(max_pixels, MAX_PIXELS), spins)
         finally:
             self._idle.put(decoder)
-        # Nothing says which file was at fault.
-        return [None] if len(files) == 1 else [self._decode([file], spins)[0] for file in files]
 
     def close(self) -> None:
         """No thread may be decoding."""

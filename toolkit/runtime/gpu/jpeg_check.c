@@ -1,12 +1,16 @@
 // Whether a JPEG file is one that the GPU may decode. Given too few or too many bits, the GPU's engine
 // reports success and leaves an earlier image's pixels in place. So this counts the blocks in the scan.
 
+#define _GNU_SOURCE
+#include <fcntl.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 typedef struct {
-    int32_t width, height, has_metadata, components;  // jpeg_check.py reads these four
+    int32_t width, height, may_be_turned, components;  // jpeg_check.py reads these four
     int32_t interval, across[3], down[3];
     const uint8_t *tables[2][4], *chosen[3][2], *scan;
 } Header;
@@ -33,6 +37,22 @@ static int read_quantizers(const uint8_t* at, const uint8_t* end) {
     int defined = 0;
     for (; end - at >= 65 && at[0] < 4; at += 65) defined |= 1 << at[0];
     return at == end ? defined : -1;
+}
+
+// False only for metadata that plainly leaves the picture upright. Pillow reads any other.
+static int may_turn(const uint8_t* body, int size) {
+    if (size > 7 && !memcmp(body, "http://", 7)) return memmem(body, size, "Orientation", 11) != NULL;
+    if (size < 4 || memcmp(body, "Exif", 4)) return 0;
+    const uint8_t* tiff = body + 6;
+    if ((size -= 6) < 10) return 1;
+    const int is_big = !memcmp(tiff, "MM\0*\0\0\0\10", 8);
+    if (!is_big && memcmp(tiff, "II*\0\10\0\0\0", 8)) return 1;
+    const char* upright = is_big ? "\1\22\0\3\0\0\0\1\0\1" : "\22\1\3\0\1\0\0\0\1\0";
+    const int entries = is_big ? word(tiff + 8) : tiff[8] | tiff[9] << 8;
+    if (10 + 12 * entries > size) return 1;
+    for (const uint8_t* entry = tiff + 10; entry < tiff + 10 + 12 * entries; entry += 12)
+        if (!memcmp(entry, upright, 2) && memcmp(entry, upright, 10)) return 1;
+    return 0;
 }
 
 // Only baseline grey or YCbCr in one scan. Decoders differ on the rest.
@@ -71,7 +91,7 @@ static int read_header(const uint8_t* at, const uint8_t* end, Header* header) {
             header->scan = body + size;
             return header->width && header->height;
         } else if (marker == 0xE1) {
-            header->has_metadata = 1;
+            header->may_be_turned |= may_turn(body, size);
         } else if (marker == 0xEE) {  // Adobe's, which may say that the colours are RGB
             if (size >= 12 && body[11] != 1) return 0;
         } else if (marker != 0xFE && (marker & 0xF0) != 0xE0) {
@@ -81,12 +101,27 @@ static int read_header(const uint8_t* at, const uint8_t* end, Header* header) {
     return 0;
 }
 
-// Returns 0 for a file that is not for the GPU. Else `facts` gets the first four numbers of its Header.
-int jpeg_header(const uint8_t* file, size_t size, int32_t* facts) {
-    Header header;
-    if (!read_header(file, file + size, &header)) return 0;
-    memcpy(facts, &header, 4 * sizeof *facts);
-    return 1;
+// `facts` gets the first four numbers of each file's Header, or zeros for one that is not for the GPU.
+void jpeg_headers(size_t count, const uint8_t* const* files, const size_t* sizes, int32_t* facts) {
+    for (size_t i = 0; i < count; i++) {
+        Header header;
+        if (!sizes[i] || !read_header(files[i], files[i] + sizes[i], &header)) memset(&header, 0, sizeof header);
+        memcpy(facts + 4 * i, &header, 4 * sizeof *facts);
+    }
+}
+
+// Each of `files` that has no size is a path. It gives way to its content, if that is a file's and fits.
+void read_paths(size_t count, const char** files, size_t* sizes, char* buffer, int64_t room) {
+    for (size_t i = 0; i < count; i++) {
+        struct stat facts;
+        // By its path: opening a pipe and closing it again would end its writer.
+        if (sizes[i] || stat(files[i], &facts) || !S_ISREG(facts.st_mode) || facts.st_size > room) continue;
+        const int file = open(files[i], O_RDONLY | O_CLOEXEC);
+        if (file < 0) continue;
+        if (read(file, buffer, facts.st_size) == facts.st_size) files[i] = buffer, sizes[i] = facts.st_size;
+        close(file);
+        buffer += sizes[i], room -= sizes[i];
+    }
 }
 
 // A walk through the scan is one number: the blocks that have ended, the bit, and the state.

@@ -1,6 +1,7 @@
 """Decoding video on the GPU's NVDEC engine, with PyNvVideoCodec."""
 
 import functools
+import importlib.util
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -9,10 +10,11 @@ from toolkit.errors import BadInput, Unavailable, summarise
 from toolkit.runtime.gpu import cuda
 from toolkit.runtime.gpu.calls import Calls
 from toolkit.runtime.gpu.kernels import Kernel
-from toolkit.runtime.gpu.pixels import Block, DevicePixels, Pool
+from toolkit.runtime.gpu.pixels import Block, DevicePixels, shared_pool
 from toolkit.runtime.video.opening import import_av, shown_width
 
 _CODECS = {"h264": "H264", "hevc": "HEVC", "vp9": "VP9"}
+_PIXEL_FORMATS = "yuv420p", "yuvj420p"
 # The bytes of a key frame that hold its size and format: the sequence parameter set, or VP9's own header.
 _FORMATS = {
     "h264": re.compile(rb"\x00\x00\x01[\x27\x47\x67](.*?)\x00+\x00\x01", re.DOTALL),
@@ -26,6 +28,13 @@ _BLOCK = 32, 8
 _ROOM_BEFORE = 1 << 32  # for frames that are shown before the first to be decoded
 # NVDEC carries a number from each packet to a frame. By that: the timestamp, and whether it is hidden.
 _Stamps = dict[int, tuple[int | None, bool]]
+
+
+def is_likely(stream: Any) -> bool:
+    """Whether the GPU will take a PyAV stream, as far as can be told without decoding it."""
+    context = stream.codec_context
+    is_known = context.codec.canonical_name in _CODECS and context.pix_fmt in _PIXEL_FORMATS
+    return is_known and importlib.util.find_spec("PyNvVideoCodec") is not None
 
 
 def colour_fields(space: int, is_full_range: bool) -> list[int]:
@@ -87,7 +96,7 @@ class VideoDecoder:
         self.failures = library.PyNvVCException, library.PyNvVCExceptionUnsupported, RuntimeError, Unavailable
         # NVDEC takes H.264 and HEVC with start codes, where MP4 and Matroska store lengths.
         self._filter = BitStreamFilterContext("null" if codec == "vp9" else f"{codec}_mp4toannexb", stream)
-        self._pool, self._stream = Pool(gpu), cuda.Stream(gpu)
+        self._pool, self._stream = shared_pool(gpu), cuda.Stream(gpu)
         try:
             with self._stream:
                 self._kernel = Kernel(self._stream, "nv12", "to_rgb", 12)
@@ -99,7 +108,7 @@ class VideoDecoder:
     def _start(self, first: Any) -> None:
         """A new decoder, for frames like this one."""
         library, codec, width, height = self._library, self._codec, first.width, first.height
-        if first.format.name not in ("yuv420p", "yuvj420p") or width % 2 or height % 2:
+        if first.format.name not in _PIXEL_FORMATS or width % 2 or height % 2:
             raise Unavailable(f"it is {codec} in {first.format.name}, {width}x{height}")
         kind = getattr(library.cudaVideoCodec, _CODECS[codec])
         self._colours = colour_fields(first.colorspace, first.color_range == _FULL_RANGE)
@@ -147,11 +156,11 @@ class VideoDecoder:
 
     def _frames(self, data: object, stamps: _Stamps) -> list[tuple[DevicePixels, int | None]]:
         frames, calls = [], Calls()
-        with self._stream:
-            for surface in self._decoder.Decode(data):
-                stamp, is_cut_out = stamps.pop(surface.getPTS(), (None, False))
-                if not is_cut_out:  # an edit list hides the frames from a key frame up to the cut
-                    frames.append((self._to_rgb(calls, surface), stamp))
+        for surface in self._decoder.Decode(data):
+            stamp, is_cut_out = stamps.pop(surface.getPTS(), (None, False))
+            if not is_cut_out:  # an edit list hides the frames from a key frame up to the cut
+                frames.append((self._to_rgb(calls, surface), stamp))
+        if frames:
             calls.finish(self._stream)  # the next call writes over the surfaces
         return frames
 

@@ -1,6 +1,7 @@
 """Images in the GPU's memory."""
 
 import os
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -52,6 +53,8 @@ def flipped(pixels: Pixels, axis: int) -> Pixels:
 
 def upright(pixels: Pixels, orientation: int) -> Pixels:
     """A view with an EXIF orientation applied."""
+    if orientation == 1:
+        return pixels
     if orientation in (5, 6, 7, 8):
         pixels = pixels.transpose((1, 0, 2))
     if orientation in (2, 3, 6, 7):
@@ -89,9 +92,11 @@ class Pool:
 
     def grow(self, size: int) -> int:
         """Much idle memory, of other sizes, means that the images have changed."""
-        if sum(each * len(addresses) for each, addresses in self.idle.copy().items()) > _MOST_IDLE_BYTES:
-            self._free_idle()
-        return int(cuda.call("cuMemAlloc", size))
+        idle_bytes = sum(each * len(addresses) for each, addresses in self.idle.copy().items())
+        with cuda.context(self.gpu):
+            if idle_bytes > _MOST_IDLE_BYTES:
+                self._free_idle()
+            return int(cuda.call("cuMemAlloc", size))
 
     def _free_idle(self) -> None:
         for addresses in self.idle.copy().values():
@@ -105,8 +110,16 @@ class Pool:
                 self._free_idle()
 
 
+_POOLS: weakref.WeakValueDictionary[int, Pool] = weakref.WeakValueDictionary()
+
+
+def shared_pool(gpu: int) -> Pool:
+    """It lasts for as long as anything holds it, or a block of it."""
+    return _POOLS.setdefault(gpu, Pool(gpu))
+
+
 class Block:
-    """At least `size` bytes from a pool. Make one inside the CUDA context."""
+    """At least `size` bytes from a pool."""
 
     def __init__(self, pool: Pool, size: int) -> None:
         step = max(_LEAST_BLOCK, 1 << size.bit_length() >> 2)  # few sizes, so that the pool stops growing

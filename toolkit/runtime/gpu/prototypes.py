@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from toolkit.runtime.gpu import cuda
-from toolkit.runtime.gpu.calls import Calls, driver
+from toolkit.runtime.gpu.calls import Calls
 from toolkit.runtime.gpu.kernels import Kernel
 
 MOST_CHANNELS, _BLOCKS, _THREADS = 256, 8, 256  # as in prototypes.cu
@@ -42,20 +42,16 @@ class Weigher:
     def weigh(self, address: int, weights: np.ndarray, windows: np.ndarray, starts: np.ndarray) -> np.ndarray:
         """`windows` have the image as a fifth column. `starts` end with the length of the result."""
         sums, first = np.empty(starts[-1], np.float32), 0
-        with self._stream:
-            while first < len(windows):
-                fitting = int(starts.searchsorted(starts[first] + len(self._sums), "right")) - 1
-                stop = min(fitting, first + _MOST_WINDOWS)
-                count, low, high = stop - first, starts[first], starts[stop]
-                self._windows[:count, :5], self._weights[:count] = windows[first:stop], weights[first:stop]
-                self._windows[:count, 5] = starts[first:stop] - low
-                with Calls() as calls:
-                    fields = self._kernel.arguments(calls, [address, *self._fields])
-                    self._kernel.launch(
-                        calls, fields, (count, _BLOCKS, 1), (_THREADS, 1), self._stream.handle
-                    )
-                    calls.add(driver("cuStreamSynchronize"), self._stream.handle)
-                sums[low:high], first = self._sums[: high - low], stop
+        while first < len(windows):
+            fitting = int(starts.searchsorted(starts[first] + len(self._sums), "right")) - 1
+            stop = min(fitting, first + _MOST_WINDOWS)
+            count, low, high = stop - first, starts[first], starts[stop]
+            self._windows[:count, :5], self._weights[:count] = windows[first:stop], weights[first:stop]
+            self._windows[:count, 5] = starts[first:stop] - low
+            fields = self._kernel.arguments(calls := Calls(), [address, *self._fields])
+            self._kernel.launch(calls, fields, (count, _BLOCKS, 1), (_THREADS, 1), self._stream.handle)
+            calls.finish(self._stream)
+            sums[low:high], first = self._sums[: high - low], stop
         return sums
 
 

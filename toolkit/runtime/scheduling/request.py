@@ -29,9 +29,10 @@ class Request(Future[Detections]):
         return is_cancelled
 
     def begin(self) -> bool:
-        with suppress(RuntimeError):  # its owner has given it an outcome
+        try:
             return self.set_running_or_notify_cancel()
-        return False
+        except RuntimeError:  # its owner has given it an outcome
+            return False
 
     def settle(self, job: Job, outcome: Outcome) -> None:
         try:

@@ -15,7 +15,7 @@ from toolkit.package.literals import Decode
 from toolkit.runtime.choice import check_decode
 from toolkit.runtime.frame import Frame, Frames
 from toolkit.runtime.gpu import cuda
-from toolkit.runtime.gpu.nvdec import VideoDecoder
+from toolkit.runtime.gpu.nvdec import VideoDecoder, is_likely
 from toolkit.runtime.gpu.pixels import Pixels, upright
 from toolkit.runtime.video import pictures
 from toolkit.runtime.video.opening import Source, import_av, is_live, name_of, open_video
@@ -49,8 +49,10 @@ def _frames(source: Source, decode: Decode, gpu: int) -> Generator[Any, None, No
     name = name_of(source)
     with open_video(source) as stream:
         yield (packets := Packets(stream, name, is_live(source)))
-        # Frame threads hold back a frame for each, which a live source cannot afford.
-        stream.thread_type = "SLICE" if is_live(source) else "AUTO"
+        # Frame threads hold back a frame for each, which a live source cannot afford. And for the GPU,
+        # the CPU decodes only the first frame.
+        is_for_gpu = decode != "cpu" and cuda.probe(gpu)[0] and is_likely(stream)
+        stream.thread_type = "SLICE" if is_live(source) or is_for_gpu else "AUTO"
         stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}  # a later frame may be larger
         stamps: list[int] = []
         is_avi = stream.container.format.name == "avi"
