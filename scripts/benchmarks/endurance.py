@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 import toolkit
+from benchmarks.memory import memory_mb
 from toolkit.accuracy.matching import match_results
 from toolkit.images.decoding import read_image
 from toolkit.images.finding import find_images
@@ -73,7 +74,7 @@ def run(job, progress):
 
     def client(seed):
         random, counts = np.random.default_rng(seed), Counter()
-        for turn in range(job.get("files", FILES) // (ROUNDS * THREADS * _AT_ONCE)):
+        for turn in range(FILES // (ROUNDS * THREADS * _AT_ONCE)):
             is_damaged = random.random(_AT_ONCE) < 0.01
             picks = np.where(
                 is_damaged,
@@ -91,13 +92,8 @@ def run(job, progress):
             progress("sending files", done / ROUNDS)
             total = sum(pool.map(client, range(done * THREADS, (done + 1) * THREADS)), total)
             readings.append(sensors.read())
-    # In a container, NVML may tell only the whole device's.
-    on_gpu = "gpu_memory_mb" if readings[-1].get("gpu_memory_mb") else "gpu_used_mb"
-    memory = {
-        name: [each[key] for each in readings] for name, key in (("host", "host_memory_mb"), ("GPU", on_gpu))
-    }
     counts = {name: total[name] for name in ("files", "with_boxes", "wrong")}
-    yield {**counts, "matched": matched, "memory_mb": memory}
+    yield {**counts, "matched": matched, "memory_mb": memory_mb(readings)}
 
 
 def targets(found):

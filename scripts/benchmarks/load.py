@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import toolkit
+from benchmarks.memory import growth_mb
 from benchmarks.triton_server import serving
 from toolkit.accuracy.matching import THRESHOLD
 from toolkit.analysis.loads import deciding, holds, is_late
@@ -126,13 +127,12 @@ def _overload(detector, items, highest, seconds, progress):
         lambda: readings.append(sensors.read()) or progress("overloading"),
     )
     time.sleep(max(0, 1 - (np.nanmax(trial.done) - trial.sent[-1])))
-    gpu = "gpu_memory_mb" if readings[-1].get("gpu_memory_mb") else "gpu_used_mb"
     early = readings[min(1, len(readings) - 1)]
     return {
         "medians_ms": (before, normal()),
         "rate": len(trial.sent) / trial.sent[-1],
         "refused": float(np.isnan(trial.done).mean()),
-        "growth_mb": [readings[-1][key] - early[key] for key in ("host_memory_mb", gpu)],
+        "growth_mb": list(growth_mb(early, readings[-1]).values()),
     }
 
 

@@ -11,11 +11,7 @@ from toolkit.runtime.gpu import cuda
 from toolkit.runtime.limits import Limits
 from toolkit.runtime.nms import rule_of
 from toolkit.runtime.tasks import task_of
-from toolkit.system.threads import cores
-
-
-def _chunks(items, size):
-    return (items[start : start + size] for start in range(0, len(items), size))
+from toolkit.system.threads import batches, cores
 
 
 def opencv_pool(paths):
@@ -49,7 +45,7 @@ def ultralytics(package):
     options = {"imgsz": manifest.variants[0].canvas.height, "conf": THRESHOLD, "iou": manifest.nms_iou}
 
     def run(paths):
-        for batch in _chunks(paths, MAX_BATCH):
+        for batch in batches(paths, MAX_BATCH):
             for result in model.predict(
                 list(map(str, batch)), quantize=16, device=0, verbose=False, **options
             ):
@@ -81,9 +77,9 @@ def torchvision_into_polygraphy(package):
         return task.unpack(manifest, limits, final, placements, [Selection(THRESHOLD)] * len(images))
 
     def run(paths):
-        for chunk in _chunks(paths, 64):
+        for chunk in batches(paths, 64):
             decoded = decode_jpeg([read_file(str(path)) for path in chunk], ImageReadMode.RGB, "cuda")
-            for images in _chunks(decoded, MAX_BATCH):
+            for images in batches(decoded, MAX_BATCH):
                 yield from detect(images)
 
     return run

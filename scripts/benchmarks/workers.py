@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import mean, median
 
 import toolkit
+from benchmarks.memory import growth_mb
 from toolkit.measure import sampling
 from toolkit.system.subprocesses import birth
 
@@ -174,10 +175,4 @@ def _growth(call, call_on_frame, calls, progress):
             call(SIZES[done // 100 % len(SIZES)] if done % 100 == 0 else 1)
         if done % 2000 == 0:
             progress("calling", done / calls)
-    after = sensors.read()
-    # In a container, NVML may tell only the whole device's.
-    readings = {
-        "host": "host_memory_mb",
-        "GPU": "gpu_memory_mb" if after.get("gpu_memory_mb") else "gpu_used_mb",
-    }
-    return {name: after[reading] - before[reading] for name, reading in readings.items()}
+    return growth_mb(before, sensors.read())
