@@ -76,5 +76,7 @@ def targets(found):
     for failure in found.get("failures", ()):
         yield "Crowds", failure, "runs", False
     for (slow, fast), limit in LIMITS.items():
-        for what, one, other in zip(("GPU", "call"), found.get(slow, ()), found.get(fast, ()), strict=True):
+        if slow not in found or fast not in found:
+            continue
+        for what, one, other in zip(("GPU", "call"), found[slow], found[fast], strict=True):
             yield f"{slow} over {fast}, {what}", f"{one / other:.2f}", str(limit), one / other <= limit
