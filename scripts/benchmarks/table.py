@@ -4,6 +4,7 @@ from benchmarks import crowds, endurance, load, media_table, sizes, tasks, verdi
 from benchmarks.running import MODELS
 from toolkit.records.formatting import number
 
+_START_S = {"cpu": 2, "gpu": 3.5}  # the target, by where JPEG files are decoded
 _CALLS = ("1", "8", "rotation")
 _ONE_PROFILE = "Polygraphy, one profile"
 _SPEEDUPS = {("yolo320", "1"): 4, ("yolo320", "rotation"): 5, ("detr", "1"): 1.7, ("detr", "8"): 1.4}
@@ -102,7 +103,8 @@ def targets(results):
     for batches, by_decoder in results.get("start", {}).items():
         for decode, seconds in by_decoder.items():
             name = f"YOLOv5s 320, start with an engine for {batches}, decoding on the {decode}"
-            yield name, f"{seconds:.2f} s", "3.5 s", seconds <= 3.5
+            most = _START_S[decode]
+            yield name, f"{seconds:.2f} s", f"{most} s", seconds <= most
     for figure, short in results.get("ranges", {}).get("8", {}).items():
         ratio = results["ranges"]["80"][figure] / short
         yield f"Batches 1-80 over 1-8, {figure}", f"{ratio:.1f}x", "3x", ratio <= 3

@@ -50,7 +50,7 @@ def test_a_pil_image_may_be_closed_once_it_has_been_handed_over(detector, scenes
         assert_finds(found, scene(seed))
 
 
-def test_an_endless_source_is_read_only_a_little_ahead_and_breaking_off_ends_the_threads(detector):
+def test_an_endless_source_is_read_only_a_little_ahead_and_breaking_off_ends_its_reader(detector):
     taken = count()
     endless = (scene(next(taken)).pixels for _ in count())
     for seed, found in enumerate(islice(detector.stream(endless, workers=2, batch=4), 40)):

@@ -4,7 +4,6 @@ import json
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from itertools import cycle
 
 import numpy as np
 import pytest
@@ -443,7 +442,7 @@ def test_both_streams_run_batches_and_give_the_same_boxes(built, backend):
         with first.lock:
             results = [*detector(images), *detector.stream(images * 5)]
         results += detector.stream(images * 500)
-    for found, want in zip(results, cycle(expected)):
+    for found, want in zip(results, expected * 506, strict=True):
         np.testing.assert_allclose(found.boxes, want.boxes, atol=0.1)
 
 
