@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import sys
 from array import array
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -20,6 +21,10 @@ def address_of(function: Any) -> int:
     address = ctypes.cast(function, ctypes.c_void_p).value or 0
     _NAMES[address] = function.__name__
     return address
+
+
+def address_of_bytes(content: bytes) -> int:
+    return int.from_bytes(ctypes.c_char_p(content), sys.byteorder)
 
 
 @functools.cache
@@ -84,7 +89,7 @@ class Calls:
 
 @functools.cache
 def _library() -> ctypes.CDLL | None:
-    if library := native.installed(SOURCE) or native.compiled(SOURCE):
+    if library := native.library(SOURCE):
         library.make_calls.argtypes = [ctypes.c_uint64] * 5
     return library
 

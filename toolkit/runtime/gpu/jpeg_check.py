@@ -68,5 +68,5 @@ def _path(image: object) -> bytes:
 @functools.cache
 def jpeg_check() -> JpegCheck | None:
     """None without a C compiler."""
-    library = native.installed(SOURCE) or native.compiled(SOURCE)
+    library = native.library(SOURCE)
     return JpegCheck(library) if library else None

@@ -11,7 +11,7 @@ FOLDER = Path(__file__).parent
 
 class Kernel:
     def __init__(self, stream: cuda.Stream, file: str, name: str, fields: int) -> None:
-        self._function, self._fields = stream.kernel((FOLDER / f"{file}.ptx").read_bytes(), name), fields
+        self.function, self._fields = stream.kernel((FOLDER / f"{file}.ptx").read_bytes(), name), fields
 
     def arguments(self, calls: Calls, fields: Sequence[int]) -> int:
         """What `launch` takes. Kernels with the same struct can share it."""
@@ -20,4 +20,4 @@ class Kernel:
     def launch(
         self, calls: Calls, arguments: int, grid: tuple[int, int, int], block: tuple[int, int], handle: int
     ) -> None:
-        calls.add(driver("cuLaunchKernel"), self._function, *grid, *block, 1, 0, handle, arguments, 0)
+        calls.add(driver("cuLaunchKernel"), self.function, *grid, *block, 1, 0, handle, arguments, 0)

@@ -1,6 +1,7 @@
 """wtk's C code, which installing it compiles."""
 
 import ctypes
+import functools
 import subprocess
 import tempfile
 import zlib
@@ -28,3 +29,9 @@ def compiled(source: Path) -> ctypes.CDLL | None:
         )
         return ctypes.CDLL(str(built))
     return None
+
+
+@functools.cache
+def library(source: Path) -> ctypes.CDLL | None:
+    """None without a C compiler."""
+    return installed(source) or compiled(source)

@@ -1,10 +1,10 @@
 // A video frame as NVDEC gives it, to RGB. After a change, run scripts/make-kernels.
 
-// nvdec.py fills this as an array of int64.
+// nvdec.c fills this.
 struct Job {
     const unsigned char *luma, *chroma;
     unsigned char* rgb;
-    long long width, height;
+    long long pitch, width, height;
     long long shown_width;  // once its pixels are square
     long long black;
     // In 16-bit fixed point.
@@ -20,9 +20,9 @@ extern "C" __global__ void to_rgb(const Job job) {
     const int last = job.width - 1, centre = (2 * x + 1.0f) * job.width / job.shown_width * 128 + 0.5f;
     const int at = job.shown_width == job.width ? 256 * x : min(max(centre - 128, 0), 256 * last);
     const int left = at / 256, share = at % 256;
-    const unsigned char* row = job.luma + y * job.width;
+    const unsigned char* row = job.luma + y * job.pitch;
     const int luma = (row[left] * (256 - share) + row[min(left + 1, last)] * share + 128) / 256;
-    const unsigned char* pair = job.chroma + y / 2 * job.width + (at + 128) / 512 * 2;
+    const unsigned char* pair = job.chroma + y / 2 * job.pitch + (at + 128) / 512 * 2;
     const int u = pair[0] - 128, v = pair[1] - 128;
     const int grey = (luma - job.black) * job.gain + (1 << 15);
     unsigned char* out = job.rgb + (y * job.shown_width + x) * 3;

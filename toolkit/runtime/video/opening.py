@@ -14,6 +14,7 @@ from toolkit.images.admission import check_size
 SUFFIXES = {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".ts", ".mts", ".mpg", ".mpeg", ".flv", ".wmv"}
 SUFFIXES |= {".h264", ".264", ".h265", ".hevc", ".3gp"}
 TIMEOUT_S = 30  # for a URL that gives nothing
+_READ_BYTES = 256 << 10  # each read takes two turns at the GIL
 _HOST = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\])(:[0-9]+)?")
 _PLAYLISTS = b"ffconcat", b"#EXTM3U", b"v=0", b"<MPD"
 
@@ -99,7 +100,10 @@ def _open_file(path: Path, stack: ExitStack) -> Any:
         file = stack.enter_context(path.open("rb", buffering=0))
     except OSError as error:
         raise BadInput(f"The video {path} cannot be opened ({error.strerror}). Check the path.") from None
-    return import_av().open(file, metadata_errors="replace", container_options={"protocol_whitelist": "none"})
+    options = {"protocol_whitelist": "none"}
+    return import_av().open(
+        file, metadata_errors="replace", container_options=options, buffer_size=_READ_BYTES
+    )
 
 
 def _remedy(source: Source) -> str:

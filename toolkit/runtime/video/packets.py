@@ -45,11 +45,10 @@ class Packets:
     def __iter__(self) -> Iterator[Any]:
         first_key = None
         for packet in self._of_every_stream():
-            end_s = (
-                0 if packet.pts is None else float((packet.pts + (packet.duration or 0)) * packet.time_base)
-            )
+            pts, base = packet.pts, packet.time_base
+            end_s = 0 if pts is None else (pts + (packet.duration or 0)) * base.numerator / base.denominator
             self._reach_s = max(self._reach_s, end_s)
-            if packet.stream.index != self._stream.index:
+            if packet.stream_index != self._stream.index:
                 continue
             self._own_reach_s = max(self._own_reach_s, end_s)
             if packet.is_corrupt and ("mp4" in self._kind or self._count < self._stream.frames):

@@ -55,10 +55,13 @@ def _tone_mapper(frame: Any) -> Any:
 
 def timed(stream: Any, stamped: Iterable[tuple[T, int | None]]) -> Iterator[tuple[T, float]]:
     """Seconds from the first frame, which always rise. They go on where stamps start again at a join."""
-    step = 1 / Fraction(stream.guessed_rate or 25)
-    time, start = -step, None
+    tick, step = Fraction(stream.time_base), 1 / Fraction(stream.guessed_rate or 25)
+    # In whole units, which are exact and far faster than fractions.
+    units = tick.denominator * step.denominator
+    tick_units, step_units = int(tick * units), int(step * units)
+    time, start = -step_units, None
     for picture, stamp in stamped:
-        if stamp is not None and (start is None or stamp * stream.time_base - start <= time):
-            start = stamp * stream.time_base - (time + step)
-        time = time + step if stamp is None else stamp * stream.time_base - start
-        yield picture, float(time)
+        if stamp is not None and (start is None or stamp * tick_units - start <= time):
+            start = stamp * tick_units - (time + step_units)
+        time = time + step_units if stamp is None or start is None else stamp * tick_units - start
+        yield picture, time / units

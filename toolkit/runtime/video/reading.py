@@ -15,9 +15,9 @@ from toolkit.package.literals import Decode
 from toolkit.runtime.choice import check_decode
 from toolkit.runtime.frame import Frame, Frames
 from toolkit.runtime.gpu import cuda
-from toolkit.runtime.gpu.nvdec import VideoDecoder, is_likely
 from toolkit.runtime.gpu.pixels import Pixels, upright
 from toolkit.runtime.video import pictures
+from toolkit.runtime.video.on_gpu import VideoDecoder, is_likely
 from toolkit.runtime.video.opening import Source, import_av, is_live, name_of, open_video
 from toolkit.runtime.video.packets import Packets
 
@@ -115,7 +115,7 @@ def _on_gpu(decoder: VideoDecoder, packets: Iterator[Any], name: str) -> Generat
     with closing(decoder):
         try:
             yield from decoder.decode(packets)
-        except decoder.failures as error:
+        except (Unavailable, cuda.CudaError) as error:
             raise BadInput(
                 f"{name} cannot be read on the GPU ({summarise(error)}). Decode on the cpu."
             ) from error
