@@ -9,7 +9,7 @@ from toolkit.package.origins import located
 from toolkit.runtime.detections import Selection
 from toolkit.runtime.gpu import cuda
 from toolkit.runtime.limits import Limits
-from toolkit.runtime.nms import rule_of
+from toolkit.runtime.nms import rule_in
 from toolkit.runtime.tasks import task_of
 from toolkit.system.threads import batches, cores
 
@@ -61,7 +61,7 @@ def torchvision_into_polygraphy(package):
 
     manifest, runner = package.manifest, RunnerForEachProfile(package).runners[MAX_BATCH]
     task, limits = task_of(manifest.head), Limits(manifest)
-    rule = rule_of(manifest.head, manifest.nms_iou, manifest.agnostic)
+    rule = rule_in(manifest)
 
     def detect(images):
         canvas = torch.full(

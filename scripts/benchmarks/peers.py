@@ -16,7 +16,7 @@ from toolkit.runtime.backends.variants import Backends
 from toolkit.runtime.choice import Choice
 from toolkit.runtime.gpu.cuda import Stream
 from toolkit.runtime.loading import as_detector
-from toolkit.runtime.nms import Final, rule_of
+from toolkit.runtime.nms import Final, rule_in
 from toolkit.system.progress import silent
 
 MAX_BATCH = 8
@@ -50,7 +50,7 @@ class GpuNms(Backend):
     def __init__(self, peer, on_gpu, manifest):
         super().__init__()
         self._peer, self._on_gpu = peer, on_gpu
-        self._rule = rule_of(manifest.head, manifest.nms_iou, manifest.agnostic)
+        self._rule = rule_in(manifest)
         GpuNms.is_offered = manifest.gives_candidates
 
     def run(self, batch, order):

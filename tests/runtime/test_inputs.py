@@ -267,7 +267,7 @@ def test_a_missing_gpu_decoder_is_noted_or_refused(tiny, monkeypatch):
     def missing():
         raise toolkit.Unavailable("nvJPEG is not installed")
 
-    monkeypatch.setattr("toolkit.runtime.gpu.jpeg._library", missing)
+    monkeypatch.setattr("toolkit.runtime.gpu.nvjpeg.library", missing)
     with toolkit.load(tiny, "ort", max_batch=1) as detector:
         assert detector.decode == "cpu" and "decoded on the CPU" in detector.notes[0]
         assert_finds(detector(jpeg(large(2)))[0], scene(2), 4)

@@ -5,7 +5,7 @@ import pytest
 
 import toolkit
 from tests.support import scene
-from toolkit.runtime.scheduling.scheduler import RUNNERS
+from toolkit.runtime.scheduling.scheduler import LEAST_RUNNERS
 from toolkit.runtime.stats import Stats
 
 IMAGE = scene(0).pixels
@@ -32,7 +32,7 @@ def test_a_full_queue_shows_as_waiting_and_refused(tiny):
                 held.release()
                 release.wait(30)
 
-        for _ in range(RUNNERS):  # a callback keeps each thread that runs batches
+        for _ in range(LEAST_RUNNERS):  # a callback keeps each thread that runs batches
             while not held.acquire(timeout=0.2):
                 detector.submit(IMAGE).add_done_callback(hold)
                 taken += 1

@@ -76,7 +76,7 @@ class _Started:
         else:
             told, batches = _looking(self.memory, progress), job.batches if job.part else ()
             self.detector = warm_detector(
-                self.runner, self.package, job.choice, told, batches, has_twin=not job.part
+                self.runner, self.package, job.choice, told, batches, has_twins=not job.part
             )
         self.watch.mark("prepare")
 

@@ -43,7 +43,7 @@ def check_engine(job: CheckJob, progress: Progress) -> Engine:
     for part in job.compiled:
         runner.add_kernels(part.read_bytes())
     watch.mark("load")
-    with warm_detector(backends, package, choice, progress, engine.batches, has_twin=False) as detector:
+    with warm_detector(backends, package, choice, progress, engine.batches, has_twins=False) as detector:
         watch.mark("prepare")
         detector([inputs[0]] * engine.batches[0])
         watch.mark("first_result")

@@ -7,7 +7,7 @@ from toolkit.accuracy.reference import best_boxes, read_arrays
 from toolkit.export.module import reassemble
 from toolkit.package.folder import Package
 from toolkit.package.manifest import Recipe
-from toolkit.runtime.nms import rule_of
+from toolkit.runtime.nms import rule_in
 from toolkit.sources.source import Source
 from toolkit.sources.spec import classify
 
@@ -31,7 +31,7 @@ def is_exported_model(source: Source, recipe: Recipe, package: Package) -> bool:
         return False
     found = [np.concatenate([tensor.numpy() for tensor in column]) for column in zip(*runs, strict=True)]
     if manifest.head != "raw":
-        rule = rule_of(manifest.head, manifest.nms_iou, manifest.agnostic)
+        rule = rule_in(manifest)
         # Sorted, since rounding can swap boxes of equal score; and only the best, which no cut-off touches.
         found, outputs = (
             [np.sort(array[:, :20], axis=1) for array in best_boxes(side, rule)] for side in (found, outputs)

@@ -26,7 +26,6 @@ from toolkit.runtime.preparing import Preparer, prepare_input
 from toolkit.runtime.scheduling.window import Results
 from toolkit.runtime.tasks import task_of
 from toolkit.system.progress import Progress
-from toolkit.system.threads import batches
 
 _PASSES, _PASS_S = {False: 3, True: 1}, {False: 1.0, True: 0.3}  # by --quick
 _MIXED_BATCHES = 8
@@ -93,19 +92,19 @@ def _infer(detector: Detector, pool: Sequence[np.ndarray], starts: Iterator[int]
 
 
 def _decoded_per_s(preparer: Preparer, files: Sequence[str], workers: int, pass_s: float) -> float:
-    """Each thread takes as many files at once as one of the detector's decoders does."""
+    """Each thread takes one file at a time, as the detector's decoders do."""
     options = Options(Selection(THRESHOLD), 1, workers, is_streamed=True)
-    chunks, deadline = batches(cycle(files), preparer.chunk or 1), time.perf_counter() + pass_s
+    turns, deadline = cycle(files), time.perf_counter() + pass_s
     lock = threading.Lock()
 
     def decode(_: int) -> float:
         started, images = time.perf_counter(), 0
         while not images or time.perf_counter() < deadline:
             with lock:
-                chunk = next(chunks)
+                file = next(turns)
             with suppress(BadInput):
-                preparer.in_turn([Job(file, options) for file in chunk])
-            images += len(chunk)
+                preparer.in_turn([Job(file, options)])
+            images += 1
         return images / (time.perf_counter() - started)
 
     with ThreadPoolExecutor(workers) as pool:

@@ -26,7 +26,7 @@ from toolkit.runtime.scheduling.lane import Lane
 from toolkit.runtime.scheduling.queue import MAX_QUEUE
 from toolkit.runtime.scheduling.request import Request
 from toolkit.runtime.scheduling.scheduler import Scheduler
-from toolkit.runtime.scheduling.window import Results, Window
+from toolkit.runtime.scheduling.window import Results, Supply, Window
 from toolkit.runtime.stats import Stats
 from toolkit.runtime.tasks import task_of
 from toolkit.system.threads import MAX_WORKERS, batches, default_workers
@@ -196,15 +196,12 @@ class Detector:
         batch = self.max_batch if batch is None else whole_number("batch", batch, self.max_batch)
         self._scheduler.crew.check()
         many, is_held = self._as_many(images)
-        # A video's frames each have memory of their own, and need no copy.
-        is_video = isinstance(many, Frames)
-        frames = self._as_frames(
-            many.for_stream() if isinstance(many, Frames) else many, bgr, is_held or is_video
-        )
+        supply: Supply = "held" if is_held else "free" if prefetch else "bound"
+        if isinstance(many, Frames):  # each has memory of its own, and needs no copy
+            supply = "file" if prefetch and not many.is_live else supply
+            many, is_held = many.for_stream(), True
         options = Options(selection, batch, workers, is_streamed=True)
-        window = Window(
-            frames, self._scheduler, options, "held" if is_held else "free" if prefetch else "bound"
-        )
+        window = Window(self._as_frames(many, bgr, is_held), self._scheduler, options, supply)
         return Results(window, self._task.nothing(self._manifest), self)
 
     def _as_many(self, images: Any) -> tuple[Iterable[Input], bool]:

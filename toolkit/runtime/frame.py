@@ -12,7 +12,7 @@ from PIL import Image
 from toolkit.errors import BadInput
 from toolkit.images.admission import UNSHARED, Admission
 from toolkit.images.decoding import Encoded, read_image
-from toolkit.runtime.gpu.pixels import DevicePixels, Pixels, Pool, flipped, on_host, snapshot
+from toolkit.runtime.gpu.pixels import DevicePixels, Pixels, flipped, on_host, shared_pool, snapshot
 from toolkit.runtime.gpu.tensors import images_in, is_tensor
 
 MAX_BYTES = 1 << 30  # of a file object
@@ -41,8 +41,11 @@ class Frame:
 class Frames(Iterator[Frame]):
     """A video's frames. Once a stream has them, any other reader would take some away from it."""
 
-    def __init__(self, frames: Generator[Frame, None, None], count_lost: Callable[[], int]) -> None:
+    def __init__(
+        self, frames: Generator[Frame, None, None], count_lost: Callable[[], int], is_live: bool
+    ) -> None:
         self._frames, self._count_lost, self._is_streamed = frames, count_lost, False
+        self.is_live = is_live
 
     @property
     def lost(self) -> int:
@@ -94,7 +97,6 @@ def as_frames(
 
     Unless the caller's inputs are held in a list, their memory may be used again for the next one.
     """
-    pools: dict[int, Pool] = {}  # by GPU
     for item in inputs:
         try:
             if not is_held and isinstance(item, Frame) and isinstance(item.content, np.ndarray | Image.Image):
@@ -112,7 +114,8 @@ def as_frames(
             if not is_held and isinstance(pixels, np.ndarray):
                 pixels = pixels.copy("K")
             elif not is_held and isinstance(pixels, DevicePixels):
-                pixels = snapshot(pixels, pools.setdefault(pixels.gpu, Pool(pixels.gpu)))
+                pool = shared_pool(pixels.gpu)  # held until the next, so that its memory is used again
+                pixels = snapshot(pixels, pool)
             yield Frame(pixels)
 
 

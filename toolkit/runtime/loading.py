@@ -29,7 +29,7 @@ from toolkit.runtime.scheduling.crew import FORKED
 from toolkit.runtime.scheduling.lane import Lane
 from toolkit.runtime.scheduling.queue import MAX_QUEUE
 from toolkit.runtime.tasks import task_of
-from toolkit.runtime.warming import second_lane, warm
+from toolkit.runtime.warming import further_lanes, warm
 from toolkit.system.progress import Progress, silent
 from toolkit.system.threads import submit
 
@@ -230,9 +230,9 @@ def warm_detector(
     batches: Sequence[int] = (),
     decoder: JpegDecoder | None = None,
     notes: Sequence[str] = (),
-    has_twin: bool = True,
+    has_twins: bool = True,
 ) -> Detector:
-    """With `batches`, no other batch size is warm. `has_twin` gives it a second lane where that pays."""
+    """With `batches`, no other batch size is warm. `has_twins` gives it further lanes where they pay."""
     manifest = package.manifest
     # A call of mixed shapes splits into batches of any size.
     if len(manifest.variants) > 1 or not batches:
@@ -244,9 +244,12 @@ def warm_detector(
         runner.prepare(batches, progress)
         lanes = [Lane(runner, range(1, choice.max_batch + 1))]
         try:
-            lanes += second_lane(runner, manifest, choice.gpu, progress) if has_twin else []
+            for lane in further_lanes(runner, manifest, choice.gpu, progress) if has_twins else ():
+                unowned.callback(lane.backends.close)
+                lanes.append(lane)
         except Exception as error:  # each library has its own for too little memory
-            notes = [*notes, f"Batches run on one CUDA stream, since a second failed: {summarise(error)}."]
+            streams = "one CUDA stream" if len(lanes) == 1 else f"{len(lanes)} CUDA streams"
+            notes = [*notes, f"Batches run on {streams}, since another failed: {summarise(error)}."]
         detector = Detector(lanes, manifest, **vars(choice), decoder=decoder, notes=notes)
         unowned.pop_all()
     warm(detector, manifest, batches, progress)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from toolkit.package.literals import Head, split_head
+from toolkit.package.manifest import Manifest
 from toolkit.runtime.detections import paired_iou, touching
 
 MOST_CANDIDATES = 30_000  # above the threshold, in an image; as in Ultralytics
@@ -35,6 +36,10 @@ class Rule:
 
 def rule_of(head: Head, iou: float | None, is_agnostic: bool) -> Rule | None:
     return None if iou is None else Rule(iou, is_agnostic, split_head(head)[1] == "obb")
+
+
+def rule_in(manifest: Manifest) -> Rule | None:
+    return rule_of(manifest.head, manifest.nms_iou, manifest.agnostic)
 
 
 @dataclass(frozen=True)

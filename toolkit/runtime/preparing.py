@@ -45,7 +45,7 @@ class Preparer:
             for variant, each in enumerate(manifest.variants)
         }
         self.variants = len(manifest.variants)
-        self.chunk = jpeg.CHUNK if decoder else 0  # how many files `on_gpu` is best given at once
+        self.decodes_on_gpu = decoder is not None
 
         @functools.lru_cache(4096)
         def route(height: int, width: int) -> tuple[Placement, int]:
@@ -70,17 +70,23 @@ class Preparer:
             job.placement, job.variant = self._route(*pixels.shape[:2])
         return job.variant is not None
 
-    def on_gpu(self, jobs: Sequence[Job]) -> None:
-        """Prepare those that are files which the GPU decodes."""
-        if not (self._decoder and jobs):
-            return
-        files, spins = [job.image for job in jobs], not jobs[0].options.is_streamed
-        for job, pixels in zip(
-            jobs, self._decoder.decode(files, self._admission.max_pixels, spins), strict=True
-        ):
-            if pixels is not None:
-                job.image = pixels
-                self.at_once(job)
+    def start_on_gpu(self, job: Job) -> bool:
+        """Whether the GPU's decoders have taken its file. This never waits."""
+        options, most = job.options, self._admission.max_pixels
+        if self._decoder is None:
+            return False
+        return self._decoder.start(job.image, job, most, options.workers, not options.is_streamed)
+
+    def finished_on_gpu(self) -> list[Job]:
+        """Wait for some of those. Each is prepared, unless it is one for the CPU after all."""
+        assert self._decoder
+        return [self._with_pixels(*each) for each in self._decoder.finished()]
+
+    def _with_pixels(self, job: Job, pixels: Pixels | None) -> Job:
+        if pixels is not None:
+            job.image = pixels
+            self.at_once(job)
+        return job
 
     def on_cpu(self, job: Job, postpones_large: bool = False) -> None:
         """Prepare it, or raise. With `postpones_large`, a large file raises `Postponed` after its header."""
@@ -100,8 +106,11 @@ class Preparer:
         job.image, job.placement, job.variant = prepare_input(image, self._manifest, admission)
 
     def in_turn(self, jobs: Sequence[Job]) -> None:
-        """Prepare them all on this thread, or raise."""
-        self.on_gpu(jobs)
+        """Prepare them all before this returns, or raise."""
+        if self._decoder:
+            decoded = self._decoder.decode([job.image for job in jobs], self._admission.max_pixels)
+            for job, pixels in zip(jobs, decoded, strict=True):
+                self._with_pixels(job, pixels)
         for job in jobs:
             self.on_cpu(job)
 

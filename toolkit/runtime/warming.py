@@ -3,7 +3,7 @@
 import gc
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import wait
 from contextlib import ExitStack
 
@@ -15,20 +15,22 @@ from toolkit.runtime import limits
 from toolkit.runtime.backends.variants import Backends
 from toolkit.runtime.detector import Detector
 from toolkit.runtime.engines import ALL_EXACT
-from toolkit.runtime.gpu.jpeg import DECODERS, sample_files
+from toolkit.runtime.gpu.jpeg import sample_files
 from toolkit.runtime.scheduling.lane import Lane
-from toolkit.runtime.scheduling.scheduler import RUNNERS
 from toolkit.runtime.tasks import task_of
 from toolkit.system.progress import Progress, prefixed
 
 
-def second_lane(first: Backends, manifest: Manifest, gpu: int, progress: Progress) -> list[Lane]:
-    """Warm, or none. One stream leaves much of a GPU idle, above all in small batches."""
-    if not (sizes := first.at(0).twin_sizes()):
-        return []
+def further_lanes(first: Backends, manifest: Manifest, gpu: int, progress: Progress) -> Iterator[Lane]:
+    """Warm. One stream leaves much of a GPU idle, above all in small batches."""
+    for number, sizes in enumerate(first.at(0).twin_sizes(), 2):
+        yield _lane(first, manifest, gpu, sizes, prefixed(progress, f"stream {number}"))
+
+
+def _lane(first: Backends, manifest: Manifest, gpu: int, sizes: Sequence[int], progress: Progress) -> Lane:
     with ExitStack() as unowned:
         unowned.callback((twin := first.twin(gpu)).close)
-        twin.prepare(sizes, prefixed(progress, "second stream"))
+        twin.prepare(sizes, progress)
         if lacks := [note for note in twin.notes if note not in first.notes]:
             raise WtkError(lacks[0])  # a batch must run alike on either
         for index, variant in enumerate(manifest.variants):
@@ -38,7 +40,7 @@ def second_lane(first: Backends, manifest: Manifest, gpu: int, progress: Progres
             for image in _frames(variant) if backend.resizes else ():
                 backend.run([image])
         unowned.pop_all()
-    return [Lane(twin, frozenset(sizes))]
+    return Lane(twin, frozenset(sizes))
 
 
 def warm(detector: Detector, manifest: Manifest, batches: Sequence[int], progress: Progress) -> None:
@@ -71,9 +73,9 @@ def _warm_batches(detector: Detector, blank: np.ndarray, batches: Sequence[int],
 
 
 def _warm_threads(detector: Detector, manifest: Manifest, has_boxes: bool) -> None:
-    """A thread's first CUDA calls are slow. They take requests in turn, so each gets one."""
-    image = sample_files()[1] if detector.decode == "gpu" else _blank(manifest.variants[0])
-    for _ in range(max(DECODERS, RUNNERS)):
+    """A thread's first CUDA calls are slow. Those that run batches take turns, so each gets one."""
+    image = sample_files()[1].content if detector.decode == "gpu" else _blank(manifest.variants[0])
+    for _ in range(4):
         # The future keeps any error, as when max_pixels is very low.
         wait([detector.submit(image, 1, classes=[] if has_boxes else None)])
 

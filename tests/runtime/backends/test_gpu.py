@@ -4,6 +4,7 @@ import json
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -426,23 +427,26 @@ def test_a_capture_that_another_thread_spoils_is_made_again(built, backend, monk
     owner = Stream()
     monkeypatch.setattr(GraphRunner, "record", spoilt_twice)
     with toolkit.load(built, backend, precision="fp16", max_batch=2) as detector:
-        assert detector.notes == () and len(refused) == (8 if backend == "trt" else 6)  # twice for each graph
+        assert detector.notes == () and len(refused) == (
+            10 if backend == "trt" else 6
+        )  # twice for each graph
         for seed, found in enumerate(detector([scene(seed).pixels for seed in range(3)])):
             assert_finds(found, scene(seed))
     owner.close()
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_both_streams_run_batches_and_give_the_same_boxes(built, backend):
+def test_all_streams_run_batches_and_give_the_same_boxes(built, backend):
     images = [scene(seed).pixels for seed in range(4)]
     with toolkit.load(built, backend, precision="fp16", max_batch=4, device="cuda:0") as detector:
-        first, second = detector._scheduler.lanes
-        assert first.backends.at(0).stream is not second.backends.at(0).stream
-        expected = detector(images)
-        with first.lock:
-            results = [*detector(images), *detector.stream(images * 5)]
+        lanes, expected, results = detector._scheduler.lanes, detector(images), []
+        assert len({lane.backends.at(0).stream for lane in lanes}) == (3 if backend == "trt" else 2)
+        with ExitStack() as busy:
+            for lane in lanes[:-1]:
+                busy.enter_context(lane.lock)
+                results += [*detector(images), *detector.stream(images * 5)]
         results += detector.stream(images * 500)
-    for found, want in zip(results, expected * 506, strict=True):
+    for found, want in zip(results, expected * (494 + 6 * len(lanes)), strict=True):
         np.testing.assert_allclose(found.boxes, want.boxes, atol=0.1)
 
 

@@ -62,8 +62,8 @@ def test_a_wait_that_sleeps_gives_the_same(runner):
 
 @pytest.mark.parametrize(("steps", "expected"), [(1, [3, 4]), (2, [1, 2, 3, 4])])
 def test_a_twin_takes_only_batches_that_it_pads_alike(runner, steps, expected):
-    runner.twin_steps = steps
-    assert runner.twin_sizes() == expected
+    runner.twin_steps = [steps]
+    assert runner.twin_sizes() == [expected]
     runner.has_graphs = False
     assert not runner.twin_sizes()
 

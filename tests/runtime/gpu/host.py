@@ -15,6 +15,12 @@ _ARGUMENTS |= {"cuCtxPushCurrent": 1, "cuCtxPopCurrent": 1}
 _ARGUMENTS |= dict.fromkeys(["cuEventRecord", "cuGraphLaunch", "cuMemHostGetFlags"], 2)
 
 
+def called_from_c(function):
+    signature = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * function.__code__.co_argcount)
+    (wrapped := signature(lambda *arguments: function(*arguments) or 0)).__name__ = function.__name__
+    return wrapped
+
+
 def call_back(patch, answer):
     """Have calls.c's calls of the driver reach `answer`, which gives a status."""
 

@@ -2,7 +2,6 @@
 
 import ctypes
 import io
-import os
 from contextlib import closing
 
 import numpy as np
@@ -16,8 +15,7 @@ from toolkit.images.decoding import Encoded, orientation, read_image
 from toolkit.images.finding import find_images
 from toolkit.images.jpeg import DirectDecoder
 from toolkit.package.folder import open_package
-from toolkit.runtime.gpu import jpeg as on_gpu
-from toolkit.runtime.gpu.calls import Calls
+from toolkit.runtime.gpu import nvjpeg
 from toolkit.runtime.gpu.jpeg import JpegDecoder
 from toolkit.runtime.gpu.jpeg_check import jpeg_check
 from toolkit.runtime.gpu.pixels import on_host, upright
@@ -53,11 +51,8 @@ def check():
 
 
 def are_whole(check, files):
-    whole, contents = (ctypes.c_bool * len(files))(), (ctypes.c_char_p * len(files))(*files)
-    with Calls() as calls:
-        sizes = calls.table(list(map(len, files)))
-        calls.add(check.function, len(files), ctypes.addressof(contents), sizes, ctypes.addressof(whole))
-    return list(whole)
+    is_whole = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t)(check.functions[1])
+    return [bool(is_whole(file, len(file))) for file in files]
 
 
 def test_only_whole_baseline_files_pass(check):
@@ -80,19 +75,6 @@ def test_the_orientation_is_pillows_however_it_is_stored(check, order, turn, xmp
         == orientation(file)
         == {None: 3 if b"3" in xmp else 1, 6: 6}.get(turn, 1)
     )
-
-
-def test_paths_are_read_as_far_as_they_are_files_and_fit(check, tmp_path):
-    contents = {"é.jpg": WHOLE[8], "empty": b"", "too large": FILE * 3, "b.jpg": FILE}
-    for name, content in contents.items():
-        (tmp_path / name).write_bytes(content)
-    os.mkfifo(tmp_path / "pipe")
-    images = [tmp_path / name for name in (*contents, "absent", "pipe", "b.jpg\0", ".")]
-    images += [Encoded("", FILE), Encoded("", b""), PHOTO]
-    found = check.survey(images, room := np.empty(3 * len(FILE), np.uint8))
-    read = [each and ctypes.string_at(*each[:2]) for each in found]
-    assert read == [WHOLE[8], None, None, FILE, *[None] * 4, FILE, None, None]
-    assert found[0][0] == room.ctypes.data and found[0][2].orientation == 6
 
 
 def test_no_cut_passes_and_random_damage_is_survived(check):
@@ -138,9 +120,9 @@ def test_a_cut_file_gets_one_message_from_both_cpu_decoders(check, end):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backends", [on_gpu.BACKENDS, on_gpu.BACKENDS[1:]], ids=["best", "without hardware"])
+@pytest.mark.parametrize("backends", [nvjpeg.BACKENDS, nvjpeg.BACKENDS[1:]], ids=["best", "without hardware"])
 def test_the_gpu_gives_pillows_pixels_or_leaves_the_file_to_the_cpu(backends, monkeypatch):
-    monkeypatch.setattr(on_gpu, "BACKENDS", backends)
+    monkeypatch.setattr(nvjpeg, "BACKENDS", backends)
     files = [Encoded("", each) for each in DAMAGED + WHOLE + OTHER]
     with closing(JpegDecoder()) as decoder:
         for decoded in decoder.decode(files), [decoder.decode([file])[0] for file in files]:

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from tests.runtime.gpu.emulation import HostStream, launch_kernel
-from tests.runtime.gpu.host import call_back
+from tests.runtime.gpu.host import call_back, called_from_c
 from tests.runtime.media import large, write_clip
 from toolkit.runtime.gpu import calls, cuda, native, nvdec, pixels
 from toolkit.runtime.video.bitstream import StartCodes
@@ -28,12 +28,6 @@ def read(form, address):
 
 def write(form, address, *values):
     ctypes.memmove(address, struct.pack(form, *values), struct.calcsize(form))
-
-
-def called_from_c(function):
-    signature = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * function.__code__.co_argcount)
-    (wrapped := signature(lambda *arguments: function(*arguments) or 0)).__name__ = function.__name__
-    return wrapped
 
 
 def stand_in():
@@ -90,6 +84,8 @@ def host(monkeypatch):
     monkeypatch.setattr(cuda, "Stream", lambda gpu: stream)
     monkeypatch.setattr(cuda, "context", nullcontext)
     monkeypatch.setattr(pixels.Pool, "grow", lambda _, size: stream.device_memory(size))
+    monkeypatch.setattr(nvdec, "shared_pool", pixels.Pool)
+    monkeypatch.setattr(nvdec, "_kernel", nvdec._kernel.__wrapped__)
     monkeypatch.setattr(nvdec, "_drivers_library", lambda: library)
     monkeypatch.setattr(nvdec, "_limits", lambda *_: (range(4096), range(4096), 1 << 16))
     return stream

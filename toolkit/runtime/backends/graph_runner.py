@@ -19,7 +19,7 @@ from toolkit.runtime.gpu.nms import NmsKernels
 from toolkit.runtime.gpu.resizing import Resizer, room_bytes
 from toolkit.runtime.gpu.uploading import Uploader
 from toolkit.runtime.gpu.workspace import Workspace
-from toolkit.runtime.nms import Final, rule_of
+from toolkit.runtime.nms import Final, rule_in
 from toolkit.runtime.tasks import task_of
 from toolkit.system.progress import Progress
 
@@ -30,7 +30,7 @@ _PAUSES_S = [0.002 * 1.15**turn for turn in range(30)]  # under a second in all
 
 class GraphRunner(Backend):
     has_graphs = True  # False once the model has refused to be captured
-    twin_steps = 1  # a twin has so many batch sizes, evenly spaced up to the largest
+    twin_steps: Sequence[int] = (1,)  # each twin has so many batch sizes, evenly spaced up to the largest
 
     def __init__(self, manifest: Manifest, variant: Variant, workspace: Workspace) -> None:
         super().__init__()
@@ -73,7 +73,7 @@ class GraphRunner(Backend):
             self._resizer = self._nms = resident = None
             try:
                 self._resizer = Resizer(stream, canvas, self._uploader) if canvas else None
-                if canvas and (rule := rule_of(manifest.head, manifest.nms_iou, manifest.agnostic)):
+                if canvas and (rule := rule_in(manifest)):
                     self._nms = NmsKernels(stream, rule, variant.outputs, max(canvas.size), self._sizes[-1])
                 resident = task.resident(stream, variant)
             except CudaError as error:
@@ -112,12 +112,13 @@ class GraphRunner(Backend):
             time.sleep(pause_s)
         return (capture or self.stream.capture)(enqueue)
 
-    def twin_sizes(self) -> Sequence[int]:
+    def twin_sizes(self) -> Sequence[Sequence[int]]:
         """Each runs as it does here, so a batch's results do not depend on its stream."""
-        if not self.has_graphs:  # the CPU is then the limit
-            return ()
-        steps = range(1, self.twin_steps + 1)
-        chosen = {_padded(self._largest * step // self.twin_steps, self._sizes) for step in steps}
+        # Without graphs, the CPU is the limit.
+        return [self._evenly_spaced(steps) for steps in self.twin_steps if self.has_graphs]
+
+    def _evenly_spaced(self, steps: int) -> list[int]:
+        chosen = {_padded(self._largest * step // steps, self._sizes) for step in range(1, steps + 1)}
         return [size for size in range(1, self._largest + 1) if _padded(size, self._sizes) in chosen]
 
     def run(self, batch: Batch, order: Order = PLAIN) -> Outputs | Final:

@@ -44,8 +44,8 @@ class Backend(ABC):
         A backend that has wtk's kernels goes on through the thresholds and NMS, to each image's own pixels.
         """
 
-    def twin_sizes(self) -> Sequence[int]:
-        """Once prepared: the batch sizes that are worth running on a second stream too."""
+    def twin_sizes(self) -> Sequence[Sequence[int]]:
+        """Once prepared: for each further stream that is worth having, the batch sizes that it runs."""
         return ()
 
     def twin(self, workspace: Workspace) -> "Backend":

@@ -14,7 +14,9 @@ from toolkit.runtime.gpu.workspace import Workspace
 
 
 class TrtBackend(GraphRunner):
-    twin_steps = 4  # each batch size adds a context, and a tenth of a second or more to the start
+    # Each batch size adds a context, and a tenth of a second or more to the start. The second twin has
+    # only full batches: it keeps two on the GPU while the CPU uploads or unpacks a third.
+    twin_steps = (4, 1)
 
     def __init__(
         self,

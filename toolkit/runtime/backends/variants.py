@@ -15,9 +15,9 @@ class Backends:
         self, manifest: Manifest, open_one: Callable[[Variant], Backend], mark: Callable[[str], None] = silent
     ) -> None:
         """`mark` ends each input size's load phase, or the next one would book it to imports."""
-        self._manifest, self._variants, self._parts = manifest, manifest.variants, list[Backend]()
+        self._manifest, self._parts = manifest, list[Backend]()
         with ExitStack() as opened:
-            for variant in self._variants:
+            for variant in manifest.variants:
                 self._parts.append(part := open_one(variant))
                 opened.callback(part.close)
                 mark("load")
@@ -28,7 +28,7 @@ class Backends:
         return self._parts[variant]
 
     def prepare(self, batches: Sequence[int], progress: Progress) -> None:
-        for variant, part in zip(self._variants, self._parts, strict=True):
+        for variant, part in zip(self._manifest.variants, self._parts, strict=True):
             part.prepare(batches, prefixed(progress, variant.name) if len(self._parts) > 1 else progress)
 
     def twin(self, gpu: int) -> "Backends":

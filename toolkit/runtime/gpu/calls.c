@@ -26,7 +26,10 @@ static int in_order(Word* words, size_t count) {
 // With a CUDA context, the calls are made in that.
 int make_calls(Word* words, size_t count, void* context, int (*push)(void*), int (*pop)(void**)) {
     int status = context ? push(context) : 0;
-    if (status) return status;
+    if (status) {
+        words[0] = (Word)push;
+        return status;
+    }
     status = in_order(words, count);
     if (context) pop(&context);
     return status;

@@ -16,15 +16,19 @@ SOURCE = Path(__file__).with_name("calls.c")
 _NAMES: dict[int, str] = {}  # of the functions, by address
 
 
+def address_in(pointer: Any) -> int:
+    return int.from_bytes(pointer, sys.byteorder)
+
+
 def address_of(function: Any) -> int:
     """Of a function from ctypes that takes up to 11 integers or pointers, and returns 0 if it succeeds."""
-    address = ctypes.cast(function, ctypes.c_void_p).value or 0
+    address = address_in(function)
     _NAMES[address] = function.__name__
     return address
 
 
 def address_of_bytes(content: bytes) -> int:
-    return int.from_bytes(ctypes.c_char_p(content), sys.byteorder)
+    return address_in(ctypes.c_char_p(content))
 
 
 @functools.cache

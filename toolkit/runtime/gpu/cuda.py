@@ -43,8 +43,7 @@ def call(name: str, *arguments: object) -> Any:
 
 def check(name: str, status: int) -> None:
     if status:
-        cause = f"status {status}" if name.startswith("nvjpeg") else _driver().CUresult(status).name
-        raise CudaError(f"{name} failed with {cause}")
+        raise CudaError(f"{name} failed with {_driver().CUresult(status).name}")
 
 
 def entry_point(symbol: str) -> Callable[..., int]:

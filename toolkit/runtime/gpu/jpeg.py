@@ -1,56 +1,45 @@
-"""Decoding JPEG files on the GPU, with nvJPEG."""
+"""Decoding JPEG files on the GPU. The threads in jpeg_decoders.c do all but the bookkeeping."""
 
 import ctypes
 import functools
 import io
+import os
 import random
+import threading
 from array import array
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from queue import SimpleQueue
+from pathlib import Path
+from typing import Any
 
-import numpy as np
 from PIL import Image
 
-from toolkit.errors import Unavailable, summarise
-from toolkit.images.decoding import Encoded
-from toolkit.runtime.gpu import cuda
-from toolkit.runtime.gpu.calls import Calls, address_of
-from toolkit.runtime.gpu.jpeg_check import Found, JpegCheck, jpeg_check
+from toolkit.errors import BadInput, Unavailable, summarise
+from toolkit.images.decoding import Encoded, orientation, read_file
+from toolkit.runtime.gpu import cuda, jpeg_check, native, nvjpeg
+from toolkit.runtime.gpu.calls import Calls, address_of, address_of_bytes
 from toolkit.runtime.gpu.pixels import Block, DevicePixels, Pixels, Pool, upright
-from toolkit.runtime.gpu.resizing import MAX_SIDE
+from toolkit.system.threads import daemons, join_briefly
 
-CHUNK = 8  # files a call, which keeps the GPU's several engines busy
-DECODERS = 6
+SOURCE = Path(__file__).with_name("jpeg_decoders.c")
+THREAD_NAME = "wtk-jpeg"
+DECODERS = 8
+MOST_STARTED = 4 * DECODERS  # each has its pixels' memory from the start
 MAX_PIXELS = 13_000_000  # some 70 decoded images may wait. This admits a phone's 12 million.
-_ROOM = 128 << 20  # for the files of one call. Only what they use of it takes memory.
 
-# From nvjpeg.h. The A100, the H100 and later data centre GPUs have the hardware; any other runs kernels.
-BACKENDS = _HARDWARE, _KERNELS = 3, 2
-_SMOOTH_CHROMA, _INTERLEAVED_RGB, _FULL_CHROMA = 1 << 5, 5, 0
+_DECODED, _NEEDS_ROOM = 1, 3
 
 
 @functools.cache
-def _library() -> ctypes.CDLL:
-    for path in cuda.preload("nvjpeg"):
-        return ctypes.CDLL(path)
-    raise Unavailable("nvJPEG is not installed. Install it: pip install 'wtk[gpu-decode]'")
-
-
-def _call(name: str, *arguments: object) -> None:
-    cuda.check(name, getattr(_library(), name)(*arguments))
-
-
-@functools.cache
-def sample_files() -> list[bytes]:
+def sample_files() -> list[Encoded]:
     """One that is large in pixels and in bytes, and one of each other kind.
 
     A decoder stalls when it enlarges its buffers, and when it first needs the kernel for a kind of file.
     """
 
-    def saved(image: Image.Image, **options: object) -> bytes:
+    def saved(image: Image.Image, **options: object) -> Encoded:
         image.save(file := io.BytesIO(), "JPEG", quality=92, **options)
-        return file.getvalue()
+        return Encoded("A sample", file.getvalue())
 
     noise = Image.frombytes("RGB", (1920, 128), random.Random(0).randbytes(1920 * 128 * 3))
     large, small = noise.crop((0, 0, 1920, 1080)), noise.crop((0, 0, 128, 128))
@@ -58,114 +47,152 @@ def sample_files() -> list[bytes]:
     return [saved(large, subsampling="4:4:4"), *others]
 
 
-class _Decoder:
-    """nvJPEG's state and a stream, for one thread at a time."""
+class _Ticket:
+    """One file's way through C. It holds all the memory that C reads and writes for that."""
 
-    def __init__(self, gpu: int, check: JpegCheck, pool: Pool) -> None:
-        self._check, self._pool, self._stream = check, pool, cuda.Stream(gpu)
-        self._room = np.empty(_ROOM, np.uint8)
-        self._handle, self._state = ctypes.c_void_p(), ctypes.c_void_p()
-        self._initialize = address_of(_library().nvjpegDecodeBatchedInitialize)
-        self._decode = address_of(_library().nvjpegDecodeBatched)
+    __slots__ = "_words", "address", "block", "content", "file", "needed"
 
-    def open(self) -> None:
-        library, stream, handle, state = _library(), self._stream, self._handle, self._state
-        with stream:
-            for backend in BACKENDS:
-                if not (
-                    status := library.nvjpegCreateEx(
-                        backend, None, None, _SMOOTH_CHROMA, ctypes.byref(handle)
-                    )
-                ):
-                    break
-            cuda.check("nvjpegCreateEx", status)
-            stream.on_close(functools.partial(library.nvjpegDestroy, handle))
-            _call("nvjpegJpegStateCreate", handle, ctypes.byref(state))
-            stream.on_close(functools.partial(library.nvjpegJpegStateDestroy, state))
-            if backend == _HARDWARE:  # whatever the size, this makes it keep its buffers between calls
-                _call(
-                    "nvjpegDecodeBatchedPreAllocate", handle, state, 1, 1, 1, _FULL_CHROMA, _INTERLEAVED_RGB
-                )
+    def __init__(self, file: Any, content: bytes, needed: int, *options: int) -> None:
+        self.file, self.content, self.needed = file, content, needed
+        self.block: Block | None = None
+        size = len(content) if type(file) is Encoded else 0
+        self._words = array("q", (address_of_bytes(content), size, 0, 0, *options, 0, 0, 0, 0, 0, 0, 0))
+        self.address = self._words.buffer_info()[0]
 
-    def decode(self, images: Sequence[object], max_pixels: int, spins: bool) -> list[Pixels | None]:
-        chosen = {
-            at: file
-            for at, file in enumerate(self._check.survey(images, self._room))
-            if file and file[2].width * file[2].height <= max_pixels and max(file[2][:2]) <= MAX_SIDE
-        }
+    def give(self, block: Block | None) -> None:
+        if block:
+            self.block, self._words[2], self._words[3] = block, block.address, block.size
+
+    def wants_room(self) -> bool:
+        """Once it has finished. It is then to be given `needed` bytes, and posted again."""
+        outcome, width, height = self._words[7:10]
+        self.needed = 3 * width * height
+        return outcome == _NEEDS_ROOM
+
+    def pixels(self, gpu: int) -> Pixels | None:
+        outcome, width, height, may_be_turned = self._words[7:11]
+        if outcome != _DECODED or self.block is None:
+            return None
+        stored = DevicePixels(self.block.address, (height, width, 3), (width * 3, 3, 1), self.block, gpu)
+        if not may_be_turned:
+            return stored
         try:
-            decoded = dict(zip(chosen, self.decode_all(list(chosen.values()), spins), strict=True))
-        except cuda.CudaError:  # such as a file that it cannot parse, or no memory. Nothing says which file.
-            decoded = {}
-            for at, file in chosen.items():
-                with suppress(cuda.CudaError):
-                    (decoded[at],) = self.decode_all([file], spins)
-        return list(map(decoded.get, range(len(images))))
-
-    def decode_all(self, files: Sequence[Found], spins: bool = True) -> list[Pixels | None]:
-        """None for each that is damaged."""
-        if not files:
-            return []
-        stream, calls, count = self._stream, Calls(), len(files)
-        addresses, sizes, headers = zip(*files, strict=True)
-        images, targets = [], list[int]()
-        for width, height, _, _ in headers:
-            block = Block(self._pool, height * width * 3)
-            images.append(
-                DevicePixels(block.address, (height, width, 3), (width * 3, 3, 1), block, stream.gpu)
-            )
-            targets += (block.address, 0, 0, 0, width * 3, 0, 0, 0)  # four channels, and their pitches
-        decoder, sources = (
-            (self._handle.value or 0, self._state.value or 0),
-            (calls.table(addresses), calls.table(sizes)),
-        )
-        calls.add(self._initialize, *decoder, count, 1, _INTERLEAVED_RGB)
-        calls.add(self._decode, *decoder, *sources, calls.table(targets), stream.handle)
-        are_whole = array("B", bytes(count))
-        calls.add(self._check.function, count, *sources, are_whole.buffer_info()[0])  # while the GPU works
-        calls.finish(stream, spins)
-        return [
-            upright(image, header.orientation) if is_whole else None
-            for image, header, is_whole in zip(images, headers, are_whole, strict=True)
-        ]
-
-    def close(self) -> None:
-        self._stream.close()
+            file = self.file if type(self.file) is Encoded else read_file(self.file)
+            return upright(stored, orientation(file)) if isinstance(file, Encoded) else None
+        except BadInput:
+            return None
 
 
 class JpegDecoder:
-    """Thread-safe. Making one raises `Unavailable` with the cause if the GPU cannot decode."""
+    """Thread-safe. Making one raises `Unavailable` with the cause if the GPU cannot decode.
+
+    It takes paths and `Encoded` files, and gives upright pixels, or None for other formats and damaged files.
+    """
 
     def __init__(self, gpu: int = cuda.FIRST_GPU) -> None:
-        _library()
-        if (check := jpeg_check()) is None:
-            raise Unavailable("wtk's check for damaged files is not compiled. Install a C compiler")
-        self._idle, pool = SimpleQueue[_Decoder](), Pool(gpu)
-        samples = list(filter(None, check.survey([Encoded("", each) for each in sample_files()])))
+        nvjpeg.library()
+        library, check = native.library(SOURCE), jpeg_check.jpeg_check()
+        if library is None or check is None:
+            raise Unavailable("wtk's C code is not compiled. Install a C compiler")
+        self._library, self._check, self._gpu, self._memory = library, check, gpu, Pool(gpu)
+        self._pool = (ctypes.c_uint64 * (library.pool_bytes() // 8))()
+        # It never waits, so it keeps the GIL.
+        self._post = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_uint64)(("pool_post", library))
+        self._decode, self._finished = address_of(library.pool_decode), (ctypes.c_uint64 * MOST_STARTED)()
+        self._started: dict[int, tuple[_Ticket, Any]] = {}  # by address, each with its caller's key
+        self._last_needed = 1  # the guess for a path, whose header only C reads
         with ExitStack() as opened:
             try:
-                for _ in range(DECODERS):
-                    decoder = _Decoder(gpu, check, pool)
-                    opened.callback(decoder.close)
-                    decoder.open()
-                    decoder.decode_all(samples[:1] * CHUNK)
-                    decoder.decode_all(samples[1:])
-                    self._idle.put(decoder)
+                self._open(opened)
             except cuda.CudaError as error:
                 raise Unavailable(f"nvJPEG does not start ({summarise(error)}). Run wtk doctor") from error
             self._opened = opened.pop_all()
 
-    def decode(
-        self, files: Sequence[object], max_pixels: int = MAX_PIXELS, spins: bool = True
-    ) -> list[Pixels | None]:
-        """Upright pixels of paths and `Encoded` files. None for other formats and damaged files."""
-        decoder = self._idle.get()
-        try:
-            return decoder.decode(files, min(max_pixels, MAX_PIXELS), spins)
-        finally:
-            self._idle.put(decoder)
+    def _open(self, opened: ExitStack) -> None:
+        self._stream = cuda.Stream(self._gpu)
+        opened.callback(self._stream.close)
+        shared, decoders = nvjpeg.open_library(self._stream), []
+        for _ in range(DECODERS + 1):  # the last is for callers' own threads
+            opened.callback((stream := cuda.Stream(self._gpu)).close)
+            self._own = nvjpeg.open_decoder(stream, shared) + array("q", self._check.functions)
+            if any(self.decode([file])[0] is None for file in sample_files()):
+                raise cuda.CudaError("it cannot decode a plain file")
+            decoders.append(self._own)
+        threads: list[threading.Thread] = []
+        opened.callback(join_briefly, threads)
+        opened.callback(self._library.pool_stop, self._pool)
+        for decoder in decoders[:-1]:
+            threads += daemons(1, THREAD_NAME, _serve, self._library, self._pool, decoder, self._gpu)
+        self.decode(sample_files()[1:2] * MOST_STARTED)  # each thread's first calls, and memory for requests
+
+    def _ticket(self, file: Any, max_pixels: int, workers: int, is_urgent: bool) -> _Ticket | None:
+        if type(file) is Encoded:
+            content, needed = file.content, 3 * self._check.pixels(file.content)
+        else:
+            content, needed = _path(file), self._last_needed
+        most = min(max_pixels, MAX_PIXELS)
+        if not (content and needed) or (type(file) is Encoded and needed > 3 * most):
+            return None
+        return _Ticket(file, content, needed, most, workers, is_urgent)
+
+    def _make_room(self, ticket: _Ticket) -> bool:
+        with suppress(cuda.CudaError):
+            ticket.give(self._memory.block(ticket.needed))
+            return True
+        return False
+
+    def _is_to_be_repeated(self, ticket: _Ticket) -> bool:
+        wants_room = ticket.wants_room()
+        self._last_needed = min(ticket.needed, 3 * MAX_PIXELS) or self._last_needed
+        return wants_room and self._make_room(ticket)
+
+    def decode(self, files: Sequence[object], max_pixels: int = MAX_PIXELS) -> list[Pixels | None]:
+        """Side by side: the first on this thread, if no other caller is decoding."""
+        tickets = [self._ticket(file, max_pixels, DECODERS, is_urgent=True) for file in files]
+        left = [ticket for ticket in tickets if ticket and self._make_room(ticket)]
+        while left:
+            calls, own = Calls(), self._own.buffer_info()[0]
+            table = calls.table([ticket.address for ticket in left])
+            calls.add(self._decode, ctypes.addressof(self._pool), own, table, len(left))
+            calls.run(self._stream)
+            left = [ticket for ticket in left if self._is_to_be_repeated(ticket)]
+        return [ticket.pixels(self._gpu) if ticket else None for ticket in tickets]
+
+    def start(self, file: object, key: object, max_pixels: int, workers: int, is_urgent: bool) -> bool:
+        """Whether `finished` will give it, with its key. This never waits, not even to allocate."""
+        if ticket := self._ticket(file, max_pixels, workers, is_urgent):
+            ticket.give(self._memory.idle_block(ticket.needed))
+            self._started[ticket.address] = ticket, key
+            self._post(self._pool, ticket.address)
+        return ticket is not None
+
+    def finished(self) -> list[tuple[Any, Pixels | None]]:
+        """For one thread, while a file is started. It waits for C, and may give none."""
+        done = []
+        for address in self._finished[: self._library.pool_collect(self._pool, self._finished, MOST_STARTED)]:
+            ticket, key = self._started[address]
+            if self._is_to_be_repeated(ticket):
+                self._post(self._pool, address)
+            else:
+                done.append((key, ticket.pixels(self._gpu)))
+                del self._started[address]
+        return done
 
     def close(self) -> None:
         """No thread may be decoding."""
         self._opened.close()
-        self._idle = SimpleQueue()  # and with them the pool
+        self._memory = Pool(self._gpu)  # the old one frees its memory once its last block is dropped
+
+
+def _serve(library: ctypes.CDLL, pool: ctypes.Array, decoder: array, gpu: int) -> None:
+    with cuda.context(gpu):
+        library.pool_serve(pool, ctypes.c_void_p(decoder.buffer_info()[0]))
+
+
+def _path(image: Any) -> bytes:
+    """Empty for anything that C cannot take as one."""
+    try:
+        path = os.fsencode(image)
+    except (TypeError, ValueError):
+        return b""
+    return b"" if b"\0" in path else path

@@ -2,15 +2,12 @@
 // reports success and leaves an earlier image's pixels in place. So this counts the blocks in the scan.
 
 #define _GNU_SOURCE
-#include <fcntl.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 typedef struct {
-    int32_t width, height, may_be_turned, components;  // jpeg_check.py reads these four
+    int64_t width, height, may_be_turned, components;  // the facts that others read
     int32_t interval, across[3], down[3];
     const uint8_t *tables[2][4], *chosen[3][2], *scan;
 } Header;
@@ -101,34 +98,19 @@ static int read_header(const uint8_t* at, const uint8_t* end, Header* header) {
     return 0;
 }
 
-// `facts` gets the first four numbers of each file's Header, or zeros for one that is not for the GPU.
-void jpeg_headers(size_t count, const uint8_t* const* files, const size_t* sizes, int32_t* facts) {
-    for (size_t i = 0; i < count; i++) {
-        Header header;
-        if (!sizes[i] || !read_header(files[i], files[i] + sizes[i], &header)) memset(&header, 0, sizeof header);
-        memcpy(facts + 4 * i, &header, 4 * sizeof *facts);
-    }
-}
-
-// Each of `files` that has no size is a path. It gives way to its content, if that is a file's and fits.
-void read_paths(size_t count, const char** files, size_t* sizes, char* buffer, int64_t room) {
-    for (size_t i = 0; i < count; i++) {
-        struct stat facts;
-        // By its path: opening a pipe and closing it again would end its writer.
-        if (sizes[i] || stat(files[i], &facts) || !S_ISREG(facts.st_mode) || facts.st_size > room) continue;
-        const int file = open(files[i], O_RDONLY | O_CLOEXEC);
-        if (file < 0) continue;
-        if (read(file, buffer, facts.st_size) == facts.st_size) files[i] = buffer, sizes[i] = facts.st_size;
-        close(file);
-        buffer += sizes[i], room -= sizes[i];
-    }
+// Whether the file is of a kind for the GPU. If so, `facts` gets the first four numbers of its Header.
+int jpeg_facts(const uint8_t* file, size_t size, int64_t* facts) {
+    Header header;
+    if (!read_header(file, file + size, &header)) return 0;
+    memcpy(facts, &header, 4 * sizeof *facts);
+    return 1;
 }
 
 // A walk through the scan is one number: the blocks that have ended, the bit, and the state.
 // The state is the block's place in its MCU times PLACES, plus the coefficient that is due.
 typedef uint64_t Walk;
 enum { STATE_BITS = 10, BLOCKS_SHIFT = 40, PLACES = 160, END_OF_BLOCK = 80 };
-enum { FAST = 11, LONGEST_STEP = 31, MOST_SKIPPED = 8, LANES = 4, SLACK = 16, MOST_BYTES = 1 << 26 };
+enum { FAST = 11, LONGEST_STEP = 31, MOST_SKIPPED = 8, LANES = 6, SLACK = 16, MOST_BYTES = 1 << 26 };
 
 static inline uint32_t state_of(Walk walk) { return walk & ((1 << STATE_BITS) - 1); }
 static inline Walk position_of(Walk walk) { return walk & ((1ull << BLOCKS_SHIFT) - 1); }
@@ -292,16 +274,12 @@ static int is_whole(const Header* header, const uint8_t* end, Rules* rules) {
     return !left;
 }
 
-// Sets `whole` for each file whose scan holds exactly its blocks. It returns 0, as calls.c needs.
-int jpeg_check(size_t count, const uint8_t* const* files, const size_t* sizes, uint8_t* whole) {
-    size_t room = 0;
-    for (size_t i = 0; i < count; i++) room = sizes[i] > room && sizes[i] <= MOST_BYTES ? sizes[i] : room;
-    Rules* rules = malloc(sizeof *rules + room + SLACK);
-    for (size_t i = 0; i < count; i++) {
-        Header header;
-        const uint8_t* end = files[i] + sizes[i];
-        whole[i] = rules && sizes[i] <= room && read_header(files[i], end, &header) && is_whole(&header, end, rules);
-    }
+// Whether its scan holds exactly its blocks.
+int jpeg_is_whole(const uint8_t* file, size_t size) {
+    Header header;
+    if (size > MOST_BYTES || !read_header(file, file + size, &header)) return 0;
+    Rules* rules = malloc(sizeof *rules + size + SLACK);
+    const int answer = rules && is_whole(&header, file + size, rules);
     free(rules);
-    return 0;
+    return answer;
 }

@@ -1,13 +1,8 @@
-"""Reading JPEG files and their headers, and finding damage in their scans, in C."""
+"""Reading JPEG files' headers, and finding damage in their scans, in C."""
 
 import ctypes
 import functools
-import os
-from array import array
-from collections.abc import Sequence
 from pathlib import Path
-
-import numpy as np
 
 from toolkit.errors import BadInput
 from toolkit.images.decoding import Encoded, orientation
@@ -17,52 +12,29 @@ from toolkit.runtime.gpu.calls import address_of
 
 SOURCE = Path(__file__).with_name("jpeg_check.c")
 
-Found = tuple[int, int, JpegHeader]  # a file's address, its bytes and its header
+_Facts = ctypes.c_int64 * 4
 
 
 class JpegCheck:
     def __init__(self, library: ctypes.CDLL) -> None:
-        word = ctypes.c_uint64
         # It takes a microsecond, and giving up the GIL takes many.
-        self._headers = ctypes.PYFUNCTYPE(None, word, word, word, word)(("jpeg_headers", library))
-        self._read = ctypes.CFUNCTYPE(None, word, word, word, word, word)(("read_paths", library))
-        self.function = address_of(library.jpeg_check)  # for `Calls`
+        signature = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_void_p)
+        self._read_facts = signature(("jpeg_facts", library))
+        self.functions = address_of(library.jpeg_facts), address_of(library.jpeg_is_whole)  # for C to call
+
+    def pixels(self, content: bytes) -> int:
+        """0 for anything but a baseline JPEG."""
+        return facts[0] * facts[1] if self._read_facts(content, len(content), facts := _Facts()) else 0
 
     def header(self, file: Encoded) -> JpegHeader | None:
-        (found,) = self.survey([file])
-        return found[2] if found else None
-
-    def survey(self, images: Sequence[object], room: np.ndarray | None = None) -> list[Found | None]:
-        """None for anything but a baseline JPEG. Paths are read into `room`, as far as they fit."""
-        count, names = len(images), [b"" if type(each) is Encoded else _path(each) for each in images]
-        contents = [each.content if type(each) is Encoded else b"" for each in images]
-        pointers = (ctypes.c_char_p * count)(
-            *[content or name for content, name in zip(contents, names, strict=True)]
-        )
-        sizes, facts = array("q", map(len, contents)), array("i", bytes(16 * count))
-        tables = count, ctypes.addressof(pointers), sizes.buffer_info()[0]
-        if room is not None and any(names):
-            self._read(*tables, room.ctypes.data, len(room))
-        self._headers(*tables, facts.buffer_info()[0])
-        found: list[Found | None] = [None] * count
-        for at, address in enumerate(array("q", bytes(pointers))):
-            width, height, may_be_turned, components = facts[4 * at : 4 * at + 4]
-            try:
-                turn = orientation(Encoded("", ctypes.string_at(address, sizes[at]))) if may_be_turned else 1
-            except BadInput:
-                continue
-            if width:
-                found[at] = address, sizes[at], JpegHeader(width, height, components, turn)
-        return found
-
-
-def _path(image: object) -> bytes:
-    """Empty for anything that C cannot take as one."""
-    try:
-        path = os.fsencode(image)  # type: ignore[arg-type]
-    except (TypeError, ValueError):
-        return b""
-    return b"" if b"\0" in path else path
+        """None for anything but a baseline JPEG."""
+        if not self._read_facts(file.content, len(file.content), facts := _Facts()):
+            return None
+        width, height, may_be_turned, components = facts
+        try:
+            return JpegHeader(width, height, components, orientation(file) if may_be_turned else 1)
+        except BadInput:
+            return None
 
 
 @functools.cache

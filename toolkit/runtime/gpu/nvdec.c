@@ -61,7 +61,7 @@ typedef struct {
     int64_t pitch, width, height, shown_width, colours[6];
 } Job;
 
-// The memory for one frame, and the number of the packet that it came from.
+// The memory for one frame, or 0, and the number of the packet that it came from.
 typedef struct {
     uint64_t address;
     int64_t number;
@@ -78,6 +78,7 @@ struct Video {
     int (*unmap)(void*, uint64_t);
     int (*destroy_decoder)(void*);
     int (*launch)(void*, int, int, int, int, int, int, int, void*, void**, void**);
+    uint64_t (*allocate)(void);  // for a frame beyond those that were expected. It takes the GIL.
     void *kernel, *stream;
     int64_t codec, delay;
     Job job;
@@ -123,7 +124,8 @@ static int on_parsed(Video* video, void* picture) {
 
 static int on_due(Video* video, const Picture* picture) {
     if (!picture || video->failure) return !video->failure;
-    if (video->next == video->end) return went_well(video, OUT_OF_MEMORY);
+    if (video->next == video->end) return went_well(video, NOT_SUPPORTED);
+    if (!video->next->address && !(video->next->address = video->allocate())) return went_well(video, OUT_OF_MEMORY);
     MapOptions options = {
         .is_progressive = picture->is_progressive, .second_field = picture->repeats + 1,
         .is_top_first = picture->is_top_first, .is_unpaired = picture->repeats < 0, .stream = video->stream,

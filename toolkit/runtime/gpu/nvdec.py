@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import struct
 from array import array
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from typing import NamedTuple
 
 from toolkit.errors import Unavailable
 from toolkit.runtime.gpu import cuda, native
-from toolkit.runtime.gpu.calls import Calls, address_of, address_of_bytes, driver
+from toolkit.runtime.gpu.calls import Calls, address_in, address_of, address_of_bytes, driver
 from toolkit.runtime.gpu.kernels import Kernel
 from toolkit.runtime.gpu.pixels import Block, DevicePixels, shared_pool
 
@@ -18,11 +19,11 @@ SOURCE = Path(__file__).with_name("nvdec.c")
 CODECS = {"h264": 4, "hevc": 8, "vp9": 10}  # the driver's numbers
 DELAY = 4  # frames by which a file's decoding runs ahead. That is faster, and a camera cannot afford it.
 
-_FUNCTIONS = "CreateVideoParser", "ParseVideoData", "DestroyVideoParser", "CreateDecoder", "DecodePicture"
-_FUNCTIONS += "MapVideoFrame64", "UnmapVideoFrame64", "DestroyDecoder"  # type: ignore[assignment]
+_FUNCTIONS = ["CreateVideoParser", "ParseVideoData", "DestroyVideoParser", "CreateDecoder", "DecodePicture"]
+_FUNCTIONS += ["MapVideoFrame64", "UnmapVideoFrame64", "DestroyDecoder"]
 _CAPABILITIES = struct.Struct("ii16x?3x3I2H44x")
 _END_OF_STREAM, _NUMBERED, _END_OF_PICTURE = 1, 2, 8
-_MOST_HELD = 20 + DELAY  # frames that the parser can keep back
+_MOST_HELD = 32  # frames that the parser can keep back
 # The shares of red and blue in luma, by FFmpeg's number for the colour space. BT.601 is the default.
 _SHARES = {1: (0.2126, 0.0722), 9: (0.2627, 0.0593)}
 
@@ -67,6 +68,13 @@ def _limits(gpu: int, codec: str) -> tuple[range, range, int]:
     return range(narrowest, widest + 1), range(lowest, highest + 1), blocks if is_supported else 0
 
 
+@functools.cache
+def _kernel(gpu: int) -> int:
+    """For the life of the process, since unloading it would make the whole device wait."""
+    with (owner := cuda.Stream(gpu)):
+        return Kernel(owner, "nv12", "to_rgb", 0).function
+
+
 class Nvdec:
     """Decodes frames of one format. Making one raises `Unavailable` if the GPU cannot."""
 
@@ -78,40 +86,41 @@ class Nvdec:
             raise Unavailable("wtk's C code is not compiled; install a C compiler")
         self._decode, self._close = address_of(library.video_decode), address_of(library.video_close)
         self._shape, self._flags = (form.height, form.shown_width, 3), _NUMBERED | _END_OF_PICTURE * is_live
-        self._pool, self._stream = shared_pool(gpu), cuda.Stream(gpu)
-        self._spare, self._held = list[Block](), 0
-        try:
-            with self._stream:
-                kernel = Kernel(self._stream, "nv12", "to_rgb", 0).function
-        except cuda.CudaError:
-            self._stream.close()
-            raise
+        self._pool, self._blocks = shared_pool(gpu), list[Block]()
+        self._callback = ctypes.CFUNCTYPE(ctypes.c_uint64)(self._allocate_or_zero)
+        kernel, self._stream = _kernel(gpu), cuda.Stream(gpu)
         fields = [address_of(getattr(_drivers_library(), f"cuvid{name}")) for name in _FUNCTIONS]
-        fields += driver("cuLaunchKernel"), kernel, self._stream.handle, CODECS[form.codec]
+        fields += driver("cuLaunchKernel"), address_in(self._callback)
+        fields += kernel, self._stream.handle, CODECS[form.codec]
         fields += 0 if is_live else DELAY, 0, 0, 0, 0, form.width, form.height, form.shown_width
         fields += colour_fields(form.colour_space, form.is_full_range)
         self._video = (ctypes.c_int64 * (library.video_bytes() // 8))(*fields)
 
+    def _allocate(self) -> int:
+        self._blocks.append(self._pool.block(math.prod(self._shape)))
+        return self._blocks[-1].address
+
+    def _allocate_or_zero(self) -> int:
+        try:
+            return self._allocate()
+        except cuda.CudaError:
+            return 0
+
     def decode(self, packets: Sequence[tuple[int, bytes]], ends: bool) -> list[tuple[int, DevicePixels]]:
         """The frames that are now due, with their packets' numbers. If it `ends`, those are all the rest."""
-        (height, width, _), calls, fields = self._shape, Calls(), list[int]()
-        for number, content in packets:
+        calls, fields, strides = Calls(), list[int](), (self._shape[1] * 3, 3, 1)
+        room, used = len(packets) + _MOST_HELD, array("q", [0])
+        targets = array("q", bytes(16 * room))
+        for at, (number, content) in enumerate(packets):
             fields += self._flags, len(content), address_of_bytes(content), number
+            targets[2 * at] = self._allocate()
         fields += [_END_OF_STREAM, 0, 0, 0] if ends else []
-        self._held = min(self._held, _MOST_HELD) + len(packets)
-        while len(self._spare) <= self._held:
-            self._spare.append(Block(self._pool, height * width * 3))
-        targets, used = (
-            array("q", [word for block in self._spare for word in (block.address, 0)]),
-            array("q", [0]),
-        )
-        given = calls.table(fields), len(fields) // 4, targets.buffer_info()[0], len(self._spare)
-        calls.add(self._decode, ctypes.addressof(self._video), *given, used.buffer_info()[0])
+        tables = calls.table(fields), len(fields) // 4, targets.buffer_info()[0], room, used.buffer_info()[0]
+        calls.add(self._decode, ctypes.addressof(self._video), *tables)
         calls.finish(self._stream, spins=False)
-        filled, self._spare = self._spare[: used[0]], self._spare[used[0] :]
-        self._held = max(0, self._held - len(filled))
+        filled, self._blocks = self._blocks[: used[0]], []
         return [
-            (number, DevicePixels(block.address, self._shape, (width * 3, 3, 1), block, self._stream.gpu))
+            (number, DevicePixels(block.address, self._shape, strides, block, self._stream.gpu))
             for number, block in zip(targets[1::2], filled, strict=False)
         ]
 
@@ -120,4 +129,4 @@ class Nvdec:
         calls.add(self._close, ctypes.addressof(self._video))
         calls.run(self._stream)
         self._stream.close()
-        self._spare.clear()
+        del self._callback, self._pool, self._blocks  # now, though the callback holds this in a cycle

@@ -5,6 +5,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -90,6 +91,17 @@ class Pool:
         self.gpu, self._pid = gpu, os.getpid()
         self.idle: dict[int, list[int]] = defaultdict(list)  # addresses, by the size of their blocks
 
+    def idle_block(self, size: int) -> "Block | None":
+        """At least `size` bytes, if they can be had without allocating."""
+        rounded = _rounded(size)
+        try:
+            return Block(self, self.idle[rounded].pop(), rounded)
+        except IndexError:
+            return None
+
+    def block(self, size: int) -> "Block":
+        return self.idle_block(size) or Block(self, self.grow(_rounded(size)), _rounded(size))
+
     def grow(self, size: int) -> int:
         """Much idle memory, of other sizes, means that the images have changed."""
         idle_bytes = sum(each * len(addresses) for each, addresses in self.idle.copy().items())
@@ -115,31 +127,30 @@ _POOLS: weakref.WeakValueDictionary[int, Pool] = weakref.WeakValueDictionary()
 
 def shared_pool(gpu: int) -> Pool:
     """It lasts for as long as anything holds it, or a block of it."""
-    return _POOLS.setdefault(gpu, Pool(gpu))
+    return _POOLS.get(gpu) or _POOLS.setdefault(gpu, Pool(gpu))
 
 
+def _rounded(size: int) -> int:
+    """To one of a few sizes, so that a pool stops growing."""
+    step = max(_LEAST_BLOCK, 1 << size.bit_length() >> 2)
+    return -(-size // step) * step
+
+
+@dataclass(eq=False, slots=True)
 class Block:
-    """At least `size` bytes from a pool."""
-
-    def __init__(self, pool: Pool, size: int) -> None:
-        step = max(_LEAST_BLOCK, 1 << size.bit_length() >> 2)  # few sizes, so that the pool stops growing
-        rounded = -(-size // step) * step
-        self._pool, self._idle = pool, pool.idle[rounded]
-        try:
-            self.address = self._idle.pop()
-        except IndexError:
-            self.address = pool.grow(rounded)
+    pool: Pool
+    address: int
+    size: int
 
     def __del__(self) -> None:
-        if hasattr(self, "address"):
-            self._idle.append(self.address)
+        self.pool.idle[self.size].append(self.address)
 
 
 def snapshot(pixels: DevicePixels, pool: Pool) -> DevicePixels:
     """A copy on the GPU, which its maker cannot overwrite."""
     (low, size), stream = pixels.span(), pixels.stream or 0
     with cuda.context(pixels.gpu):
-        block = Block(pool, size)
+        block = pool.block(size)
         cuda.call("cuMemcpyDtoDAsync", block.address, low, size, stream)
         cuda.call("cuStreamSynchronize", stream)
     return DevicePixels(block.address + pixels.address - low, pixels.shape, pixels.strides, block, pixels.gpu)

@@ -3,28 +3,28 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
 from toolkit.errors import Overloaded
+from toolkit.runtime.gpu.jpeg import MOST_STARTED
 from toolkit.runtime.job import Closed, Job
 from toolkit.runtime.scheduling.lane import Lane, free_lane
 
 MAX_QUEUE = 1024
 MAX_QUEUE_BYTES = 512 << 20  # of the files that are not small
 _SMALL_BYTES = 512 << 10  # max_queue bounds these, so large files never crowd them out
-_DECODED_BATCHES = 4  # beyond these, files wait as they are, which takes far less memory
+_PLENTY_BATCHES = 4  # beyond these, files wait as they are, which takes far less memory
 
 
 @dataclass(eq=False)
 class Stage:
-    """The files that wait for one kind of decoder."""
+    """The files for one kind of decoder."""
 
-    most: int  # that a decoder takes at once
     has_work: threading.Condition
-    jobs: deque[Job] = field(default_factory=deque)
-    busy: int = 0  # decoders
+    waiting: deque[Job] = field(default_factory=deque)
+    begun: set[Job] = field(default_factory=set)
 
 
 def next_batch(ready: Sequence[deque[Job]]) -> list[Job]:
@@ -44,14 +44,20 @@ class JobQueue:
     """Thread-safe. The methods that take jobs wait for some, and give none once it is closed and empty."""
 
     def __init__(
-        self, lanes: Sequence[Lane], variants: int, max_batch: int, max_queue: int, chunk: int
+        self,
+        lanes: Sequence[Lane],
+        variants: int,
+        max_batch: int,
+        max_queue: int,
+        start: Callable[[Job], bool],
     ) -> None:
-        """`chunk` is how many files the GPU's decoder takes at once, or 0 without one."""
-        self._lanes, self._max_queue, self._most_decoded = lanes, max_queue, _DECODED_BATCHES * max_batch
+        """`start` offers a file to the GPU's decoders, without waiting."""
+        self._lanes, self._max_queue, self._start = lanes, max_queue, start
+        self._plenty = _PLENTY_BATCHES * max_batch
         self._lock = threading.RLock()  # the garbage collector may close this on a thread that holds it
         # A file that one kind of decoder does not take goes on to the next, and holds up no other.
-        self.stages = [Stage(most, threading.Condition(self._lock)) for most in (chunk, 1, 1)]
-        self._first_stage = self.stages[0 if chunk else 1]
+        self._stages = [Stage(threading.Condition(self._lock)) for _ in range(3)]
+        self.on_gpu, self.on_cpu, self.large = self._stages
         self._ready = [deque[Job]() for _ in range(variants)]
         self._has_batch = threading.Condition(self._lock)
         self.waiting: set[Job] = set()  # all but those of streams
@@ -64,12 +70,12 @@ class JobQueue:
         return any(self._ready)
 
     @property
-    def is_empty(self) -> bool:
-        return not (self.has_ready or any(stage.jobs or stage.busy for stage in self.stages))
+    def has_plenty(self) -> bool:
+        return sum(map(len, self._ready)) >= self._plenty
 
     @property
     def is_working(self) -> bool:
-        return any(stage.busy for stage in self.stages) or any(lane.lock.locked() for lane in self._lanes)
+        return any(stage.begun for stage in self._stages) or any(lane.lock.locked() for lane in self._lanes)
 
     def put(self, jobs: Sequence[Job], is_bounded: bool) -> None:
         """The jobs of one `put` become ready together, so that they can share a batch."""
@@ -78,14 +84,13 @@ class JobQueue:
                 raise Closed
             if is_bounded:
                 self._make_room(*jobs)
-            files = [job for job in jobs if job.variant is None]
-            for job in files:
-                job.company = jobs
-            if files:
-                self._first_stage.jobs += files
+            if files := [job for job in jobs if job.variant is None]:
+                for job in files:
+                    job.company = jobs
+                self.on_gpu.waiting += files
             else:
                 self._make_ready(jobs)
-            self._wake()
+            self._move_on()
             # Last, so that Ctrl-C never leaves a place taken by a job that is not there.
             if not jobs[0].options.is_streamed:
                 self.waiting.update(jobs)
@@ -98,76 +103,88 @@ class JobQueue:
                 f"{len(self.waiting):,} requests are waiting, and max_queue is {self._max_queue:,}. "
                 "Try again later, or raise it in toolkit.load."
             )
-        if job.bytes > _SMALL_BYTES:
-            kept = sum(each.bytes for each in self._bulky)
-            if kept and kept + job.bytes > MAX_QUEUE_BYTES:
-                raise Overloaded(
-                    f"{kept >> 20:,} MB of large files are waiting, and the queue takes "
-                    f"{MAX_QUEUE_BYTES >> 20} MB. Try again later, or submit paths."
-                )
+        kept = sum(each.bytes for each in self._bulky) if job.bytes > _SMALL_BYTES else 0
+        if kept and kept + job.bytes > MAX_QUEUE_BYTES:
+            raise Overloaded(
+                f"{kept >> 20:,} MB of large files are waiting, and the queue takes "
+                f"{MAX_QUEUE_BYTES >> 20} MB. Try again later, or submit paths."
+            )
 
     def withdraw(self, job: Job) -> bool:
         """Whether it was still here. If not, a thread has it."""
         with self._lock:
-            for jobs in (*self._ready, *(stage.jobs for stage in self.stages)):
+            for jobs in (*self._ready, *(stage.waiting for stage in self._stages)):
                 if job in jobs:
                     jobs.remove(job)
                     job.company = ()
                     self._forget([job])
-                    self._wake()
+                    self._move_on()
                     return True
         return False
 
-    def take_files(self, stage: Stage) -> list[Job]:
-        """All that wait, up to the stage's most. Call `decoded` with them."""
+    def await_gpu(self) -> bool:
+        """Wait until the GPU's decoders have a file. Call `decoded` with those that they finish."""
         with self._lock:
-            while not self._can_decode(stage):
-                if self.is_closed and self.is_empty:
-                    return []
-                stage.has_work.wait()
-            taken = [stage.jobs.popleft() for _ in range(min(stage.most, len(stage.jobs)))]
-            stage.busy += 1
-            self._wake()
-            return taken
+            return self._wait(self.on_gpu.has_work, lambda: self.on_gpu.begun)
 
-    def decoded(self, stage: Stage, jobs: Sequence[Job], ended: Sequence[Job]) -> None:
-        """Of `jobs`, those that are neither prepared nor `ended` go on to the next stage."""
+    def take_file(self, stage: Stage) -> Job | None:
+        """For a decoder on the CPU. Call `decoded` with it."""
         with self._lock:
-            stage.busy -= 1
-            self._forget(ended)
+            if not self._wait(stage.has_work, lambda: self._can_begin(stage)):
+                return None
+            stage.begun.add(job := stage.waiting.popleft())
+            self._move_on()
+            return job
+
+    def decoded(self, stage: Stage, jobs: Sequence[Job], have_failed: bool = False) -> None:
+        """Those that are not prepared go on to the next stage, unless they `have_failed`."""
+        with self._lock:
+            stage.begun.difference_update(jobs)
+            if have_failed:
+                self._forget(jobs)
             for job in jobs:
-                if job.variant is None and job not in ended:
-                    self.stages[self.stages.index(stage) + 1].jobs.append(job)
+                if job.variant is None and not have_failed:
+                    self._stages[self._stages.index(stage) + 1].waiting.append(job)
                     continue
                 company, job.company = job.company, ()
                 if not any(each.company for each in reversed(company)):
                     self._make_ready(ready := [each for each in company if each.variant is not None])
                     self._decoded.update(ready)
-            self._wake()
+            self._move_on()
 
-    def take_batch(self) -> tuple[list[Job], Lane | None]:
+    def take_batch(self) -> tuple[list[Job], Lane] | None:
         """With a lane that is free to run it."""
         with self._lock:
-            while not (lane := self._lane_for(batch := next_batch(self._ready))):
-                if self.is_closed and self.is_empty:
-                    return [], None
+            while not (work := self._next_work()):
+                if self._has_ended():
+                    return None
                 self._has_batch.wait()
+            batch, lane = work
             for _ in batch:
                 self._ready[batch[0].variant or 0].popleft()
             self._forget(batch)
-            self._wake(taken=lane)
-            return batch, lane
+            self._move_on(taken=lane)
+            return work
 
     def lane_is_free(self) -> None:
         if self.has_ready:
             with self._lock:
-                self._wake()
+                self._move_on()
 
     def close(self, drops: bool) -> None:
         """With `drops`, whoever takes a job is to fail it."""
         with self._lock:
             self.is_closed, self.is_dropping = True, drops or self.is_dropping
-            self._wake()
+            self._wake_all()
+
+    def _has_ended(self) -> bool:
+        return self.is_closed and not (
+            self.has_ready or any(each.waiting or each.begun for each in self._stages)
+        )
+
+    def _wait(self, condition: threading.Condition, has_work: Callable[[], object]) -> bool:
+        condition.wait_for(lambda: has_work() or self._has_ended())
+        return bool(has_work())
 
     def _make_ready(self, jobs: Sequence[Job]) -> None:
         now = time.perf_counter()
@@ -179,23 +196,34 @@ class JobQueue:
         for counted in self.waiting, self._bulky, self._decoded:
             counted.difference_update(jobs)
 
-    def _lane_for(self, batch: Sequence[Job], taken: Lane | None = None) -> Lane | None:
-        if batch and self.is_dropping:
-            return self._lanes[0]
-        return free_lane(self._lanes, len(batch), taken) if batch else None
+    def _next_work(self, taken: Lane | None = None) -> tuple[list[Job], Lane] | None:
+        if not self.has_ready:
+            return None
+        batch = next_batch(self._ready)
+        lane = self._lanes[0] if self.is_dropping else free_lane(self._lanes, len(batch), taken)
+        return (batch, lane) if lane else None
 
-    def _can_decode(self, stage: Stage) -> bool:
-        if not stage.jobs or stage.busy >= stage.jobs[0].options.workers:
+    def _can_begin(self, stage: Stage) -> bool:
+        if not stage.waiting or len(self._decoded) >= self._plenty:
             return False
-        return len(self._decoded) < self._most_decoded
+        return len(stage.begun) < (MOST_STARTED if stage is self.on_gpu else stage.waiting[0].options.workers)
 
-    def _wake(self, taken: Lane | None = None) -> None:
-        """Only a thread that has work, since each costs the others a turn at the GIL."""
-        if self.is_closed:
-            for waiting in self._has_batch, *(stage.has_work for stage in self.stages):
-                waiting.notify_all()
-        for stage in self.stages:
-            if stage.jobs and self._can_decode(stage):
+    def _move_on(self, taken: Lane | None = None) -> None:
+        """It wakes only a thread that has work, since each costs the others a turn at the GIL."""
+        while self._can_begin(self.on_gpu):
+            if self._start(job := self.on_gpu.waiting.popleft()):
+                self.on_gpu.begun.add(job)
+                self.on_gpu.has_work.notify()
+            else:
+                self.on_cpu.waiting.append(job)
+        for stage in self.on_cpu, self.large:
+            if stage.waiting and self._can_begin(stage):
                 stage.has_work.notify()
-        if self.has_ready and self._lane_for(next_batch(self._ready), taken):
+        if self._next_work(taken):
             self._has_batch.notify()
+        if self.is_closed:
+            self._wake_all()
+
+    def _wake_all(self) -> None:
+        for condition in self._has_batch, *(stage.has_work for stage in self._stages):
+            condition.notify_all()

@@ -11,7 +11,6 @@ from toolkit.errors import BadInput, Overloaded, Unavailable
 from toolkit.images.admission import Postponed
 from toolkit.runtime.backends.interface import Order
 from toolkit.runtime.detections import Detections, Selection
-from toolkit.runtime.gpu.jpeg import DECODERS
 from toolkit.runtime.job import Closed, Job, Mailbox, Outcome
 from toolkit.runtime.preparing import Preparer
 from toolkit.runtime.scheduling.crew import Crew
@@ -20,7 +19,7 @@ from toolkit.runtime.scheduling.queue import JobQueue, Stage
 from toolkit.runtime.stats import Counts
 
 THREAD_NAME = "wtk-scheduler"  # the start of each thread's name
-RUNNERS = 2  # one for each lane. With one lane, the second runs a batch during the first's callbacks.
+LEAST_RUNNERS = 2  # with one lane, the second runs a batch during the first's callbacks
 
 Unpack = Callable[[Any, Sequence[Any], Sequence[Selection]], list[Detections]]
 
@@ -32,7 +31,7 @@ class Scheduler:
         self, lanes: Sequence[Lane], preparer: Preparer, unpack: Unpack, max_batch: int, max_queue: int
     ) -> None:
         self.lanes, self.preparer, self._unpack, self.counts = lanes, preparer, unpack, Counts()
-        self.queue = JobQueue(lanes, preparer.variants, max_batch, max_queue, preparer.chunk)
+        self.queue = JobQueue(lanes, preparer.variants, max_batch, max_queue, preparer.start_on_gpu)
         resources = ExitStack()
         for close in preparer.close, *(lane.backends.close for lane in lanes):
             resources.callback(close)
@@ -41,11 +40,16 @@ class Scheduler:
     def start(self, workers: int) -> bool:
         """Have threads for `workers` decoders on the CPU. False if the program is ending."""
         if workers > self._workers:
-            # The CPU's decoders pass a file of many pixels on, so that smaller ones overtake it.
-            counts = DECODERS if self.preparer.chunk else 0, workers, max(1, workers // 2)
-            roles = [("runner", RUNNERS, self._run_next)]
-            for name, count, stage in zip(("gpu", "cpu", "large"), counts, self.queue.stages, strict=True):
-                roles.append((f"{name}-decoder", count, functools.partial(self._decode_next, stage)))
+            roles: list[tuple[str, int, Callable[[], bool]]] = [
+                ("runner", max(LEAST_RUNNERS, len(self.lanes)), self._run_next),
+                ("collector", int(self.preparer.decodes_on_gpu), self._collect_next),
+                ("decoder", workers, functools.partial(self._decode_next, self.queue.on_cpu)),
+                (
+                    "large-decoder",
+                    max(1, workers // 2),
+                    functools.partial(self._decode_next, self.queue.large),
+                ),
+            ]
             if not all(self.crew.hire(f"{THREAD_NAME}-{name}", count, step) for name, count, step in roles):
                 return False
             self._workers = workers
@@ -110,20 +114,19 @@ class Scheduler:
             self.counts.add_failed(1)
         job.settle(outcome)
 
+    def _collect_next(self) -> bool:
+        if has_work := self.queue.await_gpu():
+            self.queue.decoded(self.queue.on_gpu, self.preparer.finished_on_gpu())
+        return has_work
+
     def _decode_next(self, stage: Stage) -> bool:
-        if not (jobs := self.queue.take_files(stage)):
+        if not (job := self.queue.take_file(stage)):
             return False
-        ended: dict[Job, Exception] = {
-            job: Closed() for job in jobs if self.queue.is_dropping or job.is_abandoned
-        }
-        wanted, (on_gpu, on_cpu, _) = [job for job in jobs if job not in ended], self.queue.stages
-        if stage is on_gpu:
-            with suppress(Exception):  # the CPU's decoder then gives each file its own outcome
-                self.preparer.on_gpu(wanted)
-        else:
-            ended |= {job: error for job in wanted if (error := self._decode_on_cpu(job, stage is on_cpu))}
-        self.queue.decoded(stage, jobs, list(ended))
-        for job, error in ended.items():
+        is_wanted = not (self.queue.is_dropping or job.is_abandoned)
+        # The first decoders pass a file of many pixels on, so that smaller ones overtake it.
+        error = self._decode_on_cpu(job, stage is self.queue.on_cpu) if is_wanted else Closed()
+        self.queue.decoded(stage, [job], have_failed=error is not None)
+        if error:
             self.fail(job, error)
         return True
 
@@ -139,10 +142,12 @@ class Scheduler:
         return None
 
     def _run_next(self) -> bool:
-        jobs, lane = self.queue.take_batch()
-        if lane and (wanted := [job for job in jobs if job.begin()]):
+        if not (work := self.queue.take_batch()):
+            return False
+        jobs, lane = work
+        if wanted := [job for job in jobs if job.begin()]:
             self._settle(lane, wanted)
-        return lane is not None
+        return True
 
     def _settle(self, lane: Lane, jobs: Sequence[Job]) -> None:
         outcomes: list[Outcome]

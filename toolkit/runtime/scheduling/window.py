@@ -25,8 +25,8 @@ _LIVE_S = 0.01  # a source that takes this long for one frame may be a camera
 _LAST_READ_S = 1.0
 _WRONG_THREAD = re.compile("in that same thread|re-enter the tee")  # as sqlite3 and itertools say it
 
-# In memory already; an iterator that any thread may read; one that only the caller's thread may.
-Supply = Literal["held", "free", "bound"]
+# In memory already; a video file; an iterator that any thread may read; one that only the caller's may.
+Supply = Literal["held", "file", "free", "bound"]
 
 
 class _End(Exception):
@@ -43,18 +43,18 @@ class Window:
         self.mailbox = Mailbox()
         self._reader: threading.Thread | None = None
         self._read = self._given = 0  # images from the source, and results to the caller
-        # A batch for each lane and one that waits; and more, so that decoders stay busy.
-        preparer = scheduler.preparer
-        self._ready_room = 3 * options.batch * preparer.variants
-        self._files_room = self._ready_room + options.workers * max(2, preparer.chunk)
-        self._room = min(self._files_room, self._ready_room + options.batch)
+        # Batches to keep the lanes busy; and for files, more to keep the decoders busy.
+        preparer, ready_room = scheduler.preparer, 3 * options.batch * scheduler.preparer.variants
+        self._files_room = ready_room + options.workers * (8 if preparer.decodes_on_gpu else 2)
+        self._room = min(self._files_room, ready_room + options.batch * min(2, len(scheduler.lanes)))
+        self._step = 1 if supply == "free" else options.batch  # images that are read and put together
         self._has_ended = self._is_slow = self._is_full = False
         self._has_room: SimpleQueue[None] = SimpleQueue()
 
     def results(self, nothing: Detections) -> Generator[Detections, None, None]:
         """`nothing` has the fields of an image that cannot be read."""
         try:
-            if self._supply == "free" and not self._scheduler.crew.is_own_thread():
+            if self._supply in ("file", "free") and not self._scheduler.crew.is_own_thread():
                 self._start_reader()
             while True:
                 self._scheduler.crew.refuse_fork()
@@ -71,7 +71,7 @@ class Window:
                 if isinstance(found, Exception):
                     raise found
                 self._given += 1
-                if self._is_full:
+                if self._is_full and self._has_room_now():
                     self._has_room.put(None)
                 yield found
         finally:
@@ -126,7 +126,7 @@ class Window:
                     torch.cuda.set_stream(current)
                 self._frames = _explained(self._frames)
                 while not self._has_ended:
-                    self._put_next(1)
+                    self._put_next(self._step)
                     self._wait_for_room()
             except BaseException as error:
                 self._end(_End(error))
@@ -138,9 +138,15 @@ class Window:
             reader.start()
             self._reader = reader
 
+    def _has_room_now(self) -> bool:
+        """While the lanes have plenty, as with many videos, more would only take memory."""
+        ahead = self._read - self._given
+        has_enough = ahead >= self._options.batch and self._scheduler.queue.has_plenty
+        return ahead + self._step <= self._room and not has_enough
+
     def _wait_for_room(self) -> None:
         self._is_full = True
-        while self._read - self._given >= self._room and not self._has_ended:
+        while not (self._has_room_now() or self._has_ended):
             self._has_room.get()
         self._is_full = False
 

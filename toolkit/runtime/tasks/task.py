@@ -12,7 +12,7 @@ from toolkit.runtime.detections import NOTHING, Detections, Selection, select
 from toolkit.runtime.gpu.buffers import Resident
 from toolkit.runtime.gpu.cuda import Stream
 from toolkit.runtime.limits import Limits
-from toolkit.runtime.nms import Final, finish, rule_of
+from toolkit.runtime.nms import Final, finish, rule_in
 from toolkit.runtime.unpacking import Rows, unpack_boxes
 
 Result = Detections | Mapping[str, np.ndarray]
@@ -57,7 +57,7 @@ class Task:
     ) -> list[Any]:
         """`outputs` are the graph's own, unless the GPU has made them `Final`."""
         if not isinstance(outputs, Final):
-            rule = rule_of(manifest.head, manifest.nms_iou, manifest.agnostic)
+            rule = rule_in(manifest)
             outputs = finish(outputs, rule, [each.threshold for each in selections])
         found, rows = unpack_boxes(outputs, placements, selections, limits)
         return self._completed(outputs.arrays, rows, found, placements) if self.field else found

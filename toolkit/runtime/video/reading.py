@@ -42,7 +42,7 @@ def frames(source: Source, *, decode: Decode = "auto", device: str = "cuda") -> 
         cuda.require_gpu("Decoding video on the gpu", gpu or cuda.FIRST_GPU)
     opened = _frames(source, "cpu" if kind == "cpu" else decode, gpu or cuda.FIRST_GPU)
     packets = next(opened)  # a bad source is refused now, and not at the first frame
-    return Frames(opened, lambda: packets.lost)
+    return Frames(opened, lambda: packets.lost, is_live(source))
 
 
 def _frames(source: Source, decode: Decode, gpu: int) -> Generator[Any, None, None]:
