@@ -34,7 +34,7 @@ def command(
 ) -> None:
     """Build TensorRT engines whose profiles cover a range of batch sizes."""
     with console.explaining(verbose):
-        from toolkit.engine.making import Making, Order
+        from toolkit.engine.making import BuildOrder, Making
         from toolkit.engine.run import build_engine, estimate
         from toolkit.runtime.gpu.cuda import require_gpu
 
@@ -52,7 +52,7 @@ def command(
             sizes = set(wanted.batches or built_for or DEFAULT_BATCHES)
             if wanted.batches_are_traffics:
                 sizes |= built_for  # a day's traffic must not narrow an engine that is already deployed
-            orders.append(Order(each, tuple(sorted(sizes)), demand=wanted.demand, variant=variant))
+            orders.append(BuildOrder(each, tuple(sorted(sizes)), demand=wanted.demand, variant=variant))
         if duration := estimate([Making(package, order) for order in orders]):
             console.log.info("%s", duration)
         for order in orders:

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from toolkit.compare.rows import Request, Scope
-from toolkit.engine.making import TIMINGS, Making, Order
+from toolkit.engine.making import TIMINGS, BuildOrder, Making
 from toolkit.engine.run import build_held, estimate, is_built, keep_timings, slow_build_s
 from toolkit.errors import CheckFailed, Unavailable, WtkError
 from toolkit.measure import telemetry
@@ -140,7 +140,7 @@ class Engines:
     def _makings(self, need: Need) -> list[Making]:
         return [Making(open_package(self._folder), order) for order in self._orders(need)]
 
-    def _orders(self, need: Need) -> list[Order]:
+    def _orders(self, need: Need) -> list[BuildOrder]:
         (row, scope), package = need, open_package(self._folder)
         batches, demand = self._request.batches, self._request.demand if row.mode == "tuned" else None
         if row.mode == "tuned":
@@ -148,7 +148,7 @@ class Engines:
             deployed = (size for each in package.manifest.engines(row.precision) for size in each.batches)
             batches = tuple(sorted({*batches, *deployed}))
         orders = [
-            Order(row.precision, batches, row.mode, demand, at)
+            BuildOrder(row.precision, batches, row.mode, demand, at)
             for at in range(len(package.manifest.variants))
         ]
         if not scope.is_partial:
@@ -156,7 +156,7 @@ class Engines:
         order = orders[scope.variant or 0]
         return [order if is_built(Making(package, order)) else replace(order, batches=scope.batches)]
 
-    def _build(self, staging: Path, need: Need, order: Order, progress: Progress) -> Built:
+    def _build(self, staging: Path, need: Need, order: BuildOrder, progress: Progress) -> Built:
         (row, scope), start_s = need, self._timeline.now()
         own, patience_s = Path(tempfile.mkdtemp(dir=staging)), self._request.patience_s
         told = prefixed(progress, f"{row.precision} {row.mode} engine")

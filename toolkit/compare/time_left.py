@@ -17,6 +17,7 @@ _GLANCE_S = {
     ("torch", "tuned"): 9,
     ("torch", "plain"): 18,
 }
+_AFTER_STALLS_S = 6  # a row that was cut short has no more left once its stalls are over; each takes longer
 _ENDING_S = 3  # the last row's accuracy, and the page
 
 
@@ -86,7 +87,7 @@ class TimeLeft:
         self._last_seen_s[activity] = now = self._timeline.now()
         current = self._waiting[0]
         rest_s = self._rests_s.get(current.row.backend, {}).get(activity, math.inf)
-        is_ending = current.is_partial and rest_s < _ENDING_S
+        is_ending = current.is_partial and rest_s < _AFTER_STALLS_S
         return seconds_left(self._took_s, self._waiting, now - self._since_s, rest_s if is_ending else None)
 
     def before(self, text: str) -> str:

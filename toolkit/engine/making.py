@@ -36,7 +36,7 @@ TIMINGS = "model.timing"
 
 
 @dataclass(frozen=True)
-class Order:
+class BuildOrder:
     """One input size's engine. What `demand` leaves open stays as it was planned."""
 
     precision: Precision
@@ -51,7 +51,7 @@ class Order:
 class Making:
     """An order, with the library and the GPU that will fill it."""
 
-    def __init__(self, package: Package, order: Order) -> None:
+    def __init__(self, package: Package, order: BuildOrder) -> None:
         self.package, self.order = package, order
         self.gpu: Gpu | None = require_gpu("Building an engine") if unsupported() else probe()[0]
         self.variant: Variant = package.manifest.variants[order.variant]

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from toolkit.engine.making import TIMINGS, Making, Order
+from toolkit.engine.making import TIMINGS, BuildOrder, Making
 from toolkit.errors import BadInput, Unavailable
 from toolkit.package.folder import commit, editing, open_package, refuse_foreign
 from toolkit.package.literals import Mode, Precision
@@ -36,12 +36,12 @@ def build_engine(
     """The engine, and whether it had to be built."""
     open_package(folder).require(precision)
     with editing(folder) as staging:
-        order = Order(precision, tuple(batches), mode, demand, variant)
+        order = BuildOrder(precision, tuple(batches), mode, demand, variant)
         return build_held(folder, staging, order, progress, patience_s)
 
 
 def build_held(
-    folder: Path, staging: Path, order: Order, progress: Progress, patience_s: float | None
+    folder: Path, staging: Path, order: BuildOrder, progress: Progress, patience_s: float | None
 ) -> tuple[Engine, bool]:
     """As `build_engine`, inside `editing`. Several threads may, each with a `staging` of its own."""
     with _RECORDING:

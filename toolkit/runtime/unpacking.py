@@ -35,8 +35,6 @@ def unpack_boxes(
 
 def _copy(array: np.ndarray) -> np.ndarray:
     """NumPy gives up the GIL to copy over 500 numbers. Under load, getting it back takes far longer."""
-    if array.size <= 500:
+    if array.size <= 500 or not array.flags.c_contiguous:
         return array.copy()
-    copy = np.empty(array.shape, array.dtype)
-    copy.data.cast("B")[:] = array.tobytes()
-    return copy
+    return np.ndarray(array.shape, array.dtype, bytearray(array.data))

@@ -17,7 +17,7 @@ from toolkit.package.literals import BackendName, Device, Precision
 from toolkit.package.manifest import Engine, Variant
 from toolkit.records.formatting import device as device_name
 from toolkit.records.formatting import number
-from toolkit.records.schema import BatchTimes, Report
+from toolkit.records.schema import BatchTimes, Report, Row
 from toolkit.runtime.choice import Selection, refuse_unbatched, select
 from toolkit.runtime.engines import whole_engine
 
@@ -127,10 +127,13 @@ def _in_python(
     )
 
 
+def _measured(report: Report | None, name: str) -> Row | None:
+    return next((row for row in report.measured if row.name == name), None) if report else None
+
+
 def _python_instances(report: Report | None, selection: Selection) -> int:
     """As many as are of use, and as the report says will fit in its budget and in most of the GPU."""
-    name = f"{' '.join(selection)} tuned"
-    row = next((row for row in report.measured if row.name == name), None) if report else None
+    row = _measured(report, f"{' '.join(selection)} tuned")
     if not (report and row and row.gpu_memory and (gpu := report.environment.gpu)):
         return PYTHON_INSTANCES
     room_mb = min(report.settings.budgets.memory_mb or math.inf, 0.75 * gpu.memory_mb)
@@ -168,7 +171,7 @@ def _report(package: Package, flags: Overrides) -> Report | None:
 def _timings(
     report: Report | None, name: str, engine: Engine | None, variant: int | None
 ) -> tuple[BatchTimes, ...]:
-    row = next((row for row in report.measured if row.name == name), None) if report else None
+    row = _measured(report, name)
     if not (report and row):
         return ()
     if wrong := inaccuracy(row, report.settings):

@@ -1,4 +1,4 @@
-"""Pinned host memory and its twin on the GPU, at addresses that CUDA graphs can rely on."""
+"""Pinned host memory and its counterpart on the GPU, at addresses that CUDA graphs can rely on."""
 
 import math
 from collections.abc import Callable, Sequence
