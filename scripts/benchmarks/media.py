@@ -25,6 +25,7 @@ from toolkit.system.threads import cores
 
 CLIP_FRAMES = 900
 CLIPS = 1, 4, 16  # at once
+MOST_CORES = {"files": 5, "1080p": 4}  # that their targets allow. One goes to Python.
 
 
 def _enlarged(photographs):
@@ -88,7 +89,8 @@ def own(job, progress):
     for name, items in {"arrays": arrays, **sets}.items():
         yield {name: rate(detector.stream, items, 4000)}
     for name, paths in sets.items():
-        yield {f"{name} on 3": rate(functools.partial(detector.stream, workers=3), paths, 4000)}
+        few = functools.partial(detector.stream, workers=MOST_CORES[name] - 1)
+        yield {f"{name} on few": rate(few, paths, 4000)}
     yield {"on_gpu": _on_gpu(detector, backends.at(0), arrays)}
     with toolkit.load(job["folder"], "trt", precision="fp16", decode="cpu") as on_cpu:
         for name, paths in sets.items():

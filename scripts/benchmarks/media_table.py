@@ -1,13 +1,13 @@
 """The rows and the targets for files, video and GPU memory."""
 
-from benchmarks.media import CLIPS
+from benchmarks.media import CLIPS, MOST_CORES
 from benchmarks.media_peers import PEERS
 from toolkit.records.formatting import number
 
 HEADERS = ["YOLOv5s 640, from JPEG files", "Photographs a second", "Cores busy", "At 1080p", "Cores busy"]
 _ROWS = {
     "": "**`stream`**",
-    " on 3": "the same, with `workers=3`",
+    " on few": "the same, with `workers=4`, and 3 at 1080p",
     " on cpu": 'the same, with `decode="cpu"` and a worker for each core',
     " by opencv": "OpenCV threads, decoding alone",
 }
@@ -38,11 +38,9 @@ def targets(found):
                 f"The slowest photograph over the fastest, at threshold {threshold}",
             )
             yield name, f"{ratio:.2f} ({pair[0]:.2f} to {pair[1]:.2f} ms)", "1.5", ratio <= 1.5
-    for key, name, least, most in (
-        ("files", "JPEG files to boxes", 5800, 5),
-        ("1080p", "The same at 1080p", 2500, 4),
-    ):
-        if runs := [found[each] for each in (key, f"{key} on 3") if each in found]:
+    for key, name, least in ("files", "JPEG files to boxes", 5800), ("1080p", "The same at 1080p", 2500):
+        most = MOST_CORES[key]
+        if runs := [found[each] for each in (key, f"{key} on few") if each in found]:
             rate, cores = max(runs, key=lambda run: (run[1] <= most, run[0]))
             measured = f"{rate:,.0f} a second on {cores:.1f} cores"
             yield name, measured, f"{least:,} on {most}", rate >= least and cores <= most

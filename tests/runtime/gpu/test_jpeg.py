@@ -51,8 +51,9 @@ def check():
 
 
 def are_whole(check, files):
-    is_whole = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t)(check.functions[1])
-    return [bool(is_whole(file, len(file))) for file in files]
+    memory, scratch = (ctypes.c_char_p, ctypes.c_size_t), ctypes.create_string_buffer(1 << 20)
+    is_whole = ctypes.CFUNCTYPE(ctypes.c_int, *memory, *memory)(check.functions[1])
+    return [bool(is_whole(file, len(file), scratch, len(scratch))) for file in files]
 
 
 def test_only_whole_baseline_files_pass(check):

@@ -108,7 +108,7 @@ def test_packets_become_ffmpegs_frames_in_memory_that_is_used_again(host, tmp_pa
                 stamp == frame.pts and np.abs(got.astype(int) - frame.to_ndarray(format="rgb24")).max() <= 4
             )
         decoder.close()
-    assert len(host.blocks) < 16 and host.library.open == 0
+    assert len(host.blocks) < 24 and host.library.open == 0
 
 
 def test_a_packet_whose_lengths_are_wrong_gives_nothing(tmp_path):

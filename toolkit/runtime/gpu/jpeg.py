@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import io
+import mmap
 import os
 import random
 import threading
@@ -27,6 +28,7 @@ DECODERS = 8
 MOST_STARTED = 4 * DECODERS  # each has its pixels' memory from the start
 MAX_PIXELS = 13_000_000  # some 70 decoded images may wait. This admits a phone's 12 million.
 
+_ROOM = 64 << 20  # for a file, and again for its check. Only what they use of it takes memory.
 _DECODED, _NEEDS_ROOM = 1, 3
 
 
@@ -114,7 +116,10 @@ class JpegDecoder:
         shared, decoders = nvjpeg.open_library(self._stream), []
         for _ in range(DECODERS + 1):  # the last is for callers' own threads
             opened.callback((stream := cuda.Stream(self._gpu)).close)
-            self._own = nvjpeg.open_decoder(stream, shared) + array("q", self._check.functions)
+            memory = opened.enter_context(mmap.mmap(-1, 2 * _ROOM, mmap.MAP_PRIVATE))
+            start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+            further = *self._check.functions, start, start + _ROOM, _ROOM
+            self._own = nvjpeg.open_decoder(stream, shared) + array("q", further)
             if any(self.decode([file])[0] is None for file in sample_files()):
                 raise cuda.CudaError("it cannot decode a plain file")
             decoders.append(self._own)

@@ -3,7 +3,6 @@
 
 #define _GNU_SOURCE
 #include <stdint.h>
-#include <stdlib.h>
 #include <string.h>
 
 typedef struct {
@@ -197,13 +196,30 @@ __attribute__((noinline, cold)) static uint16_t long_step(const Table* table, ui
 
 static inline Walk carried(const Rules* rules, Walk walk) { return walk + rules->carry[state_of(walk)]; }
 
-static inline Walk step(const Rules* rules, Walk walk, size_t* fault) {
-    const Table* table = rules->due[state_of(walk)];
+// At least 57 bits, which hold two steps' codes.
+static inline uint64_t bits_at(const Rules* rules, Walk walk) {
     uint64_t next;
     memcpy(&next, rules->scan + bit_of(walk) / 8, 8);
-    next = __builtin_bswap64(next) << bit_of(walk) % 8;
-    const uint16_t known = table->steps[next >> (64 - FAST)];
-    return carried(rules, walk) + (known ? known : long_step(table, next, walk, fault));
+    return __builtin_bswap64(next) << bit_of(walk) % 8;
+}
+
+// It uses up some of `next`, which holds the bits at the walk.
+static inline Walk step_in(const Rules* rules, Walk walk, uint64_t* next, size_t* fault) {
+    const Table* table = rules->due[state_of(walk)];
+    uint32_t stride = table->steps[*next >> (64 - FAST)];
+    if (!stride) stride = long_step(table, *next, walk, fault);
+    *next <<= stride >> STATE_BITS;
+    return carried(rules, walk) + stride;
+}
+
+static inline Walk step(const Rules* rules, Walk walk, size_t* fault) {
+    uint64_t next = bits_at(rules, walk);
+    return step_in(rules, walk, &next, fault);
+}
+
+static inline Walk two_steps(const Rules* rules, Walk walk, size_t* fault) {
+    uint64_t next = bits_at(rules, walk);
+    return step_in(rules, step_in(rules, walk, &next, fault), &next, fault);
 }
 
 // Walks to about bit `end`. Each step waits for the one before, so LANES walks run at once, each from its
@@ -217,10 +233,10 @@ static Walk walk_in_lanes(const Rules* rules, size_t end, size_t* fault) {
         size_t left = share;
         for (int lane = 0; lane < LANES; lane++)
             if ((lane + 1) * share - bit_of(lanes[lane]) < left) left = (lane + 1) * share - bit_of(lanes[lane]);
-        if (left < LONGEST_STEP) break;
-        for (left /= LONGEST_STEP; left; left--)
+        if (left < 2 * LONGEST_STEP) break;
+        for (left /= 2 * LONGEST_STEP; left; left--)
 #pragma GCC unroll LANES
-            for (int lane = 0; lane < LANES; lane++) lanes[lane] = step(rules, lanes[lane], faults + lane);
+            for (int lane = 0; lane < LANES; lane++) lanes[lane] = two_steps(rules, lanes[lane], faults + lane);
     }
     Walk truth = 0;
     for (int lane = 0; lane < LANES; lane++) {
@@ -274,12 +290,9 @@ static int is_whole(const Header* header, const uint8_t* end, Rules* rules) {
     return !left;
 }
 
-// Whether its scan holds exactly its blocks.
-int jpeg_is_whole(const uint8_t* file, size_t size) {
+// Whether its scan holds exactly its blocks. `scratch` must have room for the Rules and the file.
+int jpeg_is_whole(const uint8_t* file, size_t size, void* scratch, size_t room) {
     Header header;
-    if (size > MOST_BYTES || !read_header(file, file + size, &header)) return 0;
-    Rules* rules = malloc(sizeof *rules + size + SLACK);
-    const int answer = rules && is_whole(&header, file + size, rules);
-    free(rules);
-    return answer;
+    if (size > MOST_BYTES || sizeof(Rules) + size + SLACK > room) return 0;
+    return read_header(file, file + size, &header) && is_whole(&header, file + size, scratch);
 }

@@ -6,12 +6,11 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdint.h>
-#include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 enum { WAITING, DECODED, REFUSED, NEEDS_ROOM };
-enum { MOST_BYTES = 1 << 26, MOST_SIDE = 16384, WORTH_COLLECTING = 8 };
+enum { SMALL_BYTES = 1 << 20, MOST_SIDE = 16384, WORTH_COLLECTING = 8 };
 
 // jpeg.py fills each of these structs as an array of int64, up to its blank line. The rest begins as zeros.
 
@@ -43,7 +42,9 @@ typedef struct {
     int (*record)(void*, void*);
     int (*wait)(void*);
     int (*read_facts)(const char*, size_t, Facts*);
-    int (*is_whole)(const char*, size_t);
+    int (*is_whole)(const char*, size_t, void*, size_t);
+    char *file, *scratch;  // kept, since fresh memory costs a fault for each page
+    int64_t room;          // of each
 } Decoder;
 
 typedef struct {
@@ -72,20 +73,27 @@ static Ticket* take_first(List* list) {
     return ticket;
 }
 
-// The caller frees it. NULL for anything but a regular file.
-static char* read_path(const char* path, int64_t* size) {
-    struct stat facts;
-    // By its path: opening a pipe and closing it again would end its writer.
-    if (stat(path, &facts) || !S_ISREG(facts.st_mode) || facts.st_size > MOST_BYTES) return NULL;
-    const int file = open(path, O_RDONLY | O_CLOEXEC);
-    if (file < 0) return NULL;
-    char* content = malloc(facts.st_size);
-    *size = content && read(file, content, facts.st_size) == facts.st_size ? facts.st_size : 0;
-    close(file);
-    return content;
+static int begins_as_jpeg(int file) {
+    uint8_t start[2];
+    return pread(file, start, 2, 0) == 2 && start[0] == 0xFF && start[1] == 0xD8;
 }
 
-static int decode_content(const Decoder* d, Ticket* ticket, const char* content, size_t size) {
+// Returns its size, or 0 for anything but a regular file that is worth reading.
+static size_t read_path(const Decoder* decoder, const char* path) {
+    struct stat facts;
+    // By its path: opening a pipe and closing it again would end its writer.
+    if (stat(path, &facts) || !S_ISREG(facts.st_mode) || facts.st_size > decoder->room) return 0;
+    const int file = open(path, O_RDONLY | O_CLOEXEC);
+    if (file < 0) return 0;
+    const int is_worth_reading = facts.st_size <= SMALL_BYTES || begins_as_jpeg(file);
+    const int is_read = is_worth_reading && read(file, decoder->file, facts.st_size) == facts.st_size;
+    close(file);
+    return is_read ? facts.st_size : 0;
+}
+
+static int decode(const Decoder* d, Ticket* ticket) {
+    const size_t size = ticket->size ? (size_t)ticket->size : read_path(d, ticket->content);
+    const char* content = ticket->size ? ticket->content : d->file;
     const Facts* facts = &ticket->facts;
     if (!size || !d->read_facts(content, size, &ticket->facts)) return REFUSED;
     const int64_t pixels = facts->width * facts->height;
@@ -98,16 +106,8 @@ static int decode_content(const Decoder* d, Ticket* ticket, const char* content,
                            d->on_device(d->handle, d->decoder, d->state, image, d->stream);
     void* event = d->events[ticket->is_urgent];
     if (d->record(event, d->stream)) return REFUSED;
-    const int is_whole = !has_failed && d->is_whole(content, size);  // while the GPU works
+    const int is_whole = !has_failed && d->is_whole(content, size, d->scratch, d->room);  // while the GPU works
     return !d->wait(event) && is_whole ? DECODED : REFUSED;
-}
-
-static int decode(const Decoder* decoder, Ticket* ticket) {
-    int64_t size = ticket->size;
-    char* read = size ? NULL : read_path(ticket->content, &size);
-    const int outcome = decode_content(decoder, ticket, read ? read : ticket->content, size);
-    free(read);
-    return outcome;
 }
 
 static int can_begin(const Pool* pool) { return pool->waiting.count && pool->busy < pool->waiting.first->workers; }

@@ -9,7 +9,7 @@ from toolkit.runtime.gpu.pixels import DevicePixels
 from toolkit.runtime.video.bitstream import StartCodes, decoded_alone, numbered, stated_format
 from toolkit.runtime.video.opening import import_av, shown_width
 
-PACKETS = 4  # of a file, in one call to the GPU
+PACKETS = 8  # of a file, in one call to the GPU
 
 _PIXEL_FORMATS = "yuv420p", "yuvj420p"
 _FULL_RANGE = 2
