@@ -22,7 +22,7 @@ from tests.support import TALL, WIDE, assert_finds, backends_of, python, scene, 
 from toolkit.images.decoding import Encoded
 from toolkit.runtime.detections import Selection
 from toolkit.runtime.job import Job, Mailbox, Options
-from toolkit.runtime.scheduling.scheduler import THREAD_NAME
+from toolkit.runtime.scheduling.crew import THREAD_NAME
 
 
 class Gate:
@@ -340,3 +340,17 @@ def test_a_future_that_its_owner_has_failed_costs_no_other_its_result(tiny):
         future.set_exception(TimeoutError())
     gate.open.set()
     assert [len(future.result(30)) for future in futures[8:]] == [2] * 4
+
+
+def test_a_file_is_not_lost_when_offering_it_to_the_gpu_is_interrupted(tiny):
+    def interrupted(_):
+        raise KeyboardInterrupt
+
+    with toolkit.load(tiny, device="cpu", max_batch=2) as detector:
+        mailbox, queue = Mailbox(), detector._scheduler.queue
+        queue._start, start = interrupted, queue._start
+        with pytest.raises(KeyboardInterrupt):
+            file = Encoded("", jpeg(scene(1).pixels))
+            detector._scheduler.put([Job(file, Options(Selection(0.5), 2, 1), mailbox)])
+        queue._start = start
+        assert len(detector.submit(scene(2).pixels).result(30)) == len(mailbox.collect(0)) == 2

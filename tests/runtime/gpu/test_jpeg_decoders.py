@@ -116,3 +116,14 @@ def test_callers_get_their_own_pixels_in_memory_that_is_used_again(host):
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(call, range(200)))
     assert len(host.blocks) == before
+
+
+def test_a_call_goes_before_the_files_of_a_stream(host):
+    host.pause_s, file = 0.02, Encoded("", FILE)
+    for key in range(30):
+        host.decoder.start(file, key, 10**9, workers=1, is_urgent=True)
+    assert_pixels(host.decoder.decode([file] * 3), [FILE] * 3)
+    done = host.decoder.finished()
+    assert len(done) < 30
+    while len(done) < 30:
+        done += host.decoder.finished()

@@ -15,7 +15,7 @@ from typing import Any
 
 from PIL import Image
 
-from toolkit.errors import BadInput, Unavailable, summarise
+from toolkit.errors import Unavailable, summarise
 from toolkit.images.decoding import Encoded, orientation, read_file
 from toolkit.runtime.gpu import cuda, jpeg_check, native, nvjpeg
 from toolkit.runtime.gpu.calls import Calls, address_of, address_of_bytes
@@ -78,11 +78,10 @@ class _Ticket:
         stored = DevicePixels(self.block.address, (height, width, 3), (width * 3, 3, 1), self.block, gpu)
         if not may_be_turned:
             return stored
-        try:
+        with suppress(Exception):  # the CPU's decoder then says what is wrong with it
             file = self.file if type(self.file) is Encoded else read_file(self.file)
             return upright(stored, orientation(file)) if isinstance(file, Encoded) else None
-        except BadInput:
-            return None
+        return None
 
 
 class JpegDecoder:
@@ -198,6 +197,6 @@ def _path(image: Any) -> bytes:
     """Empty for anything that C cannot take as one."""
     try:
         path = os.fsencode(image)
-    except (TypeError, ValueError):
+    except Exception:  # the CPU's decoder then says what is wrong with it
         return b""
     return b"" if b"\0" in path else path

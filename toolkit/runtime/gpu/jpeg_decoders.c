@@ -55,7 +55,7 @@ typedef struct {
 typedef struct {
     pthread_mutex_t lock, callers;  // the second is for the decoder that callers share
     pthread_cond_t has_work, has_finished, has_awaited;
-    List waiting, finished;
+    List awaited, waiting, finished;  // the first goes before the second
     int busy, is_stopped;
 } Pool;
 
@@ -110,7 +110,9 @@ static int decode(const Decoder* d, Ticket* ticket) {
     return !d->wait(event) && is_whole ? DECODED : REFUSED;
 }
 
-static int can_begin(const Pool* pool) { return pool->waiting.count && pool->busy < pool->waiting.first->workers; }
+static int can_begin(const Pool* pool) {
+    return pool->awaited.count || (pool->waiting.count && pool->busy < pool->waiting.first->workers);
+}
 
 // Each thread runs this, with a decoder of its own, until pool_stop.
 void pool_serve(Pool* pool, const Decoder* decoder) {
@@ -120,7 +122,7 @@ void pool_serve(Pool* pool, const Decoder* decoder) {
             pthread_cond_wait(&pool->has_work, &pool->lock);
             continue;
         }
-        Ticket* ticket = take_first(&pool->waiting);
+        Ticket* ticket = take_first(pool->awaited.count ? &pool->awaited : &pool->waiting);
         pool->busy++;
         if (can_begin(pool)) pthread_cond_signal(&pool->has_work);
         pthread_mutex_unlock(&pool->lock);
@@ -148,7 +150,7 @@ void pool_stop(Pool* pool) {
 void pool_post(Pool* pool, Ticket* ticket) {
     pthread_mutex_lock(&pool->lock);
     ticket->outcome = WAITING;
-    append(&pool->waiting, ticket);
+    append(ticket->is_awaited ? &pool->awaited : &pool->waiting, ticket);
     const int wakes = can_begin(pool);
     pthread_mutex_unlock(&pool->lock);
     if (wakes) pthread_cond_signal(&pool->has_work);

@@ -78,7 +78,7 @@ struct Video {
     int (*unmap)(void*, uint64_t);
     int (*destroy_decoder)(void*);
     int (*launch)(void*, int, int, int, int, int, int, int, void*, void**, void**);
-    uint64_t (*allocate)(void);  // for a frame beyond those that were expected. It takes the GIL.
+    void (*allocate)(uint64_t*); // for a frame beyond those that were expected. It takes the GIL.
     void *kernel, *stream;
     int64_t codec, delay;
     Job job;
@@ -125,7 +125,8 @@ static int on_parsed(Video* video, void* picture) {
 static int on_due(Video* video, const Picture* picture) {
     if (!picture || video->failure) return !video->failure;
     if (video->next == video->end) return went_well(video, NOT_SUPPORTED);
-    if (!video->next->address && !(video->next->address = video->allocate())) return went_well(video, OUT_OF_MEMORY);
+    if (!video->next->address) video->allocate(&video->next->address);
+    if (!video->next->address) return went_well(video, OUT_OF_MEMORY);
     MapOptions options = {
         .is_progressive = picture->is_progressive, .second_field = picture->repeats + 1,
         .is_top_first = picture->is_top_first, .is_unpaired = picture->repeats < 0, .stream = video->stream,

@@ -6,8 +6,9 @@ import math
 import struct
 from array import array
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from toolkit.errors import Unavailable
 from toolkit.runtime.gpu import cuda, native
@@ -87,7 +88,7 @@ class Nvdec:
         self._decode, self._close = address_of(library.video_decode), address_of(library.video_close)
         self._shape, self._flags = (form.height, form.shown_width, 3), _NUMBERED | _END_OF_PICTURE * is_live
         self._pool, self._blocks = shared_pool(gpu), list[Block]()
-        self._callback = ctypes.CFUNCTYPE(ctypes.c_uint64)(self._allocate_or_zero)
+        self._callback = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_uint64))(self._allocate_for_c)
         kernel, self._stream = _kernel(gpu), cuda.Stream(gpu)
         fields = [address_of(getattr(_drivers_library(), f"cuvid{name}")) for name in _FUNCTIONS]
         fields += driver("cuLaunchKernel"), address_in(self._callback)
@@ -100,11 +101,10 @@ class Nvdec:
         self._blocks.append(self._pool.block(math.prod(self._shape)))
         return self._blocks[-1].address
 
-    def _allocate_or_zero(self) -> int:
-        try:
-            return self._allocate()
-        except cuda.CudaError:
-            return 0
+    def _allocate_for_c(self, address: Any) -> None:
+        """Any failure leaves the address at 0. A returned value would be rubbish after an exception."""
+        with suppress(cuda.CudaError):
+            address[0] = self._allocate()
 
     def decode(self, packets: Sequence[tuple[int, bytes]], ends: bool) -> list[tuple[int, DevicePixels]]:
         """The frames that are now due, with their packets' numbers. If it `ends`, those are all the rest."""

@@ -22,6 +22,7 @@ FORKED = (
     "after the fork, or start processes with multiprocessing's spawn method."
 )
 
+THREAD_NAME = "wtk-scheduler"  # the start of each thread's name
 _PATIENCE_S = 5
 
 Done = TypeVar("Done")
@@ -64,7 +65,9 @@ class Crew:
         with self._lock, suppress(RuntimeError):  # no thread starts once the interpreter is ending
             _CREWS.add(self)
             while self._started[name] < count and not self._queue.is_closed:
-                thread = threading.Thread(target=self._work, args=[step], name=name, daemon=True)
+                thread = threading.Thread(
+                    target=self._work, args=[step], name=f"{THREAD_NAME}-{name}", daemon=True
+                )
                 thread.start()
                 self._threads.append(thread)
                 self._started[name] += 1

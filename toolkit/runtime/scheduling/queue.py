@@ -139,6 +139,7 @@ class JobQueue:
     def decoded(self, stage: Stage, jobs: Sequence[Job], have_failed: bool = False) -> None:
         """Those that are not prepared go on to the next stage, unless they `have_failed`."""
         with self._lock:
+            jobs = [job for job in jobs if job in stage.begun]
             stage.begun.difference_update(jobs)
             if have_failed:
                 self._forget(jobs)
@@ -175,7 +176,7 @@ class JobQueue:
         """With `drops`, whoever takes a job is to fail it."""
         with self._lock:
             self.is_closed, self.is_dropping = True, drops or self.is_dropping
-            self._wake_all()
+            self._move_on()
 
     def _has_ended(self) -> bool:
         return self.is_closed and not (
@@ -211,19 +212,23 @@ class JobQueue:
     def _move_on(self, taken: Lane | None = None) -> None:
         """It wakes only a thread that has work, since each costs the others a turn at the GIL."""
         while self._can_begin(self.on_gpu):
-            if self._start(job := self.on_gpu.waiting.popleft()):
-                self.on_gpu.begun.add(job)
-                self.on_gpu.has_work.notify()
-            else:
-                self.on_cpu.waiting.append(job)
+            self._begin_on_gpu(self.on_gpu.waiting.popleft())
         for stage in self.on_cpu, self.large:
             if stage.waiting and self._can_begin(stage):
                 stage.has_work.notify()
         if self._next_work(taken):
             self._has_batch.notify()
         if self.is_closed:
-            self._wake_all()
+            for condition in self._has_batch, *(stage.has_work for stage in self._stages):
+                condition.notify_all()
 
-    def _wake_all(self) -> None:
-        for condition in self._has_batch, *(stage.has_work for stage in self._stages):
-            condition.notify_all()
+    def _begin_on_gpu(self, job: Job) -> None:
+        has_begun = False
+        try:
+            has_begun = not (self.is_dropping or job.is_abandoned) and self._start(job)
+        finally:  # it may be another caller's job, which Ctrl-C must not lose
+            if has_begun:
+                self.on_gpu.begun.add(job)
+                self.on_gpu.has_work.notify()
+            else:
+                self.on_cpu.waiting.append(job)

@@ -1,6 +1,5 @@
 """What the detector's threads do with jobs, and what a caller does on its own thread."""
 
-import functools
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -18,7 +17,6 @@ from toolkit.runtime.scheduling.lane import Lane, free_lane
 from toolkit.runtime.scheduling.queue import JobQueue, Stage
 from toolkit.runtime.stats import Counts
 
-THREAD_NAME = "wtk-scheduler"  # the start of each thread's name
 LEAST_RUNNERS = 2  # with one lane, the second runs a batch during the first's callbacks
 
 Unpack = Callable[[Any, Sequence[Any], Sequence[Selection]], list[Detections]]
@@ -40,17 +38,13 @@ class Scheduler:
     def start(self, workers: int) -> bool:
         """Have threads for `workers` decoders on the CPU. False if the program is ending."""
         if workers > self._workers:
-            roles: list[tuple[str, int, Callable[[], bool]]] = [
-                ("runner", max(LEAST_RUNNERS, len(self.lanes)), self._run_next),
-                ("collector", int(self.preparer.decodes_on_gpu), self._collect_next),
-                ("decoder", workers, functools.partial(self._decode_next, self.queue.on_cpu)),
-                (
-                    "large-decoder",
-                    max(1, workers // 2),
-                    functools.partial(self._decode_next, self.queue.large),
-                ),
-            ]
-            if not all(self.crew.hire(f"{THREAD_NAME}-{name}", count, step) for name, count, step in roles):
+            hire, queue = self.crew.hire, self.queue
+            if not (
+                hire("runner", max(LEAST_RUNNERS, len(self.lanes)), self._run_next)
+                and hire("collector", int(self.preparer.decodes_on_gpu), self._collect_next)
+                and hire("decoder", workers, lambda: self._decode_next(queue.on_cpu))
+                and hire("large-decoder", max(1, workers // 2), lambda: self._decode_next(queue.large))
+            ):
                 return False
             self._workers = workers
         return not self.queue.is_closed

@@ -28,12 +28,14 @@ class StartCodes:
         at = _LENGTH_WIDTH_AT.get(codec, len(record))
         has_lengths = at < len(record) and not record.startswith((_START_CODE, _START_CODE[1:]))
         self._width = record[at] % 4 + 1 if has_lengths else 0
+        self._has_begun = False
         self._filter = BitStreamFilterContext(f"{codec}_mp4toannexb" if has_lengths else "null", stream)
 
     def of(self, packet: Any) -> bytes:
         """Empty if the packet is damaged."""
-        if not packet.is_keyframe:
+        if self._has_begun and not packet.is_keyframe:
             return _with_start_codes(bytes(packet), self._width) if self._width else bytes(packet)
+        self._has_begun |= packet.is_keyframe
         # FFmpeg's filter adds the parameter sets. It gives up the GIL three times, so only these use it.
         try:
             return b"".join(map(bytes, self._filter.filter(packet)))
@@ -68,9 +70,10 @@ def numbered(packets: Iterable[Any]) -> Iterator[tuple[int, Any]]:
         yield number, packet
 
 
-def decoded_alone(key_frame: bytes, codec: str) -> Any:
+def decoded_alone(key_frame: bytes, codec: str) -> tuple[Any, Any]:
+    """Its frame, and the codec's context."""
     av = import_av()
     decoder: Any = av.CodecContext.create(codec, "r")
     for frame in [*decoder.decode(av.Packet(key_frame)), *decoder.decode()]:
-        return frame
+        return frame, decoder
     raise Unavailable("its format changes at a frame that cannot be decoded")

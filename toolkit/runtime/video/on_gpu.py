@@ -33,13 +33,13 @@ class VideoDecoder:
         if self._codec not in CODECS:
             raise Unavailable(f"it is {self._codec}")
         self._stream, self._is_live, self._gpu = stream, is_live, gpu
-        self._start_codes, self._engine = StartCodes(stream), self._engine_for(first)
+        self._start_codes, self._engine = StartCodes(stream), self._engine_for(first, stream.codec_context)
         self._waiting: list[tuple[int, bytes]] = []
         # By the number that NVDEC carries from a packet to a frame: its timestamp, and whether it is hidden.
         self._stamps: dict[int, tuple[int | None, bool]] = {}
 
-    def _engine_for(self, frame: Any) -> Nvdec:
-        width, height = frame.width, frame.height
+    def _engine_for(self, frame: Any, context: Any) -> Nvdec:
+        width, height = context.width, context.height  # FFmpeg's own frames keep part of a crop at the left
         if frame.format.name not in _PIXEL_FORMATS or width % 2 or height % 2:
             raise Unavailable(f"it is {self._codec} in {frame.format.name}, {width}x{height}")
         colours = frame.colorspace, frame.color_range == _FULL_RANGE
@@ -64,7 +64,7 @@ class VideoDecoder:
             if is_key and (stated := stated_format(content, self._codec)):
                 if known and stated != known:
                     yield from self._due(ends=True)
-                    ended, self._engine = self._engine, self._engine_for(decoded_alone(content, self._codec))
+                    ended, self._engine = self._engine, self._engine_for(*decoded_alone(content, self._codec))
                     ended.close()
                 known = stated
             self._waiting.append((number, content))

@@ -48,7 +48,7 @@ class Packets:
             pts, base = packet.pts, packet.time_base
             end_s = 0 if pts is None else (pts + (packet.duration or 0)) * base.numerator / base.denominator
             self._reach_s = max(self._reach_s, end_s)
-            if packet.stream_index != self._stream.index:
+            if packet.stream.index != self._stream.index:
                 continue
             self._own_reach_s = max(self._own_reach_s, end_s)
             if packet.is_corrupt and ("mp4" in self._kind or self._count < self._stream.frames):
