@@ -121,6 +121,7 @@ MODELS = {
     "objectness-apart": Finder(lambda b, s: {"boxes": b, "conf": s.amax(2, keepdim=True), "class_probs": s}),
     "one-class": Finder(lambda b, s: {"boxes": corners(b), "scores": s.amax(2)}),
     "two-tables": Finder(lambda b, s: {"aux": join(b + 9, s), "main": join(b, s)}),
+    "with-features": Finder(lambda b, s: {"main": join(b, s), "features": b.repeat(1, 1, 4)}),
     "thin": Finder(lambda b, s: join(b * torch.tensor([1, 1, 0.01, 0.01]), s).transpose(1, 2)),
     "huddled": Finder(lambda b, s: join(b / 10, s).transpose(1, 2)),
     "outside": Finder(lambda b, s: join(b * 10, s).transpose(1, 2)),

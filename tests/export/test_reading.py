@@ -73,7 +73,7 @@ def test_a_background_that_comes_first_is_no_class(scenes):
 @pytest.mark.parametrize(
     ("name", "flags", "complaint", "remedy"),
     [
-        ("yolox-decoded", {}, "--head yolov5 or --head yolox", {"head": "yolox"}),
+        ("yolox-decoded", {}, "which layout it is. Give --head yolox:", {"head": "yolox"}),
         ("yolox", {"head": "yolov5"}, "offsets from grid cells. Give --head yolox", None),
         ("yolov8-transposed", {"head": "yolov5"}, "not objectness. Give --head yolov8", None),
         ("yolov5", {"head": "yolov8"}, "as with objectness. Give --head yolov5", None),
@@ -81,6 +81,12 @@ def test_a_background_that_comes_first_is_no_class(scenes):
         ("four-wide-logits", {"head": "detr"}, "Give --head detr-sigmoid", None),
         ("detr-boxes-first", {"head": "detr-sigmoid"}, "a background. Give --head detr", None),
         ("objectness-apart", {}, "objectness beside class scores.*--model-output", None),
+        (
+            "two-tables",
+            {},
+            "same form.*--model-output aux or --model-output main",
+            {"model_output": ("main",)},
+        ),
         ("thin", {}, "under a pixel wide.*--box-format", None),
         ("huddled", {}, "top left corner.*--box-format", None),
         ("outside", {}, "outside the 96x96 input", None),
@@ -116,8 +122,8 @@ def test_iou_is_applied_to_any_head_and_1_keeps_every_box(scenes, caplog):
 
 
 def test_an_unused_output_is_named(scenes, caplog):
-    read("two-tables", scenes)
-    assert "Not using the model's main [batch, 189, 7]. --model-output" in caplog.text
+    assert_right(read("with-features", scenes))
+    assert "Not using the model's features [batch, 189, 16]. --model-output" in caplog.text
 
 
 def save_onnx(network, path, inputs, outputs, width=96, batch=None):

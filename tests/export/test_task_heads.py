@@ -8,11 +8,12 @@ import torch
 
 import toolkit
 from tests.support import export_model, scene, wtk, zoo
-from toolkit.export.head_choice import choose_reading
-from toolkit.export.heads import Reading
-from toolkit.export.module import make_decoder
+from toolkit.export.layouts import every_layout
+from toolkit.export.layouts.layout import Reading
+from toolkit.export.reading import choose_reading
+from toolkit.export.trials import Trials
 from toolkit.package.folder import open_package
-from toolkit.package.manifest import Canvas, Layout
+from toolkit.package.manifest import Arrangement, Canvas, Recipe
 from toolkit.sources.source import Source
 
 SOURCE = Source(torch.nn.Identity(), b"")
@@ -61,8 +62,22 @@ def rows(*columns):
     return {"out": torch.cat([boxes, *(torch.tensor(each).repeat(30)[:, None] for each in columns)], 1)[None]}
 
 
+class Giving(torch.nn.Module):
+    def __init__(self, outputs):
+        super().__init__()
+        self.outputs = outputs
+
+    def forward(self, pixels):
+        return self.outputs
+
+
+def reading_of(outputs, head=None, /, **stated):
+    source = replace(SOURCE, module=Giving(outputs), **stated)
+    return choose_reading(Trials(source, None, (64, 64)), Recipe(model="", head=head)).reading
+
+
 def test_finished_boxes_with_an_odd_last_column_are_still_boxes():
-    assert choose_reading(rows([0.0, 1], [0.7, -1]), None, SOURCE, (64, 64)).head == "boxes"
+    assert reading_of(rows([0.0, 1], [0.7, -1])).head == "boxes"
 
 
 @pytest.mark.parametrize(
@@ -76,14 +91,14 @@ def test_finished_boxes_with_an_odd_last_column_are_still_boxes():
 )
 def test_a_doubtful_reading_is_refused_with_the_right_remedy(outputs, head, stated, complaint):
     with pytest.raises(toolkit.BadInput, match=complaint):
-        choose_reading(outputs, head, replace(SOURCE, **stated), (64, 64))
+        reading_of(outputs, head, **stated)
 
 
 @pytest.mark.parametrize("head", [None, "yolov8-seg"])
 def test_yolov5s_masks_are_refused(head):
     table = torch.cat([torch.rand(1, 252, 4) * 64, torch.rand(1, 252, 4), torch.randn(1, 252, 32)], 2)
     with pytest.raises(toolkit.BadInput, match="YOLOv5 model predicts masks"):
-        choose_reading({"a": table, "b": torch.randn(1, 32, 16, 16)}, head, SOURCE, (64, 64))
+        reading_of({"a": table, "b": torch.randn(1, 32, 16, 16)}, head)
 
 
 @pytest.mark.parametrize("iou", [0.1, 0.45, 0.7, 1.0])
@@ -92,8 +107,10 @@ def test_rotated_nms_keeps_what_ultralytics_keeps(iou):
     draw = torch.Generator().manual_seed(0)
     extent = torch.tensor([120, 120, 60, 25, 1, 1, 1, 3.14]).view(1, 8, 1)
     table = torch.rand(3, 8, 700, generator=draw) * extent + (extent > 9) * 2
-    reading = Reading("yolov8-obb", ("table",), Layout(further=(1,)), iou, wants_final_boxes=True)
-    decoder = make_decoder(reading, [(8, 700)], Canvas(height=128, width=128, resize="letterbox"), SOURCE)
+    reading = Reading(
+        every_layout()["yolov8-obb"], ("table",), Arrangement(further=(1,)), iou, wants_final_boxes=True
+    )
+    decoder = reading.decoder([(8, 700)], Canvas(height=128, width=128, resize="letterbox"), SOURCE)
     _, scores, labels, rotated = decoder(table)
     for at, theirs in enumerate(nms(table.clone(), 0.001, iou, max_det=1000, nc=3, rotated=True)):
         kept = scores[at] > 0

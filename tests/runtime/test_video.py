@@ -164,15 +164,15 @@ def test_detect_numbers_the_frames_and_draws_a_video(tiny, clip, tmp_path, decod
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
 def test_no_frame_is_lost_where_sound_is_the_first_stream(tmp_path, decode, name):
     av = pytest.importorskip("av")
-    with av.open(write_clip(tmp_path / f"silent-{name}", PICTURES)) as silent:
-        with av.open(tmp_path / name, "w") as container:
-            sound = container.add_stream("aac", 8000, layout="mono")
-            video = container.add_stream_from_template(silent.streams.video[0])
-            samples = av.AudioFrame.from_ndarray(np.zeros((1, 8000), np.float32), "fltp", "mono")
-            samples.sample_rate = 8000
-            container.mux([*sound.encode(samples), *sound.encode()])
-            for packet in (each for each in silent.demux() if each.size):
-                packet.stream = video
-                container.mux(packet)
+    path = write_clip(tmp_path / f"silent-{name}", PICTURES)
+    with av.open(path) as silent, av.open(tmp_path / name, "w") as container:
+        sound = container.add_stream("aac", 8000, layout="mono")
+        video = container.add_stream_from_template(silent.streams.video[0])
+        samples = av.AudioFrame.from_ndarray(np.zeros((1, 8000), np.float32), "fltp", "mono")
+        samples.sample_rate = 8000
+        container.mux([*sound.encode(samples), *sound.encode()])
+        for packet in (each for each in silent.demux() if each.size):
+            packet.stream = video
+            container.mux(packet)
     frames = toolkit.frames(tmp_path / name, decode=decode)
     assert (len(list(frames)), frames.lost) == (COUNT, 0)

@@ -6,7 +6,7 @@ import toolkit
 from tests.engine.interfaces import build_and_check
 from tests.families import FAMILIES, save_frames
 from tests.support import export_model
-from toolkit.export import heads
+from toolkit.export.layouts import class_scores
 from toolkit.runtime.backends import trt_library
 
 
@@ -34,7 +34,7 @@ def test_a_family_exports_agrees_with_its_own_library_and_builds(name, tmp_path,
 
 @pytest.mark.slow
 def test_a_model_with_too_many_pairs_keeps_its_best(tmp_path, monkeypatch):
-    monkeypatch.setattr(heads, "MOST_CANDIDATES", 1000)
+    monkeypatch.setattr(class_scores, "MOST_CANDIDATES", 1000)
     family, package = export_family("ssd", tmp_path)
     assert package.manifest.variants[0].is_cut and package.manifest.outputs[0].shape == (3840, 6)
     with toolkit.load(package.folder, "ort", device="cpu", max_batch=1) as detector:

@@ -61,6 +61,8 @@ def command(
     iou: options.Iou = None,
     agnostic: options.Agnostic = False,
     nms: options.NmsInside = False,
+    bgr: options.Bgr = None,
+    pixel_range: options.PixelRange = None,
     mean: options.Mean = None,
     std: options.Std = None,
     trust_pickle: options.TrustPickle = False,
@@ -77,6 +79,7 @@ def command(
     price: options.Prices = None,
     model_output: options.ModelOutput = None,
     box_format: options.BoxFormatName = None,
+    boxes_of: options.BoxesOfName = None,
     rate: deployment.Rate = None,
     sent: deployment.Input = None,
     thorough: Annotated[
@@ -160,10 +163,13 @@ def command(
             box_format,
             agnostic,
             nms,
+            bgr,
+            pixel_range,
+            boxes_of,
         )
         with console.progress_bar() as progress:
             if package := existing_package(Path(target)):
-                if any(option is not None and option is not False for option in export_options):
+                if bgr is not None or any(each is not None and each is not False for each in export_options):
                     raise BadInput(
                         f"{target} is exported already. Drop the export options, or name the model."
                     )

@@ -29,6 +29,8 @@ def command(
     iou: options.Iou = None,
     agnostic: options.Agnostic = False,
     nms: options.NmsInside = False,
+    bgr: options.Bgr = None,
+    pixel_range: options.PixelRange = None,
     mean: options.Mean = None,
     std: options.Std = None,
     images: options.Images = None,
@@ -37,6 +39,7 @@ def command(
     verbose: options.Verbose = False,
     model_output: options.ModelOutput = None,
     box_format: options.BoxFormatName = None,
+    boxes_of: options.BoxesOfName = None,
 ) -> None:
     """Write a model as ONNX, with a dynamic batch axis that is proven against PyTorch."""
     with console.explaining(verbose):
@@ -57,6 +60,9 @@ def command(
             box_format,
             agnostic,
             nms,
+            bgr,
+            pixel_range,
+            boxes_of,
         )
         found = find_images(images)
         if auto_size := options.is_auto(size):
@@ -104,7 +110,8 @@ def summary(package: "Package") -> str:
     for data in filter(None, shared):
         lines.append(f"  {data.file}  {data.bytes / 1e6:,.1f} MB, the weights of every input size")
     sizes = ", ".join(map(str, manifest.proven_batches))
-    lines.append(f"  Batch axis proven at sizes {sizes}, on batches of different images.")
+    proven = f"Batch axis proven at sizes {sizes}, on batches of different images."
+    lines.append(f"  The batch size is fixed at {sizes}." if manifest.fixed_batch else f"  {proven}")
     if is_drawn(preview := preview_path(package.folder)):
         lines.append(f"  Look at {preview} to see that the boxes are right.")
     return "\n".join(lines)
@@ -114,7 +121,8 @@ def _variant_lines(variant: "Variant", is_alone: bool) -> Iterator[str]:
     from toolkit.export.description import describe_quantization
 
     for role, tensor in [("in", variant.input), *(("out", output) for output in variant.outputs)]:
-        yield f"  {role:<4}{tensor.name:<10} {tensor.dtype} [{', '.join(map(str, ['batch', *tensor.shape]))}]"
+        shape = ", ".join(map(str, [variant.fixed_batch or "batch", *tensor.shape]))
+        yield f"  {role:<4}{tensor.name:<10} {tensor.dtype} [{shape}]"
     for graph in variant.graphs.values():
         verdict = "not verified" if graph.matched is None else f"{graph.matched:.0%} matched with the model"
         megabytes = (graph.onnx.bytes + (graph.data.bytes if graph.data and is_alone else 0)) / 1e6

@@ -73,7 +73,7 @@ def produce_reference(job: CompareJob, progress: Progress) -> Reference:
     if manifest.recipe.overrules_reading:
         return replace(
             reference,
-            source_failure="it was exported with --head, --mean, --std, --box-format or --agnostic.",
+            source_failure="it was exported with flags that change how it is fed or read.",
         )
     results = job.results.with_name("source")
     try:

@@ -40,6 +40,7 @@ class Captured:
     program: Path | None
     outputs: list[np.ndarray]  # for all the check images
     is_inexact: bool  # its values are beyond the tolerance, yet its detections match
+    fixed_batch: int | None
 
 
 def proven_graph(alone: SourceOutputs, staging: Path, progress: Progress) -> Captured:
@@ -51,13 +52,29 @@ def proven_graph(alone: SourceOutputs, staging: Path, progress: Progress) -> Cap
         scratch.mkdir()
         with capture.quietly() as caught:
             try:
-                return _attempt(exporter, alone, scratch, progress)
+                captured = _attempt(exporter, alone, scratch, progress)
+                break
             except _Inexact as error:
                 inexact = error
             except CheckFailed as error:
                 faults.append("; ".join([f"By {exporter.name}, {error}", *capture.suspects(caught)]))
                 got_a_graph |= not isinstance(error, _NoGraph)
                 log.debug("%s failed", exporter.name, exc_info=True)
+    else:
+        raise _failure(alone, faults, inexact, got_a_graph)
+    if captured.fixed_batch:
+        log.warning(
+            "The file's batch size cannot be made dynamic, so the package takes only batch %d. %s. For other "
+            "batch sizes, export the file with a dynamic batch axis, or give wtk the PyTorch model.",
+            captured.fixed_batch,
+            ". ".join(faults) or "The results would differ",
+        )
+    return captured
+
+
+def _failure(
+    alone: SourceOutputs, faults: list[str], inexact: _Inexact | None, got_a_graph: bool
+) -> CheckFailed:
     if inexact:
         cause = "The exporter likely changed an operation; --verbose shows its output."
         if batch_check.amplifies(alone):
@@ -66,18 +83,18 @@ def proven_graph(alone: SourceOutputs, staging: Path, progress: Progress) -> Cap
                 "a change in the "
             )
             cause += "last bits of its input moves its outputs as much. Check its weights, --mean and --std."
-        raise CheckFailed(f"The batch axis is dynamic, but {inexact}. {cause}")
+        return CheckFailed(f"The batch axis is dynamic, but {inexact}. {cause}")
     if got_a_graph:
         remedy = (
             "Work on the whole batch at once: no Python loop over images, and x.shape[0] or -1 for its size."
         )
         if alone.assembly.pipeline.contains(OnnxNetwork):
             remedy = "Export the ONNX file again with a dynamic batch axis, or give wtk the PyTorch model."
-        raise CheckFailed(f"The model does not export with a dynamic batch. {'. '.join(faults)}. {remedy}")
+        return CheckFailed(f"The model does not export with a dynamic batch. {'. '.join(faults)}. {remedy}")
     remedy = "Replace the operation that is named; --verbose shows where it is."
     if alone.assembly.pipeline.contains(torch.jit.ScriptModule):
         remedy = "A TorchScript file has lost what exporters need; try the Python model, as file.py:factory."
-    raise CheckFailed(f"The model does not export to ONNX. {'. '.join(faults)}. {remedy}")
+    return CheckFailed(f"The model does not export to ONNX. {'. '.join(faults)}. {remedy}")
 
 
 def _attempt(exporter: capture.Exporter, alone: SourceOutputs, scratch: Path, progress: Progress) -> Captured:
@@ -94,11 +111,12 @@ def _attempt(exporter: capture.Exporter, alone: SourceOutputs, scratch: Path, pr
         raise CheckFailed("the outputs do not depend on the input, not even on its size")
 
     progress("folding constants")
+    batch = exporter.fixed_batch or "batch"
     for value in model.graph.outputs:
         value.shape = None
-    model.graph.inputs[0].shape = ir.Shape(["batch", *alone.inputs.shape[1:]])
+    model.graph.inputs[0].shape = ir.Shape([batch, *alone.inputs.shape[1:]])
     try:
-        fold(model, alone.inputs, scratch, bool(assembly.quantization))
+        fold(model, alone.inputs, scratch, bool(assembly.quantization), exporter.fixed_batch)
         concatenate_pool_padding(model)
         if split_head(assembly.reading.head)[1]:  # a change to a box model's graph would outdate its engines
             pad_channels(model)
@@ -132,16 +150,16 @@ def _attempt(exporter: capture.Exporter, alone: SourceOutputs, scratch: Path, pr
         _prove_program(program, alone)
     for _ in taps:
         model.graph.outputs.pop()
-    if fault := _shape_fault(model):
+    if not exporter.fixed_batch and (fault := _shape_fault(model)):
         raise CheckFailed(f"the graph {fault}")
     for value, spec in zip(model.graph.outputs, alone.specs, strict=True):
-        value.shape = ir.Shape(["batch", *spec.shape])
+        value.shape = ir.Shape([batch, *spec.shape])
     graphs.tidy(model)
     if taps:  # an output that is also a tap, as prototypes are, may have been given the tap's name
         for value, name in zip(model.graph.outputs, assembly.output_names, strict=True):
             value.name = name
     graphs.infer_types(model)
-    return Captured(model, program, outputs, is_inexact)
+    return Captured(model, program, outputs, is_inexact, exporter.fixed_batch)
 
 
 def _shape_fault(model: ir.Model) -> str | None:

@@ -9,9 +9,11 @@ import torch
 from toolkit.accuracy.matching import Agreement, Result, match_boxes, match_results
 from toolkit.accuracy.reference import as_results
 from toolkit.errors import BadInput, CheckFailed, summarise
-from toolkit.export.assembly import Assembly, check_images
+from toolkit.export.assembly import Assembly
+from toolkit.export.layouts.values import CONFIDENT
 from toolkit.export.module import flatten
-from toolkit.export.output_roles import CONFIDENT
+from toolkit.export.probing import check_images
+from toolkit.export.trials import is_saturated
 from toolkit.images.finding import ImageSource
 from toolkit.images.fitting import normalise
 from toolkit.package.manifest import Tensor
@@ -45,6 +47,17 @@ class SourceOutputs:
     def dense_specs(self) -> tuple[Tensor, ...]:
         decoder = self.assembly.pipeline.decoder
         return _specs(decoder.reading.reads, self.dense) if decoder else ()
+
+    @property
+    def scores(self) -> torch.Tensor:
+        """Of every candidate."""
+        decoder = self.assembly.pipeline.decoder
+        assert decoder
+        return decoder.split(*(torch.from_numpy(each).float() for each in self.dense))[1]
+
+    @property
+    def is_saturated(self) -> bool:
+        return self.assembly.reading.head != "raw" and is_saturated(self.scores, self.assembly.reading)
 
     def results(self, outputs: Sequence[np.ndarray]) -> list[Result]:
         reading, final = self.assembly.reading, outputs[: len(self.outputs)]
@@ -117,8 +130,7 @@ def check_room(alone: SourceOutputs) -> None:
     decoder = alone.assembly.pipeline.decoder
     if not (decoder and decoder.nms and decoder.rows < decoder.count):
         return
-    scores = decoder.split(*(torch.from_numpy(each).float() for each in alone.dense))[1]
-    if int((scores >= CONFIDENT).sum(1).max()) >= decoder.rows:
+    if int((alone.scores >= CONFIDENT).sum(1).max()) >= decoder.rows:
         raise CheckFailed(
             f"With --nms, the graph takes an image's best {decoder.rows:,} candidates, and a check image has "
             f"at least that many with a score of {CONFIDENT} or more, so objects would be lost. Drop --nms: "

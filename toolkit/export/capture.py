@@ -1,6 +1,7 @@
 """The ways of turning a pipeline into ONNX and a PyTorch program that needs no source code."""
 
 import contextlib
+import functools
 import io
 import logging
 import os
@@ -19,8 +20,7 @@ from toolkit.export.module import Pipeline
 from toolkit.export.passes import graphs
 from toolkit.export.passes.splice import splice
 from toolkit.package.precisions import TRAITS
-from toolkit.sources.onnx_file import OnnxNetwork
-from toolkit.sources.onnx_reading import read_onnx
+from toolkit.sources.onnx_file import OnnxNetwork, network_graph
 
 Program = TypeVar("Program")
 
@@ -106,7 +106,7 @@ class _Cut(torch.nn.Module):
             self.network.stand_ins = ()
 
 
-def _by_splicing(pipeline: Pipeline, example: Tensor, names: list[str], onnx: Path) -> None:
+def _by_splicing(is_fixed: bool, pipeline: Pipeline, example: Tensor, names: list[str], onnx: Path) -> None:
     network = pipeline.contains(OnnxNetwork)
     assert network
     pipeline(example)
@@ -115,19 +115,26 @@ def _by_splicing(pipeline: Pipeline, example: Tensor, names: list[str], onnx: Pa
     _trace_to_onnx(
         _Cut(pipeline, network), (example, *network.latest), inputs, [*names, "network_input"], frame
     )
-    graphs.save(splice(ir.load(frame), read_onnx(network.path), inputs[1:], network.batch), onnx)
+    frozen = None if is_fixed else network.form.batch
+    graphs.save(splice(ir.load(frame), network_graph(network.path)[0], inputs[1:], frozen), onnx)
 
 
 @dataclass(frozen=True)
 class Exporter:
     name: str
     write: Callable[[Pipeline, Tensor, list[str], Path], Path | None]  # writes the ONNX, returns the program
+    fixed_batch: int | None = None  # the only batch size that its graph will take
 
 
 def exporters(pipeline: Pipeline) -> list[Exporter]:
     """In the order to try them. Tracing is several times as fast, and alone reads TorchScript."""
-    if pipeline.contains(OnnxNetwork):
-        return [Exporter("wrapping the ONNX file", _by_splicing)]
+    if network := pipeline.contains(OnnxNetwork):
+        return [
+            Exporter("wrapping the ONNX file", functools.partial(_by_splicing, False)),
+            Exporter(
+                "wrapping it at its own batch size", functools.partial(_by_splicing, True), network.form.batch
+            ),
+        ]
     tracing = Exporter("tracing", _by_tracing)
     if pipeline.contains(torch.jit.ScriptModule):
         return [tracing]

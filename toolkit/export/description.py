@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from toolkit.export.heads import Reading
+from toolkit.export.layouts import every_layout
 from toolkit.package.manifest import Canvas, Manifest, Quantization
 from toolkit.runtime.tasks import task_of
 
@@ -14,21 +14,21 @@ def describe_reading(manifest: Manifest) -> str:
     assert variant.canvas
     if manifest.head == "raw":
         return f"Kept the outputs as they are. The model gets {_input(variant.canvas)}."
-    layout = manifest.layout
-    form = Reading(manifest.head, (), layout).box_format
-    names = ", ".join(
-        f"{each.name} {['batch', *each.shape]}".replace("'", "") for each in variant.decoded_from
-    )
+    usual, layout = every_layout()[manifest.head], manifest.layout
+    form = layout.box_format or usual.box_format
+    reads = [f"{each.name} {['batch', *each.shape]}".replace("'", "") for each in variant.decoded_from]
+    names = ", ".join(reads) if len(reads) <= 3 else f"{reads[0]} and {len(reads) - 1} more"
     across = " across classes" * manifest.agnostic
     parts = [
         f"{_FORMATS[form.removesuffix('n')]} in {'0..1' if form.endswith('n') else 'pixels'}"
         if form
-        else "offsets from grid cells",
+        else usual.encoding,
         *["axes swapped"] * layout.transposed,
         *[f"score in column {layout.columns[4]}, label in {layout.columns[5]}" if layout.columns else ""],
         *["scores as logits" if layout.logits else "scores as probabilities"] * (layout.logits is not None),
         *[f"class {layout.background} as the background"] * (layout.background is not None),
-        *[f"{len(manifest.labels)} classes"] * bool(manifest.labels),
+        *["objectness alone as the score"] * layout.untrained_class,
+        *[f"{len(manifest.labels)} class{'es' * (len(manifest.labels) > 1)}"] * bool(manifest.labels),
         task_of(manifest.head).describe(layout.further),
         "no NMS" if manifest.nms_iou is None else f"NMS at IoU {manifest.nms_iou:g}{across}",
     ]
@@ -49,14 +49,13 @@ def describe_nms(manifest: Manifest) -> Iterator[str]:
 
 
 def _input(canvas: Canvas) -> str:
-    scale = (
-        {(1, 1, 1): "in 0..1", (1 / 255,) * 3: "in 0..255"}.get(canvas.std) if not any(canvas.mean) else None
-    )
+    ranges = {} if any(canvas.mean) else {(1.0,) * 3: "in 0..1", (1 / 255,) * 3: "in 0..255"}
     mean, std = (",".join(f"{value:.3g}" for value in values) for values in (canvas.mean, canvas.std))
     fit = "stretched" if canvas.resize == "stretch" else "letterboxed"
     fit += " at the top left" * (canvas.resize == "letterbox" and not canvas.centred)
     fit += " with a mask" * canvas.masked + f" by the {canvas.filter} filter" * (canvas.filter != "bilinear")
-    return f"{'BGR' if canvas.bgr else 'RGB'} {scale or f'with mean {mean} and deviation {std}'}, {fit}"
+    scale = ranges.get(canvas.std) or f"with mean {mean} and deviation {std}"
+    return f"{'grey' if canvas.grey else 'BGR' if canvas.bgr else 'RGB'} {scale}, {fit}"
 
 
 def describe_quantization(found: Quantization | None) -> Iterator[str]:

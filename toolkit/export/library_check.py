@@ -10,7 +10,7 @@ import numpy as np
 from toolkit.accuracy.matching import Agreement, found_again, loses_too_many
 from toolkit.accuracy.reference import as_results
 from toolkit.errors import summarise
-from toolkit.export.assembly import check_paths
+from toolkit.export.probing import check_paths
 from toolkit.export.sizes import better_flags
 from toolkit.images.decoding import read_image, upright_size
 from toolkit.images.finding import ImageSource, find_images

@@ -7,11 +7,10 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from toolkit.export.heads import Boxes, ClassScores, Decoder, Reading, Shape, Yolo, has_class_scores
-from toolkit.export.task_decoders import DECODERS
-from toolkit.package.literals import split_head
+from toolkit.export.layouts import every_layout
+from toolkit.export.layouts.layout import Decoder, Reading
+from toolkit.images.fitting import LUMA
 from toolkit.package.manifest import Canvas, Manifest, Variant
-from toolkit.sources.boxes import Nms
 from toolkit.sources.source import Source
 
 T = TypeVar("T")
@@ -64,6 +63,7 @@ class Pipeline(torch.nn.Module):
 
     mean: Tensor
     std: Tensor
+    luma: Tensor | None
 
     def __init__(
         self,
@@ -79,6 +79,8 @@ class Pipeline(torch.nn.Module):
         self.centred = any(canvas.mean)
         for name, values in (("mean", canvas.mean), ("std", canvas.std)):
             self.register_buffer(name, torch.tensor(values).view(1, 3, 1, 1) * 255, persistent=False)
+        luma = torch.tensor(LUMA).view(1, 3, 1, 1) if canvas.grey else None
+        self.register_buffer("luma", luma, persistent=False)
         self.padding = Padding(canvas) if canvas.masked else None
         self.training = False
 
@@ -89,6 +91,8 @@ class Pipeline(torch.nn.Module):
         # The cast comes first: TensorRT allows no other operator on uint8.
         pixels = images.float().permute(0, 3, 1, 2)
         pixels = (pixels - self.mean if self.centred else pixels) / self.std
+        if self.luma is not None:
+            return (pixels * self.luma).sum(1, keepdim=True)
         return torch.cat(pixels.split(1, dim=1)[::-1], dim=1) if self.bgr else pixels
 
     def feed(self, images: Tensor) -> tuple[Tensor, ...]:
@@ -113,22 +117,6 @@ class Pipeline(torch.nn.Module):
         return self.finish(self.dense(images))
 
 
-def make_decoder(reading: Reading, shapes: Sequence[Shape], canvas: Canvas, source: Source) -> Decoder:
-    """`shapes` are those of the outputs that `reading` reads."""
-    decoder: Decoder
-    if task := split_head(reading.head)[1]:
-        decoder = DECODERS[task](reading, canvas, shapes[0])
-    elif reading.head.startswith("yolo"):
-        decoder = Yolo(reading, canvas, shapes[0])
-    elif has_class_scores(reading.head, shapes):
-        decoder = ClassScores(reading, canvas, shapes, source)
-    else:
-        decoder = Boxes(reading, canvas, shapes[0])
-    if reading.has_nms_inside and reading.rule:
-        decoder.nms = Nms(decoder.rows, reading.rule.iou, reading.agnostic)
-    return decoder.eval()
-
-
 def reassemble(source: Source, manifest: Manifest, variant: Variant) -> Pipeline:
     """The pipeline that a package was exported from, without running anything."""
     assert variant.canvas
@@ -137,11 +125,11 @@ def reassemble(source: Source, manifest: Manifest, variant: Variant) -> Pipeline
     reads = tuple(spec.name for spec in variant.decoded_from)
     shapes = [[side or 0 for side in spec.shape] for spec in variant.decoded_from]
     reading = Reading(
-        manifest.head,
+        every_layout()[manifest.head],
         reads,
         manifest.layout,
         manifest.nms_iou,
         manifest.agnostic,
         not manifest.gives_candidates,
     )
-    return Pipeline(source.module, variant.canvas, make_decoder(reading, shapes, variant.canvas, source))
+    return Pipeline(source.module, variant.canvas, reading.decoder(shapes, variant.canvas, source))

@@ -4,15 +4,17 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from toolkit.accuracy.matching import THRESHOLD
 from toolkit.errors import BadInput, CheckFailed
 from toolkit.export import batch_check
-from toolkit.export.assembly import Assembly, check_paths
+from toolkit.export.assembly import Assembly
+from toolkit.export.doubts import why_unverified
 from toolkit.export.freshness import is_exported_model
 from toolkit.export.int8.calibration import ENOUGH, split_images
 from toolkit.export.library_check import warn_of_loss
+from toolkit.export.padding import with_boxes_of
 from toolkit.export.passes.shared_weights import share_weights
 from toolkit.export.preview import write_preview
+from toolkit.export.probing import check_paths
 from toolkit.export.side_by_side import Exported, Exporters, ExportJob
 from toolkit.export.sizes import choose_sizes, keeps_shape, sizes_to_export
 from toolkit.images.finding import ImageSource, are_bundled, find_images
@@ -62,7 +64,7 @@ def export(
             log.info(
                 "Your images suit the input size %s.", " and ".join(format_sizes([s]) for s in recipe.sizes)
             )
-        before = existing_package(folder)
+        recipe, before = with_boxes_of(source, recipe, paths), existing_package(folder)
         if reuse and before:
             if _can_reuse(before, recipe, source, asked):
                 return _with_origin(before, recipe, staging)
@@ -79,6 +81,8 @@ def export(
         if refusal and before and (set(asked) == {"int8"} or before.manifest.calibration):
             raise CheckFailed(f"{refusal} {folder} stays as it was.")
         manifest, outputs = _manifest(job, assembly, exported), [each.outputs for each in exported]
+        if any(graph.matched is None for each in manifest.variants for graph in each.graphs.values()):
+            log.warning("%s", why_unverified(source, manifest, paths))
         warn_of_loss(source, manifest, outputs, paths, progress)
         package = commit(folder, _with_engines(manifest, before.manifest) if before else manifest, staging)
         write_preview(package, check_paths(paths), outputs)
@@ -142,15 +146,15 @@ def _with_engines(manifest: Manifest, before: Manifest) -> Manifest:
 def _manifest(job: ExportJob, assembly: Assembly, exported: Sequence[Exported]) -> Manifest:
     variants, reading = [each.variant for each in exported], assembly.reading
     usable = [name for name in variants[0].graphs if all(name in each.graphs for each in variants)]
+    is_saturated = any(each.is_saturated for each in exported)
+    unverified = {"matched": None} if is_saturated else {}
     variants = [
-        each.model_copy(update={"graphs": {name: each.graphs[name] for name in usable}}) for each in variants
-    ]
-    if any(graph.matched is None for each in variants for graph in each.graphs.values()):
-        log.warning(
-            "Detections are not verified: the model finds nothing above %s in the check images. "
-            "Give --images with things that it can find, and check --mean and --std.",
-            THRESHOLD,
+        each.model_copy(
+            update={"graphs": {name: each.graphs[name].model_copy(update=unverified) for name in usable}}
         )
+        for each in variants
+    ]
+    fixed = [each.fixed_batch for each in variants if each.fixed_batch]
     return Manifest(
         versions=versions.installed("torch", "onnx", "transformers"),
         recipe=job.recipe,
@@ -160,8 +164,9 @@ def _manifest(job: ExportJob, assembly: Assembly, exported: Sequence[Exported]) 
         agnostic=reading.agnostic,
         max_detections=assembly.max_detections,
         labels=assembly.labels,
-        layout=reading.layout,
-        proven_batches=batch_check.SIZES,
+        layout=reading.arrangement,
+        proven_batches=tuple(fixed[:1]) or batch_check.SIZES,
+        is_saturated=is_saturated,
         variants=tuple(_gather(variants, job.staging)),
     )
 

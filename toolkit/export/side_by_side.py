@@ -16,6 +16,7 @@ import torch
 from toolkit.errors import CheckFailed, WtkError
 from toolkit.export import batch_check
 from toolkit.export.assembly import Assembly, assemble
+from toolkit.export.cut_check import check_cut
 from toolkit.export.int8.calibration import Split
 from toolkit.export.sizes import sizes_to_export
 from toolkit.export.variant import export_variant
@@ -51,6 +52,7 @@ class Exported:
     variant: Variant
     outputs: list[np.ndarray]  # the model's, for the check images
     refusal: str | None  # why it has no INT8, if that was tried
+    is_saturated: bool
     warnings: tuple[str, ...] = ()  # a worker's, for its parent to give
 
 
@@ -158,9 +160,11 @@ def _export(
             batch_check.check_source(alone)
             if source.original and not (recipe.overrules_reading or recipe.iou is not None):
                 batch_check.check_original(alone, source)
+            if source.cut and assembly.pipeline.decoder and not (recipe.iou is not None or recipe.agnostic):
+                check_cut(alone, source.cut)
             variant, refusal = export_variant(alone, job.precisions, job.images, folder, told, split)
         except CheckFailed as error:
             raise CheckFailed(f"{where}{error}") from error
-        done.append(Exported(variant, alone.outputs, refusal and f"{where}{refusal}"))
+        done.append(Exported(variant, alone.outputs, refusal and f"{where}{refusal}", alone.is_saturated))
         split = None if refusal else split
     return done

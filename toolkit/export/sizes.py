@@ -13,10 +13,11 @@ import numpy as np
 import torch
 
 from toolkit.errors import BadInput
+from toolkit.export.feeding import resize_for
 from toolkit.images.decoding import upright_size
 from toolkit.images.finding import are_bundled
 from toolkit.images.fitting import scale_to_fill
-from toolkit.package.literals import Head, Resize, Size
+from toolkit.package.literals import Size
 from toolkit.package.manifest import Recipe
 from toolkit.package.sizes import format_sizes
 from toolkit.sources.source import Source
@@ -32,11 +33,6 @@ _CLEAR_GAIN = 0.15  # for other sizes to be worth leaving the usual ones, or exp
 
 def own_sizes(source: Source) -> tuple[Size, ...]:
     return source.size or DEFAULT_SIZE, *source.further_sizes
-
-
-def resize_for(head: Head | None, source: Source, recipe: Recipe) -> Resize:
-    usual: Resize = "stretch" if head in ("detr", "detr-sigmoid", "raw") else "letterbox"
-    return recipe.resize or source.resize or usual
 
 
 def sizes_to_export(source: Source, recipe: Recipe) -> tuple[Size, ...]:
@@ -106,7 +102,7 @@ def choose_sizes(source: Source, recipe: Recipe, images: Sequence[Path]) -> tupl
     sizes = _shapes(source, recipe, images).best_sizes(source.stride, own_sizes(source))
     with suppress(Exception), torch.no_grad():  # a trace fails at any size but its own, or is refused
         for size in set(sizes_to_export(source, recipe.at_sizes(sizes))) - set(own_sizes(source)):
-            source.module(torch.zeros(1, 3, *size))
+            source.module(torch.zeros(1, source.channels, *size))
         return sizes
     return own_sizes(source)
 

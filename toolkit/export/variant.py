@@ -96,6 +96,7 @@ def export_variant(
         input=Tensor(name=capture.INPUT, dtype=alone.inputs.dtype.name, shape=alone.inputs.shape[1:]),
         outputs=alone.specs,
         is_cut=bool(decoder and decoder.rows < decoder.count),
+        fixed_batch=captured.fixed_batch,
         decoded_from=alone.dense_specs,
         graphs={precision: graph for precision, graph in written.items() if precision in precisions},
         torch=describe(program.replace(staging / program.name)) if program else None,

@@ -14,6 +14,8 @@ from toolkit.images.filters import resize
 from toolkit.package.literals import Size
 from toolkit.package.manifest import Canvas
 
+LUMA = 0.299, 0.587, 0.114  # the shares of red, green and blue in grey, as in OpenCV and Pillow
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -135,11 +137,13 @@ def _fit(
 
 
 def normalise(fitted: np.ndarray, canvas: Canvas) -> np.ndarray:
-    """float32 `[3, H, W]`, for graphs that keep the model's own input."""
+    """float32 `[channels, H, W]`, for graphs that keep the model's own input."""
     mean, std = np.array([canvas.mean, canvas.std], dtype=np.float32)[..., None, None]
     # Planes first: NumPy is several times slower along an axis of three.
     planes = fitted.transpose(2, 0, 1).astype(np.float32, order="C")
     planes /= np.float32(255)
     planes -= mean
     planes /= std
-    return planes
+    if canvas.grey:
+        return np.tensordot(np.array([LUMA], np.float32), planes, 1)
+    return planes[::-1].copy() if canvas.bgr else planes

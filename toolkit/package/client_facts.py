@@ -18,7 +18,7 @@ def client_facts(
 ) -> dict[str, object]:
     fit: dict[str, object] = {}
     if canvas:
-        in_graph = set() if head == "raw" else {"mean", "std", "bgr"}
+        in_graph = set() if head == "raw" else {"mean", "std", "bgr", "grey"}
         fit = {name: value for name, value in canvas if name not in in_graph}
         fit["padding"] = canvas.padding if canvas.masked else canvas.padding[0]
     return {

@@ -5,13 +5,16 @@ from typing import Literal, cast, get_args
 BackendName = Literal["torch", "ort", "trt"]
 # Corners, centre and size, or top left corner and size; in pixels, or with an n from 0 to 1.
 BoxFormat = Literal["xyxy", "cxcywh", "xywh", "xyxyn", "cxcywhn", "xywhn"]
+BoxesOf = Literal["image", "canvas"]  # what the boxes of a DETR that is told of its padding are shares of
 Decode = Literal["auto", "gpu", "cpu"]
 Device = Literal["cuda", "cpu"]
 # Pillow's filters, which widen as they reduce; and OpenCV's INTER_LINEAR, which does not.
 Filter = Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos", "opencv-linear"]
 # A task's head is that of its boxes, with the task's suffix.
 TaskHead = Literal["yolov8-seg", "yolov8-pose", "yolov8-obb", "boxes-seg", "boxes-pose", "boxes-obb"]
-Head = Literal["yolov5", "yolov8", "yolox", "detr", "detr-sigmoid", "boxes", TaskHead, "raw"]
+Head = Literal[
+    "yolov5", "yolov8", "yolox", "nanodet", "picodet", "detr", "detr-sigmoid", "boxes", TaskHead, "raw"
+]
 Library = Literal["tensorrt", "tensorrt-rtx"]
 Mode = Literal["plain", "tuned"]
 Precision = Literal["fp32", "fp16", "int8"]
@@ -22,6 +25,7 @@ Size = tuple[int, int]  # height and width
 
 BACKENDS: tuple[BackendName, ...] = get_args(BackendName)
 BOX_FORMATS: tuple[BoxFormat, ...] = get_args(BoxFormat)
+BOXES_OF: tuple[BoxesOf, ...] = get_args(BoxesOf)
 DECODERS: tuple[Decode, ...] = get_args(Decode)
 DEVICES: tuple[Device | Literal["auto"], ...] = ("auto", *get_args(Device))
 FILTERS: tuple[Filter, ...] = get_args(Filter)

@@ -9,6 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, StringConstraints, mode
 from toolkit.package.formats import NEWEST
 from toolkit.package.literals import (
     CANDIDATES,
+    BoxesOf,
     BoxFormat,
     Filter,
     Head,
@@ -49,6 +50,7 @@ class Canvas(Record):
     std: Rgb = (1.0, 1.0, 1.0)
     centred: bool = True  # False: a letterboxed image lies at the top left
     bgr: bool = False  # the graph reverses the channels for the network
+    grey: bool = False  # the graph makes one channel of them
     filter: Filter = "bilinear"
     # A letterboxed image is scaled no further than to fill one of these heights and widths.
     bounds: tuple[tuple[PositiveInt, PositiveInt], ...] = ()
@@ -66,7 +68,7 @@ class Canvas(Record):
         return 114, 114 + self.masked, 114
 
 
-class Layout(Record):
+class Arrangement(Record):
     """Where a model's outputs differ from the usual ones for its head."""
 
     transposed: bool = False  # the last two axes are swapped
@@ -74,6 +76,7 @@ class Layout(Record):
     columns: tuple[int, ...] | None = None  # of [batch, N, 6]: those of the box, the score and the label
     logits: bool | None = None  # whether the scores still need a sigmoid or a softmax
     background: int | None = None  # a column of class scores that is no class
+    untrained_class: bool = False  # the column of its one class means nothing, so objectness is the score
     # The shape of what a task adds at the end of each row: a mask's weights, the keypoints or the angle.
     further: tuple[PositiveInt, ...] = ()
 
@@ -94,11 +97,17 @@ class Recipe(Record):
     trust_pickle: bool = False
     box_format: BoxFormat | None = None
     model_output: tuple[str, ...] | None = None
+    bgr: bool | None = None
+    pixel_range: Literal[1, 255] | None = None  # `mean` and `std` are in that range too
+    boxes_of: BoxesOf | None = None
 
     @property
     def overrules_reading(self) -> bool:
         """Whether it changes how the model is fed or read, so that its own library is no yardstick."""
-        return bool(self.head or self.mean or self.std or self.box_format or self.agnostic)
+        is_fed_otherwise = self.mean or self.std or self.bgr or self.pixel_range
+        return bool(
+            is_fed_otherwise or self.head or self.box_format or self.agnostic or self.boxes_of == "canvas"
+        )
 
     def at_sizes(self, sizes: Sequence[Size]) -> "Recipe":
         return self.model_copy(update={"sizes": tuple(sizes)})
@@ -218,6 +227,7 @@ class Variant(Record):
     input: Tensor
     outputs: tuple[Tensor, ...]
     is_cut: bool = False  # the model gives more boxes than the graph has rows for
+    fixed_batch: PositiveInt | None = None  # the only batch size that the graph takes
     decoded_from: tuple[Tensor, ...] = ()  # the network's own outputs that the head reads
     graphs: Annotated[dict[Precision, Graph], Field(min_length=1)]
     torch: Artifact | None = None
@@ -247,9 +257,10 @@ class Manifest(Record):
     agnostic: bool = False  # NMS suppresses across classes
     max_detections: PositiveInt | None = None  # the model's own limit for an image
     labels: tuple[str, ...] = ()
-    layout: Layout = Layout()
+    layout: Arrangement = Arrangement()
     proven_batches: tuple[int, ...] = ()
     variants: Annotated[tuple[Variant, ...], Field(min_length=1)]
+    is_saturated: bool = False  # the model found a box in nearly every cell, so no agreement means anything
     timing_cache: TimingCache | None = None
     is_private: bool = False  # its files may hold the user's images and paths, as they did before format 3
 
@@ -271,6 +282,10 @@ class Manifest(Record):
     def sizes(self) -> tuple[Size, ...]:
         """Empty if the input is not an image."""
         return tuple(each.canvas.size for each in self.variants if each.canvas)
+
+    @property
+    def fixed_batch(self) -> int | None:
+        return next(filter(None, (each.fixed_batch for each in self.variants)), None)
 
     @property
     def precisions(self) -> tuple[Precision, ...]:

@@ -14,7 +14,7 @@ from toolkit.errors import BadInput, Unavailable, summarise
 from toolkit.package.literals import Head
 from toolkit.sources import huggingface_processor as processor
 from toolkit.sources.boxes import image_limits
-from toolkit.sources.source import OwnLibrary, Source, label_names, unsupported
+from toolkit.sources.source import CANVAS_BOXES, OwnLibrary, Source, label_names, unsupported
 
 log = logging.getLogger(__name__)
 
@@ -31,25 +31,34 @@ class _Family:
 _FAMILIES = {
     **dict.fromkeys(["detr", "table-transformer"], _Family("detr", processor.DETR, heeds_mask=True)),
     "yolos": _Family("detr", processor.DETR),
-    "conditional_detr": _Family("detr-sigmoid", processor.DETR, heeds_mask=True, max_detections=100),
-    **dict.fromkeys(["rt_detr", "rt_detr_v2", "d_fine"], _Family("detr-sigmoid", processor.RT_DETR)),
+    **dict.fromkeys(
+        ["conditional_detr", "dab-detr", "deformable_detr", "lw_detr"],
+        _Family("detr-sigmoid", processor.DETR, heeds_mask=True, max_detections=100),
+    ),
+    **dict.fromkeys(
+        ["rt_detr", "rt_detr_v2", "d_fine", "deimv2"], _Family("detr-sigmoid", processor.RT_DETR)
+    ),
+    "rf_detr": _Family("detr-sigmoid", processor.DETR, heeds_mask=True),
 }
 _INSTALL = "Install the huggingface extra: pip install transformers timm"
 
 
 class _Predictions(torch.nn.Module):
-    def __init__(self, model: torch.nn.Module, heeds_mask: bool) -> None:
+    def __init__(self, model: torch.nn.Module, heeds_mask: bool, has_canvas_boxes: bool) -> None:
         super().__init__()
-        self.model, self.heeds_mask = model, heeds_mask
+        self.model, self.heeds_mask, self.has_canvas_boxes = model, heeds_mask, has_canvas_boxes
 
     def forward(self, pixels: torch.Tensor, mask: torch.Tensor | None = None) -> dict[str, torch.Tensor]:
         if mask is None or not self.heeds_mask:
             output = self.model(pixel_values=pixels)
-            return {"logits": output.logits, "pred_boxes": output.pred_boxes}
-        output = self.model(pixel_values=pixels, pixel_mask=mask)
-        # With a mask, its boxes are shares of the image and not of the canvas.
-        canvas = mask.new_tensor([int(mask.shape[2]), int(mask.shape[1])] * 2)
-        return {"logits": output.logits, "pred_boxes": output.pred_boxes * (image_limits(mask) / canvas)}
+            boxes = output.pred_boxes
+        else:
+            output = self.model(pixel_values=pixels, pixel_mask=mask)
+            # With a mask, its boxes are usually shares of the image and not of the canvas.
+            canvas = mask.new_tensor([int(mask.shape[2]), int(mask.shape[1])] * 2)
+            boxes = output.pred_boxes * (image_limits(mask) / canvas)
+        as_they_are = {CANVAS_BOXES: output.pred_boxes} if self.has_canvas_boxes else {}
+        return {"logits": output.logits, "pred_boxes": boxes, **as_they_are}
 
 
 def load_huggingface(name: str) -> Source:
@@ -84,7 +93,8 @@ def load_huggingface(name: str) -> Source:
     definition = json.dumps([model.config.to_diff_dict(), settings], sort_keys=True, default=str).encode()
     start = functools.partial(processor.start, name, model, family.heeds_mask)
     source = Source(model, definition, library=OwnLibrary("transformers", start) if settings else None)
-    return processor.with_processing(source, settings, family.processing)
+    source = processor.with_processing(source, settings, family.processing)
+    return replace(source, has_canvas_boxes=source.has_canvas_boxes and family.heeds_mask)
 
 
 def _http_status(error: BaseException | None) -> int | None:
@@ -105,7 +115,7 @@ def adapt(source: Source) -> Source:
         return replace(source, logits=family.head)
     return replace(
         source,
-        module=_Predictions(model, family.heeds_mask),
+        module=_Predictions(model, family.heeds_mask, source.has_canvas_boxes),
         takes_mask=True,
         head=family.head,
         # With no size, no processor came with it.

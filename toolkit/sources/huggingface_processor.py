@@ -34,6 +34,9 @@ def with_processing(source: Source, saved: Mapping[str, Any], usual: Mapping[str
 
 def _filter(settings: Mapping[str, Any]) -> Filter:
     stated = settings.get("resample", Image.Resampling.BILINEAR)
+    is_rf_detr = str(settings.get("image_processor_type")).startswith("RfDetr")
+    if is_rf_detr and stated == Image.Resampling.BILINEAR:  # it turns antialiasing off
+        return "opencv-linear"
     for name in FILTERS:
         if stated in (name, getattr(Image.Resampling, name.upper(), name)):
             return name
@@ -60,6 +63,7 @@ def _with_sizes(source: Source, settings: Mapping[str, Any]) -> Source:
         if padded not in (None, exact):
             log.warning("This processor stretches images and then pads them. wtk leaves out the padding.")
         return replace(source, size=exact, stride=None)
+    source = replace(source, has_canvas_boxes=bool(padded))
     if most := _pair(size, "max_"):
         return replace(source, size=padded or most, stride=None, bounds=(most,), resize="letterbox")
     short = size.get("shortest_edge") or size.get("longest_edge") or 800

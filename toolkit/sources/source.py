@@ -7,11 +7,12 @@ import numpy as np
 import torch
 
 from toolkit.errors import BadInput
-from toolkit.package.literals import Filter, Head, Resize, Size
+from toolkit.package.literals import BoxFormat, Filter, Head, Resize, Size
 from toolkit.package.manifest import Quantization, Rgb
 from toolkit.runtime.detections import Detections
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+CANVAS_BOXES = "shares_of_canvas"
 
 Detect = Callable[[np.ndarray], Detections]  # for a uint8 RGB image of any size, best first
 
@@ -25,11 +26,21 @@ class OwnLibrary:
 
 
 @dataclass(frozen=True)
+class Cut:
+    """The module is a file's graph up to its own NMS."""
+
+    operator: str
+    run_whole: Callable[[torch.Tensor], Mapping[str, torch.Tensor]]  # the file as it came, on one image
+
+
+@dataclass(frozen=True)
 class Source:
-    """`module` takes normalised float RGB `[batch, 3, H, W]`. None means that the model does not say."""
+    """`module` takes normalised float `[batch, channels, H, W]`. None means that the model does not say."""
 
     module: torch.nn.Module
     definition: bytes  # whatever, besides the weights, decides what the module computes
+    channels: int = 3
+    takes_bytes: bool = False  # pixels from 0 to 255, which it scales itself
     size: Size | None = None
     further_sizes: tuple[Size, ...] = ()  # where one size cannot hold every image as the model sees it
     is_size_fixed: bool = False
@@ -37,7 +48,10 @@ class Source:
     bounds: tuple[Size, ...] = ()  # its library scales an image to fill one of these
     filter: Filter = "bilinear"
     takes_mask: bool = False  # as a second argument: float `[batch, H, W]`, 1 on the image and 0 on padding
+    has_canvas_boxes: bool = False  # as the output CANVAS_BOXES, for a model that may have learnt those
     head: Head | None = None
+    box_format: BoxFormat | None = None
+    background: int | None = None  # a column of its class scores
     logits: Head | None = None  # the head to use if the outputs turn out to be logits and boxes
     resize: Resize | None = None
     mean: Rgb | None = None
@@ -47,6 +61,8 @@ class Source:
     keypoints: tuple[int, int] | None = None  # how many, and the numbers of each
     nms_iou: float | None = None  # the NMS that the family applies to these outputs
     usual_iou: float | None = None  # the family's, if the outputs turn out to need NMS
+    is_agnostic: bool = False  # its NMS suppresses across classes
+    cut: Cut | None = None
     multi_label: bool = False  # a box is a candidate for every class, not just its best
     max_detections: int | None = None
     # Where `module` redoes a family's own post-processing: that original, to check it by. It takes RGB in

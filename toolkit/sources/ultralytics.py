@@ -13,7 +13,7 @@ from toolkit.sources.boxes import are_labels, corners
 from toolkit.sources.source import Source, keypoint_shape, label_names
 from toolkit.sources.ultralytics_predict import own_library
 
-_IOU = 0.7  # that of their predict
+USUAL_IOU = 0.7  # that of their predict
 _SUFFIXES = {"detect": "", "segment": "-seg", "pose": "-pose", "obb": "-obb"}  # of each task's head
 _REFUSED = {"semantic": "semantic masks", "depth": "depth"}
 
@@ -52,12 +52,16 @@ def with_metadata(source: Source, metadata: Mapping[str, Any], path: Path) -> So
         labels=label_names(metadata.get("names")),
         keypoints=keypoint_shape(metadata.get("kpt_shape")),
     )
-    if isinstance(options := metadata.get("args"), Mapping) and options.get("nms") is True:
-        raise BadInput("This file was exported with nms=True, which loops over images. Export it without.")
+    if isinstance(options := metadata.get("args"), Mapping) and options.get("nms") is True and not source.cut:
+        raise BadInput(
+            "This file was exported with nms=True, which loops over images. Export it without, or as ONNX."
+        )
     described = f"{metadata.get('head')} {metadata.get('description')}".lower().replace("-", "")
     parts = {getattr(part, "original_name", "") for part in source.module.modules()}
     is_rt_detr = "rtdetr" in described or "RTDETRDecoder" in parts
     task = str(metadata.get("task"))
+    source = replace(source, channels=metadata.get("channels", 3))
+    source = source if source.cut else replace(source, is_agnostic="yoloe" in described)
     if "task" in metadata:
         source = _as_predicted(source, path, "rtdetr" if is_rt_detr else task, metadata.get("stride"))
     return _with_head(source, task, is_rt_detr, metadata.get("end2end"))
@@ -73,6 +77,9 @@ def adapt(source: Source) -> Source:
         (task for task in (*_REFUSED, "segment", "pose", "obb", "classify") if task in kinds), "detect"
     )
     model.fuse(verbose=False)
+    if "yoloe" in kinds:
+        _fuse_classes(model, head)
+    source = replace(source, channels=model.yaml.get("channels", 3), is_agnostic="yoloe" in kinds)
     head.export = True  # only the predictions, without what training needs
     source = replace(
         source, labels=label_names(model.names), keypoints=keypoint_shape(getattr(head, "kpt_shape", None))
@@ -81,13 +88,22 @@ def adapt(source: Source) -> Source:
     return _with_head(source, task, "rtdetr" in kinds, bool(getattr(head, "end2end", False)))
 
 
+def _fuse_classes(model: Any, head: Any) -> None:
+    """YOLOE's classes are embeddings of their names, which become the weights of its last convolutions."""
+    if hasattr(head, "lrpc") or head.is_fused:
+        return
+    if not hasattr(model, "pe"):
+        raise BadInput("This YOLOE model has no classes yet. Call set_classes on it, and save it again.")
+    head.fuse(model.pe.float())
+
+
 def _as_predicted(source: Source, model: torch.nn.Module | Path, kind: str, stride: object) -> Source:
     return replace(
         source,
         filter="opencv-linear",
-        usual_iou=_IOU,
+        usual_iou=USUAL_IOU,
         stride=None if kind == "rtdetr" else max(32, stride if isinstance(stride, int) else 0),
-        library=own_library(model, kind, source.size or (640, 640)),
+        library=own_library(model, kind, source),
     )
 
 
@@ -98,7 +114,9 @@ def _with_head(source: Source, task: str, is_rt_detr: bool, end_to_end: bool | N
         device = next(source.module.parameters(), torch.empty(0)).device
         with torch.no_grad():
             rows = _first(
-                source.module.float().eval()(torch.zeros(1, 3, *(source.size or (640, 640)), device=device))
+                source.module.float().eval()(
+                    torch.zeros(1, source.channels, *(source.size or (640, 640)), device=device)
+                )
             )
         has_labels = rows.shape[2] == 6 and are_labels(rows[..., 5])
         return replace(source, module=_RtDetr(source.module, has_labels), head="boxes", resize="stretch")

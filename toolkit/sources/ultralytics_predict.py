@@ -11,15 +11,16 @@ from unittest import mock
 
 import numpy as np
 import torch
+from PIL import Image
 
 from toolkit.accuracy.matching import WEAKEST
 from toolkit.images.masks import Masks, Region, trimmed
 from toolkit.package.literals import Size
 from toolkit.runtime.detections import Detections
-from toolkit.sources.source import Detect, OwnLibrary, as_detections
+from toolkit.sources.source import Detect, OwnLibrary, Source, as_detections
 
 
-def own_library(model: torch.nn.Module | Path, kind: str, size: Size) -> OwnLibrary | None:
+def own_library(model: torch.nn.Module | Path, kind: str, source: Source) -> OwnLibrary | None:
     """`kind` is their name for the task, or rtdetr."""
     # It tells an exported file's format by the name alone.
     is_readable = not isinstance(model, Path) or model.suffix in (".onnx", ".torchscript")
@@ -33,8 +34,14 @@ def own_library(model: torch.nn.Module | Path, kind: str, size: Size) -> OwnLibr
         from ultralytics.utils.callbacks import get_default_callbacks
 
         network: Any = str(model) if isinstance(model, Path) else copy.deepcopy(model)
-        settings = {"conf": WEAKEST, "imgsz": list(size), "rect": True, "save": False, "verbose": False}
-        settings |= {"mode": "predict", "device": device}
+        settings = {
+            "conf": WEAKEST,
+            "imgsz": list(source.size or (640, 640)),
+            "rect": True,
+            "save": False,
+            "verbose": False,
+        }
+        settings |= {"mode": "predict", "device": device, "agnostic_nms": source.is_agnostic}
         if iou is not None:
             settings["iou"] = iou
         if not isinstance(network, str):
@@ -51,7 +58,12 @@ def own_library(model: torch.nn.Module | Path, kind: str, size: Size) -> OwnLibr
         predictor.callbacks = get_default_callbacks()  # without those that send analytics
         predictor.setup_model(network, verbose=False)
 
-        return lambda image: from_results(predictor(np.ascontiguousarray(image[..., ::-1]))[0], kind)
+        def detect(image: np.ndarray) -> Detections:
+            is_grey = source.channels == 1
+            pixels = np.array(Image.fromarray(image).convert("L"))[..., None] if is_grey else image[..., ::-1]
+            return from_results(predictor(np.ascontiguousarray(pixels))[0], kind)
+
+        return detect
 
     return OwnLibrary("Ultralytics", start)
 

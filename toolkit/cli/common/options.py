@@ -11,7 +11,7 @@ from typer import Option
 
 from toolkit.errors import BadInput, Unavailable
 from toolkit.package.devices import split_device
-from toolkit.package.literals import BACKENDS, BOX_FORMATS, HEADS, RESIZES
+from toolkit.package.literals import BACKENDS, BOX_FORMATS, BOXES_OF, HEADS, RESIZES
 from toolkit.package.sizes import parse_sizes
 
 if TYPE_CHECKING:
@@ -51,7 +51,19 @@ BoxFormatName = Annotated[
     str | None,
     Option(metavar="NAME", help=f"What a box's numbers are: {', '.join(BOX_FORMATS)}. An n means 0..1."),
 ]
-Mean = Annotated[str | None, Option(metavar="R,G,B", help="Subtracted from pixels in 0..1.")]
+Bgr = Annotated[
+    bool | None, Option("--bgr/--rgb", help="The order of colours that the model takes. Default: its own.")
+]
+PixelRange = Annotated[str | None, Option(metavar="1|255", help="The model takes pixels from 0 to this.")]
+BoxesOfName = Annotated[
+    str | None,
+    Option(
+        metavar="|".join(BOXES_OF), help="What a padded DETR's boxes are shares of. Default: as measured."
+    ),
+]
+Mean = Annotated[
+    str | None, Option(metavar="R,G,B", help="Subtracted from pixels in 0..1, or in --pixel-range.")
+]
 Std = Annotated[str | None, Option(metavar="R,G,B", help="Pixels are then divided by this.")]
 TrustPickle = Annotated[bool, Option("--trust-pickle", help="Let a checkpoint run code as it is unpickled.")]
 Images = Annotated[
@@ -170,6 +182,9 @@ def make_recipe(
     box_format: str | None,
     agnostic: bool,
     nms: bool,
+    bgr: bool | None,
+    pixel_range: str | None,
+    boxes_of: str | None,
 ) -> "Recipe":
     from toolkit.package.manifest import Recipe
     from toolkit.sources.spec import absolute
@@ -188,5 +203,8 @@ def make_recipe(
         trust_pickle=trust_pickle,
         box_format=optional("--box-format", box_format, BOX_FORMATS),
         model_output=tuple(name.strip() for each in model_output or () for name in each.split(",")) or None,
+        bgr=bgr,
+        pixel_range={None: None, "1": 1, "255": 255}[optional("--pixel-range", pixel_range, ("1", "255"))],
+        boxes_of=optional("--boxes-of", boxes_of, BOXES_OF),
         model=absolute(model),
     ).at_sizes(sizes)

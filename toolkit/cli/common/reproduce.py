@@ -59,6 +59,8 @@ def _export(package: "Package") -> str:
 
 
 def _flag(name: str, value: object) -> list[str]:
+    if name == "--bgr" and value is False:
+        return ["--rgb"]
     if isinstance(value, list | tuple):
         return [word for each in value for word in (name, str(each))]
     return [] if value is None or value is False else [name] if value is True else [name, str(value)]

@@ -26,11 +26,19 @@ _SHAPED_BY_OPERAND = {"Reshape", "Expand", "Slice", "TopK", "Tile", "Pad", "Spli
 Shapes = dict[ir.Value, list[tuple[int, ...]]]  # a value's shape at each of SIZES
 
 
-def fold(model: ir.Model, inputs: np.ndarray, scratch: Path, is_quantized: bool = False) -> None:
+def fold(
+    model: ir.Model,
+    inputs: np.ndarray,
+    scratch: Path,
+    is_quantized: bool = False,
+    fixed_batch: int | None = None,
+) -> None:
     passes.InlinePass()(model)
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     passes.IdentityEliminationPass()(model)
     tidy(model)
+    if fixed_batch:  # every shape is known, so each runtime's own folding does it
+        return
     graph = model.graph
     # Folding a weight's quantizer would leave it a float.
     live = _image_dependent(graph, QUANTIZERS if is_quantized else ())

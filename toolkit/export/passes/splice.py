@@ -10,12 +10,13 @@ from toolkit.export.passes.graphs import append, constant, tidy
 from toolkit.sources.onnx_reading import SIZES_INPUT
 
 
-def splice(frame: ir.Model, network: ir.Model, stand_ins: Sequence[str], batch: int) -> ir.Model:
-    """In `frame`, the network's outputs are the inputs `stand_ins`, and its input is the last output."""
+def splice(frame: ir.Model, network: ir.Model, stand_ins: Sequence[str], batch: int | None) -> ir.Model:
+    """In `frame`, the network's outputs are the inputs `stand_ins`, and its input is the last output.
+
+    Where the network spells out `batch` as its batch size, that is freed.
+    """
     from onnxscript.version_converter import convert_version
 
-    passes.InlinePass()(network)
-    passes.RemoveInitializersFromInputsPass()(network)
     opset = max(frame.opset_imports[""], network.opset_imports[""])
     for model in (frame, network):
         if model.opset_imports[""] < opset:
@@ -23,7 +24,7 @@ def splice(frame: ir.Model, network: ir.Model, stand_ins: Sequence[str], batch: 
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(network)
     _supply_sizes(network.graph)
     (source,) = network.graph.inputs
-    if source.shape and isinstance(source.shape[0], int):
+    if batch and source.shape and isinstance(source.shape[0], int):
         _free_batch(network.graph, batch)
 
     graph, inner = frame.graph, network.graph

@@ -19,7 +19,7 @@ def _options() -> ort.SessionOptions:
     return options
 
 
-def cpu_session(model: Path, optimise: bool = True, threads: int = 0) -> ort.InferenceSession:
+def cpu_session(model: Path | bytes, optimise: bool = True, threads: int = 0) -> ort.InferenceSession:
     """With no `threads`, it takes every core."""
     options = _options()
     if threads:  # the other cores are in use, and a thread that spins would slow them
@@ -34,7 +34,10 @@ def cpu_session(model: Path, optimise: bool = True, threads: int = 0) -> ort.Inf
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
         options.enable_mem_pattern = False
     return ort.InferenceSession(
-        str(model), options, providers=["CPUExecutionProvider"], enable_fallback=False
+        model if isinstance(model, bytes) else str(model),
+        options,
+        providers=["CPUExecutionProvider"],
+        enable_fallback=False,
     )
 
 

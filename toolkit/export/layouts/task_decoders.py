@@ -1,14 +1,16 @@
 """Decoders for tables whose rows go on after the box and its class: with a mask, keypoints or an angle."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from toolkit.export.heads import Decoder, Reading, Shape, Triple
+from toolkit.export.layouts.layout import Decoder, Reading, Shape, Triple
 from toolkit.package.literals import split_head
 from toolkit.package.manifest import Canvas
 from toolkit.sources.boxes import as_candidates, best_class, suppress, take_boxes
+from toolkit.sources.source import Source
 
 _TINY = 1e-7
 
@@ -16,11 +18,12 @@ _TINY = 1e-7
 class TaskDecoder(Decoder):
     """For final boxes, the further columns are gathered once, in the order that sorting and NMS leave."""
 
-    def __init__(self, reading: Reading, canvas: Canvas, shape: Shape) -> None:
+    def __init__(self, reading: Reading, canvas: Canvas, shapes: Sequence[Shape], source: Source) -> None:
         super().__init__(reading, canvas)
+        shape = shapes[0]
         self.is_dense = split_head(reading.head)[0] == "yolov8"  # class scores, and not a score and a label
-        self.axis = 1 if self.is_dense != reading.layout.transposed else 2
-        self.count, self.width = shape[2 - self.axis], math.prod(reading.layout.further)
+        self.axis = 1 if self.is_dense != reading.arrangement.transposed else 2
+        self.count, self.width = shape[2 - self.axis], math.prod(reading.arrangement.further)
         self.first_further = shape[self.axis - 1] - self.width
         self.classes = self.first_further - 4 if self.is_dense else None
 
@@ -77,11 +80,11 @@ class Segments(TaskDecoder):
 class Poses(TaskDecoder):
     def forward(self, *outputs: Tensor) -> tuple[Tensor, ...]:
         *found, values = self.kept(outputs[0].float())
-        points = values.reshape(-1, self.rows, *self.layout.further)
-        sure = points[..., 2:] if self.layout.further[1] == 3 else points[..., :1] * 0 + 1
+        points = values.reshape(-1, self.rows, *self.arrangement.further)
+        sure = points[..., 2:] if self.arrangement.further[1] == 3 else points[..., :1] * 0 + 1
         if self.reading.box_format and self.reading.box_format.endswith("n"):
             return *found, torch.cat([points[..., :2] * self.extent[:2], sure], dim=3)
-        return *found, points if self.layout.further[1] == 3 else torch.cat([points, sure], dim=3)
+        return *found, points if self.arrangement.further[1] == 3 else torch.cat([points, sure], dim=3)
 
 
 class RotatedBoxes(TaskDecoder):
@@ -121,6 +124,3 @@ def gaussians_overlap(rotated: Tensor, iou: float) -> Tensor:
     unlike = (determinant / (area * area.transpose(1, 2) + _TINY)).log()
     limit = -math.log(max(1 - (1 - iou) ** 2, _TINY)) if iou < 1 else -1
     return 0.25 * apart + 0.5 * unlike < limit
-
-
-DECODERS = {"seg": Segments, "pose": Poses, "obb": RotatedBoxes}
