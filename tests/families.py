@@ -167,10 +167,25 @@ def _narrowed(config):
     return config
 
 
+@torch.no_grad()
+def _liven_yoloe(head, run):
+    """Its scores are the likeness of each cell's embedding to each class's."""
+
+    def spread(layer, inputs, logits):
+        table = (logits - layer.bias) * (scale := 1.5 / logits.std())
+        layer.logit_scale += scale.log()
+        layer.bias.fill_(-float(table.flatten().topk(10).values[-1]))
+
+    hooks = [layer.register_forward_hook(spread) for layer in head.cv4]
+    run()
+    for hook in hooks:
+        hook.remove()
+
+
 _TASKS = {"seg": ("segment", "SegmentationModel"), "pose": ("pose", "PoseModel"), "obb": ("obb", "OBBModel")}
 
 
-def ultralytics_family(config, side, form, folder, frames=(), end_to_end=True):
+def ultralytics_family(config, side, form, folder, frames=(), end_to_end=True, channels=3, **exporting):
     ultralytics = pytest.importorskip("ultralytics")
     from ultralytics.nn import tasks
 
@@ -179,8 +194,11 @@ def ultralytics_family(config, side, form, folder, frames=(), end_to_end=True):
     task, kind = _TASKS.get(config.removesuffix(".yaml").partition("-")[2], ("detect", "DetectionModel"))
     if is_detr:
         model = tasks.RTDETRDetectionModel(_narrowed(tasks.yaml_model_load(config)), nc=5, verbose=False)
+    elif "yoloe" in config:
+        model = tasks.YOLOEModel(config, nc=5, verbose=False)
+        model.set_classes(CLASSES, nn.functional.normalize(torch.randn(1, 5, 512), dim=2))
     else:
-        model = getattr(tasks, kind)(config, nc=5, verbose=False)
+        model = getattr(tasks, kind)(config, ch=channels, nc=5, verbose=False)
     model.names, head = dict(enumerate(CLASSES)), model.model[-1]
     if is_detr:
         scorers = [head.enc_score_head, head.dec_score_head[-1]]
@@ -188,7 +206,10 @@ def ultralytics_family(config, side, form, folder, frames=(), end_to_end=True):
         scorers = [branch[-1] for branch in (*head.cv3, *getattr(head, "one2one_cv3", ()))]
         for branch in (*head.cv2, *getattr(head, "one2one_cv2", ())):
             branch[-1].bias.data = -0.7 * torch.arange(head.reg_max).repeat(4) + 2
-    liven(model, partial(model, floats(photographs(side))), scorers, 30 if is_detr else 10)
+    run = partial(model, floats(photographs(side))[:, :channels])
+    liven(model, run, [] if "yoloe" in config else scorers, 30 if is_detr else 10)
+    if "yoloe" in config:
+        _liven_yoloe(head, run)
     if task == "segment":
         # Each mask is then a pattern, and not all of its box or none of it.
         head.proto.cv3.bn.bias.data.zero_()
@@ -200,10 +221,12 @@ def ultralytics_family(config, side, form, folder, frames=(), end_to_end=True):
     load = ultralytics.RTDETR if is_detr else ultralytics.YOLO
     if form != "pt":
         extra = {"simplify": False} if form == "onnx" else {}
-        path = load(str(path)).export(format=form, imgsz=side, device="cpu", **extra, **mode)
+        path = load(str(path)).export(format=form, imgsz=side, device="cpu", **extra, **mode | exporting)
 
     def answer(images):
         bgr = list(images[..., ::-1].copy())
+        if channels == 1:
+            bgr = [np.array(Image.fromarray(each).convert("L"))[..., None] for each in images]
         results = load(str(folder / "model.pt")).predict(
             bgr, imgsz=side, conf=0.3, rect=False, retina_masks=True, device="cpu", **mode
         )
@@ -223,6 +246,17 @@ def _as_detections(found, images):
     return replace(detections(boxes.xyxy, boxes.conf, boxes.cls, images), **further)
 
 
+def _small_vit_config(transformers, name):
+    shape = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2, "out_indices": [1, 2]}
+    shape |= {"image_size": 128, "patch_size": 16, "initializer_range": 0.1}
+    decoder = {"d_model": 64, "decoder_layers": 2, "decoder_ffn_dim": 64, "group_detr": 1, "init_std": 0.1}
+    decoder["num_queries"] = 8 * 8  # one for every anchor
+    if name == "rf_detr":
+        return {"backbone_config": transformers.RfDetrDinov2Config(**shape, num_windows=2), **decoder}
+    backbone = transformers.LwDetrViTConfig(**shape, num_windows=4, window_block_indices=[0])
+    return {"backbone_config": backbone, "projector_scale_factors": [1.0], **decoder}
+
+
 def _small_config(transformers, name):
     common = {"id2label": dict(enumerate(CLASSES)), "num_queries": 30}
     layers = {
@@ -239,7 +273,16 @@ def _small_config(transformers, name):
     if name in ("detr", "conditional_detr", "table-transformer"):
         backbone = transformers.ResNetConfig(**stages, out_features=["stage4"])
         return {"backbone_config": backbone, "init_std": 0.15, **common, **layers}
-    if name == "d_fine":
+    if name == "deformable_detr":
+        backbone = transformers.ResNetConfig(**stages, out_features=["stage2", "stage3", "stage4"])
+        return {"backbone_config": backbone, "init_std": 0.15, **common, **layers}
+    if name == "dab-detr":
+        backbone = transformers.ResNetConfig(**stages, out_features=["stage4"])
+        layers["hidden_size"] = layers.pop("d_model")
+        return {"backbone_config": backbone, "init_std": 0.15, **common, **layers}
+    if name in ("rf_detr", "lw_detr"):
+        return _small_vit_config(transformers, name) | {"id2label": common["id2label"]}
+    if name in ("d_fine", "deimv2"):
         backbone = transformers.HGNetV2Config(
             stem_channels=[3, 16, 16],
             stage_in_channels=[16, 16, 32, 64],
@@ -276,6 +319,8 @@ def huggingface_family(name, processor_name, folder, frames=(), **settings):
 
     if hasattr(model, "class_labels_classifier"):
         scorers = [[*model.class_labels_classifier.modules()][-1]]
+    elif not hasattr(model.model, "enc_score_head"):
+        scorers = [[*model.class_embed.modules()][-1]]
     else:
         scorers = [model.model.enc_score_head, model.model.decoder.class_embed[-1]]
     is_softmax = name in ("detr", "table-transformer", "yolos")
@@ -297,7 +342,9 @@ def huggingface_family(name, processor_name, folder, frames=(), **settings):
         results = processor.post_process_object_detection(run(images), 0.3, [extent] * len(images))
         return [detections(**found, images=images) for found in results]
 
-    return Family(str(folder / "model"), side, answer, labels=tuple(CLASSES), frames=frames)
+    # Untrained, it cannot show what its boxes are shares of.
+    options = {"boxes_of": "image"} if "pad_size" in settings and name != "rt_detr" else {}
+    return Family(str(folder / "model"), side, answer, options, tuple(CLASSES), frames)
 
 
 FAMILIES = {
@@ -314,6 +361,12 @@ FAMILIES = {
     "yolov10-pt": partial(ultralytics_family, "yolov10n.yaml", 160, "pt"),
     "yolov10-torchscript": partial(ultralytics_family, "yolov10n.yaml", 160, "torchscript"),
     "yolo26-pt": partial(ultralytics_family, "yolo26n.yaml", 160, "pt"),
+    "yolo26-pt-nms": partial(ultralytics_family, "yolo26n.yaml", 160, "pt", end_to_end=False),
+    "yolov9-pt": partial(ultralytics_family, "yolov9t.yaml", 160, "pt"),
+    "yoloe-pt": partial(ultralytics_family, "yoloe-11n.yaml", 160, "pt"),
+    "yolo11-grey-pt": partial(ultralytics_family, "yolo11n.yaml", 160, "pt", channels=1),
+    "yolo11-onnx-nms": partial(ultralytics_family, "yolo11n.yaml", 160, "onnx", nms=True),
+    "yolo11-onnx-nms-batch-2": partial(ultralytics_family, "yolo11n.yaml", 160, "onnx", nms=True, batch=2),
     "rtdetr-pt": partial(ultralytics_family, "rtdetr-l.yaml", 160, "pt"),
     "rtdetr-torchscript": partial(ultralytics_family, "rtdetr-l.yaml", 160, "torchscript"),
     "hf-detr": partial(huggingface_family, "detr", "DetrImageProcessor"),
@@ -323,6 +376,11 @@ FAMILIES = {
     "hf-rt-detr": partial(huggingface_family, "rt_detr", "RTDetrImageProcessor"),
     "hf-rt-detr-v2": partial(huggingface_family, "rt_detr_v2", "RTDetrImageProcessor"),
     "hf-d-fine": partial(huggingface_family, "d_fine", "RTDetrImageProcessor"),
+    "hf-deimv2": partial(huggingface_family, "deimv2", "RTDetrImageProcessor"),
+    "hf-rf-detr": partial(huggingface_family, "rf_detr", "RfDetrImageProcessor"),
+    "hf-lw-detr": partial(huggingface_family, "lw_detr", "DeformableDetrImageProcessor"),
+    "hf-deformable-detr": partial(huggingface_family, "deformable_detr", "DeformableDetrImageProcessor"),
+    "hf-dab-detr": partial(huggingface_family, "dab-detr", "ConditionalDetrImageProcessor"),
 }
 
 # Other shapes and sizes than the canvas's, so that wtk's resizing and padding are held to the library's.
@@ -360,6 +418,10 @@ TASKS = {
     for turn, family in enumerate(["yolov8", "yolo11", "yolo26"])
     for task, form in zip(_TASKS, (["pt", "torchscript", "onnx"] * 2)[turn:], strict=False)
 }
+for _task in "seg", "pose":
+    TASKS[f"yolo11-{_task}-onnx-nms"] = partial(
+        ultralytics_family, f"yolo11n-{_task}.yaml", 160, "onnx", nms=True, **_MIXED
+    )
 TASKS["yolo26-seg-pt-nms"] = partial(
     ultralytics_family, "yolo26n-seg.yaml", 160, "pt", end_to_end=False, **_MIXED
 )

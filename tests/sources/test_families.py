@@ -23,7 +23,8 @@ def export_family(name, folder):
 def test_a_family_exports_agrees_with_its_own_library_and_builds(name, tmp_path, monkeypatch):
     family, package = export_family(name, tmp_path)
     assert package.manifest.variants[0].canvas.width == family.side
-    assert (package.manifest.nms_iou is None) == any(word in name for word in ("v10", "26", "detr", "hf-"))
+    is_end_to_end = any(word in name for word in ("v10", "26", "detr", "hf-")) and "nms" not in name
+    assert (package.manifest.nms_iou is None) == is_end_to_end
     assert not family.labels or package.manifest.labels == family.labels
     with toolkit.load(package.folder, "ort", device="cpu", max_batch=3) as detector:
         agreement = family.agreement(detector)

@@ -12,8 +12,10 @@ from tests.families import FAMILIES, FITS, photographs, save_frames
 from tests.sources.test_families import assert_agrees_on_the_gpu
 from tests.support import export_model, wtk
 from toolkit.accuracy.matching import match_results, pair_boxes
+from toolkit.export.feeding import canvas_for
 from toolkit.export.library_check import library_results
 from toolkit.images.finding import find_images
+from toolkit.images.fitting import fit, normalise
 from toolkit.package.manifest import Recipe
 from toolkit.sources.huggingface_processor import DETR, with_processing
 from toolkit.sources.loading import load_source
@@ -148,3 +150,13 @@ def test_a_canvas_that_costs_accuracy_is_reported_with_the_size_that_mends_it(tm
     assert "suit the input size 96x160" in result.stderr and "that it finds in" not in result.stderr
     assert not findings and inputs["source_map"] == pytest.approx(inputs["reference_map"], abs=0.1)
     assert inputs["source"]["matched"] == inputs["source"]["boxes"] > 0
+
+
+def test_rf_detrs_pixels_are_its_processors_to_within_rounding(tmp_path):
+    """It resizes in floats, and rounding to bytes reorders an untrained model's queries."""
+    family = FAMILIES["hf-rf-detr"](tmp_path)
+    source, (image, *_) = load_source(recipe := Recipe(model=family.model)), photographs(270, 480)
+    canvas = canvas_for(source.head, source.size, source, recipe)
+    processor = pytest.importorskip("transformers").AutoImageProcessor.from_pretrained(family.model)
+    theirs = processor(image, return_tensors="pt").pixel_values[0].numpy()
+    assert np.abs(normalise(fit(image, canvas)[0], canvas) - theirs).max() < 1 / 255 / min(canvas.std)

@@ -14,6 +14,9 @@ from toolkit.records.schema import Budgets, Report, Verdict
 
 def assess(report: Report) -> Report:
     verdict, earlier = decide(report.rows, report.settings), report.verdict
+    if fixed := report.model.fixed_batch:
+        caveat = f"The model's ONNX file has a fixed batch size, so only batch {fixed} was measured."
+        verdict = verdict.model_copy(update={"caveats": (*verdict.caveats, caveat)})
     if not report.complete:
         # Half a comparison must not change what `toolkit.load` runs.
         verdict = Verdict(

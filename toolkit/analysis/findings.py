@@ -7,6 +7,7 @@ import numpy as np
 
 from toolkit.accuracy.matching import MAX_MAP_DROP, loses_too_many
 from toolkit.analysis.stalls import slowest_first_calls, stalled_sizes
+from toolkit.analysis.verdict import inaccuracy
 from toolkit.package.batches import format_batches
 from toolkit.package.literals import Precision
 from toolkit.package.precisions import wider_than
@@ -38,6 +39,7 @@ _PHASE_REMEDIES = {
 
 
 def find(report: Report) -> Iterator[Finding]:
+    yield from _wrong_engines(report)
     yield from _canvas(report)
     for check in (
         _neighbours,
@@ -57,6 +59,33 @@ def find(report: Report) -> Iterator[Finding]:
 def _finding(evidence: LinesByRow, **words: str) -> Finding:
     lines = [f"{key.name}: {text}" for key, text in evidence.items()]
     return Finding.model_validate({"rows": list(evidence), "evidence": lines, **words})
+
+
+def _wrong_engines(report: Report) -> Iterator[Finding]:
+    for row in (row for row in report.measured if row.engine):
+        wrong = inaccuracy(row, report.settings)
+        evidence = [f"It gives NaN or infinity for {row.non_finite:.0%} of the images."] * bool(
+            row.non_finite
+        )
+        if not (wrong or evidence):
+            continue
+        if report.model.outgrows_fp16:
+            evidence.append("The model has values outside FP16's range, which wtk's own FP16 keeps in FP32.")
+        cause = (
+            "Its FP16 likely overflows."
+            if evidence
+            else "It likely has other weights, another normalisation or another NMS than the model, or "
+            "layers that lose too much in FP16 or INT8."
+        )
+        yield Finding(
+            kind="engine",
+            title=f"{row.name} does not give the model's results",
+            rows=(row.key,),
+            evidence=(*filter(None, [wrong]), *evidence),
+            cause=cause,
+            remedy="Deploy a configuration that is correct, or build your engine from the package's FP16 "
+            "graph. If yours is wrong in FP32 too, the fault is in its export. --pictures shows the boxes.",
+        )
 
 
 def _canvas(report: Report) -> Iterator[Finding]:
@@ -112,7 +141,7 @@ def _stalls(rows: list[Row]) -> Iterator[Finding]:
             worst = max(stalls, key=lambda call: call.ms)
             every = f" of {format_sizes(stalled_sizes(row))}" if worst.size else ""
             one = f" of {format_sizes([worst.size])}" if worst.size else ""
-            found[row.mode][row.key] = (
+            found["tuned" if row.mode == "tuned" else "plain"][row.key] = (
                 f"at batch {format_batches(call.batch for call in stalls)}{every}; call {worst.call} "
                 f"at batch {worst.batch}{one} took {number(worst.ms)} ms, "
                 f"{times(worst.ratio)} times the warm median"
@@ -174,7 +203,7 @@ def _switching(rows: list[Row]) -> Iterator[Finding]:
 def _no_faster(rows: list[Row], precision: Precision) -> LinesByRow:
     """Than the same configuration in the next wider precision that was measured."""
     by_name, evidence = {(row.backend, row.mode, row.precision): row for row in rows}, {}
-    for row in (row for row in rows if row.precision == precision):
+    for row in (row for row in rows if row.precision == precision and not row.engine):
         wider = [each for each in wider_than(precision) if (row.backend, row.mode, each) in by_name]
         if wider:
             own, other = (each.mixed for each in alike(row, by_name[row.backend, row.mode, wider[0]]))

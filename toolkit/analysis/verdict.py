@@ -50,6 +50,7 @@ def decide(rows: Sequence[Row], settings: Settings) -> Verdict:
         by_pace.sort(key=lambda row: row is not twin)
     caveats = list(_ties(winner, equals, by_row[winner.row.key])) if winner else []
     caveats += _doubts(deployable[0], settings) if deployable else []
+    caveats += [_given(option, winner, settings) for option in best if option.row.engine]
     if not winner and (unknown := [each.row for each in tuned if each.row.partial and not each.breaches]):
         caveats.append(f"Only a glance was taken at {names(unknown)}. Run wtk compare with these settings.")
     return Verdict(
@@ -122,10 +123,10 @@ def _why_not(deployable: Sequence[Option], measured: Sequence[Option], settings:
     if scores_nothing(rows):
         return (
             f"Nothing is recommended, since the model scores under {LEAST_MAP} mAP. The likely causes: it is "
-            "fed with another normalisation or colour order than it was trained with (--mean, --std); its "
-            "outputs are misread (--head, --box-format); its weights are untrained or were not loaded "
-            "(--weights); or the annotations have other classes or are for other images. The export's "
-            "preview shows the boxes that it finds."
+            "fed with another normalisation or colour order than it was trained with (--pixel-range, "
+            "--mean, --std, --bgr); its outputs are misread (--head, --box-format); its weights are "
+            "untrained or were not loaded (--weights); or the annotations have other classes or are for "
+            "other images. The export's preview shows the boxes that it finds."
         )
     if deployable:
         nearest = deployable[0]
@@ -138,12 +139,30 @@ def _why_not(deployable: Sequence[Option], measured: Sequence[Option], settings:
         return f"Nothing is recommended. {_EMULATED} Compare on a GPU, or with --precision fp32."
     if any(row.mode == "tuned" and not row.partial for row in rows):
         return (
-            f"Not verified, so nothing is recommended. No box scored {settings.threshold:g} or more, "
-            "or there "
-            "was no reference. Give --images with things that the model can find, or lower --threshold."
+            f"Not verified, so nothing is recommended. No box scored {settings.threshold:g} or more, or "
+            "nearly every cell's did, or there was no reference. The likely causes: it takes another "
+            "normalisation or colour order (--pixel-range, --mean, --std, --bgr); its outputs are misread "
+            "(--head); or the images have nothing that it can find (--images, --threshold)."
         )
     extent = " in full" if any(row.mode == "tuned" for row in rows) else ""
     return f"Tuned mode was not measured{extent}, so nothing is recommended."
+
+
+def _given(option: Option, winner: Option | None, settings: Settings) -> str:
+    row, accuracy = option.row, option.row.accuracy
+    if wrong := inaccuracy(row, settings):
+        return f"Your engine {row.name} is not correct. {wrong}"
+    if accuracy is None or accuracy.matched is None:
+        return f"Your engine {row.name} is not verified."
+    score = "" if accuracy.map is None else f" and scores {accuracy.map:.2f} mAP"
+    sentence = f"Your engine {row.name} matches {accuracy.matched:.1%} of the reference{score}."
+    own = row.batches[-1]
+    if winner and own.device_p50_ms and (best_ms := winner.row.batches[-1].device_p50_ms):
+        sentence += (
+            f" At batch {own.batch} it takes {number(own.device_p50_ms)} ms on the GPU, against "
+            f"{number(best_ms)} ms for {winner.row.name}."
+        )
+    return sentence
 
 
 def _ties(winner: Option, equals: Sequence[Option], own: Sequence[Option]) -> Iterator[str]:
@@ -204,7 +223,8 @@ def _loser(option: Option, own: Sequence[Option], winner: Option | None) -> Reje
         capped = any(other.images_per_s > option.images_per_s for other in own)
         reason = f"It is slower: {rate}" + ("; its faster sizes break the p99 budget." if capped else ".")
     else:
-        reason = f"It gives {rate}, but toolkit.load does not run plain mode."
+        what = "an engine that wtk did not build" if option.row.engine else "plain mode"
+        reason = f"It gives {rate}, but toolkit.load does not run {what}."
     return Rejected(
         row=option.row.key, broke=tuple(breach.budget for breach in option.breaches), reason=reason
     )

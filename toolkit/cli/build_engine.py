@@ -52,7 +52,14 @@ def command(
             sizes = set(wanted.batches or built_for or DEFAULT_BATCHES)
             if wanted.batches_are_traffics:
                 sizes |= built_for  # a day's traffic must not narrow an engine that is already deployed
-            orders.append(BuildOrder(each, tuple(sorted(sizes)), demand=wanted.demand, variant=variant))
+            orders.append(
+                BuildOrder(
+                    each,
+                    deployment.possible(sorted(sizes), package, bool(wanted.batches)),
+                    demand=wanted.demand,
+                    variant=variant,
+                )
+            )
         if duration := estimate([Making(package, order) for order in orders]):
             console.log.info("%s", duration)
         for order in orders:
@@ -100,7 +107,7 @@ def _summary(package: "Package", engine: "Engine", built: bool) -> str:
     path = package.folder / engine.plan.file
     if engine.checked:
         outcome = (
-            "not verified: nothing was detected"
+            "not verified: the model finds nothing in the check images, or a box in every cell"
             if engine.matched is None
             else f"{engine.matched:.0%} matched"
         )

@@ -12,6 +12,7 @@ from toolkit.cli.export import drop_old_page, summary
 from toolkit.errors import BadInput, Unavailable
 from toolkit.package.batches import DEFAULT_BATCHES
 from toolkit.package.literals import BACKENDS, MODES, PRECISIONS, BackendName, Device
+from toolkit.package.sizes import format_sizes
 from toolkit.system.memory import huge_pages
 
 
@@ -88,11 +89,16 @@ def command(
     resume: Annotated[
         bool, Option("--resume", help="Keep what an interrupted run with the same settings has measured.")
     ] = False,
+    engine: Annotated[
+        list[Path] | None,
+        Option(metavar="FILE", help="Also measure this TensorRT engine of the model. It may be repeated."),
+    ] = None,
 ) -> None:
     """Measure PyTorch, ONNX Runtime and TensorRT, cold and warm, and say which to deploy."""
     with console.explaining(verbose):
         from toolkit.accuracy.annotations import annotated_images, read_annotations
         from toolkit.accuracy.matching import MAX_MAP_DROP
+        from toolkit.compare.given.inspection import inspect_engines
         from toolkit.compare.protocol import DEFAULT, QUICK, THOROUGH
         from toolkit.compare.rows import Request
         from toolkit.compare.run import compare
@@ -108,6 +114,10 @@ def command(
         if resume and ray is not None:
             raise BadInput(
                 "--resume is for one machine, and a cluster's nodes keep nothing. Drop it, or --ray."
+            )
+        if engine and ray is not None:
+            raise BadInput(
+                "An engine is for one kind of GPU. Drop --ray, and compare on a machine with that."
             )
         wanted = deployment.resolve(
             profile,
@@ -168,6 +178,7 @@ def command(
             boxes_of,
         )
         with console.progress_bar() as progress:
+            given = inspect_engines(engine or (), where, progress, timeout)
             if package := existing_package(Path(target)):
                 if bgr is not None or any(each is not None and each is not False for each in export_options):
                     raise BadInput(
@@ -176,7 +187,10 @@ def command(
                 wanted.refuse_other_sizes(package.manifest.sizes, package.folder)
                 path = (output or package.folder) / REPORT
             else:
-                recipe = options.make_recipe(target, *export_options).at_sizes(wanted.sizes)
+                sizes = wanted.sizes or [each.fixed_size for each in given[:1] if each.fixed_size]
+                if sizes and not wanted.sizes:
+                    console.log.info("Using the input size of %s, %s.", given[0].name, format_sizes(sizes))
+                recipe = options.make_recipe(target, *export_options).at_sizes(sizes)
                 if wanted.auto_size:
                     options.require_images(images or annotations)
                 path = (output or Path("build", short_name(target))) / REPORT
@@ -195,10 +209,12 @@ def command(
                     "%s may hold some of your images and paths. Export it again before you pass it on.",
                     package.folder,
                 )
-            engines = (engine for each in package.manifest.variants for engine in each.engines)
-            built = next((engine.batches for engine in engines if engine.mode == "tuned"), DEFAULT_BATCHES)
+            engines = (each for variant in package.manifest.variants for each in variant.engines)
+            built = next((each.batches for each in engines if each.mode == "tuned"), DEFAULT_BATCHES)
+            batches = deployment.possible(wanted.batches or built, package, bool(wanted.batches))
             request = Request(
-                batches=wanted.batches or built,
+                batches=batches,
+                engines=given,
                 device=where,
                 backends=asked,
                 modes=ways,
@@ -216,7 +232,7 @@ def command(
                 demand=wanted.demand,
                 pictures=pictures,
                 arrivals=wanted.arrivals,
-                command=reproduce(context, package, wanted.batches or built),
+                command=reproduce(context, package, batches),
             )
             if ray is None:
                 saving = compare(package, request, path, progress, timeline)

@@ -54,4 +54,5 @@ class AccuracyCheck:
             else:
                 agreement += match_results([expected], [found], self._threshold)
         drop = None if score is None or before is None else round(before - score, 4)
-        return Accuracy(matched=agreement.matched, **asdict(agreement), map=score, map_drop=drop)
+        matched = None if self._manifest.is_saturated else agreement.matched
+        return Accuracy(matched=matched, **asdict(agreement), map=score, map_drop=drop)

@@ -75,9 +75,7 @@ class RowRun:
             timeline.add(self._key.name, "row", started_s)
 
     def _measure(self, scope: Scope) -> Row:
-        built = (
-            self._shared.engines.of((self._key, scope), self._progress) if self._key.backend == "trt" else []
-        )
+        built = self._shared.engines.of((self._key, scope), self._progress) if self._key.needs_build else []
         engines, job = [each.engine for each in built], self._job(scope, built)
         first_start, compilation = self._start_of_build(engines, scope), _compilation(engines)
         compiles = any(each.library == "tensorrt-rtx" for each in engines)
@@ -87,13 +85,16 @@ class RowRun:
             started = self._work(measure_start, replace(job, use_cache=first_start is not None))
             first_start, compilation = first_start or started, None
         row, package = self._work(measure_row, job), job.open()
+        hashes = (
+            [job.given.sha256] if job.given else [each.engine.plan.sha256 for each in built if not each.aside]
+        )
         return row.model_copy(
             update={
                 "runs": what_runs(package, self._key, engines, job.from_source),
                 "notes": tuple(map(shareable, row.notes)),
                 "first_start": first_start,
                 "compilation": compilation,
-                "engines_sha256": tuple(each.engine.plan.sha256 for each in built if not each.aside),
+                "engines_sha256": tuple(hashes),
                 "cut_short": scope.batches if scope.is_glance else (),
                 "partial": scope.is_partial,
                 "only_size": None if scope.variant is None else package.manifest.sizes[scope.variant],
@@ -105,6 +106,7 @@ class RowRun:
         job = replace(
             shared.job, row=self._key, batches=scope.batches, results=shared.results(self._key), gpu_uuid=uuid
         )
+        job = replace(job, given=self._request.given(self._key))
         if scope.is_glance:
             job = replace(job, protocol=job.protocol.for_glance())
         if not scope.is_partial:

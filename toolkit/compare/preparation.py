@@ -142,6 +142,7 @@ class Engines:
 
     def _orders(self, need: Need) -> list[BuildOrder]:
         (row, scope), package = need, open_package(self._folder)
+        assert row.mode != "given"
         batches, demand = self._request.batches, self._request.demand if row.mode == "tuned" else None
         if row.mode == "tuned":
             # A comparison must not narrow an engine that is already deployed.

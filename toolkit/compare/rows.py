@@ -7,6 +7,7 @@ from pathlib import Path
 
 from toolkit.accuracy.ground_truth import Annotations
 from toolkit.accuracy.matching import MAX_MAP_DROP, THRESHOLD
+from toolkit.compare.given.ports import GivenEngine
 from toolkit.compare.protocol import DEFAULT, Protocol
 from toolkit.deployment.traffic import Traffic
 from toolkit.images.finding import ImageSource
@@ -43,6 +44,10 @@ class Request:
     arrivals: Arrivals | None = None
     settled: Sequence[Row] = ()  # rows that stand as they are, from a machine that was lost
     resume: bool = False
+    engines: Sequence[GivenEngine] = ()
+
+    def given(self, row: RowKey) -> GivenEngine | None:
+        return next((each for each in self.engines if each.name == row.engine), None)
 
 
 @dataclass(frozen=True)
@@ -77,13 +82,15 @@ def plan_rows(package: Package, request: Request) -> dict[RowKey, str | None]:
             emulated = "CPUs mostly run FP16 in FP32, which shows neither its speed nor its accuracy."
             reason = emulated if "fp32" in precisions else None
         rows[RowKey(backend=backend, precision=precision, mode=mode, device=request.device)] = reason
-    return rows
+    return rows | {each.key(request.device): lacks("trt", request.device) for each in request.engines}
 
 
 def to_measure(planned: Mapping[RowKey, str | None], request: Request) -> list[RowKey]:
-    """The rows that are neither skipped nor settled, with the likely winners first."""
+    """The rows that are neither skipped nor settled, with the likely winner and then the user's own first."""
     settled = {row.key for row in request.settled}
-    return sorted((key for key, why in planned.items() if why is None and key not in settled), key=_odds)
+    rows = [key for key, why in planned.items() if why is None and key not in settled]
+    own = sorted((key for key in rows if not key.engine), key=_odds)
+    return [*own[:1], *(key for key in rows if key.engine), *own[1:]]
 
 
 def _odds(row: RowKey) -> tuple[bool, bool, int, bool]:
@@ -97,6 +104,8 @@ def _odds(row: RowKey) -> tuple[bool, bool, int, bool]:
 def what_runs(package: Package, row: RowKey, engines: Sequence[Engine], from_source: bool) -> str:
     """A row's way of calling its backend, in words."""
     manifest, graphs = package.manifest, " with CUDA graphs" if row.device == "cuda" else ", warmed"
+    if row.engine:
+        return "Polygraphy, fed and decoded in PyTorch"
     if row.backend == "trt":
         if row.mode == "plain":
             return "Polygraphy on one profile"

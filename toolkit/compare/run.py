@@ -9,6 +9,7 @@ from pathlib import Path
 from toolkit.accuracy.matching import WEAKEST, floors, weakest_compared
 from toolkit.accuracy.mean_ap import GroundTruth
 from toolkit.analysis.assessment import assess
+from toolkit.compare.given.ports import refuse_other_model
 from toolkit.compare.measuring import Shared
 from toolkit.compare.preparation import Engines
 from toolkit.compare.resuming import resumable, with_earlier
@@ -55,7 +56,7 @@ def compare(
     with scratch_folder() as scratch:
         digest = inputs.write_pool(scratch / "pool.npz", package.manifest, images, request.batches[-1])
         report = _empty_report(package, request, path, images, digest, truth)
-        earlier = resumable(path, report, package, todo) if request.resume else None
+        earlier = resumable(path, report, package, request, todo) if request.resume else None
         rows = {
             key: Row(**dict(key), status="skipped", reason=reason or _UNFINISHED)
             for key, reason in planned.items()
@@ -98,6 +99,8 @@ def _warn_if_calibrated_on(images: Sequence[str], package: Package, todo: Sequen
 def _refuse_bad_input(package: Package, request: Request, path: Path) -> None:
     refuse_foreign_report(path)
     refuse_unbatched(package)
+    for engine in request.engines:
+        refuse_other_model(engine, package.manifest)
     for precision in request.precisions or package.manifest.precisions:
         for variant in package.manifest.variants:
             package.onnx(variant, precision)
@@ -154,13 +157,14 @@ def _earlier_verdict(path: Path, package: Package, request: Request) -> Verdict:
 
 def _settings(package: Package, request: Request) -> Settings:
     traffic, most = request.traffic, request.protocol.replay_calls
+    precisions = [*package.manifest.precisions, *(each.precision for each in request.engines)]
     return Settings(
         batches=request.batches,
         device=request.device,
         threshold=request.threshold,
         protocol=request.protocol.name,
         max_profiles=request.demand.max_profiles if request.demand else None,
-        floors=floors(request.min_matched, package.manifest.precisions, package.manifest.head),
+        floors=floors(request.min_matched, precisions, package.manifest.head),
         max_map_drop=request.max_map_drop,
         budgets=request.budgets,
         arrivals=request.arrivals,

@@ -49,10 +49,8 @@ def measure_rows(
 
     # By the time that the other rows begin, the first is likely to lead.
     glance = shared.glance if request.protocol.cuts_short else shared.whole
-    first, later = (
-        _needs(shared, todo[:1], report),
-        [(key, glance) for key in todo[1:] if key.backend == "trt"],
-    )
+    first = _needs(shared, todo[:1], report)
+    later = [(key, glance) for key in todo[1:] if key.needs_build]
     shared.engines.announce([*first, *later])
     # The others' engines are built now only with cores that the first's and the reference leave idle.
     has_room = shared.engines.fit_at_once([*first, *later], count_processes(request) - _REFERENCE_THREADS)
@@ -62,7 +60,7 @@ def measure_rows(
     worst = WorstImages(shared.job.images, package.manifest.labels, request.pictures)
     report, rows = _with_reference(report, reference, check), {row.key: row for row in report.rows}
     for done, key in enumerate(todo, 1):
-        if done > 1 and key.backend == "trt":
+        if done > 1 and key.needs_build:
             needs = _needs(shared, todo[done - 1 :], report)
             shared.engines.build_together(needs, count_processes(request), told)
         title, scope = f"{done}/{len(todo)} {key.name}", _scope(shared, key, report)
@@ -90,17 +88,17 @@ def _scope(shared: Shared, key: RowKey, report: Report) -> Scope:
     has_tuned = any(row.mode == "tuned" for row in report.measured)
     is_hopeless = (key.mode == "plain" and has_tuned) or scores_nothing(report.measured)
     has_glance = shared.request.protocol.cuts_short and (is_hopeless or leader_of(report))
-    return shared.glance if has_glance else shared.whole
+    return shared.glance if has_glance and not key.engine else shared.whole
 
 
 def _ahead(shared: Shared, key: RowKey, report: Report) -> Ahead:
     scope = _scope(shared, key, report)
-    build_s = shared.engines.slow_build_s((key, scope)) if key.backend == "trt" else 0
+    build_s = shared.engines.slow_build_s((key, scope)) if key.needs_build else 0
     return Ahead(key, scope.is_partial, build_s)
 
 
 def _needs(shared: Shared, keys: Sequence[RowKey], report: Report) -> list[Need]:
-    return [(key, _scope(shared, key, report)) for key in keys if key.backend == "trt"]
+    return [(key, _scope(shared, key, report)) for key in keys if key.needs_build]
 
 
 def _with_reference(report: Report, reference: Reference, check: AccuracyCheck) -> Report:

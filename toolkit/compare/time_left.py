@@ -12,6 +12,7 @@ from toolkit.records.schema import RowKey, Step
 _GLANCE_S = {
     ("trt", "tuned"): 10,
     ("trt", "plain"): 18,
+    ("trt", "given"): 18,
     ("ort", "tuned"): 11,
     ("ort", "plain"): 11,
     ("torch", "tuned"): 9,

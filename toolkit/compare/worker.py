@@ -13,6 +13,7 @@ import numpy as np
 
 from toolkit.accuracy.matching import WEAKEST, Result
 from toolkit.compare.baselines import open_plain
+from toolkit.compare.given.ports import GivenEngine
 from toolkit.compare.protocol import Protocol
 from toolkit.measure import inputs, sampling
 from toolkit.measure.jobs import RowJob
@@ -41,6 +42,7 @@ class CompareJob(RowJob):
     results: Path
     threshold: float
     protocol: Protocol
+    given: GivenEngine | None = None
     part: Package | None = None  # what runs, for a row that is measured in part
     from_source: bool = False  # PyTorch's plain mode runs the user's own model, not the package's copy
     use_cache: bool = True
@@ -66,12 +68,16 @@ class _Started:
         self.memory.look()
         self.watch.mark("looking at the GPU")
         with self.memory.polling():
-            if job.row.mode == "plain":
+            if job.given:
+                from toolkit.compare.given.backend import open_given
+
+                self.runner = open_given(job.given, whole.manifest, job.choice, job.batches, self.watch.mark)
+            elif job.row.mode == "plain":
                 self.runner = open_plain(self.package, job.choice, self.watch.mark, job.from_source)
             else:
                 self.runner = open_backend(self.package, job.choice, self.watch.mark, job.use_cache)
             self.watch.mark("load")
-        if job.row.mode == "plain":
+        if job.row.mode != "tuned":
             self.detector = as_detector(self.runner, self.package, job.choice)
         else:
             told, batches = _looking(self.memory, progress), job.batches if job.part else ()
@@ -140,6 +146,7 @@ def measure_row(job: CompareJob, progress: Progress) -> Row:
         rotation=statistics.rotation(job.batches, mixed),
         stream_images_per_s=streamed,
         uneven=uneven,
+        non_finite=_non_finite(started),
         cpu_operators=started.runner.cpu_operators() if job.row.device == "cuda" else {},
     )
 
@@ -177,6 +184,12 @@ def _streamed(started: _Started, job: CompareJob, largest: BatchTimes, progress:
     images = [image for _ in range(count) for image in started.pool.take(largest.batch)]
     took_ms = sampling.timed_ms(lambda _: deque(started.detector.stream(images, job.threshold), 0), 0)
     return round(1000 * len(images) / took_ms, 4)
+
+
+def _non_finite(started: _Started) -> float:
+    pool = started.pool
+    images = [(at, image) for at, each in enumerate(pool.inputs) for image in each[: len(pool.places[at])]]
+    return sum(started.runner.at(at).gives_non_finite(image) for at, image in images) / len(images)
 
 
 def _uneven(started: _Started, job: CompareJob, progress: Progress) -> Uneven | None:

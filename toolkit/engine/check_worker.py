@@ -67,7 +67,8 @@ def check_engine(job: CheckJob, progress: Progress) -> Engine:
                     )
         if kernels := runner.kernels():
             job.cache.write_bytes(kernels)
-    found = {"matched": total.matched, "first_start": watch.cold(), "checked": True}
+    matched = None if package.manifest.is_saturated else total.matched
+    found = {"matched": matched, "first_start": watch.cold(), "checked": True}
     return engine.model_copy(update={**found, "cache": describe(job.cache) if job.cache.exists() else None})
 
 

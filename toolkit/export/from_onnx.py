@@ -16,6 +16,7 @@ from toolkit.package.literals import Precision
 from toolkit.package.manifest import Canvas, Graph, Manifest, Recipe, Tensor, Variant
 from toolkit.package.precisions import graphs_to_write
 from toolkit.runtime.backends.ort_session import cpu_session
+from toolkit.sources.onnx_nms import nms_nodes
 from toolkit.sources.onnx_reading import image_input, own_quantization, read_onnx
 from toolkit.system import versions
 from toolkit.system.files import sha256
@@ -29,6 +30,12 @@ def adopt(path: Path, folder: Path, precisions: Sequence[Precision] = ()) -> Pac
     model = read_onnx(path)
     graphs.strip_notes(model)
     model.metadata_props.update({key: shareable(text) for key, text in model.metadata_props.items()})
+    if nms_nodes(model.graph):
+        log.warning(
+            "%s has NMS inside, which TensorRT-RTX cannot build and toolkit.load cannot run. "
+            "wtk export cuts the graph before it.",
+            path,
+        )
     source = _input(model, path)
     weights = {value.dtype for value in model.graph.initializers.values()}
     quantization = own_quantization(model, path)

@@ -108,7 +108,8 @@ def _other_heads(
     if tried:
         return (
             f"It could be {' or '.join(tried)}, but read so it finds nothing in the check images, or a box "
-            "in every cell. Give --images with things that it can find, or name the layout with --head."
+            "in every cell. It may take another normalisation (--pixel-range, --mean, --std, --bgr). Or give "
+            "--images with things that it can find, or name the layout with --head."
         )
     return f"wtk has tried each other --head and --box-format, and none gives sound boxes. {_RAW}"
 

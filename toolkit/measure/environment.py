@@ -38,6 +38,8 @@ def describe_model(package: Package) -> Model:
         canvas=manifest.variants[0].canvas,
         onnx_sha256=manifest.onnx_sha256,
         further_sizes=manifest.sizes[1:],
+        fixed_batch=manifest.fixed_batch,
+        outgrows_fp16=manifest.outgrows_fp16,
     )
 
 

@@ -25,6 +25,7 @@ CompareFinding = Literal[
     "neighbours",
     "pictures",
     "canvas",
+    "engine",
 ]
 SoakFinding = Literal["drop", "drift", "leak", "freeze", "idle"]
 PipelineFinding = Literal["starved", "contention", "unreadable"]
@@ -43,12 +44,18 @@ class RowKey(Record):
 
     backend: BackendName
     precision: Precision
-    mode: Mode
+    mode: Mode | Literal["given"]
     device: Device
+    # The file of a given engine. Its precision is then the one whose floor of agreement it is held to.
+    engine: str | None = Field(default=None, exclude_if=lambda name: name is None)
 
     @property
     def name(self) -> str:
-        return f"{self.backend} {self.precision} {self.mode}"
+        return self.engine or f"{self.backend} {self.precision} {self.mode}"
+
+    @property
+    def needs_build(self) -> bool:
+        return self.backend == "trt" and not self.engine
 
     @property
     def is_emulated(self) -> bool:
@@ -57,7 +64,7 @@ class RowKey(Record):
 
     @property
     def key(self) -> "RowKey":
-        return RowKey(backend=self.backend, precision=self.precision, mode=self.mode, device=self.device)
+        return RowKey(**{name: getattr(self, name) for name in RowKey.model_fields})
 
 
 class BatchTimes(Record):
@@ -168,6 +175,7 @@ class Row(RowKey):
     replay: Replay | None = None
     load: tuple[Load, ...] = ()  # by rate
     cpu_operators: dict[str, int] = {}  # nodes that a GPU row left on the CPU
+    non_finite: float = 0  # the share of the timed images for which a given engine gives NaN or infinity
     neighbours: Neighbours | None = None
     uneven: Uneven | None = None  # only where time depends on the picture
     machine: str | None = None  # in a fleet's report, the GPU type that it ran on
@@ -202,6 +210,8 @@ class Model(Record):
     canvas: Canvas | None
     onnx_sha256: dict[Precision, str]
     further_sizes: tuple[Size, ...] = ()
+    fixed_batch: int | None = None  # the only batch size that its ONNX file takes
+    outgrows_fp16: bool = False
 
     @property
     def sizes(self) -> tuple[Size, ...]:

@@ -58,7 +58,9 @@ def _whole(title: str, summary: Sequence[Statement], report: Report) -> Document
     modes: dict[str, dict[str, str]] = {}
     for row in report.rows:
         if row.runs:
-            modes.setdefault(row.backend, {})[row.mode] = f"{row.mode} is {row.runs}"
+            modes.setdefault(row.backend, {})[row.engine or row.mode] = (
+                f"{row.engine or row.mode} is {row.runs}"
+            )
     spent = [time_spent.table(report)] if report.steps else []
     return Document(
         title,

@@ -18,7 +18,7 @@ COLUMNS = (
     *("samples", "p50_ms", "p99_ms", "images_per_s", "gpu_only_ms", "slowest_first_call_ms"),
     *("rotation_mean_ms", "traffic_mean_ms", "traffic_p99_ms", "restart_s", "empty_caches_s"),
     *("gpu_memory_mb", "matched", "map", "reason", "dollars_per_million"),
-    *("load_rate", "load_p99_ms", "only_size", "stream_images_per_s"),
+    *("load_rate", "load_p99_ms", "only_size", "stream_images_per_s", "engine"),
 )
 MARK = ",".join(COLUMNS[:9])
 

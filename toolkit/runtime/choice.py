@@ -100,6 +100,7 @@ def choose(
     if where == "cpu" and device == "auto":
         log.warning("Running on the CPU: %s. Pass device='cpu' to say that this is meant.", probe()[1])
     refuse_unbatched(package)
+    refuse_over_fixed_batch(package, max_batch)
 
     verdict = StoredVerdict()
     if backend is None or precision is None:
@@ -112,7 +113,10 @@ def choose(
     # The report's cold start and memory hold only for the sizes that it warmed.
     measured = verdict.max_batch if selected in ranking else None
     engines = package.manifest.engines(selected[1]) if selected[0] == "trt" else []
-    largest = min((each.batches[-1] for each in engines), default=measured or DEFAULT_BATCHES[-1])
+    largest = min(
+        (each.batches[-1] for each in engines),
+        default=package.manifest.fixed_batch or measured or DEFAULT_BATCHES[-1],
+    )
     return Choice(*selected, where, int(max_batch or min(largest, measured or largest)), gpu=index)
 
 
@@ -142,6 +146,14 @@ def refuse_unbatched(package: Package) -> None:
                 f"The output {output.name!r} of {package.folder} has no fixed shape for each image, so wtk "
                 "cannot run it. Export the model without its own post-processing."
             )
+
+
+def refuse_over_fixed_batch(package: Package, batch: int | None) -> None:
+    if batch and (fixed := package.manifest.fixed_batch) and batch > fixed:
+        raise BadInput(
+            f"{package.folder} has a fixed batch size of {fixed}, so it takes no batch of {batch}. Ask for "
+            f"{fixed} at most, or export the model's ONNX file with a dynamic batch axis."
+        )
 
 
 def _one_of(name: str, value: object, allowed: tuple[str | None, ...]) -> None:

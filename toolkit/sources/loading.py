@@ -43,6 +43,11 @@ def load_source(recipe: Recipe, device: str = "cpu") -> Source:
 
 def _load_file(path: Path, recipe: Recipe, device: str) -> Source:
     refuse_impostor(path)
+    if path.suffix.lower() in (".engine", ".plan", ".trt"):
+        raise BadInput(
+            f"{path} is a TensorRT engine, which holds no model to export. Measure it beside the checkpoint "
+            f"or ONNX file that it was built from: wtk compare MODEL --engine {path}"
+        )
     if path.suffix.lower() == ".onnx":
         if recipe.weights:
             raise BadInput(f"{path} has its weights built in. Drop --weights, or export the PyTorch model.")

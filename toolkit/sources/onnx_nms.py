@@ -27,12 +27,15 @@ class OwnNms:
     background: int | None = None
 
 
-def cut_before_nms(model: ir.Model, path: Path, stated: OwnNms | None) -> OwnNms | None:
-    """The graph then ends at the candidates. `stated` is what the file's metadata says, if anything."""
-    graph = model.graph
-    nodes = [
+def nms_nodes(graph: ir.Graph) -> list[ir.Node]:
+    return [
         node for node in graph.all_nodes() if node.op_type == _STANDARD or _PLUGIN.fullmatch(node.op_type)
     ]
+
+
+def cut_before_nms(model: ir.Model, path: Path, stated: OwnNms | None) -> OwnNms | None:
+    """The graph then ends at the candidates. `stated` is what the file's metadata says, if anything."""
+    graph, nodes = model.graph, nms_nodes(model.graph)
     if not (nodes or stated):
         return None
     is_alone = len(nodes) == 1 and nodes[0].graph is graph
@@ -47,6 +50,8 @@ def cut_before_nms(model: ir.Model, path: Path, stated: OwnNms | None) -> OwnNms
         nms = OwnNms(_STANDARD, _iou(nodes[0], path), nms.is_agnostic) if nodes else nms
         outputs = _dense_outputs(graph, path)
     graph.outputs.clear()
+    for value in (value for node in graph for value in node.outputs if value.name in outputs):
+        value.name = f"{value.name}/before"
     for name, value in outputs.items():
         graph.outputs.append(_append(graph, "Identity", value))
         graph.outputs[-1].name = name
@@ -118,8 +123,6 @@ def _dense_outputs(graph: ir.Graph, path: Path) -> dict[str, ir.Value]:
     if not joined:
         raise _uncut(path, "no one tensor holds the boxes and the scores before it")
     others = {str(each.name): each for each in graph.outputs if each not in ends}
-    for value in others.values():
-        value.name = f"{value.name}/before"
     return {"candidates": joined[-1], **others}
 
 

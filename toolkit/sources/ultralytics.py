@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 
 from toolkit.errors import BadInput
-from toolkit.package.literals import Head
+from toolkit.package.literals import Head, Size
 from toolkit.sources.boxes import are_labels, corners
 from toolkit.sources.source import Source, keypoint_shape, label_names
 from toolkit.sources.ultralytics_predict import own_library
@@ -18,7 +18,7 @@ _SUFFIXES = {"detect": "", "segment": "-seg", "pose": "-pose", "obb": "-obb"}  #
 _REFUSED = {"semantic": "semantic masks", "depth": "depth"}
 
 
-class _RtDetr(torch.nn.Module):
+class RtDetr(torch.nn.Module):
     """RT-DETR gives centres and sizes in 0..1, then a score and a label, or in older releases all scores."""
 
     def __init__(self, network: torch.nn.Module, has_labels: bool) -> None:
@@ -26,15 +26,14 @@ class _RtDetr(torch.nn.Module):
         self.network, self.has_labels = network, has_labels
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
-        rows = _first(self.network(pixels)).float()
-        x1, y1, x2, y2 = corners(rows).split(1, dim=2)
-        height, width = int(pixels.shape[2]), int(pixels.shape[3])
-        rest = (
-            [rows[..., 4:]]
-            if self.has_labels
-            else [part.float() for part in rows[..., 4:].max(2, keepdim=True)]
-        )
-        return torch.cat([x1 * width, y1 * height, x2 * width, y2 * height, *rest], dim=2)
+        size = int(pixels.shape[2]), int(pixels.shape[3])
+        return rt_detr_rows(_first(self.network(pixels)).float(), size, self.has_labels)
+
+
+def rt_detr_rows(rows: torch.Tensor, size: Size, has_labels: bool) -> torch.Tensor:
+    (x1, y1, x2, y2), (height, width) = corners(rows).split(1, dim=2), size
+    rest = [rows[..., 4:]] if has_labels else [part.float() for part in rows[..., 4:].max(2, keepdim=True)]
+    return torch.cat([x1 * width, y1 * height, x2 * width, y2 * height, *rest], dim=2)
 
 
 def _first(output: Any) -> torch.Tensor:
@@ -119,7 +118,7 @@ def _with_head(source: Source, task: str, is_rt_detr: bool, end_to_end: bool | N
                 )
             )
         has_labels = rows.shape[2] == 6 and are_labels(rows[..., 5])
-        return replace(source, module=_RtDetr(source.module, has_labels), head="boxes", resize="stretch")
+        return replace(source, module=RtDetr(source.module, has_labels), head="boxes", resize="stretch")
     head: Head | None = None
     if task == "classify":
         head, source = "raw", replace(source, filter="bilinear", stride=None)  # these are resized by Pillow

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from toolkit.analysis import fleet
@@ -18,7 +18,7 @@ from toolkit.package.manifest import Engine, Variant
 from toolkit.records.formatting import device as device_name
 from toolkit.records.formatting import number
 from toolkit.records.schema import BatchTimes, Report, Row
-from toolkit.runtime.choice import Selection, refuse_unbatched, select
+from toolkit.runtime.choice import Selection, refuse_over_fixed_batch, refuse_unbatched, select
 from toolkit.runtime.engines import whole_engine
 
 log = logging.getLogger(__name__)
@@ -66,6 +66,14 @@ class Serving:
 def plan_serving(package: Package, flags: Overrides) -> list[Serving]:
     """For each input size, or one for them all in Python."""
     refuse_unbatched(package)
+    refuse_over_fixed_batch(package, flags.max_batch)
+    if fixed := package.manifest.fixed_batch:
+        if not flags.in_python:
+            raise BadInput(
+                f"{package.folder} has a fixed batch size, and Triton's batcher needs a dynamic one. "
+                "Use --backend wtk."
+            )
+        flags = replace(flags, max_batch=flags.max_batch or fixed)
     report = _report(package, flags)
     device = flags.device or (report.settings.device if report else "cuda")
     backend, precision = _select(package, report, flags, device)

@@ -102,4 +102,5 @@ def _status(report: "Report", request: "Request") -> int:
     if all_wrong or scores_nothing(report.measured) or (measured and over_budget):
         return CheckFailed.exit_status
     absent = set(request.backends) - {row.backend for row in measured}
-    return Unavailable.exit_status if absent or not measured else 0
+    is_engine_skipped = any(row.engine and row.status == "skipped" for row in report.rows)
+    return Unavailable.exit_status if absent or is_engine_skipped or not measured else 0

@@ -17,6 +17,7 @@ from toolkit.package.sizes import format_sizes, parse_sizes
 
 if TYPE_CHECKING:
     from toolkit.deployment.traffic import Traffic
+    from toolkit.package.folder import Package
     from toolkit.package.literals import Precision
     from toolkit.package.manifest import ProfileGoal
     from toolkit.records.schema import Arrivals, Budgets
@@ -172,3 +173,16 @@ def _points(name: str, text: str) -> float:
     except ValueError:
         pass
     raise BadInput(f"{name} {text} is out of range. Use mAP points from 0 to 100.")
+
+
+def possible(batches: Sequence[int], package: "Package", were_asked: bool) -> tuple[int, ...]:
+    """The batch sizes, unless the package takes only one."""
+    if (fixed := package.manifest.fixed_batch) is None:
+        return tuple(batches)
+    if were_asked and tuple(batches) != (fixed,):
+        console.log.warning(
+            "The model's ONNX file takes only batch %d, so that is used in place of %s.",
+            fixed,
+            format_batches(batches),
+        )
+    return (fixed,)

@@ -15,7 +15,7 @@ from toolkit.system.privacy import shareable_path
 if TYPE_CHECKING:
     from toolkit.package.folder import Package
 
-_PATHS = {"output", "images", "annotations", "weights", "traffic", "profile"}  # the options that name one
+_PATHS = {"output", "images", "annotations", "weights", "traffic", "profile", "engine"}
 
 
 def reproduce(context: typer.Context, package: "Package", batches: Sequence[int]) -> str:
@@ -41,8 +41,12 @@ def _words(context: typer.Context, values: Mapping[str, object]) -> list[str]:
         if option.param_type_name == "argument":
             words.append(shareable_path(str(value)))
         elif option.name not in ("json", "verbose", "resume") and value != option.default:
-            words += _flag(option.opts[0], shareable_path(str(value)) if option.name in _PATHS else value)
+            words += _flag(option.opts[0], _shareable(value) if option.name in _PATHS else value)
     return words
+
+
+def _shareable(paths: object) -> list[str]:
+    return [shareable_path(str(each)) for each in (paths if isinstance(paths, list | tuple) else [paths])]
 
 
 def _export(package: "Package") -> str:

@@ -6,6 +6,7 @@ from torch import Tensor
 from toolkit.export.layouts.boxes import LAYOUTS
 from toolkit.export.layouts.layout import Decoder, Misfit, Outputs, Reading, Seen
 from toolkit.package.manifest import Canvas
+from toolkit.sources.boxes import are_labels
 from toolkit.sources.source import Source
 
 _LEAST_ROWS = 64  # so that no count of boxes passes for the numbers of one
@@ -26,6 +27,8 @@ class Finished:
             return torch.zeros(images, _LEAST_ROWS, 6)
         decoder = self._decoder or self._decoder_for(outputs)
         boxes, scores, labels = decoder.split(*(outputs[name].float() for name in decoder.reading.reads))
+        if not are_labels(labels.float().nan_to_num()):
+            raise Misfit("they are not finished boxes")
         if self._decoder is None and ((scores > 0) & (scores < 1)).any():
             self._decoder, self._is_normalised = decoder, bool(boxes[scores > 0].max() <= 2)
         boxes = boxes * decoder.extent if self._is_normalised else boxes

@@ -58,7 +58,7 @@ class GraphRunner(Backend):
 
     def sizes_to_capture(self, sizes: Sequence[int]) -> Sequence[int]:
         """In ascending order. Any other size runs padded to the next of these."""
-        return sorted(sizes)
+        return [self.variant.fixed_batch] if self.variant.fixed_batch else sorted(sizes)
 
     def prepare(self, sizes: Sequence[int], progress: Progress) -> None:
         stream, manifest, captured = self.stream, self.manifest, self.sizes_to_capture(sizes)

@@ -56,6 +56,10 @@ class Backend(ABC):
         """The GPU's own time for one run on the inputs that it already holds, if that can be told."""
         return None
 
+    def gives_non_finite(self, image: np.ndarray) -> bool:
+        """Whether an engine that no export has checked gives NaN or infinity for it."""
+        return False
+
     def cpu_operators(self) -> dict[str, int]:
         """How many nodes of each operator a GPU backend leaves on the CPU."""
         return {}

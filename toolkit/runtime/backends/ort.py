@@ -29,10 +29,12 @@ class OrtSessionBackend(Backend):
 
     def __init__(self, session: ort.InferenceSession, variant: Variant) -> None:
         super().__init__()
-        self._session, self._input = session, variant.input.name
+        self._session, self._input, self._fixed_batch = session, variant.input.name, variant.fixed_batch
         self._outputs = [output.name for output in variant.outputs]
 
     def run(self, batch: Batch, order: Order = PLAIN) -> Outputs:
+        if self._fixed_batch:
+            batch = [*batch, *[batch[0]] * (self._fixed_batch - len(batch))]
         return self._session.run(self._outputs, {self._input: np.asarray(batch)})
 
     def cpu_operators(self) -> dict[str, int]:

@@ -1,0 +1,1 @@
+"""`--engine`: an engine that the user built, as a configuration of a comparison."""
