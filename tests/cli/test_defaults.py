@@ -39,7 +39,7 @@ def test_the_table_and_the_verdict_give_one_throughput(compared):
     (row,) = read_report(folder).measured
     (stated,) = re.findall(r"at batch 1: ([\d,.]+) images/s", " ".join(result.stdout.split()))
     line = next(line for line in result.stdout.splitlines() if line.startswith("ort fp32 tuned"))
-    assert line.split()[-3] == stated and "Mixed" not in result.stdout
+    assert line.split()[6] == stated and "Mixed" not in result.stdout
     assert row.mixed.images_per_s == row.batches[0].images_per_s
 
 

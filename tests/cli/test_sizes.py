@@ -26,14 +26,14 @@ def compared(two_sizes, shaped_scenes, tmp_path_factory):
 
 
 def test_compare_times_each_size_and_their_mix(compared):
-    folder, result = compared
+    folder, _ = compared
     report = open_report(folder)
     assert report.format == 3 and report.model.sizes == SIZES and report.inputs.size_mix == (4, 2)
     assert "--size 96x160,160x96" in report.command and len(report.measured) == 2
     tuned = report.measured[1]
     assert tuple(each.size for each in tuned.sizes) == SIZES
     assert (tuned.accuracy.matched, tuned.accuracy.paired) == (1, 12)
-    for text in result.stdout, (folder / "report.html").read_text():
+    for text in wtk("report", folder, "--format", "md").stdout, (folder / "report.html").read_text():
         assert "Each input size" in text and "67%" in text and "160x96" in text
 
 
@@ -42,8 +42,8 @@ def test_plain_mode_runs_at_the_busiest_input_size_and_the_outer_batch_sizes(com
     assert (plain.partial, plain.only_size, plain.sizes, plain.first_start) == (True, SIZES[0], (), None)
     assert [times.batch for times in plain.batches] == [1, 3]
     assert (plain.accuracy.matched, plain.accuracy.paired) == (1, 8)
-    said = " ".join(compared[1].stdout.split())
-    assert "ort fp32 plain*" in said and "only at batch 1,3 and the input size 96x160" in said
+    assert "ort fp32 plain*" in compared[1].stdout
+    assert "only at batch 1,3 and the input size 96x160" in (compared[0] / "report.html").read_text()
 
 
 def test_a_stall_at_a_further_size_is_a_finding(compared):

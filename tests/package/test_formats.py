@@ -136,7 +136,7 @@ def test_the_profile_opens_whole(first):
     wanted = resolve(str(first / "profile.yaml"))
     assert (wanted.batches, *wanted.sizes, wanted.precisions) == ((1, 2), (32, 32), ("fp32",))
     assert (wanted.traffic.counts, wanted.max_profiles) == ({1: 90, 2: 10}, 2)
-    assert tuple(dict(wanted.budgets).values()) == (500, 60, 2048)
+    assert tuple(dict(wanted.budgets).values()) == (500, 60, 2048, None)
     assert (wanted.min_matched, wanted.max_map_drop) == (0.99, 0.3)
 
 

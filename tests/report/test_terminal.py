@@ -1,34 +1,38 @@
-"""Against a real report: YOLOv5s on an H100, interrupted before its last row."""
+"""Against real reports from an H100 and an H200."""
 
-from rich.console import Console
+import pytest
 
-from tests.records.reports import INTERRUPTED
-from toolkit.analysis.assessment import open_report
-from toolkit.report.comparison import document
-from toolkit.report.terminal import render
+from tests.records.reports import DETR, DETR_DEFAULT, INTERRUPTED, YOLOX_DEFAULT
+from tests.support import wtk
 
 
-def printed():
-    console = Console(width=100, color_system=None)
-    with console.capture() as captured:
-        console.print(render(document({"H100": open_report(INTERRUPTED)}, None, [])))
-    return captured.get()
+@pytest.mark.parametrize("report", [DETR, DETR_DEFAULT, YOLOX_DEFAULT])
+def test_a_comparison_fits_one_screen_with_the_verdict_last(report):
+    text = wtk("report", report).stdout
+    assert len(text.splitlines()) <= 36 and max(map(len, text.splitlines())) <= 100
+    assert text.rpartition("\n\n")[2].startswith("Deploy trt fp16 tuned")
 
 
 def test_each_row_takes_one_line_and_only_plain_rows_stall():
-    _, _, _, *lines = printed().partition("New batch size")[2].partition("\n\n")[0].splitlines()
-    assert [(line.split()[2], line.count("!")) for line in lines] == [("plain", 8), ("tuned", 0)] * 3 + [
-        ("plain", 8)
+    lines = wtk("report", INTERRUPTED).stdout.splitlines()
+    rows = [line for line in lines if line.startswith(("torch fp", "ort fp", "trt fp"))]
+    assert [(line.split()[2], "!" in line) for line in rows] == [
+        *[("plain", True), ("tuned", False)] * 3,
+        ("plain", True),
     ]
-    assert lines[0].endswith("156x, call 2")
 
 
 def test_the_verdict_and_the_unfinished_row_are_said():
-    text = " ".join(printed().split())
+    text = " ".join(wtk("report", INTERRUPTED).stdout.split())
+    assert "Skipped: trt fp16 tuned The run was interrupted" in text
+    assert "so it makes no new recommendation" in text and "Deploy trt" not in text
+    assert "Provisional verdict: trt fp32 tuned at batch 8" in text
+
+
+def test_markdown_has_the_tables_in_full():
+    text = wtk("report", INTERRUPTED, "--format", "md").stdout
+    assert "156x, call 2" in text
     assert (
         "Fastest correct configuration: trt fp32 tuned, 1.30 ms a call at batch 1-8, 5.4 times as fast"
         in text
     )
-    assert "Skipped: trt fp16 tuned The run was interrupted" in text
-    assert "so it makes no new recommendation" in text and "Deploy trt" not in text
-    assert "Provisional verdict: trt fp32 tuned at batch 8" in text

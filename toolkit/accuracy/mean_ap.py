@@ -1,14 +1,17 @@
 """COCO mAP of whatever the model predicts, through faster-coco-eval."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from toolkit.accuracy.classes import map_classes
 from toolkit.accuracy.ground_truth import Annotations, Box
+from toolkit.accuracy.hits import Hits, find_hits, is_counted
 from toolkit.errors import BadInput
 from toolkit.package.manifest import Manifest
 from toolkit.runtime.detections import Detections
@@ -21,6 +24,16 @@ _BOXES_AN_IMAGE = 300
 _BOXES_AN_OBJECT = 3  # where a limit is raised: room for false boxes among the true ones
 
 
+@dataclass(frozen=True)
+class Evaluated:
+    """AP is from 0 to 100. Each class or size comes with its AP and its number of objects."""
+
+    map: float
+    classes: dict[str, tuple[float, int]]
+    object_sizes: dict[str, tuple[float, int]]
+    hits: list[Hits]
+
+
 class GroundTruth:
     def __init__(self, annotations: Annotations, manifest: Manifest) -> None:
         self._task = task_of(manifest.head)
@@ -30,6 +43,9 @@ class GroundTruth:
             )
         self._annotations = annotations
         self._categories = map_classes(manifest.labels, annotations)
+        labels = dict(enumerate(manifest.labels))
+        self._names = {each: labels.get(label, str(each)) for label, each in self._categories.items()}
+        self._names |= annotations.names
         self.truths = [
             self._truth(image, box, manifest) for image, boxes in annotations.boxes.items() for box in boxes
         ]
@@ -55,7 +71,7 @@ class GroundTruth:
             "category_id": box.category,
             "bbox": list(box.xywh),
             # COCO ignores an object of this area, and any box that matches it. A crowd would excuse more.
-            "area": 1e11 if box.is_difficult else box.xywh[2] * box.xywh[3],
+            "area": 1e11 if box.is_difficult else _area(box),
             "iscrowd": int(box.crowd),
         }
         given = {"bbox": box.xywh, "iscrowd": box.crowd, **box.further}
@@ -70,8 +86,8 @@ class GroundTruth:
                 "give annotations that have those, or drop --annotations."
             ) from error
 
-    def mean_ap(self, results: Iterable[Result], places: Sequence[int] | None = None) -> float | None:
-        """0..100, averaged over IoU or OKS 0.5 to 0.95.
+    def evaluate(self, results: Iterable[Result], places: Sequence[int] | None = None) -> Evaluated | None:
+        """Averaged over IoU or OKS 0.5 to 0.95.
 
         `results` are in the order of the images, or of those at `places`. None if those have no objects.
         """
@@ -83,15 +99,36 @@ class GroundTruth:
                 found += [entry | {"image_id": image} for entry in self._entries(result)]
         if places is not None and not any(map(boxes.get, places)):
             return None
-        if not found:
-            return 0.0
-        evaluation = self._evaluation(found, [image for image in images if image in boxes])
-        evaluation.params.maxDets = [self._most_of_a_class]
-        evaluation.evaluate()
-        evaluation.accumulate()
-        # Of objects of any size; -1 where there are none.
-        precisions = evaluation.eval["precision"][..., 0, -1]
-        return round(100 * float(known.mean()), 4) if (known := precisions[precisions > -1]).size else 0.0
+        annotated = [image for image in images if image in boxes]
+        present = set(annotated)
+        truths = [each for each in self.truths if each["image_id"] in present]
+        evaluation = self._evaluation(found, annotated)
+        params, ious = evaluation.params, {}
+        # By IoU, recall, category and size of object. It is -1 where there are no objects.
+        precisions = np.zeros((1, 1, len(params.catIds), len(params.areaRng)))
+        if found:
+            params.maxDets = [self._most_of_a_class]
+            evaluation.evaluate()
+            evaluation.accumulate()
+            precisions, ious = evaluation.eval["precision"][..., -1], evaluation.ious
+        counted = list(filter(is_counted, truths))
+        counts, classes = Counter(each["category_id"] for each in counted), dict[str, tuple[float, int]]()
+        for at, category in enumerate(evaluation.params.catIds):
+            if counts[category]:
+                name = self._names.get(category, str(category))
+                name = f"{name} ({category})" if name in classes else name
+                classes[name] = _ap(precisions[:, :, at, 0]), counts[category]
+        sizes = {
+            name: (_ap(precisions[..., at]), count)
+            for at, (name, (least, most)) in enumerate(zip(params.areaRngLbl, params.areaRng, strict=True))
+            if at and (count := sum(least <= each["area"] <= most for each in counted))
+        }
+        hits = find_hits(truths, found, ious, annotated, self._most_of_a_class)
+        return Evaluated(_ap(precisions[..., 0]), classes, sizes, hits)
+
+    def mean_ap(self, results: Iterable[Result], places: Sequence[int] | None = None) -> float | None:
+        evaluated = self.evaluate(results, places)
+        return evaluated.map if evaluated else None
 
     def _entries(self, result: Detections) -> Iterable[Entry]:
         best = result.take(
@@ -119,3 +156,13 @@ class GroundTruth:
         )
         results = coco.loadRes(found) if found else None
         return self._task.evaluation(coco, results, annotations.sigmas, print_function=lambda *_: None)
+
+
+def _area(box: Box) -> float:
+    """COCO sorts objects into sizes by the area of their outlines."""
+    stated = box.further.get("area")
+    return stated if isinstance(stated, int | float) and 0 < stated < 1e10 else math.prod(box.xywh[2:])
+
+
+def _ap(precisions: np.ndarray) -> float:
+    return round(100 * float(known.mean()), 4) if (known := precisions[precisions > -1]).size else 0.0

@@ -70,7 +70,7 @@ def options(row: Row, settings: Settings) -> list[Option]:
     limit = settings.budgets.p99_ms or math.inf
     sizes = [times for times in row.batches if not settings.eligible or times.batch in settings.eligible]
     sizes = sizes or list(row.batches)  # a partial row may have none of them
-    common = (*_resources(row, settings), *inaccuracies(row, settings))
+    common = (*_resources(row, settings), *_too_low(row, settings), *inaccuracies(row, settings))
     if settings.arrivals and row.load:
         option = _under_load(row, settings)
         return [replace(option, breaches=(*option.breaches, *common))]
@@ -127,6 +127,16 @@ def _resources(row: Row, settings: Settings) -> Iterator[Breach]:
         elif (peak := row.gpu_memory.peak_mb) > megabytes:
             text = f"It needs {peak:,} MB of GPU memory, over the budget of {megabytes:,.0f} MB."
             yield Breach("max-memory", peak / megabytes, text)
+
+
+def _too_low(row: Row, settings: Settings) -> Iterator[Breach]:
+    """A mAP on the images of only one input size says nothing of the whole."""
+    if (least := settings.budgets.min_map) and (accuracy := row.known_accuracy) and not row.only_size:
+        if accuracy.map is None:
+            yield Breach("min-map", 2, "It has no mAP to hold against --min-map, which needs --annotations.")
+        elif accuracy.map < least:
+            text = f"It scores {accuracy.map:.2f} mAP, under --min-map {least:g}."
+            yield Breach("min-map", least / max(accuracy.map, LEAST_MAP / 2), text)
 
 
 def inaccuracies(row: Row, settings: Settings) -> Iterator[Breach]:

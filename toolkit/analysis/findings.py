@@ -20,6 +20,7 @@ from toolkit.records.schema import Finding, Report, Row, RowKey
 SWITCHING = 1.15  # the time with mixed sizes, over that with each size repeated
 LEAST_GAIN = 1.05  # for a narrower precision to count as faster
 SLOW_START_S = 2
+CLASS_DROP = 3  # points of AP
 OUTSIDE_GPU = 0.4  # of a call
 
 LinesByRow = dict[RowKey, str]
@@ -41,6 +42,7 @@ _PHASE_REMEDIES = {
 def find(report: Report) -> Iterator[Finding]:
     yield from _wrong_engines(report)
     yield from _canvas(report)
+    yield from (finding for finding in _harmed_classes(report) if finding.rows)
     for check in (
         _neighbours,
         _stalls,
@@ -118,6 +120,35 @@ def _canvas(report: Report) -> Iterator[Finding]:
             else "No other input size is known to suit better. On few images, part of the gap is chance: "
             "compare on more of your own, with --annotations.",
         )
+
+
+def _harmed_classes(report: Report) -> Iterator[Finding]:
+    """With few objects, one box on the edge of an IoU moves AP by points. So a whole object must be lost."""
+    before, evidence, harmed = report.inputs.reference_classes, {}, dict[str, float]()
+    for row in (
+        row for row in report.measured if row.precision != "fp32" and not (row.only_size or row.engine)
+    ):
+        now = row.known_accuracy.classes if row.known_accuracy else {}
+        drops = {name: before[name].ap - each.ap for name, each in now.items() if name in before}
+        drops = {
+            name: drop for name, drop in drops.items() if drop >= max(CLASS_DROP, 99 / now[name].objects)
+        }
+        harmed |= drops
+        if drops:
+            evidence[row.key] = "; ".join(
+                f"{name} falls from {before[name].ap:.1f} to {now[name].ap:.1f} AP, "
+                f"on {counted(now[name].objects, 'object')}"
+                for name in sorted(drops, key=drops.__getitem__, reverse=True)[:5]
+            )
+    worst, *others = sorted(harmed, key=harmed.__getitem__, reverse=True) or [""]
+    yield _finding(
+        evidence,
+        kind="class",
+        title=f"A lower precision harms the class {worst}"
+        + f" and {counted(len(others), 'other')}" * bool(others),
+        cause="Rounding likely moves that class's scores or boxes, which a mean over all classes hides.",
+        remedy="If the class matters, deploy a wider precision. For INT8, calibrate on more of it.",
+    )
 
 
 def _neighbours(rows: list[Row]) -> Iterator[Finding]:

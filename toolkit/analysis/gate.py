@@ -84,6 +84,15 @@ def _calls(report: Report) -> tuple[int, ...]:
     return report.settings.traffic.sizes if report.settings.traffic else ()
 
 
+def have_same_images(old: Report, new: Report) -> bool:
+    """Where a report has only the hash that includes the canvas, another canvas leaves the count to go by."""
+    if old.inputs.files_sha256 and new.inputs.files_sha256:
+        return old.inputs.files_sha256 == new.inputs.files_sha256
+    if (old.model.canvas, old.settings.batches[-1]) == (new.model.canvas, new.settings.batches[-1]):
+        return old.inputs.sha256 == new.inputs.sha256
+    return old.inputs.count == new.inputs.count
+
+
 def differences(old: Report, new: Report, hardware: bool = True) -> Iterator[str]:
     """What makes two reports' figures less than comparable."""
     for what, was, now in [
@@ -97,7 +106,7 @@ def differences(old: Report, new: Report, hardware: bool = True) -> Iterator[str
             and (what == "device" or old.settings.device == new.settings.device == "cuda")
         ):
             yield f"The hardware differs: the {what} was {was}, and is {now}."
-    if old.inputs.sha256 != new.inputs.sha256:
+    if not have_same_images(old, new):
         yield f"The inputs differ: {old.inputs.count} and {new.inputs.count} images, with other hashes."
     if formatting.subject(old) != formatting.subject(new):
         yield f"The models differ: {formatting.subject(old)} and {formatting.subject(new)}."

@@ -7,6 +7,7 @@ from toolkit.analysis.budgets import Option, has_budgets, inaccuracies, merit, o
 from toolkit.analysis.loads import is_late
 from toolkit.records.formatting import names, number
 from toolkit.records.schema import Rejected, Row, Settings, Verdict
+from toolkit.records.scores import Point
 from toolkit.records.statistics import P99_SAMPLES, overlap
 
 _MORE_SAMPLES = {
@@ -30,6 +31,21 @@ def scores_nothing(rows: Sequence[Row]) -> bool:
 def inaccuracy(row: Row, settings: Settings) -> str | None:
     """Why a row's answers rule it out, if they are known to."""
     return next((breach.sentence for breach in inaccuracies(row, settings)), None)
+
+
+def best_f1(row: Row) -> Point | None:
+    thresholds = row.known_accuracy and row.known_accuracy.thresholds
+    return thresholds.best_f1 if thresholds else None
+
+
+def threshold_advice(row: Row) -> str:
+    """A sentence with a space before it, or nothing."""
+    if (point := best_f1(row)) is None:
+        return ""
+    return (
+        f" Use threshold={point.threshold:g}, which has the best F1: {point.precision:.0f}% precision and "
+        f"{point.recall:.0f}% recall."
+    )
 
 
 def decide(rows: Sequence[Row], settings: Settings) -> Verdict:
@@ -60,12 +76,15 @@ def decide(rows: Sequence[Row], settings: Settings) -> Verdict:
         ranking=tuple(row.key for row in sorted(correct, key=lambda row: row.partial) if row.mode == "tuned"),
         recommended=winner.row.key if winner else None,
         batch=winner.batch if winner else None,
+        threshold=point.threshold if winner and (point := best_f1(winner.row)) else None,
         max_batch=settings.batches[-1]
         if has_budgets(settings.budgets) or settings.traffic or settings.arrivals
         else None,
         equals=tuple(option.row.key for option in equals),
         nearest_miss=deployable[0].row.key if deployable and not winner else None,
-        reason=_why(winner, settings) if winner else _why_not(deployable, best, settings),
+        reason=_why(winner, settings) + threshold_advice(winner.row)
+        if winner
+        else _why_not(deployable, best, settings),
         caveats=tuple(caveats),
         losers=tuple(
             _loser(o, by_row[o.row.key], winner) for o in best if o is not winner and o not in equals
@@ -99,6 +118,8 @@ def _why(winner: Option, settings: Settings) -> str:
         kept.append(f"cold start {number(row.cold.ready_s)} s (budget {budgets.cold_start_s:g} s)")
     if budgets.memory_mb and row.gpu_memory:
         kept.append(f"GPU memory {row.gpu_memory.peak_mb:,} MB (budget {budgets.memory_mb:,.0f} MB)")
+    if budgets.min_map and row.accuracy and row.accuracy.map is not None:
+        kept.append(f"{row.accuracy.map:.2f} mAP (at least {budgets.min_map:g})")
     if load := winner.load:
         rank = "That is the highest rate that held" if winner.rates else "It has the best throughput of those"
         return (

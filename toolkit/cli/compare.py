@@ -1,24 +1,36 @@
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
-from toolkit.cli.common import console, deployment, options
+from toolkit.cli.common import candidates, console, deployment, options
 from toolkit.cli.common.compare_ending import finish, follow
-from toolkit.cli.common.reproduce import reproduce
+from toolkit.cli.common.reproduce import reproduce, restate
 from toolkit.cli.export import drop_old_page, summary
 from toolkit.errors import BadInput, Unavailable
 from toolkit.package.batches import DEFAULT_BATCHES
 from toolkit.package.literals import BACKENDS, MODES, PRECISIONS, BackendName, Device
 from toolkit.package.sizes import format_sizes
 from toolkit.system.memory import huge_pages
+from toolkit.system.progress import Progress
+
+if TYPE_CHECKING:
+    from toolkit.compare.rows import Request
+    from toolkit.package.folder import Package
+    from toolkit.package.manifest import Recipe
 
 
 def command(
     context: typer.Context,
-    target: Annotated[str, Argument(metavar="DIR|MODEL", help="A package, or a model to export first.")],
+    targets: Annotated[
+        list[str],
+        Argument(
+            metavar="DIR|MODEL...", help="A package, or a model to export first. Of several, one is chosen."
+        ),
+    ],
     output: Annotated[
         Path | None,
         Option(
@@ -93,11 +105,17 @@ def command(
         list[Path] | None,
         Option(metavar="FILE", help="Also measure this TensorRT engine of the model. It may be repeated."),
     ] = None,
+    sweep: Annotated[
+        str | None,
+        Option(metavar="320,480,640", help="Try each model at each of these input sizes, and choose."),
+    ] = None,
+    min_map: deployment.MinMap = None,
 ) -> None:
     """Measure PyTorch, ONNX Runtime and TensorRT, cold and warm, and say which to deploy."""
     with console.explaining(verbose):
         from toolkit.accuracy.annotations import annotated_images, read_annotations
         from toolkit.accuracy.matching import MAX_MAP_DROP
+        from toolkit.compare.contest import run_contest
         from toolkit.compare.given.inspection import inspect_engines
         from toolkit.compare.protocol import DEFAULT, QUICK, THOROUGH
         from toolkit.compare.rows import Request
@@ -131,6 +149,7 @@ def command(
             max_memory=max_memory,
             min_matched=min_matched,
             max_map_drop=max_map_drop,
+            min_map=min_map,
             rate=rate,
             input=sent,
         )
@@ -146,6 +165,15 @@ def command(
             raise BadInput(f"--pictures {pictures} is out of range. Use a number from 0 to 50.")
         if wanted.max_map_drop is not None and not annotations:
             console.log.warning("The budget for mAP cannot be checked without --annotations.")
+        if wanted.budgets.min_map and not annotations:
+            raise BadInput("--min-map needs a mAP to hold against it. Add --annotations.")
+        targets, sizes = list(dict.fromkeys(targets)), () if sweep is None else candidates.parse_sweep(sweep)
+        is_contest = len(targets) > 1 or bool(sizes)
+        if sizes and size:
+            raise BadInput("--sweep and --size both set the input size. Drop one.")
+        for_one = {"--engine": engine, "--ray": ray, "--weights": weights if len(targets) > 1 else None}
+        if is_contest and (flag := next((name for name, value in for_one.items() if value), None)):
+            raise BadInput(f"{flag} is for one model at a time. Drop it, or name one model without --sweep.")
         found = annotated_images(annotations) if annotations and not images else find_images(images)
         # Read now, so that a mistake in them does not wait for the export.
         truth = read_annotations(annotations, found) if annotations else None
@@ -177,33 +205,61 @@ def command(
             pixel_range,
             boxes_of,
         )
+        is_exporting = bgr is not None or any(
+            each is not None and each is not False for each in export_options
+        )
+        if is_exporting and all(existing_package(Path(each)) for each in targets):
+            raise BadInput(f"{targets[0]} is exported already. Drop the export options, or name the model.")
+        if wanted.auto_size and not all(existing_package(Path(each)) for each in targets):
+            options.require_images(images or annotations)
+
+        def recipe_of(model: str) -> "Recipe":
+            return options.make_recipe(model, *export_options).at_sizes(wanted.sizes)
+
+        request = Request(
+            batches=wanted.batches or DEFAULT_BATCHES,
+            device=where,
+            backends=asked,
+            modes=ways,
+            precisions=wanted.precisions,
+            images=found,
+            annotations=truth,
+            threshold=threshold,
+            max_map_drop=MAX_MAP_DROP if wanted.max_map_drop is None else wanted.max_map_drop,
+            protocol=QUICK if quick else THOROUGH if thorough else DEFAULT,
+            resume=resume,
+            patience_s=timeout,
+            budgets=wanted.budgets,
+            min_matched=wanted.min_matched or 0,
+            traffic=wanted.traffic,
+            demand=wanted.demand,
+            pictures=pictures,
+            arrivals=wanted.arrivals,
+        )
+        if is_contest:
+            folder = output or candidates.FOLDER
+            entries = candidates.list_entries(
+                targets, sizes, recipe_of, wanted.auto_size and not sizes, folder
+            )
+            request = replace(request, command=restate(context))
+            with (
+                console.progress_bar() as progress,
+                closing(run_contest(entries, request, folder, progress)) as results,
+            ):
+                contest = candidates.follow(results)
+            raise typer.Exit(candidates.finish(contest, entries, folder, json))
+
+        (target,) = targets
         with console.progress_bar() as progress:
-            given = inspect_engines(engine or (), where, progress, timeout)
+            request = replace(request, engines=inspect_engines(engine or (), where, progress, timeout))
             if package := existing_package(Path(target)):
-                if bgr is not None or any(each is not None and each is not False for each in export_options):
-                    raise BadInput(
-                        f"{target} is exported already. Drop the export options, or name the model."
-                    )
                 wanted.refuse_other_sizes(package.manifest.sizes, package.folder)
                 path = (output or package.folder) / REPORT
             else:
-                sizes = wanted.sizes or [each.fixed_size for each in given[:1] if each.fixed_size]
-                if sizes and not wanted.sizes:
-                    console.log.info("Using the input size of %s, %s.", given[0].name, format_sizes(sizes))
-                recipe = options.make_recipe(target, *export_options).at_sizes(sizes)
-                if wanted.auto_size:
-                    options.require_images(images or annotations)
                 path = (output or Path("build", short_name(target))) / REPORT
                 refuse_foreign_report(path)
-                with timeline.step("export", "export"), huge_pages():
-                    progress("importing PyTorch")
-                    from toolkit.export.run import export
-
-                    package = export(
-                        recipe, path.parent, wanted.precisions, found, progress, True, wanted.auto_size
-                    )
-                drop_old_page(package)
-                console.log.info("%s", summary(package))
+                with timeline.step("export", "export"):
+                    package = _export(recipe_of(target), path.parent, request, wanted.auto_size, progress)
             if package.manifest.is_private:
                 console.log.warning(
                     "%s may hold some of your images and paths. Export it again before you pass it on.",
@@ -212,28 +268,7 @@ def command(
             engines = (each for variant in package.manifest.variants for each in variant.engines)
             built = next((each.batches for each in engines if each.mode == "tuned"), DEFAULT_BATCHES)
             batches = deployment.possible(wanted.batches or built, package, bool(wanted.batches))
-            request = Request(
-                batches=batches,
-                engines=given,
-                device=where,
-                backends=asked,
-                modes=ways,
-                precisions=wanted.precisions,
-                images=found,
-                annotations=truth,
-                threshold=threshold,
-                max_map_drop=MAX_MAP_DROP if wanted.max_map_drop is None else wanted.max_map_drop,
-                protocol=QUICK if quick else THOROUGH if thorough else DEFAULT,
-                resume=resume,
-                patience_s=timeout,
-                budgets=wanted.budgets,
-                min_matched=wanted.min_matched or 0,
-                traffic=wanted.traffic,
-                demand=wanted.demand,
-                pictures=pictures,
-                arrivals=wanted.arrivals,
-                command=reproduce(context, package, batches),
-            )
+            request = replace(request, batches=batches, command=reproduce(context, package, batches))
             if ray is None:
                 saving = compare(package, request, path, progress, timeline)
             else:
@@ -243,6 +278,22 @@ def command(
             with closing(saving):  # which clears its scratch folder
                 report = follow(saving, path)
         raise typer.Exit(finish(report, request, path, json))
+
+
+def _export(
+    recipe: "Recipe", folder: Path, request: "Request", auto_size: bool, progress: Progress
+) -> "Package":
+    if not recipe.sizes and (given := next((each for each in request.engines if each.fixed_size), None)):
+        recipe = recipe.at_sizes(list(filter(None, [given.fixed_size])))
+        console.log.info("Using the input size of %s, %s.", given.name, format_sizes(recipe.sizes))
+    with huge_pages():
+        progress("importing PyTorch")
+        from toolkit.export.run import export
+
+        package = export(recipe, folder, request.precisions, request.images, progress, True, auto_size)
+    drop_old_page(package)
+    console.log.info("%s", summary(package))
+    return package
 
 
 def _local_device(device: str, asked: tuple[BackendName, ...]) -> Device:

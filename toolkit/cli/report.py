@@ -1,4 +1,3 @@
-import functools
 import json as jsonlib
 from contextlib import suppress
 from dataclasses import asdict
@@ -8,13 +7,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from toolkit.cli.common import console, deployment, options
+from toolkit.cli.common import candidates, console, deployment, options
 from toolkit.deployment import units
 from toolkit.errors import BadInput, CheckFailed
 from toolkit.package.batches import format_batches
 
 if TYPE_CHECKING:
     from toolkit.analysis.gate import Gate
+    from toolkit.records.candidates import Contest
     from toolkit.records.schema import Report
     from toolkit.report.document import Document
 
@@ -45,13 +45,15 @@ def command(
     json: options.Json = False,
     verbose: options.Verbose = False,
     price: options.Prices = None,
+    min_map: deployment.MinMap = None,
 ) -> None:
     """Redraw saved reports, set them side by side, judge them by other budgets, or gate on a baseline."""
     with console.explaining(verbose):
-        from toolkit.analysis import cost, fleet, gate
+        from toolkit.analysis import choosing, cost, fleet, gate
         from toolkit.analysis.assessment import open_report, outdated
         from toolkit.analysis.budgets import has_budgets
         from toolkit.cli.common.study_kinds import assess_study, open_study
+        from toolkit.records.reader import read_contest
         from toolkit.report import comparison, writing
 
         kind = _KINDS[options.choice("--format", form, tuple(_KINDS))] if form else None
@@ -63,7 +65,7 @@ def command(
         threshold = units.parse_share("--max-slowdown", "10%" if max_slowdown is None else max_slowdown)
         if max_slowdown and not baseline:
             console.log.warning("--max-slowdown has no effect without --baseline.")
-        limits = {"p99": p99, "cold_start": cold_start, "max_memory": max_memory}
+        limits = {"p99": p99, "cold_start": cold_start, "max_memory": max_memory, "min_map": min_map}
         wanted = deployment.resolve(profile, **limits, min_matched=min_matched, max_map_drop=max_map_drop)
         judged = profile or wanted.limits_accuracy or has_budgets(wanted.budgets)
 
@@ -76,7 +78,15 @@ def command(
                 )
             study, document = assess_study(study)
             return _publish(document, document, targets, kind, study.model_dump_json() if json else None)
-        opened = {file: open_report(file) for file in files}
+        contests = {file: read_contest(file) for file in files}
+        opened = {file: open_report(file) for file in files if not contests[file]}
+        is_of_machines = baseline or price or any(each.machines for each in opened.values())
+        if any(contests.values()) and is_of_machines:
+            raise BadInput(
+                "--baseline, --price and fleets are for one model. Name that candidate's own report."
+            )
+        if any(contests.values()) or (not is_of_machines and choosing.are_rivals(list(opened.values()))):
+            return _choose(contests, opened, wanted, bool(judged), targets, kind, json)
         parts = [(file, part) for file, report in opened.items() for part in fleet.split(report)]
         replaced = [file for file, report in opened.items() if _is_replaced(file, report)]
         reports = [_judged(file, part, wanted) for file, part in parts]
@@ -113,10 +123,9 @@ def command(
             [*warnings, *(text for each in gates.values() for text in each.warnings)]
         ):
             console.log.warning("%s", warning)
-        draw = functools.partial(comparison.document, labelled, purchase, warnings, gates)
-        printed = draw(brief=bool(targets or gates or len(labelled) > 1))
-        as_json = _as_json(labelled, gates, warnings, purchase) if json else None
-        _publish(draw(), printed, targets, kind, as_json)
+        shown = labelled, purchase, warnings, gates
+        as_json = jsonlib.dumps(_as_json(labelled, gates, warnings, purchase)) if json else None
+        _publish(comparison.document(*shown), comparison.for_terminal(*shown), targets, kind, as_json)
         # In a fleet, one type inside the budgets is an answer.
         answered = {file for (file, _), report in zip(parts, reports, strict=True) if report.recommended}
         if (
@@ -126,6 +135,44 @@ def command(
             or any(each.regressions for each in gates.values())
         ):
             raise typer.Exit(CheckFailed.exit_status)
+
+
+def _choose(
+    contests: "dict[Path, Contest | None]",
+    opened: "dict[Path, Report]",
+    wanted: deployment.Deployment,
+    is_judged: bool,
+    targets: dict[Path, str],
+    kind: str | None,
+    json: bool,
+) -> None:
+    from toolkit.analysis.assessment import assess, outdated
+    from toolkit.analysis.choosing import choose
+    from toolkit.report import contest_view
+
+    entrants, names = [], candidates.name_reports(opened)
+    for file, contest in contests.items():
+        for each in (
+            contest.candidates if contest else [candidates.entrant_of(names[file], file, opened[file])]
+        ):
+            report = each.report and _judged(file, assess(each.report), wanted)
+            report = outdated(report) if report and not contest and _is_replaced(file, report) else report
+            entrants.append(each.model_copy(update={"report": report}))
+    if len({each.name for each in entrants}) < len(entrants):
+        raise BadInput("These reports have candidates of the same name. Give each candidate's own report.")
+    result = choose(entrants, all(each.complete for each in contests.values() if each))
+    reports = {each.name: each.report for each in result.candidates if each.report}
+    choice = result.model_dump(mode="json", exclude={"candidates": {"__all__": {"report"}}, "tool": True})
+    as_json = jsonlib.dumps(choice | _as_json(reports, {}, [], None))
+    _publish(
+        contest_view.document(result),
+        contest_view.summary(result),
+        targets,
+        kind,
+        as_json if json else None,
+    )
+    if is_judged and candidates.has_no_answer(result):
+        raise typer.Exit(CheckFailed.exit_status)
 
 
 def _publish(
@@ -193,7 +240,7 @@ def _target(path: Path, kind: str | None) -> tuple[Path, str]:
 
 def _as_json(
     labelled: dict[str, "Report"], gates: dict[str, "Gate"], warnings: list[str], purchase: str | None
-) -> str:
+) -> dict[str, object]:
     reports = [
         {
             "label": label,
@@ -202,4 +249,4 @@ def _as_json(
         }
         for label, report in labelled.items()
     ]
-    return jsonlib.dumps({"reports": reports, "warnings": warnings, "purchase": purchase})
+    return {"reports": reports, "warnings": warnings, "purchase": purchase}

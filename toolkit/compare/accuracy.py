@@ -7,9 +7,11 @@ from pathlib import Path
 
 from toolkit.accuracy.matching import Agreement, Pairing, Result, match_results, pair_boxes
 from toolkit.accuracy.mean_ap import GroundTruth
+from toolkit.compare.scoring import scores_of
 from toolkit.measure.inputs import read_results
 from toolkit.package.manifest import Manifest
 from toolkit.records.schema import Accuracy
+from toolkit.records.scores import Scores
 from toolkit.runtime.detections import Detections
 
 Places = tuple[int, ...] | None  # among the images, in order. None is all of them.
@@ -20,17 +22,18 @@ class AccuracyCheck:
         self, manifest: Manifest, reference: Path | None, truth: GroundTruth | None, threshold: float
     ) -> None:
         self._manifest, self._reference, self._truth, self._threshold = manifest, reference, truth, threshold
-        self.reference_map = functools.cache(self._reference_map)
+        self.reference_scores = functools.cache(self._reference_scores)
 
-    def map(self, results: Path | None, places: Places = None) -> float | None:
+    def scores(self, results: Path | None, places: Places = None, resamples: bool = False) -> Scores:
         if not (self._truth and results):
-            return None
-        return self._truth.mean_ap(read_results(results, self._manifest), places)
+            return Scores()
+        return scores_of(self._truth.evaluate(read_results(results, self._manifest), places), resamples)
 
-    def _reference_map(self, places: Places) -> float | None:
+    def _reference_scores(self, places: Places) -> Scores:
         if not (self._truth and self._reference):
-            return None
-        return self._truth.mean_ap((result for _, result in self._expected(self._reference, places)), places)
+            return Scores()
+        expected = (result for _, result in self._expected(self._reference, places))
+        return scores_of(self._truth.evaluate(expected, places))
 
     def _expected(self, reference: Path, places: Places) -> Iterator[tuple[int, Result]]:
         """Over and over, as a row goes through the images until it has run every batch size."""
@@ -40,9 +43,12 @@ class AccuracyCheck:
                 if places is None or place in wanted:
                     yield place, result
 
-    def accuracy(self, results: Path, places: Places, seen: Callable[[int, Pairing], None]) -> Accuracy:
+    def accuracy(
+        self, results: Path, places: Places, seen: Callable[[int, Pairing], None], resamples: bool
+    ) -> Accuracy:
         """`seen` is given each image's place and its boxes beside the reference's."""
-        agreement, score, before = Agreement(), self.map(results, places), self.reference_map(places)
+        agreement, scores = Agreement(), self.scores(results, places, resamples)
+        score, before = scores.map, self.reference_scores(places).map
         expectations = self._expected(self._reference, places) if self._reference else ()
         for found, (place, expected) in zip(
             read_results(results, self._manifest), expectations, strict=False
@@ -55,4 +61,4 @@ class AccuracyCheck:
                 agreement += match_results([expected], [found], self._threshold)
         drop = None if score is None or before is None else round(before - score, 4)
         matched = None if self._manifest.is_saturated else agreement.matched
-        return Accuracy(matched=matched, **asdict(agreement), map=score, map_drop=drop)
+        return Accuracy(matched=matched, **asdict(agreement), **dict(scores), map_drop=drop)

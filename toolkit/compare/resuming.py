@@ -4,8 +4,8 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+from toolkit.compare.given.ports import GivenEngine
 from toolkit.compare.reference_worker import NO_REFERENCE
-from toolkit.compare.rows import Request
 from toolkit.errors import BadInput
 from toolkit.package.folder import Package
 from toolkit.records.formatting import counted
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def resumable(
-    path: Path, new: Report, package: Package, request: Request, wanted: Sequence[RowKey]
+    path: Path, new: Report, package: Package, wanted: Sequence[RowKey], given: Sequence[GivenEngine] = ()
 ) -> Report | None:
     """The report at `path`, with only those of the `wanted` rows that `new` would measure in the same way."""
     if not path.exists():
@@ -33,7 +33,7 @@ def resumable(
         log.warning("Everything is measured again, since this differs from %s: %s.", path, "; ".join(changes))
         return None
     rows = _with_their_leaders(
-        [row for row in old.measured if row.key in wanted and _has_same_engines(row, package, request)]
+        [row for row in old.measured if row.key in wanted and _has_same_engines(row, package, given)]
     )
     log.info("Resuming with %s of %d from %s.", counted(len(rows), "configuration"), len(wanted), path)
     pictures = tuple(each for each in old.pictures if any(row.key == each.row for row in rows))
@@ -70,10 +70,10 @@ def _differences(what: str, old: Record, new: Record) -> list[str]:
     return [f"{what} ({', '.join(names)})"] if names else []
 
 
-def _has_same_engines(row: Row, package: Package, request: Request) -> bool:
+def _has_same_engines(row: Row, package: Package, given: Sequence[GivenEngine]) -> bool:
     """A partial row's engine may have been kept aside, and then it names none."""
     if row.mode == "given":
-        return row.engines_sha256 == tuple(each.sha256 for each in request.engines if each.name == row.engine)
+        return row.engines_sha256 == tuple(each.sha256 for each in given if each.name == row.engine)
     if row.backend != "trt" or (row.partial and not row.engines_sha256):
         return True
     variants = [

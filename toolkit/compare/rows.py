@@ -1,7 +1,7 @@
 """Which rows a comparison has, and why some cannot run here."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
 
@@ -45,6 +45,7 @@ class Request:
     settled: Sequence[Row] = ()  # rows that stand as they are, from a machine that was lost
     resume: bool = False
     engines: Sequence[GivenEngine] = ()
+    sharers: int = 1  # how many comparisons prepare on this machine at the same time
 
     def given(self, row: RowKey) -> GivenEngine | None:
         return next((each for each in self.engines if each.name == row.engine), None)
@@ -91,6 +92,15 @@ def to_measure(planned: Mapping[RowKey, str | None], request: Request) -> list[R
     rows = [key for key, why in planned.items() if why is None and key not in settled]
     own = sorted((key for key in rows if not key.engine), key=_odds)
     return [*own[:1], *(key for key in rows if key.engine), *own[1:]]
+
+
+def likely_winner(package: Package, request: Request) -> Request:
+    """With only the likeliest of whatever the request leaves open."""
+    request = replace(request, modes=request.modes or ["tuned"])
+    if not (rows := to_measure(plan_rows(package, request), request)):
+        return request
+    backends, precisions = request.backends or [rows[0].backend], request.precisions or [rows[0].precision]
+    return replace(request, backends=backends, precisions=precisions)
 
 
 def _odds(row: RowKey) -> tuple[bool, bool, int, bool]:

@@ -2,8 +2,8 @@
 
 import hashlib
 import logging
-from collections.abc import Generator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from toolkit.accuracy.matching import WEAKEST, floors, weakest_compared
@@ -14,7 +14,7 @@ from toolkit.compare.measuring import Shared
 from toolkit.compare.preparation import Engines
 from toolkit.compare.resuming import resumable, with_earlier
 from toolkit.compare.rows import Request, glance_scope, plan_rows, to_measure
-from toolkit.compare.schedule import measure_rows
+from toolkit.compare.schedule import measure_rows, prepare
 from toolkit.compare.worker import CompareJob
 from toolkit.errors import BadInput, Unavailable
 from toolkit.images.finding import find_images
@@ -44,6 +44,15 @@ def compare(
     timeline: Timeline | None = None,
 ) -> Generator[Report, None, None]:
     """Yields the report each time that it has been saved to `path`; the last one is complete."""
+    with prepared(package, request, path, progress, timeline) as measure:
+        yield from measure(progress)
+
+
+@contextmanager
+def prepared(
+    package: Package, request: Request, path: Path, progress: Progress, timeline: Timeline | None
+) -> Iterator[Callable[[Progress], Iterator[Report]]]:
+    """Does what needs no idle machine, and gives the function that does the rest."""
     _refuse_bad_input(package, request, path)
     planned, timeline = plan_rows(package, request), timeline or Timeline()
     todo = to_measure(planned, request)
@@ -56,7 +65,7 @@ def compare(
     with scratch_folder() as scratch:
         digest = inputs.write_pool(scratch / "pool.npz", package.manifest, images, request.batches[-1])
         report = _empty_report(package, request, path, images, digest, truth)
-        earlier = resumable(path, report, package, request, todo) if request.resume else None
+        earlier = resumable(path, report, package, todo, request.engines) if request.resume else None
         rows = {
             key: Row(**dict(key), status="skipped", reason=reason or _UNFINISHED)
             for key, reason in planned.items()
@@ -72,16 +81,21 @@ def compare(
                 "steps": tuple(step for step in earlier.steps if step.name not in gone),
                 "complete": True,
             }
-            save(path, report := assess(earlier.model_copy(update=kept)))
-            yield report
+            save(path, finished := assess(earlier.model_copy(update=kept)))
+            yield lambda _: iter([finished])
             return
 
         shared = _shared(package, request, todo[0], scratch, images, report, timeline)
         report = report.model_copy(update={"rows": tuple(rows.values())})
-        for measured in measure_rows(package, shared, todo, report, truth, progress):
-            pictures = with_earlier(measured.pictures, earlier.pictures if earlier else (), request.pictures)
-            save(path, report := measured.model_copy(update={"pictures": pictures}))
-            yield report
+        reference = prepare(shared, todo, report, progress)
+
+        def measure(progress: Progress) -> Iterator[Report]:
+            for each in measure_rows(package, shared, reference, todo, report, truth, progress):
+                pictures = with_earlier(each.pictures, earlier.pictures if earlier else (), request.pictures)
+                save(path, saved := each.model_copy(update={"pictures": pictures}))
+                yield saved
+
+        yield measure
 
 
 def _warn_if_calibrated_on(images: Sequence[str], package: Package, todo: Sequence[RowKey]) -> None:
@@ -133,6 +147,7 @@ def _empty_report(
         inputs=Inputs(
             count=len(images),
             sha256=digest,
+            files_sha256=inputs.files_sha256(images),
             reference="",
             annotated=len(given.boxes) if given else 0,
             annotations_sha256=hashlib.sha256(boxes.encode()).hexdigest() if boxes else None,

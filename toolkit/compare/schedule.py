@@ -32,9 +32,23 @@ _REFERENCE_THREADS = 4  # beside the engines
 _FEW_THREADS = {"OMP_NUM_THREADS": str(_REFERENCE_THREADS), "OMP_WAIT_POLICY": "PASSIVE"}
 
 
+def prepare(shared: Shared, todo: Sequence[RowKey], report: Report, progress: Progress) -> Reference:
+    """What the first row needs. Nothing in it is timed."""
+    request = shared.request
+    # By the time that the other rows begin, the first is likely to lead.
+    glance = shared.glance if request.protocol.cuts_short else shared.whole
+    first = _needs(shared, todo[:1], assess(report))
+    later = [(key, glance) for key in todo[1:] if key.needs_build]
+    shared.engines.announce([*first, *later])
+    # The others' engines are built now only with cores that the first's and the reference leave idle.
+    has_room = shared.engines.fit_at_once([*first, *later], count_processes(request) - _REFERENCE_THREADS)
+    return _reference_beside(shared, [*first, *later] if first and has_room else first, progress)
+
+
 def measure_rows(
     package: Package,
     shared: Shared,
+    reference: Reference,
     todo: Sequence[RowKey],
     report: Report,
     truth: GroundTruth | None,
@@ -47,14 +61,6 @@ def measure_rows(
     def told(label: str, fraction: float | None = None) -> None:
         progress(time_left.before(label), fraction)
 
-    # By the time that the other rows begin, the first is likely to lead.
-    glance = shared.glance if request.protocol.cuts_short else shared.whole
-    first = _needs(shared, todo[:1], report)
-    later = [(key, glance) for key in todo[1:] if key.needs_build]
-    shared.engines.announce([*first, *later])
-    # The others' engines are built now only with cores that the first's and the reference leave idle.
-    has_room = shared.engines.fit_at_once([*first, *later], count_processes(request) - _REFERENCE_THREADS)
-    reference = _prepare(shared, [*first, *later] if first and has_room else first, progress)
     shared = replace(shared, job=replace(shared.job, from_source=reference.from_source))
     check = AccuracyCheck(package.manifest, reference.results, truth, request.threshold)
     worst = WorstImages(shared.job.images, package.manifest.labels, request.pictures)
@@ -67,7 +73,8 @@ def measure_rows(
         row = RowRun(shared, key, prefixed(told, title)).measure(scope, leader_of(report))
         if row.status == "ok" and not row.is_emulated:
             places = shared.glance_places if row.partial else None
-            accuracy = check.accuracy(shared.results(key), places, functools.partial(worst.offer, key))
+            seen, may_be_chosen = functools.partial(worst.offer, key), key.mode == "tuned" and not row.partial
+            accuracy = check.accuracy(shared.results(key), places, seen, may_be_chosen)
             row = row.model_copy(update={"accuracy": accuracy})
         shared.results(key).unlink(missing_ok=True)
         rows[key] = row
@@ -104,8 +111,9 @@ def _needs(shared: Shared, keys: Sequence[RowKey], report: Report) -> list[Need]
 def _with_reference(report: Report, reference: Reference, check: AccuracyCheck) -> Report:
     known = {
         "reference": reference.name,
-        "reference_map": (score := check.reference_map(None)),
-        "source_map": check.map(reference.source_results),
+        "reference_map": (score := check.reference_scores(None).map),
+        "reference_classes": check.reference_scores(None).classes,
+        "source_map": check.scores(reference.source_results).map,
         "source": reference.source,
     }
     if score is not None and score < LEAST_MAP:
@@ -113,7 +121,7 @@ def _with_reference(report: Report, reference: Reference, check: AccuracyCheck) 
     return report.model_copy(update={"inputs": report.inputs.model_copy(update=known)})
 
 
-def _prepare(shared: Shared, needs: Sequence[Need], progress: Progress) -> Reference:
+def _reference_beside(shared: Shared, needs: Sequence[Need], progress: Progress) -> Reference:
     """The reference, and beside it the first row's engines."""
     others, reference = count_processes(shared.request) - 1, None
     if shared.engines.shareable(needs, others):

@@ -14,7 +14,9 @@ import numpy as np
 from toolkit.accuracy.matching import WEAKEST, Result
 from toolkit.compare.baselines import open_plain
 from toolkit.compare.given.ports import GivenEngine
+from toolkit.compare.gpu_time import gpu_time
 from toolkit.compare.protocol import Protocol
+from toolkit.errors import summarise
 from toolkit.measure import inputs, sampling
 from toolkit.measure.jobs import RowJob
 from toolkit.measure.stopwatch import Stopwatch
@@ -22,9 +24,10 @@ from toolkit.measure.telemetry import MemoryWatch
 from toolkit.package.folder import Package
 from toolkit.package.manifest import Cold
 from toolkit.records import statistics
-from toolkit.records.schema import BatchTimes, Replay, Row, SizeTimes, Uneven
+from toolkit.records.schema import BatchTimes, GpuTime, Replay, Row, SizeTimes, Uneven
 from toolkit.runtime import limits
 from toolkit.runtime.backends.interface import Backend
+from toolkit.runtime.backends.trt import TrtBackend
 from toolkit.runtime.detector import Detector
 from toolkit.runtime.loading import as_detector, open_backend, warm_detector
 from toolkit.system.progress import Progress
@@ -135,10 +138,12 @@ def measure_row(job: CompareJob, progress: Progress) -> Row:
         inputs.write_results(
             job.results, detect_all(started.detector, items, job.batches, job.weakest, progress)
         )
+    profiled, notes = _gpu_time(started, job, (each_size or [batches])[started.pool.busiest], progress)
     return Row(
         **dict(job.row),
         status="ok",
-        notes=started.detector.notes,
+        notes=(*started.detector.notes, *notes),
+        gpu_time=profiled,
         cold=started.watch.cold(),
         gpu_memory=started.memory.peak(),
         batches=batches,
@@ -184,6 +189,26 @@ def _streamed(started: _Started, job: CompareJob, largest: BatchTimes, progress:
     images = [image for _ in range(count) for image in started.pool.take(largest.batch)]
     took_ms = sampling.timed_ms(lambda _: deque(started.detector.stream(images, job.threshold), 0), 0)
     return round(1000 * len(images) / took_ms, 4)
+
+
+def _gpu_time(
+    started: _Started, job: CompareJob, timed: Sequence[BatchTimes], progress: Progress
+) -> tuple[tuple[GpuTime, ...], tuple[str, ...]]:
+    """At the busiest input size. If the profiler fails, a note says so, and the row stands."""
+    runner, sizes = started.runner.at(started.pool.busiest), started.detector.sizes
+    if job.part or not isinstance(runner, TrtBackend):
+        return (), ()
+    progress("profiling the layers")
+    size = sizes[started.pool.busiest] if sizes else None
+    try:
+        profiled = [
+            gpu_time(*runner.profile(each.batch), each.device_p50_ms, each.batch, size)
+            for each in timed
+            if each.device_p50_ms and each.batch in runner.exact_sizes
+        ]
+    except Exception as error:
+        return (), (f"Its layers could not be profiled: {summarise(error)}.",)
+    return tuple(profiled), ()
 
 
 def _non_finite(started: _Started) -> float:

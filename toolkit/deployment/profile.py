@@ -15,7 +15,7 @@ from toolkit.system.files import read_text
 
 KEYS = (
     *("batch", "traffic", "rate", "input", "max-profiles", "size", "precision"),
-    *("p99", "cold-start", "max-memory", "min-matched", "max-map-drop"),
+    *("p99", "cold-start", "max-memory", "min-matched", "max-map-drop", "min-map"),
 )
 
 

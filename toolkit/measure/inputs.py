@@ -78,9 +78,16 @@ def write_pool(path: Path, manifest: Manifest, paths: Sequence[str], count: int)
     with path.open("wb") as file:
         np.savez(file, allow_pickle=False, turns=np.random.default_rng(0).permutation(turns), **arrays)
     digest = hashlib.sha256(arrays["inputs0"][:count].data)
-    for image in paths:
-        digest.update(sha256(Path(image)).encode())
+    digest.update(_hashes(paths))
     return digest.hexdigest()
+
+
+def files_sha256(paths: Sequence[str]) -> str:
+    return hashlib.sha256(_hashes(paths)).hexdigest()
+
+
+def _hashes(paths: Sequence[str]) -> bytes:
+    return "".join(sha256(Path(each)) for each in paths).encode()
 
 
 class Pool:

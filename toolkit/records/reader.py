@@ -7,6 +7,7 @@ from pathlib import Path
 from toolkit.errors import BadInput
 from toolkit.package.folder import REPORT, Package
 from toolkit.package.formats import parse_own_json, read_own_json, require_readable
+from toolkit.records.candidates import Contest
 from toolkit.records.schema import Report, Row, Study
 from toolkit.system.files import refuse_overwrite, write_atomic
 
@@ -23,13 +24,32 @@ def read_report(path: Path) -> Report:
         raise BadInput(f"{path} is over the limit of {MAX_MEGABYTES} MB. Name a report.json of wtk compare.")
     content = read_own_json(path) or {}
     require_readable(path, "report", content.get("format", 1))
+    if content.get("kind") == "candidates":
+        raise BadInput(f"{path} has several candidates. Name the report of one, in its own folder.")
     if "rows" not in content:
         raise BadInput(f"{path} is not a report, or is cut short. Name {_KNOWN}.")
     remedy = "Copy it again, or run wtk compare again."
     report = parse_own_json(path, content, "report", Report, remedy)
+    _refuse_damage(path, report, remedy)
+    return report
+
+
+def read_contest(path: Path) -> Contest | None:
+    """None if the file, or the folder's report.json, is anything else."""
+    path = path / REPORT if path.is_dir() else path
+    content = read_own_json(path) if path.is_file() and path.stat().st_size <= MAX_MEGABYTES << 20 else None
+    if not content or content.get("kind") != "candidates":
+        return None
+    remedy = "Copy it again, or run wtk compare again."
+    contest = parse_own_json(path, content, "report", Contest, remedy)
+    for report in (each.report for each in contest.candidates if each.report):
+        _refuse_damage(path, report, remedy)
+    return contest
+
+
+def _refuse_damage(path: Path, report: Report, remedy: str) -> None:
     if broken := next((row for row in report.measured if not _is_whole(row, report)), None):
         raise BadInput(f"{path} is damaged: the samples of {broken.name} are incomplete. {remedy}")
-    return report
 
 
 def earlier_report(path: Path, package: Package) -> Report | None:
@@ -44,7 +64,7 @@ def refuse_foreign_report(path: Path) -> None:
     refuse_overwrite(path, read_own_json, "give -o another folder")
 
 
-def save(path: Path, record: Report | Study) -> None:
+def save(path: Path, record: Report | Study | Contest) -> None:
     write_atomic(path, record.model_dump_json().encode())
 
 

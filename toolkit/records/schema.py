@@ -8,6 +8,7 @@ from pydantic import Field, StringConstraints
 from toolkit.package.formats import NEWEST
 from toolkit.package.literals import BackendName, Device, Head, Mode, Precision, ProtocolName, Sent, Size
 from toolkit.package.manifest import Canvas, Cold, Compilation, Gpu
+from toolkit.records.scores import Part, Scores
 from toolkit.system.record import Record
 
 Interval = tuple[float, float]  # 95% confidence
@@ -26,6 +27,7 @@ CompareFinding = Literal[
     "pictures",
     "canvas",
     "engine",
+    "class",
 ]
 SoakFinding = Literal["drop", "drift", "leak", "freeze", "idle"]
 PipelineFinding = Literal["starved", "contention", "unreadable"]
@@ -65,6 +67,30 @@ class RowKey(Record):
     @property
     def key(self) -> "RowKey":
         return RowKey(**{name: getattr(self, name) for name in RowKey.model_fields})
+
+
+class Share(Record):
+    """A part of the GPU's time for a batch."""
+
+    name: str
+    ms: float
+    share: float
+
+
+class Layer(Share):
+    modules: tuple[str, ...]  # whose work TensorRT fused into it
+
+
+class GpuTime(Record):
+    """The modules and wtk's steps add up to `total_ms`, which is the measured time."""
+
+    batch: int
+    size: Size | None
+    total_ms: float
+    profiled_ms: float  # the layers' sum as the profiler gave it, with its own cost
+    modules: tuple[Share, ...]
+    steps: tuple[Share, ...]
+    slowest_layers: tuple[Layer, ...]
 
 
 class BatchTimes(Record):
@@ -120,12 +146,11 @@ class Load(Record):
     late_ms: float  # the p99 of how late the generator sent them
 
 
-class Accuracy(Record):
+class Accuracy(Scores):
     matched: float | None  # None: not verified
     paired: int = 0
     missed: int = 0
     extra: int = 0
-    map: float | None = None  # 0..100
     map_drop: float | None = None  # below the reference's
 
 
@@ -172,6 +197,7 @@ class Row(RowKey):
     sizes: tuple[SizeTimes, ...] = ()
     rotation: Rotation | None = None
     stream_images_per_s: float | None = None  # at the largest batch size, for a tuned row measured whole
+    gpu_time: tuple[GpuTime, ...] = ()  # for each batch size, of tuned TensorRT
     replay: Replay | None = None
     load: tuple[Load, ...] = ()  # by rate
     cpu_operators: dict[str, int] = {}  # nodes that a GPU row left on the CPU
@@ -219,11 +245,12 @@ class Model(Record):
 
 
 class Budgets(Record):
-    """Those for accuracy are `Settings.floors` and `Settings.max_map_drop`."""
+    """What makes a row correct is in `Settings.floors` and `Settings.max_map_drop`."""
 
     p99_ms: float | None = None
     cold_start_s: float | None = None
     memory_mb: float | None = None
+    min_map: float | None = None
 
 
 class Replayed(Record):
@@ -262,7 +289,8 @@ class SourceRun(Record):
 
 class Inputs(Record):
     count: int
-    sha256: str
+    sha256: str  # of the files and of their pixels on the canvas
+    files_sha256: str | None = None
     reference: str  # what the rows' results were matched against, in words
     annotated: int = 0  # how many of the images the annotations cover
     annotations_sha256: str | None = None
@@ -270,6 +298,7 @@ class Inputs(Record):
     crowds: int = 0  # those of them that are marked iscrowd, which mAP leaves out
     map_limit: int | None = None  # on an image's boxes of a class, where COCO's is too low for the data
     reference_map: float | None = None
+    reference_classes: dict[str, Part] = {}
     source_map: float | None = None  # in the model's own library; only beside `source`
     source: SourceRun | None = None
     size_mix: tuple[int, ...] = ()  # how many of the images go to each input size
@@ -287,6 +316,7 @@ class Verdict(Record):
     ranking: tuple[RowKey, ...] = ()  # the correct rows that `toolkit.load` can give, best first
     recommended: RowKey | None = None  # the first of those, if it is inside the budgets
     batch: int | None = None  # its size with the best throughput inside them
+    threshold: float | None = None  # of its best F1
     max_batch: int | None = None  # the largest size that was warmed up, where the budgets depend on it
     equals: tuple[RowKey, ...] = ()  # rows that tie with the recommended one
     nearest_miss: RowKey | None = None
@@ -398,6 +428,17 @@ class Report(Record):
     @property
     def measured(self) -> list[Row]:
         return [row for row in self.rows if row.status == "ok"]
+
+    def row(self, key: RowKey | None) -> Row | None:
+        return next((row for row in self.measured if row.key == key), None)
+
+    @property
+    def best(self) -> Row | None:
+        """The recommended row, or else the one that comes nearest."""
+        verdict = self.verdict
+        key = self.recommended or verdict.provisional or verdict.nearest_miss or verdict.fastest
+        whole = [row for row in self.measured if not row.partial]
+        return self.row(key) or min(whole, key=lambda row: row.mixed.mean_ms, default=None)
 
     @property
     def recommended(self) -> RowKey | None:

@@ -15,10 +15,10 @@ from toolkit.package.precisions import TRAITS
 from toolkit.records import formatting
 from toolkit.records.schema import Report, Row
 from toolkit.report.document import NARROW, Chart
-from toolkit.report.plotting import INK, MUTED, RED, chart, framed
+from toolkit.report.plotting import BLUE, GREEN, GREY, GRID, INK, MUTED, ORANGE, RED, chart, framed
 
-_BACKENDS = {"torch": "#d55e00", "ort": "#0072b2", "trt": "#00875f"}
-_PHASES = ("#9aa5b4", "#e69f00", "#0072b2", "#00875f", "#b3261e")
+_BACKENDS = {"torch": ORANGE, "ort": BLUE, "trt": GREEN}
+_PHASES = (GREY, "#e69f00", BLUE, GREEN, RED)
 _HEAT = LinearSegmentedColormap.from_list(
     "heat",
     [(0, "#e9f1f5"), (0.07, "#e9f1f5"), (0.15, "#fde3a1"), (0.45, "#f0802c"), (0.75, RED), (1, "#4d0a1c")],
@@ -27,11 +27,19 @@ _LABELS = 82  # the room for rows' names
 
 
 def _name_rows(axes: Axes, report: Report) -> None:
-    axes.set_yticks(range(len(report.measured)), list(map(formatting.marked, report.measured)), fontsize=8.5)
+    axes.set_yticks(
+        range(len(report.measured)),
+        [_fitted(formatting.marked(row)) for row in report.measured],
+        fontsize=8.5,
+    )
     axes.tick_params(axis="y", length=0)
     axes.set_ylim(len(report.measured) - 0.5, -0.5)
     for row, label in zip(report.measured, axes.get_yticklabels(), strict=True):
         label.set_fontweight("bold" if _is_chosen(row, report) else "normal")
+
+
+def _fitted(name: str) -> str:
+    return name if len(name) <= 18 else f"{name[:16]}\u2026"
 
 
 def _is_chosen(row: Row, report: Report) -> bool:
@@ -119,7 +127,7 @@ def _cold_start(report: Report, width: int) -> Figure:
         )
     axes.set_xlim(0, max(ends.max(), min(limit or 0, 3 * ends.max())) * 1.16)
     if limit:
-        _budget(axes, limit, f"budget {limit:g} s")
+        draw_budget(axes, limit, f"budget {limit:g} s")
     axes.set_xlabel("seconds to the first result")
     _name_rows(axes, report)
     figure.legend(
@@ -128,7 +136,7 @@ def _cold_start(report: Report, width: int) -> Figure:
     return figure
 
 
-def _budget(axes: Axes, limit: float, text: str) -> None:
+def draw_budget(axes: Axes, limit: float, text: str) -> None:
     low, high = axes.get_xlim()
     if limit < high:
         axes.axvline(limit, color=RED, linestyle="--", linewidth=1)
@@ -157,7 +165,7 @@ def _tradeoff(report: Report, width: int) -> Figure:
         # With traffic, the replay is what the budget is held against.
         timings = [row.replay] if on_traffic and row.replay else row.batches
         x, y = [tail_ms(timing) for timing in timings], [timing.images_per_s for timing in timings]
-        colour, tuned = _BACKENDS[row.backend], row.mode == "tuned"
+        colour, tuned = INK if row.engine else _BACKENDS[row.backend], row.mode == "tuned"
         axes.plot(
             x,
             y,
@@ -187,9 +195,9 @@ def _tradeoff(report: Report, width: int) -> Figure:
         axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
         axis.set_minor_formatter(NullFormatter())
     axes.minorticks_off()
-    axes.grid(color="#e6eaf0", linewidth=0.6)
+    axes.grid(color=GRID, linewidth=0.6)
     if limit:
-        _budget(axes, limit, f"budget {limit:g} ms")
+        draw_budget(axes, limit, f"budget {limit:g} ms")
     figure.legend(
         loc="lower center", ncols=columns, borderpad=0, fontsize=8, columnspacing=1.2, labelspacing=0.4
     )
@@ -215,7 +223,7 @@ def _under_load(report: Report, width: int) -> Figure:
     for axis in axes.xaxis, axes.yaxis:
         axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
     axes.minorticks_off()
-    axes.grid(color="#e6eaf0", linewidth=0.6)
+    axes.grid(color=GRID, linewidth=0.6)
     figure.legend(loc="lower center", ncols=columns, borderpad=0, fontsize=8)
     return figure
 

@@ -3,6 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from toolkit.package.batches import format_batches
 from toolkit.records.formatting import device, heading, machine_facts, names, number, subject
 from toolkit.records.narrowing import alike
 from toolkit.records.schema import Report, Row
-from toolkit.report import tables, time_spent
+from toolkit.report import breakdown, summary, tables, time_spent
 from toolkit.report.document import Chart, Document, Statement, Tone
 
 _TONES: dict[str, Tone] = {"Failed": "bad", "Cut short": ""}
@@ -35,21 +36,52 @@ def document(
     purchase: str | None,
     warnings: Sequence[str],
     gates: Mapping[str, Gate] | None = None,
-    brief: bool = False,
 ) -> Document:
-    """`gates` has the labels of `reports`. A brief document keeps only each verdict and its failures."""
-    several, parts = len(reports) > 1, []
+    """`gates` has the labels of `reports`."""
+    parts = [
+        whole(_title(name, reports), [*_gate((gates or {}).get(name)), _verdict(report)], report)
+        for name, report in reports.items()
+    ]
+    return _around(parts, reports, purchase, warnings)
+
+
+def for_terminal(
+    reports: Mapping[str, Report],
+    purchase: str | None,
+    warnings: Sequence[str],
+    gates: Mapping[str, Gate] | None = None,
+    remarks: Sequence[str] = (),
+) -> Document:
+    """Of several reports, or against a baseline, only each verdict and its failures."""
+    parts = []
     for name, report in reports.items():
-        title = f"{subject(report)}, {name}" if several else heading(report)
-        summary = [*(_gate(gates[name]) if gates and name in gates else ()), _verdict(report)]
-        failures = [note for note in _notes(report) if note.tone == "bad"]
-        parts.append(Document(title, summary, notes=failures) if brief else _whole(title, summary, report))
-    summary = [*([Statement(purchase, "good")] if purchase else ()), *map(_warning, warnings)]
+        verdict = [*_gate((gates or {}).get(name)), _verdict(report)]
+        notes = [each for each in _notes(report) if each.tone]
+        if len(reports) > 1 or gates:
+            parts.append(
+                Document(_title(name, reports), verdict, notes=[each for each in notes if each.tone == "bad"])
+            )
+        else:
+            notes = [*summary.findings(report.findings), *notes, *map(Statement, remarks)]
+            parts.append(Document(heading(report), verdict, [summary.table(report)], notes=notes))
+    around = _around(parts, reports, purchase, warnings)
+    return replace(around, notes=list(map(Statement, remarks))) if len(reports) > 1 else around
+
+
+def _title(name: str, reports: Mapping[str, Report]) -> str:
+    return f"{subject(reports[name])}, {name}" if len(reports) > 1 else heading(reports[name])
+
+
+def _around(
+    parts: Sequence[Document], reports: Mapping[str, Report], purchase: str | None, warnings: Sequence[str]
+) -> Document:
+    several = len(reports) > 1
+    lead = [*([Statement(purchase, "good")] if purchase else ()), *map(_warning, warnings)]
     side_by_side = tables.side_by_side(reports) if several else ()
-    return Document("Side by side" * several, summary, side_by_side, parts=parts, reports=reports)
+    return Document("Side by side" * several, lead, side_by_side, parts=parts, reports=reports)
 
 
-def _whole(title: str, summary: Sequence[Statement], report: Report) -> Document:
+def whole(title: str, lead: Sequence[Statement], report: Report) -> Document:
     rejected = [f"{each.row.name}: {each.reason}" for each in report.verdict.losers]
     reasons = [
         *_fastest(report),
@@ -64,8 +96,8 @@ def _whole(title: str, summary: Sequence[Statement], report: Report) -> Document
     spent = [time_spent.table(report)] if report.steps else []
     return Document(
         title,
-        [*summary, *reasons],
-        [*tables.of_report(report), *spent] if report.measured else (),
+        [*lead, *reasons],
+        [*tables.of_report(report), *breakdown.tables(report), *spent] if report.measured else (),
         functools.partial(_charts, report) if report.measured else tuple,
         report.pictures,
         report.findings,
@@ -89,16 +121,18 @@ def _method(report: Report) -> str:
 
 
 def _charts(report: Report) -> list[Chart]:
-    from toolkit.report.charts import of_report
+    from toolkit.report import breakdown_charts, charts
 
-    return of_report(report)
+    return [*charts.of_report(report), *breakdown_charts.of_report(report)]
 
 
 def _warning(text: str) -> Statement:
     return Statement(f"Warning: {text}", "warn", logged=True)
 
 
-def _gate(gate: Gate) -> list[Statement]:
+def _gate(gate: Gate | None) -> list[Statement]:
+    if gate is None:
+        return []
     lines = [f"{each.row}: {each.sentence}" for each in gate.regressions]
     return [Statement(gate.summary, "bad" if lines else "good", lines), *map(_warning, gate.warnings)]
 

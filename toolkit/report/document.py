@@ -31,7 +31,8 @@ class Table:
     note: str = ""
     prose: bool = False  # words rather than figures, so set to the left
     chosen: str | None = None  # the first cell of the line to highlight
-    omit: Literal["terminal", "page"] | None = None  # too long for the one, or a chart on the other
+    is_charted: bool = False  # the page has a chart in its place
+    is_folded: bool = False  # the page shows it on a click
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class Document:
     legend: Sequence[str] = ()
     environment: Mapping[str, str] = field(default_factory=dict)
     command: str | None = None
+    ending: str | None = None  # a line of code, which comes after all else
     parts: Sequence["Document"] = ()
     reports: Mapping[str, Report] = field(default_factory=dict)  # the figures behind it, for CSV
 

@@ -31,6 +31,8 @@ def _blocks(document: Document) -> Iterator[str]:
         yield "\n".join(f"    {printable(line)}" for line in document.command.splitlines())
     for part in document.parts:
         yield from _blocks(part)
+    if document.ending:
+        yield from ("To load the choice:", f"    {printable(document.ending)}")
 
 
 def _text(text: object) -> str:

@@ -16,7 +16,9 @@ from toolkit.report.document import Chart
 Subject = TypeVar("Subject")
 
 INK, MUTED, RED = "#1c2430", "#5b6675", "#b3261e"
+BLUE, GREEN, ORANGE, GREY, GRID = "#0072b2", "#00875f", "#d55e00", "#9aa5b4", "#e6eaf0"
 _STYLE: Any = {
+    "text.parse_math": False,  # a user's name may have dollar signs
     "svg.fonttype": "none",
     "font.family": "sans-serif",
     "font.size": 9,

@@ -13,7 +13,7 @@ from toolkit.deployment.traffic import describe_mix
 from toolkit.package.batches import format_batches
 from toolkit.package.sizes import format_sizes
 from toolkit.records.formatting import NONE, dollars, marked, number, partial_note, phases, times
-from toolkit.records.schema import BatchTimes, Interval, Load, Replay, Report, Row
+from toolkit.records.schema import BatchTimes, Inputs, Interval, Load, Replay, Report, Row
 from toolkit.records.statistics import P99_SAMPLES
 from toolkit.report.document import Marked, Table
 from toolkit.runtime.tasks import task_of
@@ -44,7 +44,7 @@ def _memory(row: Row) -> str:
     return f"{row.gpu_memory.peak_mb:,}" if row.gpu_memory else NONE
 
 
-def _agreement(row: Row, report: Report) -> list[str | Marked]:
+def agreement_cells(row: Row, report: Report) -> list[str | Marked]:
     """The share matched, and the mAP if there were annotations."""
     accuracy, share = row.known_accuracy, Marked("not verified", "warn")
     if accuracy and accuracy.matched is not None:
@@ -57,13 +57,8 @@ def _agreement(row: Row, report: Report) -> list[str | Marked]:
     return [share, *[score] * bool(report.inputs.annotated)]
 
 
-def _agreement_note(report: Report) -> str:
-    inputs = report.inputs
-    task = task_of(report.model.head)
-    what = task.name + f" above {report.settings.threshold:g}" * task.has_boxes
-    kind = f" of {task.name}" * bool(task.field)
-    score = "" if inputs.reference_map is None else f", whose mAP{kind} is {inputs.reference_map:.2f}"
-    note = f"Matched: {what} on {inputs.count} images, against {inputs.reference}{score}."
+def limits_of_map(inputs: Inputs) -> str:
+    note = ""
     if inputs.crowds:
         note += (
             f" mAP leaves out {inputs.crowds:,} of the {inputs.objects:,} objects, which are marked iscrowd."
@@ -71,6 +66,17 @@ def _agreement_note(report: Report) -> str:
     if inputs.map_limit:
         note += " The images are too crowded for COCO's limit, "
         note += f"so mAP counts up to {inputs.map_limit:,} boxes of a class in each."
+    return note
+
+
+def _agreement_note(report: Report) -> str:
+    inputs = report.inputs
+    task = task_of(report.model.head)
+    what = task.name + f" above {report.settings.threshold:g}" * task.has_boxes
+    kind = f" of {task.name}" * bool(task.field)
+    score = "" if inputs.reference_map is None else f", whose mAP{kind} is {inputs.reference_map:.2f}"
+    note = f"Matched: {what} on {inputs.count} images, against {inputs.reference}{score}."
+    note += limits_of_map(inputs)
     note += partial_note(report)
     if any(row.only_size for row in report.measured):
         note += f" It was checked on the {max(inputs.size_mix)} images that go to that size"
@@ -102,7 +108,7 @@ def _warm(report: Report) -> Table:
             cells += (p50, _p99(each, NONE), number(each.device_p50_ms))[:width]
         cells += [_with_interval(row.mixed.mean_ms, row.mixed.mean_interval_ms)] * has_mix
         cells.append(number(best_option(row, report.settings).images_per_s))
-        rows.append([*cells, *_streamed(row, report), *_agreement(row, report)])
+        rows.append([*cells, *_streamed(row, report), *agreement_cells(row, report)])
     headers = [name for index in shown for name in (f"Batch {sizes[index]}\np50", "p99", "GPU\nonly")[:width]]
     headers += [
         *["Mixed\nsizes"] * has_mix,
@@ -117,7 +123,7 @@ def _warm(report: Report) -> Table:
     note += "Each call is at one input size, drawn from the images' mix. " * bool(report.inputs.size_mix)
     note += f"A p99 needs {P99_SAMPLES} samples. {_agreement_note(report)}"
     title = "Warm calls: ms from images in host memory to detections in host memory"
-    return Table(title, [_NAME, *headers], rows, note, omit="page")
+    return Table(title, [_NAME, *headers], rows, note, is_charted=True)
 
 
 def _cold(report: Report) -> Table:
@@ -132,7 +138,7 @@ def _cold(report: Report) -> Table:
     title = "Cold start: seconds from process start to the first result"
     lacks_some = not all(row.first_start for row in report.measured)
     note = ("--thorough measures every start with empty caches." * lacks_some + partial_note(report)).strip()
-    return Table(title, [_NAME, *headers, *["Peak GPU\nMB"] * on_gpu], rows, note, omit="page")
+    return Table(title, [_NAME, *headers, *["Peak GPU\nMB"] * on_gpu], rows, note, is_charted=True)
 
 
 def _first_calls(report: Report) -> Table:
@@ -152,7 +158,7 @@ def _first_calls(report: Report) -> Table:
     title = "New batch size: ms of the slowest of the first three calls; ! marks a stall"
     note = "Each batch size shows its worst input size." * bool(report.inputs.size_mix)
     headers = [_NAME, *(f"{sizes[index]} " for index in shown), "Worst / warm"]
-    return Table(title, headers, rows, note, omit="page")
+    return Table(title, headers, rows, note, is_charted=True)
 
 
 def _traffic(report: Report) -> Table | None:
@@ -214,7 +220,7 @@ def _best_sizes(report: Report) -> Table:
     note += f"Mixed sizes is the mean with batch sizes {format_batches(sizes)} called in turn. " * has_mix
     note += f"A p99 needs {P99_SAMPLES} samples.{partial_note(report)}"
     title = "Warm calls, at the best batch size for the budgets"
-    return Table(title, [*headers, "Restart, s", "GPU memory, MB"], rows, note, omit="terminal")
+    return Table(title, [*headers, "Restart, s", "GPU memory, MB"], rows, note)
 
 
 def _input_sizes(report: Report) -> Table | None:
@@ -275,9 +281,9 @@ def _accuracy(report: Report) -> Table:
             [f"{count:,}" for count in (found.paired, found.missed, found.extra)] if found else [NONE] * 3
         )
         passes = "no" if inaccuracy(row, report.settings) else "yes" if found else NONE
-        rows.append([marked(row), *_agreement(row, report), *counts, passes])
+        rows.append([marked(row), *agreement_cells(row, report), *counts, passes])
     headers = [_NAME, "Matched", *["mAP"] * bool(report.inputs.annotated), "Paired", "Missed", "Extra"]
-    return Table("Accuracy", [*headers, "Correct"], rows, _agreement_note(report), omit="terminal")
+    return Table("Accuracy", [*headers, "Correct"], rows, _agreement_note(report))
 
 
 def side_by_side(reports: Mapping[str, Report]) -> list[Table]:

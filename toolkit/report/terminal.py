@@ -15,13 +15,15 @@ _COLOURS = {"good": "green", "warn": "yellow", "bad": "red", "": ""}
 
 
 def render(document: Document) -> RenderableType:
-    return Group(*(piece for block in _blocks(document) if block for piece in (*block, Text())))
+    pieces = [piece for block in _blocks(document) if block for piece in (Text(), *block)]
+    ending = [Text(printable(document.ending), no_wrap=True, overflow="ignore")] if document.ending else []
+    return Group(*pieces[1:], *ending)
 
 
 def _blocks(document: Document) -> Iterator[list[RenderableType]]:
     if document.title:
         yield [_text(document.title, "bold"), *(_text(line, "dim") for line in document.legend)]
-    yield from (_table(table) for table in document.tables if table.rows and table.omit != "terminal")
+    yield from (_table(table) for table in document.tables if table.rows)
     for finding in document.findings:
         title = Text.assemble(("Finding", "bold yellow"), ": ", _text(finding.title, "bold"))
         cause = [_item(finding.cause, "dim")] if finding.cause else []
@@ -41,7 +43,10 @@ def _item(text: str, style: str = "") -> RenderableType:
 
 
 def _statement(statement: Statement) -> list[RenderableType]:
-    return [_text(statement.lead, f"bold {_COLOURS[statement.tone]}"), *map(_item, statement.lines)]
+    return [
+        _text(statement.lead, f"bold {_COLOURS[statement.tone]}" if statement.tone else ""),
+        *map(_item, statement.lines),
+    ]
 
 
 def _table(table: Table) -> list[RenderableType]:
@@ -55,4 +60,8 @@ def _table(table: Table) -> list[RenderableType]:
     for cells in table.rows:
         texts = (_text(str(cell), _COLOURS[cell.tone] if isinstance(cell, Marked) else "") for cell in cells)
         grid.add_row(*texts, style="bold green" if cells[0] == table.chosen else "")
-    return [_text(table.title, "bold"), grid, *[_text(table.note, "dim")] * bool(table.note)]
+    return [
+        *[_text(table.title, "bold")] * bool(table.title),
+        grid,
+        *[_text(table.note, "dim")] * bool(table.note),
+    ]

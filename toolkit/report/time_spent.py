@@ -44,4 +44,4 @@ def table(report: Report) -> Table:
     note = f"{summary(report)} Steps that begin together ran side by side. "
     note += "A restart's imports may have run before its step began."
     headers = ["Step", "Began", "Seconds", "Restart", "First calls", "Warm calls"]
-    return Table("Where the time went", headers, rows, note, omit="terminal")
+    return Table("Where the time went", headers, rows, note)

@@ -41,19 +41,16 @@ def _parts(report: "Report") -> "dict[str, Report]":
     return {part.environment.gpu_type or "": part for part in fleet.split(report)}
 
 
-def _document(report: "Report", brief: bool = False) -> "Document":
+def _document(report: "Report") -> "Document":
     from toolkit.analysis import cost, fleet
     from toolkit.report import comparison
 
-    parts = _parts(report)
-    return comparison.document(
-        parts, cost.advice(parts), fleet.losses(report), brief=brief and len(parts) > 1
-    )
+    return comparison.document(parts := _parts(report), cost.advice(parts), fleet.losses(report))
 
 
 def finish(report: "Report", request: "Request", path: Path, json: bool) -> int:
-    from toolkit.analysis import fleet
-    from toolkit.report import terminal, time_spent
+    from toolkit.analysis import cost, fleet
+    from toolkit.report import comparison, terminal, time_spent
     from toolkit.report.writing import PAGE
 
     warnings, page = fleet.losses(report), None
@@ -67,12 +64,14 @@ def finish(report: "Report", request: "Request", path: Path, json: bool) -> int:
     if json:
         print(report.model_dump_json())
     else:
-        console.show(terminal.render(_document(report, brief=True)))
+        remarks = [time_spent.summary(report)] if report.steps and not report.machines else []
+        remarks += [f"Page: {page}"] * bool(page) + [f"Raw samples: {path}"]
         if (chosen := report.recommended) and not report.machines:
-            console.show(f"toolkit.load runs {chosen.name} when this report is in the package.")
-        if report.steps and not report.machines:
-            console.show(time_spent.summary(report))
-        console.show((f"Page: {page}\n" if page else "") + f"Raw samples: {path}")
+            remarks.append(f"toolkit.load runs {chosen.name} when this report is in the package.")
+        parts = _parts(report)
+        console.show(
+            terminal.render(comparison.for_terminal(parts, cost.advice(parts), warnings, None, remarks))
+        )
     if not report.complete:
         advice = "" if report.machines else "Add --resume to go on from them."
         console.log.info("Interrupted; the finished configurations are saved. %s", advice)

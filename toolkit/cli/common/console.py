@@ -36,7 +36,7 @@ def show(renderable: "RenderableType") -> None:
     width = shutil.get_terminal_size((100, 24)).columns
     console = Console(width=max(width, 100), markup=False, highlight=False, emoji=False)
     is_text = isinstance(renderable, str)
-    console.print(printable(str(renderable)) if is_text else renderable, soft_wrap=is_text)
+    console.print(printable(str(renderable)) if is_text else renderable, soft_wrap=is_text, crop=False)
 
 
 class _Handler(logging.Handler):

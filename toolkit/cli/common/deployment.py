@@ -61,6 +61,11 @@ MaxMapDrop = Annotated[
     Option(metavar="POINTS", help="A configuration that loses more is not recommended. Default: 0.5."),
 ]
 
+MinMap = Annotated[
+    str | None,
+    Option(metavar="POINTS", help="The least mAP. Of several candidates, the fastest to reach it wins."),
+]
+
 T = TypeVar("T")
 
 
@@ -145,6 +150,7 @@ def resolve(profile: str | None, **flags: object) -> Deployment:
             p99_ms=p99_s and round(p99_s * 1000, 9),
             cold_start_s=parsed("cold-start", units.parse_seconds),
             memory_mb=parsed("max-memory", units.parse_megabytes),
+            min_map=parsed("min-map", _least_map),
         ),
         min_matched=min_matched,
         max_map_drop=parsed("max-map-drop", _points),
@@ -173,6 +179,12 @@ def _points(name: str, text: str) -> float:
     except ValueError:
         pass
     raise BadInput(f"{name} {text} is out of range. Use mAP points from 0 to 100.")
+
+
+def _least_map(name: str, text: str) -> float:
+    if 0 < (points := _points(name, text.strip().removesuffix("%"))) < 1:
+        raise BadInput(f"{name} {text} looks like a share, and mAP is from 0 to 100. Write {100 * points:g}.")
+    return points
 
 
 def possible(batches: Sequence[int], package: "Package", were_asked: bool) -> tuple[int, ...]:

@@ -24,7 +24,7 @@ def reproduce(context: typer.Context, package: "Package", batches: Sequence[int]
     if not any(values[name] for name in ("batch", "traffic", "profile")):
         values["batch"] = format_batches(batches)  # the default depends on what the package holds
     lines = [shlex.join(_words(context, values))]
-    if Path(values["target"]) == package.folder and package.manifest.sizes:
+    if Path(values["targets"][0]) == package.folder and package.manifest.sizes:
         lines.insert(0, _export(package))
     return "\n".join(lines).encode(errors="replace").decode()
 
@@ -39,7 +39,7 @@ def _words(context: typer.Context, values: Mapping[str, object]) -> list[str]:
     for option in context.command.params:
         value = values.get(str(option.name))
         if option.param_type_name == "argument":
-            words.append(shareable_path(str(value)))
+            words += _shareable(value)
         elif option.name not in ("json", "verbose", "resume") and value != option.default:
             words += _flag(option.opts[0], _shareable(value) if option.name in _PATHS else value)
     return words

@@ -1,16 +1,22 @@
 """TensorRT: a context and a CUDA graph for each batch size, all sharing one scratch block."""
 
 import copy
-from collections.abc import Sequence
+import math
+import statistics
+from collections.abc import Collection, Sequence
+from typing import Any
 
 from toolkit.errors import BadInput, WtkError
 from toolkit.package.folder import Package
 from toolkit.package.manifest import Engine, Variant
 from toolkit.runtime.backends.graph_runner import GraphRunner, Launch
 from toolkit.runtime.backends.trt_library import Contexts, TensorRT
+from toolkit.runtime.backends.trt_profiler import LayerTime, profile_layers
 from toolkit.runtime.engines import exact_sizes, profile_of, rebuild_command, unusable
 from toolkit.runtime.gpu.buffers import Binding
 from toolkit.runtime.gpu.workspace import Workspace
+
+_ENQUEUE_MS = 5  # ample for the CPU to launch an engine's layers one by one
 
 
 class TrtBackend(GraphRunner):
@@ -29,7 +35,7 @@ class TrtBackend(GraphRunner):
     ) -> None:
         super().__init__(package.manifest, variant, workspace)
         self._package, self._record, self._library = package, record, library
-        self._contexts: list[object] = []
+        self._contexts: dict[int, Any] = {}  # by batch size
         with self.opening():
             self._runtime = library.module.Runtime(library.logger)
             self._engine = self._runtime.deserialize_cuda_engine(
@@ -49,7 +55,7 @@ class TrtBackend(GraphRunner):
         """It shares the engine and its kernels."""
         twin = copy.copy(self)
         GraphRunner.__init__(twin, self.manifest, self.variant, workspace)
-        twin._contexts = []
+        twin._contexts = {}
         workspace.scratch_bytes = self.workspace.scratch_bytes
         return twin
 
@@ -82,7 +88,7 @@ class TrtBackend(GraphRunner):
     def capture(self, source: Binding, targets: Sequence[Binding]) -> Launch:
         stream, size, context = self.stream, len(source.host), self._factory.create()
         self._check(context is not None, "make a context")
-        self._contexts.append(context)
+        self._contexts[size] = context
         index = profile_of(self._record, size)
         try:
             context.set_optimization_profile_async(index, stream.handle)
@@ -109,6 +115,31 @@ class TrtBackend(GraphRunner):
         except WtkError as error:
             self.notes.append(f"Batch {size} runs without a CUDA graph: {error}.")
             return enqueue
+
+    @property
+    def exact_sizes(self) -> Collection[int]:
+        """The batch sizes that run without padding."""
+        return self._contexts.keys()
+
+    def profile(self, size: int) -> tuple[list[LayerTime], float]:
+        """Each layer's time, and the engine's as a graph without wtk's kernels. Once, and after all else."""
+        stream, context = self.stream, self._contexts[size]
+
+        def enqueue() -> None:
+            self._check(context.execute_async_v3(stream.handle), "run the engine")
+
+        with stream:
+            alone = self.record(enqueue)
+            engine_ms = statistics.median(stream.time_ms(alone) for _ in range(15))
+
+            def behind_other_work() -> None:
+                # Or the GPU would wait for each launch, and a short layer would be timed with that wait.
+                for _ in range(math.ceil(_ENQUEUE_MS / engine_ms)):
+                    alone()
+                enqueue()
+                stream.wait()
+
+            return profile_layers(self._library.module, self._engine, context, behind_other_work), engine_ms
 
     def _check(self, succeeded: bool, doing: str) -> None:
         if not succeeded:

@@ -1,0 +1,140 @@
+"""Several candidates, each with a package and a report. They prepare side by side, and are timed alone."""
+
+import functools
+import logging
+import logging.handlers
+import threading
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import psutil
+
+from toolkit.analysis.choosing import choose
+from toolkit.compare.rows import Request, likely_winner
+from toolkit.compare.run import prepared
+from toolkit.errors import WtkError, summarise
+from toolkit.measure.timeline import Timeline
+from toolkit.package.folder import REPORT, Package, open_package
+from toolkit.package.manifest import Recipe
+from toolkit.records.candidates import Contest, Entrant
+from toolkit.records.reader import save
+from toolkit.records.schema import Report
+from toolkit.system.memory import huge_pages
+from toolkit.system.privacy import shareable, shareable_path
+from toolkit.system.progress import Progress, prefixed
+from toolkit.system.subprocesses import run_worker
+from toolkit.system.tasks import Tasks
+from toolkit.system.threads import cores
+
+log = logging.getLogger(__name__)
+
+_LEAST_CORES, _LEAST_BYTES = 4, 8 << 30  # for each candidate that prepares
+
+Measure = Callable[[Progress], Iterator[Report]]
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    package: Path
+    report: Path
+    recipe: Recipe | None = None  # None: the package is there already
+    auto_size: bool = False
+
+
+def run_contest(
+    entries: Sequence[Entry], request: Request, folder: Path, progress: Progress
+) -> Generator[Contest, None, None]:
+    """Yields the result each time that it has been saved; the last one is complete."""
+    timeline, request = Timeline(), replace(request, sharers=_count_sharers(len(entries), request))
+    entrants = {
+        each.name: Entrant(name=each.name, package=shareable_path(str(each.package))) for each in entries
+    }
+
+    def record(name: str, **outcome: object) -> None:
+        entrants[name] = entrants[name].model_copy(update=outcome)
+
+    def fail(name: str, error: Exception) -> None:
+        why = str(error) if isinstance(error, WtkError) else summarise(error)
+        log.warning("%s failed, and the others go on. %s", name, why)
+        record(name, failure=shareable(why))
+
+    def saved(complete: bool) -> Contest:
+        contest = choose(list(entrants.values()), complete)
+        contest = contest.model_copy(update={"command": request.command, "seconds": timeline.now()})
+        save(folder / REPORT, contest)
+        return contest
+
+    with ExitStack() as stack:
+        ready = dict[str, Measure]()
+        room = threading.Semaphore(request.sharers)
+        with Tasks(progress) as tasks:
+            started = {
+                each.name: tasks.start(functools.partial(_prepare, each, request, room, stack))
+                for each in entries
+            }
+            for name, future in started.items():
+                try:
+                    ready[name] = future.result()
+                except (WtkError, OSError) as error:
+                    fail(name, error)
+        for name, measure in ready.items():
+            yield saved(complete=False)
+            log.info("Timing %s.", name)
+            try:
+                *_, report = measure(prefixed(progress, name))
+                record(name, report=report)
+            except (WtkError, OSError) as error:
+                fail(name, error)
+    yield saved(complete=True)
+
+
+def _count_sharers(count: int, request: Request) -> int:
+    room = cores() // _LEAST_CORES, psutil.virtual_memory().available // _LEAST_BYTES
+    return max(1, min(count, *room)) if request.protocol.side_by_side else 1
+
+
+def _prepare(
+    entry: Entry, request: Request, room: threading.Semaphore, stack: ExitStack, progress: Progress
+) -> Measure:
+    with room:
+        timeline, told = Timeline(), prefixed(progress, entry.name)
+        if entry.recipe:
+            threads = {
+                "OMP_NUM_THREADS": str(max(1, cores() // request.sharers)),
+                "OMP_WAIT_POLICY": "PASSIVE",
+            }
+            with timeline.step("export", "export"):
+                remarks = run_worker(
+                    _export, (entry, request), told, env=threads if request.sharers > 1 else None
+                )
+            for level, text in remarks:
+                log.log(level, "%s: %s", entry.name, text)
+        package = open_package(entry.package)
+        return stack.enter_context(
+            prepared(package, _narrowed(request, package), entry.report, told, timeline)
+        )
+
+
+def _narrowed(request: Request, package: Package) -> Request:
+    if fixed := package.manifest.fixed_batch:
+        request = replace(request, batches=(fixed,))
+    return likely_winner(package, request)
+
+
+def _export(job: tuple[Entry, Request], progress: Progress) -> list[tuple[int, str]]:
+    """Returns what it logged, for its parent to say."""
+    entry, request = job
+    assert entry.recipe
+    logger = logging.getLogger("toolkit")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(kept := logging.handlers.BufferingHandler(1000))
+    with huge_pages():
+        from toolkit.export.run import export
+
+        export(
+            entry.recipe, entry.package, request.precisions, request.images, progress, True, entry.auto_size
+        )
+    return [(each.levelno, each.getMessage()) for each in kept.buffer]
