@@ -323,6 +323,10 @@ def huggingface_family(name, processor_name, folder, frames=(), **settings):
         scorers = [[*model.class_embed.modules()][-1]]
     else:
         scorers = [model.model.enc_score_head, model.model.decoder.class_embed[-1]]
+    if name in ("rf_detr", "lw_detr"):
+        # The rank of a proposal picks its query. With queries all alike, near-ties among those do not matter.
+        model.model.query_feat.weight.data[:] = model.model.query_feat.weight.data[0].clone()
+        model.model.reference_point_embed.weight.data.zero_()
     is_softmax = name in ("detr", "table-transformer", "yolos")
     liven(
         model,

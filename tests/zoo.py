@@ -122,6 +122,21 @@ class Squares(Yolov8):
         return super().forward((large * large / 9e6).sqrt())
 
 
+class Loud(Yolov8):
+    """Its second convolution gives values of up to 120,000, and later ones scale them back."""
+
+    def __init__(self, dtype=torch.float32):
+        super().__init__()
+        self.layers, self.dtype = nn.Sequential(), dtype
+        for inputs, outputs, gain in (3, 16, 300), (16, 16, 400), (16, 16, 1 / 400), (16, 3, 1 / 300):
+            convolution = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False, dtype=dtype)
+            nn.init.dirac_(convolution.weight).data *= gain
+            self.layers.extend([convolution, nn.ReLU()])
+
+    def forward(self, pixels):
+        return super().forward(self.layers(pixels.to(self.dtype)).float())
+
+
 class Cancels(Squares):
     """Stays in FP16's range, but carries the image as a small difference of large numbers."""
 

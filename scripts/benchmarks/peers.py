@@ -4,6 +4,8 @@ All are FP16. Those that give only tensors get wtk's decoding and unpacking, so 
 timed with wtk's NMS on the CPU and with torchvision's on the GPU, and the faster counts.
 """
 
+from types import SimpleNamespace
+
 import numpy as np
 
 from toolkit.accuracy.matching import THRESHOLD
@@ -75,7 +77,12 @@ def infer_on_gpu(runner, variant, images):
     import torch
 
     torch.cuda.current_stream().synchronize()  # Polygraphy has a stream of its own
-    return runner.infer({variant.input.name: images}, copy_outputs_to_host=False)[variant.outputs[0].name]
+    rows = runner.infer({variant.input.name: images}, copy_outputs_to_host=False)[variant.outputs[0].name]
+    if isinstance(rows, torch.Tensor):
+        return rows
+    # A runner that was first fed with NumPy keeps buffers of its own kind.
+    view = {"shape": tuple(rows.shape), "typestr": "<f4", "data": (rows.ptr, False), "version": 2}
+    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=view), device="cuda")
 
 
 def polygraphy(package: Package):

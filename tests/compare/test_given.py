@@ -14,7 +14,7 @@ import torch
 from tests.export.layouts import SIDE
 from tests.export.onnx_files import Wrapped, flat_rows, save
 from tests.support import TINY, assert_finds, onnx_of, scene, wtk, zoo
-from tests.zoo import Squares
+from tests.zoo import Loud
 from toolkit.compare.given.loading import read_plan
 from toolkit.compare.given.ports import GivenEngine, Port, refuse_other_model, runs_for
 from toolkit.compare.given.translation import Translation, source_for
@@ -129,23 +129,17 @@ def profile(least, most):
     return [word for name, n in shapes for word in (f"--trt-{name}-shapes", f"images:[{n},3,{SIDE},{SIDE}]")]
 
 
-class NaiveHalf(Squares):
-    def forward(self, pixels):
-        large = self.grow(pixels).half()
-        return super(Squares, self).forward(((large * large).float() / 9e6).sqrt())
-
-
 @pytest.mark.gpu
 @pytest.mark.tensorrt
 def test_polygraphys_engines_are_measured_and_an_overflow_is_caught(tmp_path, scenes):
     builds = [
-        convert(save(Squares(), tmp_path / "profiles.onnx"), *profile(1, 1), *profile(3, 4)),
-        convert(save(Squares(), tmp_path / "static.onnx", dynamic=False)),
-        convert(save(NaiveHalf(), tmp_path / "half.onnx"), *profile(1, 2)),
+        convert(save(Loud(), tmp_path / "profiles.onnx"), *profile(1, 1), *profile(3, 4)),
+        convert(save(Loud(), tmp_path / "static.onnx", dynamic=False)),
+        convert(save(Loud(torch.float16), tmp_path / "half.onnx"), *profile(1, 2)),
     ]
     assert [each.wait() for each in builds] == [0] * 3
     static = tmp_path / "static.engine"
-    static.write_bytes(with_header(static.read_bytes(), names=dict(enumerate(Squares.names))))
+    static.write_bytes(with_header(static.read_bytes(), names=dict(enumerate(Loud.names))))
     engines = [
         word for name in ("profiles", "static", "half") for word in ("--engine", tmp_path / f"{name}.engine")
     ]
@@ -161,7 +155,7 @@ def test_polygraphys_engines_are_measured_and_an_overflow_is_caught(tmp_path, sc
         "--modes",
         "tuned",
     )
-    result = wtk("compare", zoo("Squares"), "-o", tmp_path / "out", *engines, *flags, "--quick", "--json")
+    result = wtk("compare", zoo("Loud"), "-o", tmp_path / "out", *engines, *flags, "--quick", "--json")
     report = json.loads(result.stdout)
     own, profiles, static, half = report["rows"]
     assert result.exit_code == 0 and report["model"]["canvas"]["height"] == SIDE

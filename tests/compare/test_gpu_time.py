@@ -32,12 +32,16 @@ def test_the_profilers_cost_is_taken_off_and_the_shares_add_up():
         (0.02,),
         nms_ms=0.2,
     )
-    assert by_name(result.modules) == {"backbone.layer1": 0.4, "backbone.layer3": 0.4, "head": 2}
+    assert by_name(result.modules) == {
+        "backbone.layer1": 0.4,
+        "backbone.layer3": 0.4,
+        "head": 2,
+        "(copies that TensorRT adds)": 0.02,
+    }
     assert by_name(result.steps) == {
         "threshold and NMS": 0.2,
         "input scaling": 0.1,
         "box decoding": 0.1,
-        "TensorRT's own copies": 0.02,
     }
     assert sum(each.share for each in (*result.modules, *result.steps)) == pytest.approx(1, abs=1e-4)
     assert [each.modules for each in result.slowest_layers[:2]] == [("head",), ("backbone.layer1",)]
@@ -50,7 +54,7 @@ def test_an_onnx_files_nodes_are_told_from_wtks():
         (0.3, "Conv_5", "Mul_7"),
         (0.1, "/tapped/decoder/Exp"),
     )
-    assert by_name(result.modules) == {"model.0.conv": 0.2, "(Conv outside any named module)": 0.3}
+    assert by_name(result.modules) == {"model.0.conv": 0.2, "(Conv outside any module)": 0.3}
     assert by_name(result.steps) == {"input scaling": 0.1, "box decoding": 0.1}
 
 

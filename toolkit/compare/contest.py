@@ -44,6 +44,12 @@ class Entry:
     auto_size: bool = False
 
 
+@dataclass(frozen=True)
+class _Room:
+    places: threading.Semaphore
+    unprepared: set[str]
+
+
 def run_contest(
     entries: Sequence[Entry], request: Request, folder: Path, progress: Progress
 ) -> Generator[Contest, None, None]:
@@ -69,7 +75,7 @@ def run_contest(
 
     with ExitStack() as stack:
         ready = dict[str, Measure]()
-        room = threading.Semaphore(request.sharers)
+        room = _Room(threading.Semaphore(request.sharers), set(entrants))
         with Tasks(progress) as tasks:
             started = {
                 each.name: tasks.start(functools.partial(_prepare, each, request, room, stack))
@@ -96,16 +102,13 @@ def _count_sharers(count: int, request: Request) -> int:
     return max(1, min(count, *room)) if request.protocol.side_by_side else 1
 
 
-def _prepare(
-    entry: Entry, request: Request, room: threading.Semaphore, stack: ExitStack, progress: Progress
-) -> Measure:
-    with room:
-        timeline, told = Timeline(), prefixed(progress, entry.name)
+def _prepare(entry: Entry, request: Request, room: _Room, stack: ExitStack, progress: Progress) -> Measure:
+    timeline, told = Timeline(), prefixed(progress, entry.name)
+    with room.places, ExitStack() as leaving:
+        leaving.callback(room.unprepared.discard, entry.name)
         if entry.recipe:
-            threads = {
-                "OMP_NUM_THREADS": str(max(1, cores() // request.sharers)),
-                "OMP_WAIT_POLICY": "PASSIVE",
-            }
+            # A few more than its share, since the others are not always busy.
+            threads = {"OMP_NUM_THREADS": str(cores() // request.sharers + 2), "OMP_WAIT_POLICY": "PASSIVE"}
             with timeline.step("export", "export"):
                 remarks = run_worker(
                     _export, (entry, request), told, env=threads if request.sharers > 1 else None
@@ -113,9 +116,8 @@ def _prepare(
             for level, text in remarks:
                 log.log(level, "%s: %s", entry.name, text)
         package = open_package(entry.package)
-        return stack.enter_context(
-            prepared(package, _narrowed(request, package), entry.report, told, timeline)
-        )
+        request = _narrowed(replace(request, sharers=min(request.sharers, len(room.unprepared))), package)
+        return stack.enter_context(prepared(package, request, entry.report, told, timeline))
 
 
 def _narrowed(request: Request, package: Package) -> Request:

@@ -11,7 +11,7 @@ from toolkit.records.schema import GpuTime, Layer, Share
 from toolkit.runtime.backends.trt_profiler import LayerTime
 
 _INPUT, _DECODING, _NMS = "input scaling", "box decoding", "threshold and NMS"
-_UNNAMED = "TensorRT's own copies"
+_UNNAMED = ("(copies that TensorRT adds)",)
 _HEAVY = ("Conv", "ConvTranspose", "MatMul", "Gemm", "Attention", "GridSample")
 _SPLIT_ABOVE, _MOST_MODULES = 0.15, 32
 _SLOWEST = 10
@@ -76,7 +76,8 @@ def _without_overhead(times: np.ndarray, total_ms: float) -> np.ndarray:
 
 
 def _operator(node: str) -> str:
-    return re.sub(r"^node_|_output_\d+$|_\d+$", "", node.rpartition("/")[2])
+    operator = re.sub(r"^node_|_output_\d+$|_\d+$", "", node.rpartition("/")[2])
+    return "Cast" if operator.isdecimal() else operator  # wtk's, of a value that has only a number
 
 
 def _owners(layers: Sequence[LayerTime]) -> list[list[Module | str]]:
@@ -106,7 +107,7 @@ def _owner(node: str, scopes: list[str] | str) -> Module | str:
         # The exporter repeats a container's name in its children's, as in layer3/layer3.0.
         parts += (scope.removeprefix(f"{last}.") if last else scope).split(".")
         last = scope
-    return tuple(parts) or (f"({_operator(node)} outside any named module)",)
+    return tuple(parts) or (f"({_operator(node)} outside any module)",)
 
 
 def _grouped(modules: Mapping[Module, float], total_ms: float) -> dict[Module, float]:

@@ -92,12 +92,17 @@ class Pool:
         self.idle: dict[int, list[int]] = defaultdict(list)  # addresses, by the size of their blocks
 
     def idle_block(self, size: int) -> "Block | None":
-        """At least `size` bytes, if they can be had without allocating."""
+        """At least `size` bytes, if they can be had without allocating.
+
+        A larger block will do, or the pool would creep up to the sum of each size's own peak.
+        """
         rounded = _rounded(size)
-        try:
-            return Block(self, self.idle[rounded].pop(), rounded)
-        except IndexError:
-            return None
+        for each in (
+            [rounded] if self.idle[rounded] else sorted(each for each in self.idle.copy() if each > rounded)
+        ):
+            with suppress(IndexError):
+                return Block(self, self.idle[each].pop(), each)
+        return None
 
     def block(self, size: int) -> "Block":
         return self.idle_block(size) or Block(self, self.grow(_rounded(size)), _rounded(size))
