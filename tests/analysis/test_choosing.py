@@ -72,6 +72,26 @@ def test_without_annotations_there_are_times_and_no_choice():
     assert all(each.p50_ms and not each.on_frontier for each in contest.candidates)
 
 
+def test_reports_with_different_budgets_are_all_held_to_the_strictest():
+    contest = choose([entrant("small", 30, 1), entrant("medium", 40, 3, min_map=35)])
+    assert contest.chosen == "medium" and "strictest" in contest.caveats[0]
+
+
+def test_a_fixed_batch_size_does_not_win_by_being_small():
+    def at(name, slowdown, batch, **model):
+        own = entrant(name, 30, slowdown, min_map=20)
+        row, report = own.report.best, own.report
+        changes = {
+            "rows": (row.model_copy(update={"batches": row.batches[batch - 1 : batch]}),),
+            "settings": report.settings.model_copy(update={"batches": (batch,)}),
+            "model": report.model.model_copy(update=model),
+        }
+        return own.model_copy(update={"report": assess(report.model_copy(update=changes))})
+
+    contest = choose([at("fixed", 1, 1, fixed_batch=1), at("free", 1, 8)])
+    assert contest.chosen == "free" and "as many calls as 8 images take" in contest.caveats[0]
+
+
 def test_a_failure_is_listed_and_the_others_are_judged():
     contest = choose([Entrant(name="broken", failure="It is cut short."), *field()])
     assert contest.chosen == "large" and contest.candidates[0].reason == "It is cut short."

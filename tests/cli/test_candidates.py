@@ -1,11 +1,13 @@
 """Several models and input sizes, through the command line."""
 
 import json
+import shutil
 
 import pytest
 
 import toolkit
 from tests.support import SIZE, TINY, assert_finds, scene, wtk
+from toolkit.cli.common.candidates import distinct
 
 FLAGS = "--device", "cpu", "--quick", "--batch", 1
 
@@ -54,6 +56,7 @@ def test_a_sweep_chooses_and_ends_in_the_line_that_loads_the_choice(swept):
         assert_finds(detector(scene(8).pixels, small["threshold"])[0], scene(8))
     page = (folder / "report.html").read_text()
     order = "Accuracy against latency", "Precision and recall", "AP by class", "toolkit.load(&#34;"
+    assert not list(folder.rglob("*.jpg")) and len(list(folder.with_suffix(".previews").iterdir())) == 2
     assert sorted(order, key=page.index) == list(order) and str(folder) not in page
 
 
@@ -83,9 +86,25 @@ def test_min_map_is_a_budget_for_one_model_and_a_profiles_key(swept, tmp_path):
 
 def test_packages_without_annotations_get_times_and_no_choice(swept, tiny, scenes, tmp_path):
     before = sorted(tiny.iterdir())
-    result = wtk("compare", tiny, swept[1] / "tiny-yolov8-96", "--images", scenes, "-o", tmp_path, *FLAGS)
-    assert result.exit_code == 0 and "Accuracy cannot be ranked" in result.stdout
+    result = wtk(
+        "compare", tiny, swept[1] / "tiny-yolov8-96", "gone.onnx", "--images", scenes, "-o", tmp_path, *FLAGS
+    )
+    assert result.exit_code == 1 and "Failed: gone" in result.stdout
+    assert "Accuracy cannot be ranked" in result.stdout
     assert sorted(tiny.iterdir()) == before
+
+
+def test_a_candidate_that_was_exported_again_is_not_chosen(swept, tmp_path):
+    folder = shutil.copytree(swept[1], tmp_path / "copy")
+    assert f'load("{folder / "tiny-yolov8-96"}"' in wtk("report", folder).stdout
+    assert wtk("export", TINY, "--size", 64, "-o", folder / "tiny-yolov8-96").exit_code == 0
+    assert json.loads(wtk("report", folder, "--json").stdout)["chosen"] == "tiny-yolov8-192"
+
+
+def test_the_runs_of_a_grid_are_told_apart():
+    paths = [f"runs/{model}/{run}/weights/best.pt" for model in "ns" for run in ("train", "train2")]
+    names = ["n-train-best", "n-train2-best", "s-train-best", "s-train2-best"]
+    assert list(distinct(dict.fromkeys(paths, "best")).values()) == names
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,8 @@ class _StandardNms(torch.autograd.Function):
 
     @staticmethod
     def symbolic(graph, *inputs):
-        return graph.op("NonMaxSuppression", *inputs)
+        kept = graph.op("NonMaxSuppression", *inputs)
+        return kept.setType(inputs[2].type().with_sizes([None, 3]))
 
 
 def flat_rows(boxes, scores, iou=0.3, relabel=0):
@@ -47,6 +48,25 @@ def flat_rows(boxes, scores, iou=0.3, relabel=0):
     image, row = kept[:, 0], kept[:, 2]
     parts = image[:, None].float(), boxes[image, row], labels[image, row].float() + relabel, best[image, row]
     return torch.cat(parts, 1)
+
+
+def by_class(boxes, scores, order=(0, 1, 2, 3)):
+    """A score for each class, as ONNX defines it. That has y first, which `order` can give."""
+    boxes, limits = (
+        corners(boxes)[..., order],
+        (torch.tensor([100]), torch.tensor([0.3]), torch.tensor([0.25])),
+    )
+    image, label, row = _StandardNms.apply(boxes.float(), scores.transpose(1, 2), *limits).unbind(1)
+    return torch.cat(
+        [boxes[image, row].float(), scores[image, row, label][:, None].float(), label[:, None].float()], 1
+    )[None]
+
+
+def labelled_after(boxes, scores):
+    """Across classes, on the best score. Only the boxes that are kept get a label."""
+    boxes, limits = corners(boxes), (torch.tensor([100]), torch.tensor([0.3]), torch.tensor([0.25]))
+    image, _, row = _StandardNms.apply(boxes.float(), scores.amax(2)[:, None], *limits).unbind(1)
+    return join(boxes[image, row][None].float(), *scores[image, row][None].max(2))
 
 
 def with_efficient_nms(path):
@@ -72,8 +92,9 @@ def image_by_image(boxes, scores):
 class NanoDet(nn.Module):
     """The toy's 12x12 cells as stride 8, and nothing at strides 16 and 32."""
 
-    def __init__(self):
+    def __init__(self, is_plus=False):
         super().__init__()
+        self.is_plus = is_plus
         self.finder = PatchFinder()
         self.finder.names = None
 
@@ -83,8 +104,10 @@ class NanoDet(nn.Module):
         boxes, scores = corners(boxes).unflatten(1, (3, 144)), scores.unflatten(1, (3, 144)).sum(1)
         weights = (scores + 1e-9).transpose(1, 2).unsqueeze(3)
         boxes, cells = (boxes * weights).sum(1) / weights.sum(1), torch.arange(144)
-        centres = (torch.stack([cells % 12, cells // 12] * 2, 1) + 0.5) * 8
+        centres = (torch.stack([cells % 12, cells // 12] * 2, 1) + (0 if self.is_plus else 0.5)) * 8
         reach = (boxes - centres) * torch.tensor([-1, -1, 1, 1]) / 8
         shares = (1 - (reach.unsqueeze(3) - torch.arange(8)).abs()).relu()
         bins = (shares + 1e-6).log().flatten(2)
+        if self.is_plus:
+            return torch.cat([join(scores, bins + 8), join(scores[:, :49] * 0, bins[:, :49] + 8)], 1)
         return scores, scores[:, :36] * 0, scores[:, :9] * 0, bins, bins[:, :36], bins[:, :9]

@@ -3,13 +3,23 @@
 import json
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from PIL import Image
 
 import toolkit
 from tests.export.layouts import SIDE, from_bgr_bytes, join
-from tests.export.onnx_files import NanoDet, Wrapped, flat_rows, image_by_image, save, with_efficient_nms
+from tests.export.onnx_files import (
+    NanoDet,
+    Wrapped,
+    by_class,
+    flat_rows,
+    image_by_image,
+    labelled_after,
+    save,
+    with_efficient_nms,
+)
 from tests.support import assert_finds, scene, wtk
 from toolkit.package.folder import open_package
 
@@ -83,9 +93,44 @@ def test_yolov7s_nms_is_cut_off_and_the_rest_is_held_against_the_file(tmp_path, 
     assert_right(path, max_batch=3)
 
 
+@pytest.mark.parametrize(
+    ("arrange", "reading"),
+    [
+        (by_class, "corners in"),
+        (lambda b, s: by_class(b, s, (1, 0, 3, 2)), "y first"),
+        (labelled_after, "across classes"),
+    ],
+)
+def test_other_ways_to_write_nms(tmp_path, scenes, arrange, reading):
+    said = export(path := save(Wrapped(arrange), tmp_path / "net.onnx", dynamic=False), scenes)
+    assert reading in said and "cut graph matches 100%" in said
+    assert_right(path)
+
+
+def test_nms_in_fp16_has_its_class_offsets_taken_off(tmp_path, scenes):
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    path = save(Wrapped(flat_rows), tmp_path / "net.onnx")
+    onnx.save(convert_float_to_float16(onnx.load(path)), path)
+    assert "across classes" not in export(path, scenes)
+    assert_right(path, max_batch=3)
+
+
+def test_an_iou_that_is_an_input_is_asked_for(tmp_path, scenes):
+    model = onnx.load(path := save(Wrapped(flat_rows), tmp_path / "net.onnx"))
+    next(node for node in model.graph.node if node.op_type == "NonMaxSuppression").input[3] = "iou"
+    model.graph.input.append(onnx.helper.make_tensor_value_info("iou", onnx.TensorProto.FLOAT, [1]))
+    onnx.save(model, path)
+    assert "Give --iou" in export(path, scenes, status=2)
+    assert "out boxes" in export(path, scenes, "--head", "raw")
+    export(path, scenes, "--iou", 0.5)
+    assert_right(path, max_batch=3)
+
+
 def test_a_file_that_changes_its_boxes_after_nms_is_refused(tmp_path, scenes):
     path = save(Wrapped(lambda b, s: flat_rows(b, s, relabel=1)), tmp_path / "net.onnx")
-    assert "disagrees with the file as it came" in export(path, scenes, status=1)
+    for flags in (), ("--iou", 0.6):
+        assert "disagrees with the file as it came" in export(path, scenes, *flags, status=1)
 
 
 def test_efficient_nms_is_cut_off(tmp_path, scenes):
@@ -108,9 +153,10 @@ def test_the_untrained_column_of_one_class_is_left_out(tmp_path, scenes):
     assert len(found) == 1 and found.scores[0] > 0.75
 
 
-def test_outputs_split_by_stride_are_read_as_nanodet(tmp_path, scenes):
-    path = save(NanoDet(), tmp_path / "net.onnx", outputs=tuple("abcdef"))
-    assert "as nanodet" in export(path, scenes)
+@pytest.mark.parametrize(("head", "outputs"), [("nanodet", "abcdef"), ("nanodet-plus", "a")])
+def test_distributions_of_distances_are_read(tmp_path, scenes, head, outputs):
+    path = save(NanoDet(head != "nanodet"), tmp_path / "net.onnx", outputs=tuple(outputs))
+    assert f"as {head}:" in export(path, scenes)
     assert_right(path, max_batch=3)
 
 

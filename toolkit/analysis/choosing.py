@@ -1,38 +1,31 @@
 """Which of several models and input sizes to deploy."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from toolkit.analysis.budgets import best_option, tail_ms
+from toolkit.analysis.budgets import best_option
 from toolkit.analysis.gate import have_same_images
-from toolkit.analysis.verdict import best_f1, threshold_advice
-from toolkit.package.batches import format_batches
+from toolkit.analysis.rivals import as_candidates
+from toolkit.analysis.verdict import threshold_advice
 from toolkit.package.literals import split_head
 from toolkit.records.candidates import Candidate, Contest, Entrant
-from toolkit.records.formatting import device, number
+from toolkit.records.formatting import number
 from toolkit.records.schema import Report, Row
 
 _LEAST_IMAGES = 2  # for a bootstrap
 
 
-def are_rivals(reports: Sequence[Report]) -> bool:
-    """Whether they are of different models on one device, and not of one model on several."""
-    graphs = [set(each.model.onnx_sha256.values()) for each in reports]
-    are_different = any(not graphs[0] & each for each in graphs[1:])
-    return are_different and len(set(map(device, reports))) == 1
-
-
 def choose(entrants: Sequence[Entrant], complete: bool = True) -> Contest:
-    candidates = list(map(_with_figures, entrants))
+    candidates, remarks = as_candidates(entrants)
     reports = [each.report for each in candidates if each.report and each.p50_ms]
-    unranked = _why_unranked(reports)
+    unranked = _why_unranked({each.name: each.report for each in candidates if each.report and each.p50_ms})
     if not unranked:
         candidates = [
             each.model_copy(update={"on_frontier": _is_on_frontier(each, candidates)}) for each in candidates
         ]
-    eligible = sorted((each for each in candidates if each.is_eligible), key=_latency)
+    eligible = sorted((each for each in candidates if each.is_eligible), key=_slowness)
     least = max((each.settings.budgets.min_map or 0 for each in reports), default=0)
     chosen = anchor = None
     if eligible and not unranked:
@@ -56,7 +49,7 @@ def choose(entrants: Sequence[Entrant], complete: bool = True) -> Contest:
         chosen=chosen.name if chosen else None,
         held_against=anchor.name if anchor else None,
         reason=reason,
-        caveats=(*[unranked] * bool(unranked and chosen), *_caveats(reports, chosen)),
+        caveats=(*[unranked] * bool(unranked and chosen), *remarks, *_caveats(chosen)),
         load=load_line(chosen, chosen.package or "PACKAGE") if chosen else None,
         candidates=tuple(
             each.model_copy(update={"reason": _standing(each, chosen, anchor)}) for each in candidates
@@ -64,44 +57,25 @@ def choose(entrants: Sequence[Entrant], complete: bool = True) -> Contest:
     )
 
 
-def _with_figures(entrant: Entrant) -> Candidate:
-    known = {name: getattr(entrant, name) for name in Entrant.model_fields}
-    if (report := entrant.report) is None:
-        return Candidate(**known)
-    known["size"] = next(iter(report.model.sizes), None)
-    if (row := report.best) is None:
-        reasons = (each.reason for each in report.rows if each.status == "failed" or not report.complete)
-        return Candidate(**known | {"failure": next(reasons, report.verdict.reason)})
-    option, point = best_option(row, report.settings), best_f1(row)
-    p50_ms, p99_ms = row.batches[0].p50_ms, tail_ms(row.batches[0])
-    if option.load:
-        p50_ms, p99_ms = option.load.p50_ms, option.load.p99_ms
-    elif option.sizes:
-        p50_ms, p99_ms = float(np.median(option.timing.samples_ms)), option.tail_ms
-    return Candidate(
-        **known,
-        configuration=row.name,
-        map=row.known_accuracy.map if row.known_accuracy else None,
-        p50_ms=p50_ms,
-        p99_ms=p99_ms,
-        images_per_s=option.images_per_s,
-        batch=option.batch,
-        threshold=point.threshold if point else None,
-        is_eligible=report.recommended is not None,
-    )
-
-
 def _latency(candidate: Candidate) -> float:
     return candidate.p50_ms or np.inf
+
+
+def _slowness(candidate: Candidate) -> float:
+    """With --rate max, the fastest is the one that serves the most."""
+    arrivals = candidate.report.settings.arrivals if candidate.report else None
+    return 1 / (candidate.images_per_s or 1) if arrivals and not arrivals.rate else _latency(candidate)
 
 
 def _map(candidate: Candidate) -> float:
     return -1 if candidate.map is None else candidate.map
 
 
-def _why_unranked(reports: Sequence[Report]) -> str:
-    if not all(each.inputs.annotated for each in reports):
-        return "Accuracy cannot be ranked without --annotations."
+def _why_unranked(named: Mapping[str, Report]) -> str:
+    reports = list(named.values())
+    if lacking := [name for name, each in named.items() if not each.inputs.annotated]:
+        some = f", which {', '.join(lacking)} did not have" * (len(lacking) < len(reports))
+        return f"Accuracy cannot be ranked without --annotations{some}."
     for each in reports[1:]:
         if not have_same_images(reports[0], each):
             return "Accuracy cannot be ranked, since the reports are on different images."
@@ -166,7 +140,7 @@ def _why(chosen: Candidate, anchor: Candidate | None, least: float) -> str:
 
 
 def _why_none(candidates: Sequence[Candidate], unranked: str) -> str:
-    timed = sorted((each for each in candidates if each.p50_ms), key=_latency)
+    timed = sorted((each for each in candidates if each.p50_ms), key=_slowness)
     missing = [each for each in timed if each.report and each.report.verdict.nearest_miss]
     if not timed:
         return "No candidate could be measured."
@@ -180,7 +154,7 @@ def _why_none(candidates: Sequence[Candidate], unranked: str) -> str:
         return (
             f"{unranked} So nothing is chosen. The fastest is {fastest.name}, at {number(fastest.p50_ms)} ms."
         )
-    return "No candidate has a configuration that can be recommended."
+    return f"No candidate can be recommended. For {timed[0].name}: {_standing(timed[0], None, None)}"
 
 
 def _standing(own: Candidate, chosen: Candidate | None, anchor: Candidate | None) -> str:
@@ -202,9 +176,7 @@ def _standing(own: Candidate, chosen: Candidate | None, anchor: Candidate | None
     return f"It has {abs(gap):.2f} mAP {'more' if gap > 0 else 'less'} than {anchor.name}{chance}."
 
 
-def _caveats(reports: Sequence[Report], chosen: Candidate | None) -> Iterator[str]:
-    if len(batches := {format_batches(each.settings.batches[:1]) for each in reports}) > 1:
-        yield f"The latencies are at different batch sizes: {', '.join(sorted(batches))}."
+def _caveats(chosen: Candidate | None) -> Iterator[str]:
     if chosen and chosen.map is not None and not len(_resampled(chosen)):
         yield "Whether a difference in mAP is chance is not known, since the images were not resampled."
     if chosen and chosen.report:

@@ -49,7 +49,7 @@ def command(
 ) -> None:
     """Redraw saved reports, set them side by side, judge them by other budgets, or gate on a baseline."""
     with console.explaining(verbose):
-        from toolkit.analysis import choosing, cost, fleet, gate
+        from toolkit.analysis import cost, fleet, gate, rivals
         from toolkit.analysis.assessment import open_report, outdated
         from toolkit.analysis.budgets import has_budgets
         from toolkit.cli.common.study_kinds import assess_study, open_study
@@ -85,8 +85,15 @@ def command(
             raise BadInput(
                 "--baseline, --price and fleets are for one model. Name that candidate's own report."
             )
-        if any(contests.values()) or (not is_of_machines and choosing.are_rivals(list(opened.values()))):
-            return _choose(contests, opened, wanted, bool(judged), targets, kind, json)
+        if any(contests.values()) or (not is_of_machines and rivals.are_rivals(list(opened.values()))):
+            return _choose(
+                {file: contests[file] or opened[file] for file in files},
+                wanted,
+                bool(judged),
+                targets,
+                kind,
+                json,
+            )
         parts = [(file, part) for file, report in opened.items() for part in fleet.split(report)]
         replaced = [file for file, report in opened.items() if _is_replaced(file, report)]
         reports = [_judged(file, part, wanted) for file, part in parts]
@@ -138,35 +145,33 @@ def command(
 
 
 def _choose(
-    contests: "dict[Path, Contest | None]",
-    opened: "dict[Path, Report]",
+    files: "dict[Path, Contest | Report]",
     wanted: deployment.Deployment,
     is_judged: bool,
     targets: dict[Path, str],
     kind: str | None,
     json: bool,
 ) -> None:
-    from toolkit.analysis.assessment import assess, outdated
+    from toolkit.analysis.assessment import assess
     from toolkit.analysis.choosing import choose
+    from toolkit.cli.common.saved_candidates import entrants_in
     from toolkit.report import contest_view
 
-    entrants, names = [], candidates.name_reports(opened)
-    for file, contest in contests.items():
-        for each in (
-            contest.candidates if contest else [candidates.entrant_of(names[file], file, opened[file])]
-        ):
-            report = each.report and _judged(file, assess(each.report), wanted)
-            report = outdated(report) if report and not contest and _is_replaced(file, report) else report
-            entrants.append(each.model_copy(update={"report": report}))
+    entrants, packages = [], dict[str, Path]()
+    for file, each, package in entrants_in(files):
+        entrants.append(
+            each.model_copy(update={"report": each.report and _judged(file, assess(each.report), wanted)})
+        )
+        packages |= {each.name: package} if package else {}
     if len({each.name for each in entrants}) < len(entrants):
         raise BadInput("These reports have candidates of the same name. Give each candidate's own report.")
-    result = choose(entrants, all(each.complete for each in contests.values() if each))
+    result = choose(entrants, all(each.complete for each in files.values()))
     reports = {each.name: each.report for each in result.candidates if each.report}
     choice = result.model_dump(mode="json", exclude={"candidates": {"__all__": {"report"}}, "tool": True})
     as_json = jsonlib.dumps(choice | _as_json(reports, {}, [], None))
     _publish(
         contest_view.document(result),
-        contest_view.summary(result),
+        contest_view.summary(candidates.as_typed(result, packages)),
         targets,
         kind,
         as_json if json else None,

@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from toolkit.analysis.choosing import choose
+from toolkit.compare.preparation import count_processes
 from toolkit.compare.rows import Request, likely_winner
 from toolkit.compare.run import prepared
 from toolkit.errors import WtkError, summarise
@@ -42,10 +43,12 @@ class Entry:
     report: Path
     recipe: Recipe | None = None  # None: the package is there already
     auto_size: bool = False
+    failure: WtkError | None = None  # that is known before any work
 
 
 @dataclass(frozen=True)
 class _Room:
+    sharers: int
     places: threading.Semaphore
     unprepared: set[str]
 
@@ -54,7 +57,7 @@ def run_contest(
     entries: Sequence[Entry], request: Request, folder: Path, progress: Progress
 ) -> Generator[Contest, None, None]:
     """Yields the result each time that it has been saved; the last one is complete."""
-    timeline, request = Timeline(), replace(request, sharers=_count_sharers(len(entries), request))
+    timeline, sharers = Timeline(), _count_sharers(len(entries), request)
     entrants = {
         each.name: Entrant(name=each.name, package=shareable_path(str(each.package))) for each in entries
     }
@@ -75,7 +78,7 @@ def run_contest(
 
     with ExitStack() as stack:
         ready = dict[str, Measure]()
-        room = _Room(threading.Semaphore(request.sharers), set(entrants))
+        room = _Room(sharers, threading.Semaphore(sharers), set(entrants))
         with Tasks(progress) as tasks:
             started = {
                 each.name: tasks.start(functools.partial(_prepare, each, request, room, stack))
@@ -97,27 +100,40 @@ def run_contest(
     yield saved(complete=True)
 
 
+def previews_of(folder: Path) -> Path:
+    """They show the user's images, so they lie outside the folder that may be passed on."""
+    named = folder.resolve() if folder.name in ("", "..") else folder
+    return named.with_name(f"{named.name}.previews")
+
+
 def _count_sharers(count: int, request: Request) -> int:
     room = cores() // _LEAST_CORES, psutil.virtual_memory().available // _LEAST_BYTES
-    return max(1, min(count, *room)) if request.protocol.side_by_side else 1
+    most = (
+        count_processes(request) // 2 if request.device == "cuda" else count
+    )  # a reference and an engine each
+    return max(1, min(count, most, *room)) if request.protocol.side_by_side else 1
 
 
 def _prepare(entry: Entry, request: Request, room: _Room, stack: ExitStack, progress: Progress) -> Measure:
     timeline, told = Timeline(), prefixed(progress, entry.name)
     with room.places, ExitStack() as leaving:
         leaving.callback(room.unprepared.discard, entry.name)
+        if entry.failure:
+            raise entry.failure
         if entry.recipe:
             # A few more than its share, since the others are not always busy.
-            threads = {"OMP_NUM_THREADS": str(cores() // request.sharers + 2), "OMP_WAIT_POLICY": "PASSIVE"}
+            threads = {"OMP_NUM_THREADS": str(cores() // room.sharers + 2), "OMP_WAIT_POLICY": "PASSIVE"}
             with timeline.step("export", "export"):
                 remarks = run_worker(
-                    _export, (entry, request), told, env=threads if request.sharers > 1 else None
+                    _export, (entry, request), told, env=threads if room.sharers > 1 else None
                 )
             for level, text in remarks:
                 log.log(level, "%s: %s", entry.name, text)
         package = open_package(entry.package)
-        request = _narrowed(replace(request, sharers=min(request.sharers, len(room.unprepared))), package)
-        return stack.enter_context(prepared(package, request, entry.report, told, timeline))
+        sharers = min(room.sharers, len(room.unprepared))
+        return stack.enter_context(
+            prepared(package, _narrowed(request, package), entry.report, told, timeline, sharers)
+        )
 
 
 def _narrowed(request: Request, package: Package) -> Request:
@@ -133,10 +149,18 @@ def _export(job: tuple[Entry, Request], progress: Progress) -> list[tuple[int, s
     logger = logging.getLogger("toolkit")
     logger.setLevel(logging.INFO)
     logger.addHandler(kept := logging.handlers.BufferingHandler(1000))
+    preview = previews_of(entry.package.parent) / f"{entry.name}.jpg"
     with huge_pages():
         from toolkit.export.run import export
 
         export(
-            entry.recipe, entry.package, request.precisions, request.images, progress, True, entry.auto_size
+            entry.recipe,
+            entry.package,
+            request.precisions,
+            request.images,
+            progress,
+            True,
+            entry.auto_size,
+            preview,
         )
     return [(each.levelno, each.getMessage()) for each in kept.buffer]

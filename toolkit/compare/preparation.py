@@ -41,7 +41,7 @@ def count_processes(request: Request) -> int:
     gpu_mb = gpu.memory_mb - (telemetry.used_mb(gpu.uuid) or 0)
     host_mb = psutil.virtual_memory().available >> 20
     # A few more than the cores, since sharing those is quicker than a second round.
-    return max(1, min(cores() + cores() // 4, gpu_mb // _GPU_MB, host_mb // _HOST_MB) // request.sharers)
+    return max(1, min(cores() + cores() // 4, gpu_mb // _GPU_MB, host_mb // _HOST_MB))
 
 
 def _usable(making: Making) -> int:

@@ -45,7 +45,6 @@ class Request:
     settled: Sequence[Row] = ()  # rows that stand as they are, from a machine that was lost
     resume: bool = False
     engines: Sequence[GivenEngine] = ()
-    sharers: int = 1  # how many comparisons prepare on this machine at the same time
 
     def given(self, row: RowKey) -> GivenEngine | None:
         return next((each for each in self.engines if each.name == row.engine), None)

@@ -50,7 +50,12 @@ def compare(
 
 @contextmanager
 def prepared(
-    package: Package, request: Request, path: Path, progress: Progress, timeline: Timeline | None
+    package: Package,
+    request: Request,
+    path: Path,
+    progress: Progress,
+    timeline: Timeline | None,
+    sharers: int = 1,
 ) -> Iterator[Callable[[Progress], Iterator[Report]]]:
     """Does what needs no idle machine, and gives the function that does the rest."""
     _refuse_bad_input(package, request, path)
@@ -87,9 +92,11 @@ def prepared(
 
         shared = _shared(package, request, todo[0], scratch, images, report, timeline)
         report = report.model_copy(update={"rows": tuple(rows.values())})
-        reference = prepare(shared, todo, report, progress)
+        first_try = prepare(shared, todo, report, sharers, progress)
 
         def measure(progress: Progress) -> Iterator[Report]:
+            lacked_room = sharers > 1 and first_try.results is None  # perhaps
+            reference = prepare(shared, todo, report, 1, progress) if lacked_room else first_try
             for each in measure_rows(package, shared, reference, todo, report, truth, progress):
                 pictures = with_earlier(each.pictures, earlier.pictures if earlier else (), request.pictures)
                 save(path, saved := each.model_copy(update={"pictures": pictures}))

@@ -32,17 +32,21 @@ _REFERENCE_THREADS = 4  # beside the engines
 _FEW_THREADS = {"OMP_NUM_THREADS": str(_REFERENCE_THREADS), "OMP_WAIT_POLICY": "PASSIVE"}
 
 
-def prepare(shared: Shared, todo: Sequence[RowKey], report: Report, progress: Progress) -> Reference:
-    """What the first row needs. Nothing in it is timed."""
-    request = shared.request
+def prepare(
+    shared: Shared, todo: Sequence[RowKey], report: Report, sharers: int, progress: Progress
+) -> Reference:
+    """What the first row needs. Nothing in it is timed. So many comparisons share the machine meanwhile."""
+    request, processes = shared.request, max(1, count_processes(shared.request) // sharers)
     # By the time that the other rows begin, the first is likely to lead.
     glance = shared.glance if request.protocol.cuts_short else shared.whole
     first = _needs(shared, todo[:1], assess(report))
     later = [(key, glance) for key in todo[1:] if key.needs_build]
     shared.engines.announce([*first, *later])
     # The others' engines are built now only with cores that the first's and the reference leave idle.
-    has_room = shared.engines.fit_at_once([*first, *later], count_processes(request) - _REFERENCE_THREADS)
-    return _reference_beside(shared, [*first, *later] if first and has_room else first, progress)
+    has_room = shared.engines.fit_at_once([*first, *later], processes - _REFERENCE_THREADS)
+    return _reference_beside(
+        shared, [*first, *later] if first and has_room else first, processes - 1, progress
+    )
 
 
 def measure_rows(
@@ -121,9 +125,9 @@ def _with_reference(report: Report, reference: Reference, check: AccuracyCheck) 
     return report.model_copy(update={"inputs": report.inputs.model_copy(update=known)})
 
 
-def _reference_beside(shared: Shared, needs: Sequence[Need], progress: Progress) -> Reference:
-    """The reference, and beside it the first row's engines."""
-    others, reference = count_processes(shared.request) - 1, None
+def _reference_beside(shared: Shared, needs: Sequence[Need], others: int, progress: Progress) -> Reference:
+    """The reference, and beside it the first row's engines, in so many other processes."""
+    reference = None
     if shared.engines.shareable(needs, others):
         with Tasks(progress) as tasks:
             building = tasks.start(functools.partial(shared.engines.build_together, needs, others))

@@ -80,6 +80,8 @@ def _check_flags(source: Source, recipe: Recipe) -> None:
             "--mean 0.485,0.456,0.406 --std 0.229,0.224,0.225.",
             source.usually_normalised,
         )
+    if source.cut and source.nms_iou is None and recipe.iou is None and recipe.head != "raw":
+        raise BadInput("The file's NMS takes its IoU as an input, so it does not say which. Give --iou.")
     has_box_flags = recipe.iou is not None or recipe.box_format or recipe.nms or recipe.agnostic
     if has_box_flags and (recipe.head or source.head) == "raw":
         raise BadInput(
@@ -91,9 +93,9 @@ def _check_flags(source: Source, recipe: Recipe) -> None:
 def _tell(trial: Trial, source: Source) -> None:
     if source.cut:
         log.info(
-            "The file has NMS inside, at IoU %g. wtk cuts the graph before its %s, and runs NMS "
+            "The file has NMS inside%s. wtk cuts the graph before its %s, and runs NMS "
             "itself, from your threshold up.",
-            source.nms_iou,
+            "" if source.nms_iou is None else f", at IoU {source.nms_iou:g}",
             source.cut.operator,
         )
     for remark in filter(None, (*trial.remarks, trial.objection)):

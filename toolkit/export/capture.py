@@ -180,7 +180,7 @@ def suspects(caught: Sequence[warnings.WarningMessage]) -> list[str]:
         f"{cause} at {Path(warning.filename).name}:{warning.lineno}": "site-packages" in warning.filename
         for text, cause in causes.items()
         for warning in caught
-        if text in str(warning.message)
+        if text in str(warning.message) and not Path(warning.filename).is_relative_to(Path(__file__).parent)
     }
     return sorted(found, key=found.__getitem__)[:3]  # the user's own code first
 

@@ -6,7 +6,12 @@ from toolkit.export.layouts import every_layout
 from toolkit.package.manifest import Canvas, Manifest, Quantization
 from toolkit.runtime.tasks import task_of
 
-_FORMATS = {"xyxy": "corners", "cxcywh": "centre and size", "xywh": "top left corner and size"}
+_FORMATS = {
+    "xyxy": "corners",
+    "cxcywh": "centre and size",
+    "xywh": "top left corner and size",
+    "yxyx": "corners with y first",
+}
 
 
 def describe_reading(manifest: Manifest) -> str:

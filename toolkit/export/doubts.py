@@ -34,6 +34,8 @@ def why_unverified(source: Source, manifest: Manifest, images: Sequence[Path]) -
     if feeds := other_feeds(
         Trials(with_channels(source, size), images, size), manifest.head, manifest.recipe
     ):
-        text += f" It does find boxes with {', or with '.join(feeds)}."
+        recipe = manifest.recipe
+        instead = " In place of your flags, it" if recipe.mean or recipe.std or recipe.pixel_range else " It"
+        text += f"{instead} does find boxes with {', or with '.join(feeds)}."
         text += " Check in the preview whether it needs --bgr too."
     return text

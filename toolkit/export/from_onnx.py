@@ -15,6 +15,7 @@ from toolkit.package.folder import Package, commit, describe, editing, existing_
 from toolkit.package.literals import Precision
 from toolkit.package.manifest import Canvas, Graph, Manifest, Recipe, Tensor, Variant
 from toolkit.package.precisions import graphs_to_write
+from toolkit.runtime.backends import trt_library
 from toolkit.runtime.backends.ort_session import cpu_session
 from toolkit.sources.onnx_nms import nms_nodes
 from toolkit.sources.onnx_reading import image_input, own_quantization, read_onnx
@@ -30,11 +31,10 @@ def adopt(path: Path, folder: Path, precisions: Sequence[Precision] = ()) -> Pac
     model = read_onnx(path)
     graphs.strip_notes(model)
     model.metadata_props.update({key: shareable(text) for key, text in model.metadata_props.items()})
-    if nms_nodes(model.graph):
-        log.warning(
-            "%s has NMS inside, which TensorRT-RTX cannot build and toolkit.load cannot run. "
-            "wtk export cuts the graph before it.",
-            path,
+    if nms_nodes(model.graph) and trt_library.installed() == ["tensorrt-rtx"]:
+        raise BadInput(
+            f"{path} has NMS inside, which TensorRT-RTX cannot build. wtk export cuts the graph before it, "
+            f"and toolkit.load then runs NMS itself. Run: wtk export {path} -o DIR"
         )
     source = _input(model, path)
     weights = {value.dtype for value in model.graph.initializers.values()}

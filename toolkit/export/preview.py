@@ -32,9 +32,10 @@ def preview_path(folder: Path) -> Path:
     return named.parent / f"{named.name}.{PREVIEW}"
 
 
-def write_preview(package: Package, paths: Sequence[Path], outputs: Sequence[Sequence[np.ndarray]]) -> None:
+def write_preview(
+    package: Package, paths: Sequence[Path], outputs: Sequence[Sequence[np.ndarray]], path: Path
+) -> None:
     """`paths` are the check images, and `outputs` each input size's for them."""
-    path = preview_path(package.folder)
     try:
         for earlier in filter(is_drawn, (path, package.folder / PREVIEW)):
             earlier.unlink()

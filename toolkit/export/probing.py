@@ -42,10 +42,11 @@ def _run(source: Source, pixels: torch.Tensor) -> Outputs:
         return flatten(source.module(pixels))
 
 
-def run_on_images(source: Source, images: ImageSource, canvas: Canvas) -> Outputs:
+def run_on_images(source: Source, images: ImageSource, canvas: Canvas, shift: int = 0) -> Outputs:
+    """With the images moved so far to the right."""
     runs = []
     for image in check_images(canvas, images, CHECK_IMAGES, CHECK_IMAGES):
-        runs.append(_run(source, torch.from_numpy(normalise(image, canvas))[None]))
+        runs.append(_run(source, torch.from_numpy(normalise(np.roll(image, shift, axis=1), canvas))[None]))
     # An output that is not one for each image is of no use, and no harm unless it is all that there is.
     names = [name for name in runs[0] if len({run[name].shape for run in runs if name in run}) == 1]
     outputs = {

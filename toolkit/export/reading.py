@@ -147,6 +147,9 @@ def other_feeds(trials: Trials, head: Head, recipe: Recipe) -> list[str]:
         "--pixel-range 255": {"pixel_range": 255},
         f"--mean {mean} --std {std}": {"mean": IMAGENET_MEAN, "std": IMAGENET_STD},
     }
+    if recipe.mean and max(recipe.mean) > 1:
+        own: dict[str, object] = {"mean": recipe.mean, "std": recipe.std, "pixel_range": 255}
+        feeds = {"--pixel-range 255 and your --mean and --std": own, **feeds}
     layout = every_layout()[head]
     tried = {
         flags: _tried(trials, layout, recipe.model_copy(update=plain | feed)) for flags, feed in feeds.items()

@@ -13,7 +13,7 @@ from toolkit.export.int8.calibration import ENOUGH, split_images
 from toolkit.export.library_check import warn_of_loss
 from toolkit.export.padding import with_boxes_of
 from toolkit.export.passes.shared_weights import share_weights
-from toolkit.export.preview import write_preview
+from toolkit.export.preview import preview_path, write_preview
 from toolkit.export.probing import check_paths
 from toolkit.export.side_by_side import Exported, Exporters, ExportJob
 from toolkit.export.sizes import choose_sizes, keeps_shape, sizes_to_export
@@ -48,6 +48,7 @@ def export(
     progress: Progress = silent,
     reuse: bool = False,
     auto_size: bool = False,
+    preview: Path | None = None,
 ) -> Package:
     """With `reuse`, a package that already holds this very model is returned as it is."""
     with editing(folder) as staging, Exporters(recipe) as exporters:
@@ -85,7 +86,7 @@ def export(
             log.warning("%s", why_unverified(source, manifest, paths))
         warn_of_loss(source, manifest, outputs, paths, progress)
         package = commit(folder, _with_engines(manifest, before.manifest) if before else manifest, staging)
-        write_preview(package, check_paths(paths), outputs)
+        write_preview(package, check_paths(paths), outputs, preview or preview_path(folder))
         if refusal:
             raise CheckFailed(f"{refusal} {folder} has only {' and '.join(package.manifest.precisions)}.")
         return package

@@ -160,8 +160,8 @@ def _export(
             batch_check.check_source(alone)
             if source.original and not (recipe.overrules_reading or recipe.iou is not None):
                 batch_check.check_original(alone, source)
-            if source.cut and assembly.pipeline.decoder and not (recipe.iou is not None or recipe.agnostic):
-                check_cut(alone, source.cut)
+            if source.cut and assembly.pipeline.decoder:
+                check_cut(alone, source)
             variant, refusal = export_variant(alone, job.precisions, job.images, folder, told, split)
         except CheckFailed as error:
             raise CheckFailed(f"{where}{error}") from error

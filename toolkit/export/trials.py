@@ -8,13 +8,18 @@ from torch import Tensor
 
 from toolkit.errors import BadInput
 from toolkit.export.feeding import canvas_for
-from toolkit.export.layouts.box_formats import find_box_format, refuse_degenerate_boxes, with_box_format
+from toolkit.export.layouts.box_formats import (
+    find_box_format,
+    has_y_first,
+    refuse_degenerate_boxes,
+    with_box_format,
+)
 from toolkit.export.layouts.detr import is_background
 from toolkit.export.layouts.layout import DEFAULT_IOU, Decoder, Layout, Misfit, Outputs, Reading, Seen
 from toolkit.export.layouts.values import CONFIDENT, describe_outputs, grid_cells, share
 from toolkit.export.probing import run_on_images, run_on_noise
 from toolkit.images.finding import ImageSource
-from toolkit.package.literals import Size
+from toolkit.package.literals import BoxFormat, Size
 from toolkit.package.manifest import Canvas, Recipe
 from toolkit.sources.boxes import MOST_IN_NMS, are_labels, overlapping
 from toolkit.sources.source import Source
@@ -70,7 +75,8 @@ class Trials:
         if (match := layout.match(seen)) is None:
             raise OtherShapes(f"it expects {layout.expects}")
         usual_iou = (source.usual_iou or layout.iou) if match.needs_nms else None
-        iou = next((each for each in (recipe.iou, source.nms_iou, usual_iou) if each is not None), None)
+        ious = (recipe.iou, source.nms_iou, usual_iou) if layout.decoder else ()
+        iou = next((each for each in ious if each is not None), None)
         reading = Reading(layout, match.reads, match.arrangement, iou)
         canvas = canvas_for(layout.head, self.size, source, recipe)
         if form := recipe.box_format or source.box_format:
@@ -78,11 +84,29 @@ class Trials:
         if (decoder := _decoder(reading, canvas, seen)) is None:
             return Trial(reading, canvas, seen.outputs, source.labels)
         trial = Trial(reading, canvas, seen.outputs, _labels(decoder, source))
-        trial = trial if seen.is_stated else _held_against_its_boxes(trial, seen, recipe)
+        if not seen.is_stated:
+            trial = self._with_order_of_axes(_held_against_its_boxes(trial, seen, recipe), seen, recipe)
         scores = decoder.split(*_read(reading, seen))[1]
         return replace(
             trial, finds=bool((scores > CONFIDENT).any()) and not is_saturated(scores, trial.reading)
         )
+
+    def _with_order_of_axes(self, trial: Trial, seen: Seen, recipe: Recipe) -> Trial:
+        """TensorFlow's corners, and those that ONNX's own NMS defines, have y first. No value shows that."""
+        reading, shift = trial.reading, self.size[1] // 8
+        if recipe.box_format or reading.head != "boxes" or reading.box_format not in ("xyxy", "xyxyn"):
+            return trial
+        decoder, moved = _decoder(reading, trial.canvas, seen), self._on_images(trial.canvas, shift)
+        assert decoder
+        if not has_y_first(
+            decoder, _read(reading, seen), [moved[name].float() for name in reading.reads], shift
+        ):
+            return trial
+        form: BoxFormat = "yxyxn" if reading.box_format == "xyxyn" else "yxyx"
+        remark = (
+            f"Reading the boxes as {form}: their second number follows an image that is moved to the right."
+        )
+        return replace(trial, reading=with_box_format(reading, form), remarks=[*trial.remarks, remark])
 
 
 def _read(reading: Reading, seen: Seen) -> list[Tensor]:

@@ -3,8 +3,8 @@
 from typing import Literal, cast, get_args
 
 BackendName = Literal["torch", "ort", "trt"]
-# Corners, centre and size, or top left corner and size; in pixels, or with an n from 0 to 1.
-BoxFormat = Literal["xyxy", "cxcywh", "xywh", "xyxyn", "cxcywhn", "xywhn"]
+# Corners, centre and size, top left corner and size, or corners with y first. An n means 0..1.
+BoxFormat = Literal["xyxy", "cxcywh", "xywh", "yxyx", "xyxyn", "cxcywhn", "xywhn", "yxyxn"]
 BoxesOf = Literal["image", "canvas"]  # what the boxes of a DETR that is told of its padding are shares of
 Decode = Literal["auto", "gpu", "cpu"]
 Device = Literal["cuda", "cpu"]
@@ -13,7 +13,17 @@ Filter = Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos", 
 # A task's head is that of its boxes, with the task's suffix.
 TaskHead = Literal["yolov8-seg", "yolov8-pose", "yolov8-obb", "boxes-seg", "boxes-pose", "boxes-obb"]
 Head = Literal[
-    "yolov5", "yolov8", "yolox", "nanodet", "picodet", "detr", "detr-sigmoid", "boxes", TaskHead, "raw"
+    "yolov5",
+    "yolov8",
+    "yolox",
+    "nanodet",
+    "nanodet-plus",
+    "picodet",
+    "detr",
+    "detr-sigmoid",
+    "boxes",
+    TaskHead,
+    "raw",
 ]
 Library = Literal["tensorrt", "tensorrt-rtx"]
 Mode = Literal["plain", "tuned"]

@@ -23,8 +23,9 @@ class Candidate(Entrant):
     size: Size | None = None  # the first, if it has several
     configuration: str | None = None
     map: float | None = None
-    p50_ms: float | None = None  # at the smallest batch size; or else on the traffic, or under load
+    p50_ms: float | None = None
     p99_ms: float | None = None
+    measured: str = ""  # how those two were, as "at batch 1" or "under load"
     images_per_s: float | None = None
     batch: int | None = None  # that gives `images_per_s`
     threshold: float | None = None

@@ -3,13 +3,15 @@
 import functools
 from collections.abc import Sequence
 
+from toolkit.analysis.verdict import scores_nothing
 from toolkit.package.sizes import format_sizes
 from toolkit.records.candidates import Candidate, Contest
 from toolkit.records.formatting import NONE, counted, device, number
 from toolkit.report import comparison
 from toolkit.report.document import Chart, Document, Marked, Statement, Table
+from toolkit.report.summary import OF_ACCURACY, findings
 
-_MOST_LINES = 16
+_MOST_LINES, _MOST_FAILURES = 14, 2
 
 
 def document(contest: Contest) -> Document:
@@ -49,7 +51,16 @@ def summary(contest: Contest, remarks: Sequence[str] = ()) -> Document:
         *[f"The page has {counted(len(timed) - len(kept), 'more candidate')}."] * (len(kept) < len(timed)),
         *remarks,
     ]
-    notes = [*_failures(contest), *map(Statement, remarks)]
+    failures, chosen = _failures(contest), contest.choice
+    if len(failures) > _MOST_FAILURES:
+        rest = f"{len(failures) - _MOST_FAILURES} more failed, for reasons that the page gives."
+        failures = [*failures[:_MOST_FAILURES], Statement(rest, "bad")]
+    found = (
+        [each for each in chosen.report.findings if each.kind in OF_ACCURACY]
+        if chosen and chosen.report
+        else []
+    )
+    notes = [*failures, *findings(found), *map(Statement, remarks)]
     return Document(
         _title(contest), [_verdict(contest)], [_table(contest, kept)], notes=notes, ending=contest.load
     )
@@ -73,9 +84,7 @@ def _failures(contest: Contest) -> list[Statement]:
 
 
 def latency_note(contest: Contest) -> str:
-    settings = next(each.report.settings for each in contest.candidates if each.report)
-    where = f"at batch {settings.batches[0]}"
-    return "under load" if settings.arrivals else "on the traffic" if settings.traffic else where
+    return next((each.measured for each in contest.candidates if each.measured), "")
 
 
 def _table(contest: Contest, candidates: Sequence[Candidate]) -> Table:
@@ -103,7 +112,7 @@ def _table(contest: Contest, candidates: Sequence[Candidate]) -> Table:
         "",
     ]
     note = f"Latency is {latency_note(contest)}, and images/s at the best batch size." if timed else ""
-    if contest.held_against:
+    if any(each.map_gap for each in contest.candidates):
         note += f" Gap is from the mAP of {contest.held_against}, by a paired bootstrap over the images."
     return Table("Candidates", headers, rows, note, chosen=contest.chosen)
 
@@ -127,7 +136,8 @@ def _standing(each: Candidate, contest: Contest) -> str | Marked:
             if loser.row.name == each.configuration
             for name in loser.broke
         ]
-        return Marked(f"misses {broken[0]}", "bad") if broken else Marked("not verified", "warn")
+        is_plain = not broken or scores_nothing(each.report.measured)
+        return Marked("ruled out" if is_plain else f"misses {broken[0]}", "bad")
     is_tie = each.is_tie or (each.name == contest.held_against and contest.chosen)
     return "tie" if is_tie else "frontier" if each.on_frontier else ""
 

@@ -3,6 +3,7 @@
 import io
 import re
 import uuid
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -39,7 +40,8 @@ def _as_svg(draw: Callable[[Subject, int], Figure], subject: Subject, width: int
     text = io.StringIO()
     # The defaults first, since a user's matplotlibrc could ask for TeX.
     style = {**matplotlib.rcParamsDefault, **_STYLE, "backend": "svg", "svg.hashsalt": uuid.uuid4().hex}
-    with matplotlib.rc_context(style):
+    with matplotlib.rc_context(style), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # the browser draws the text, with its own fonts
         nothing = dict.fromkeys(("Date", "Creator", "Format", "Type"))
         draw(subject, width).savefig(text, format="svg", metadata=nothing)
     svg = text.getvalue()

@@ -10,7 +10,7 @@ from toolkit.report.document import Marked, Statement, Table
 from toolkit.report.tables import agreement_cells, limits_of_map
 
 _MOST_FINDINGS = 5
-_OF_ACCURACY = "engine", "canvas", "class"  # whose evidence and remedy cannot wait for the page
+OF_ACCURACY = "engine", "canvas", "class"  # whose evidence and remedy cannot wait for the page
 
 
 def table(report: Report) -> Table:
@@ -67,7 +67,7 @@ def findings(found: Sequence[Finding]) -> list[Statement]:
         Statement(
             f"Finding: {each.title}",
             "warn",
-            [f"{each.evidence[0].removesuffix('.')}. {each.remedy}"] * (each.kind in _OF_ACCURACY),
+            [f"{each.evidence[0].removesuffix('.')}. {each.remedy}"] * (each.kind in OF_ACCURACY),
         )
         for each in found[:_MOST_FINDINGS]
     ]

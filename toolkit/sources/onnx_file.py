@@ -21,6 +21,7 @@ from toolkit.sources.source import IMAGENET_MEAN, IMAGENET_STD, Cut, Source
 from toolkit.sources.ultralytics import USUAL_IOU, with_metadata
 from toolkit.system.files import sha256
 
+_PADDLES = "scale_factor", "im_shape"  # PaddleDetection's further inputs
 _PIXEL_TYPES = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.UINT8
 
 
@@ -63,7 +64,11 @@ def _run(session: InferenceSession, form: ImageInput, planes: np.ndarray) -> lis
     feed, pixels = {}, planes.transpose(1, 2, 0) if form.has_channels_last else planes
     for port in session.get_inputs():
         kind = port.type.removeprefix("tensor(").removesuffix(")")
-        one = np.array(planes.shape[:0:-1]) if port.name == SIZES_INPUT else pixels
+        one = (
+            np.array(_beside(port.name, planes.shape[1:]))
+            if port.name in (SIZES_INPUT, *_PADDLES)
+            else pixels
+        )
         one = one.round() if kind == "uint8" else one
         feed[port.name] = np.stack([one] * form.batch).astype("float32" if kind == "float" else kind)
     return session.run(None, feed)
@@ -74,14 +79,31 @@ def network_graph(path: Path) -> tuple[ir.Model, ImageInput, OwnNms | None]:
     model = read_onnx(path)
     passes.InlinePass()(model)
     passes.RemoveInitializersFromInputsPass()(model)
-    form = _form(image := image_input(model, path, SIZES_INPUT), path)
+    model.graph.sort()
+    pictures = [value for value in model.graph.inputs if value.shape and len(value.shape) == 4]
+    image = pictures[0] if len(pictures) == 1 else image_input(model, path, SIZES_INPUT)
+    form = _form(image, path)
     if form.dtype != ir.DataType.FLOAT:
         widen(model, image)
     options = _metadata(model).get("args")
     stated = None
     if isinstance(options, Mapping) and options.get("nms") is True:
         stated = OwnNms("NMS", options.get("iou") or USUAL_IOU, bool(options.get("agnostic_nms")))
-    return model, form, cut_before_nms(model, path, stated)
+    nms = cut_before_nms(model, path, stated)
+    for value in [value for value in model.graph.inputs if value.name in _PADDLES and form.size]:
+        value.const_value = ir.tensor(
+            np.array([_beside(str(value.name), form.size or ())] * form.batch, np.float32), name=value.name
+        )
+        value.shape = ir.Shape([form.batch, 2])
+        model.graph.inputs.remove(value)
+        model.graph.register_initializer(value)
+    image_input(model, path, SIZES_INPUT)  # which refuses any other that is left
+    return model, form, nms
+
+
+def _beside(name: str, size: Sequence[int]) -> Sequence[int]:
+    """For an input that tells the graph of the image. Its boxes are then in the canvas's pixels."""
+    return {SIZES_INPUT: size[::-1], "im_shape": size, "scale_factor": (1, 1)}[name]
 
 
 def _form(image: ir.Value, path: Path) -> ImageInput:
@@ -102,12 +124,14 @@ def _form(image: ir.Value, path: Path) -> ImageInput:
 
 def load_onnx(path: Path) -> Source:
     model, form, nms = network_graph(path)
-    tensors = (each.const_value for each in read_onnx(path).graph.initializers.values())
+    whole = read_onnx(path).graph
+    tensors = (each.const_value for each in whole.initializers.values())
+    is_paddles = any(value.name in _PADDLES for value in whole.inputs)
     files = {path, *(Path(t.path) for t in tensors if isinstance(t, ir.ExternalTensor))}
     quantization = own_quantization(model, path)
     graph: Path | bytes = path
     try:
-        if nms or form.dtype != ir.DataType.FLOAT:
+        if nms or is_paddles or form.dtype != ir.DataType.FLOAT:
             graph = ir.to_proto(ir.external_data.load_to_model(model)).SerializeToString()
         network = OnnxNetwork(path, form, graph)
     except Exception as error:
@@ -117,6 +141,8 @@ def load_onnx(path: Path) -> Source:
     source = replace(source, channels=form.channels, takes_bytes=form.dtype == ir.DataType.UINT8)
     if form.size:
         source = replace(source, size=form.size, is_size_fixed=True)
+    if is_paddles:
+        source = replace(source, resize="stretch", usually_normalised="PaddleDetection")
     return _with_family(source, network)
 
 
@@ -125,8 +151,9 @@ def _with_own_nms(source: Source, nms: OwnNms, path: Path, form: ImageInput) -> 
 
     def run_whole(pixels: torch.Tensor) -> dict[str, torch.Tensor]:
         arrays = _run(whole(), form, pixels[0].numpy())
-        first = (each[:1] if each.ndim != 2 or each.shape[1] != 7 else each for each in arrays)
-        named = zip(whole().get_outputs(), arrays if form.batch == 1 else first, strict=True)
+        is_batched = any(each.ndim > 2 for each in arrays)  # or else one list holds every image's boxes
+        first = (each[:1] if is_batched and each.shape[:1] == (form.batch,) else each for each in arrays)
+        named = zip(whole().get_outputs(), first, strict=True)
         return {port.name: torch.from_numpy(array) for port, array in named}
 
     return replace(

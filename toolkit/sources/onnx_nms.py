@@ -12,6 +12,7 @@ from toolkit.package.literals import BoxFormat
 
 _STANDARD = "NonMaxSuppression"
 _PLUGIN = re.compile(r"EfficientNMS(_ONNX)?_TRT|BatchedNMS(Dynamic)?_TRT|TRTBatchedNMS")
+_RESHAPERS = "Unsqueeze", "Squeeze", "Reshape", "Cast", "Identity"
 _FILTERS = {"NonZero", "Compress", _STANDARD}  # what follows them has a shape that depends on the image
 
 
@@ -20,7 +21,7 @@ class OwnNms:
     """What the graph's NMS did."""
 
     operator: str
-    iou: float
+    iou: float | None  # None if it is an input of the graph
     is_agnostic: bool = False
     multi_label: bool = False
     box_format: BoxFormat | None = None
@@ -47,7 +48,7 @@ def cut_before_nms(model: ir.Model, path: Path, stated: OwnNms | None) -> OwnNms
         outputs, nms = _before_standard(graph, nodes[0], path)
     else:
         nms = stated or OwnNms(_STANDARD, 0)
-        nms = OwnNms(_STANDARD, _iou(nodes[0], path), nms.is_agnostic) if nodes else nms
+        nms = OwnNms(_STANDARD, _iou(nodes[0]), nms.is_agnostic) if nodes else nms
         outputs = _dense_outputs(graph, path)
     graph.outputs.clear()
     for value in (value for node in graph for value in node.outputs if value.name in outputs):
@@ -60,6 +61,8 @@ def cut_before_nms(model: ir.Model, path: Path, stated: OwnNms | None) -> OwnNms
     for node in unused:
         _detach(node)
     graph.remove(unused)
+    for value in [value for value in graph.inputs if not value.uses()]:
+        graph.inputs.remove(value)
     for domain in set(model.opset_imports) - {node.domain for node in graph.all_nodes()} - {""}:
         del model.opset_imports[domain]
     return nms
@@ -93,22 +96,50 @@ def _before_plugin(graph: ir.Graph, node: ir.Node, path: Path) -> tuple[dict[str
 def _before_standard(graph: ir.Graph, node: ir.Node, path: Path) -> tuple[dict[str, ir.Value], OwnNms]:
     """It takes a score for each class, or the best class's alone, with boxes moved apart by their class."""
     boxes, scores = filter(None, node.inputs[:2])
-    outputs, iou = (
-        {"boxes": boxes, "scores": _append(graph, "Transpose", scores, perm=[0, 2, 1])},
-        _iou(node, path),
-    )
+    across = _append(graph, "Transpose", scores, perm=[0, 2, 1])
     form: BoxFormat | None = "cxcywh" if node.attributes.get_int("center_point_box") else None
-    ranked = {each.inputs[0] for each in _ancestors([scores]) if each.op_type == "ReduceMax"}
-    best = next((each for each in graph if each.op_type == "ArgMax" and each.inputs[0] in ranked), None)
-    if best is None:
-        return outputs, OwnNms(_STANDARD, iou, multi_label=True, box_format=form)
-    outputs["labels"], is_agnostic = best.outputs[0], True
-    if (adding := boxes.producer()) and adding.op_type == "Add" and best in _ancestors([boxes]):
-        outputs["boxes"], offset = sorted(
-            filter(None, adding.inputs), key=lambda each: best in _ancestors([each])
+    if (labels := _best_labels(graph, scores)) is None:
+        return {"boxes": boxes, "scores": across}, OwnNms(
+            _STANDARD, _iou(node), multi_label=True, box_format=form
         )
-        is_agnostic = any(_number(value) == 0 for value in (offset.producer() or adding).inputs)
-    return outputs, OwnNms(_STANDARD, iou, is_agnostic, box_format=form)
+
+    def has_labels(value: ir.Value) -> bool:
+        return any(each.op_type == "ArgMax" for each in _ancestors([value]))
+
+    is_agnostic = True
+    if (adding := _origin(boxes)) and adding.op_type == "Add" and has_labels(boxes):
+        plain, offset = sorted(filter(None, adding.inputs), key=has_labels)
+        boxes, scaling = _shaped_as(graph, plain, boxes), _origin(offset) or adding
+        is_agnostic = any(_number(value) == 0 for value in scaling.inputs)
+        if has_labels(plain):
+            raise _uncut(path, "its boxes depend on their labels")
+    elif labels.producer() in _ancestors([boxes]):
+        raise _uncut(path, "its boxes depend on their labels")
+    outputs = {"boxes": boxes, "scores": across, "labels": _shaped_as(graph, labels, across)}
+    return outputs, OwnNms(_STANDARD, _iou(node), is_agnostic, box_format=form)
+
+
+def _best_labels(graph: ir.Graph, scores: ir.Value) -> ir.Value | None:
+    """If the scores are each box's best. A file may take those labels only after NMS, or not at all."""
+    ranked = {each.inputs[0] for each in _ancestors([scores]) if each.op_type == "ReduceMax"}
+    if best := next((each for each in graph if each.op_type == "ArgMax" and each.inputs[0] in ranked), None):
+        return best.outputs[0]
+    if (reduction := _origin(scores, "Transpose")) is None or reduction.op_type != "ReduceMax":
+        return None
+    table, *axes = filter(None, reduction.inputs)
+    axis = _number(axes[0]) if axes else reduction.attributes.get_ints("axes", [-1])[0]
+    return _append(graph, "ArgMax", table, axis=int(-1 if axis is None else axis))
+
+
+def _origin(value: ir.Value | None, *further: str) -> ir.Node | None:
+    """The node that made its numbers, whatever has changed their type or shape since."""
+    while value and (node := value.producer()) and node.op_type in (*_RESHAPERS, *further):
+        value = node.inputs[0]
+    return value.producer() if value else None
+
+
+def _shaped_as(graph: ir.Graph, value: ir.Value, like: ir.Value) -> ir.Value:
+    return _append(graph, "Reshape", value, _append(graph, "Shape", like))
 
 
 def _dense_outputs(graph: ir.Graph, path: Path) -> dict[str, ir.Value]:
@@ -172,23 +203,20 @@ def _ancestors(values: Iterable[ir.Value | None], by_shape: bool = True) -> set[
 
 def _number(value: ir.Value | None) -> float | None:
     """Of a constant, which an exporter may have reshaped."""
-    while (
-        value and (node := value.producer()) and node.op_type in ("Unsqueeze", "Reshape", "Cast", "Identity")
-    ):
+    while value and (node := value.producer()) and node.op_type in _RESHAPERS:
         value = node.inputs[0]
     tensor = ir.convenience.get_const_tensor(value) if value else None
     return float(tensor.numpy().item()) if tensor is not None and tensor.size == 1 else None
 
 
-def _iou(node: ir.Node, path: Path) -> float:
-    if (iou := _number(node.inputs[3]) if len(node.inputs) > 3 else 0) is None:
-        raise _uncut(path, "its IoU is no constant")
-    return round(iou, 6)
+def _iou(node: ir.Node) -> float | None:
+    iou = _number(node.inputs[3]) if len(node.inputs) > 3 else 0
+    return None if iou is None else round(iou, 6)
 
 
-def _append(graph: ir.Graph, operator: str, value: ir.Value, **attributes: list[int]) -> ir.Value:
-    graph.append(node := ir.node(operator, [value], attributes))
-    node.outputs[0].name = f"{value.name}/{operator}/{len(graph)}"
+def _append(graph: ir.Graph, operator: str, *values: ir.Value, **attributes: list[int] | int) -> ir.Value:
+    graph.append(node := ir.node(operator, values, attributes))
+    node.outputs[0].name = f"{values[0].name}/{operator}/{len(graph)}"
     return node.outputs[0]
 
 

@@ -1,8 +1,10 @@
 """Several models or input sizes on the command line: which candidates they make, and how that ends."""
 
+import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,12 +12,12 @@ from toolkit.cli.common import console
 from toolkit.errors import BadInput, CheckFailed, WtkError
 from toolkit.package.literals import Size
 from toolkit.package.sizes import format_sizes, parse_sizes
+from toolkit.system.privacy import without_home
 
 if TYPE_CHECKING:
     from toolkit.compare.contest import Entry
     from toolkit.package.manifest import Recipe
-    from toolkit.records.candidates import Contest, Entrant
-    from toolkit.records.schema import Report
+    from toolkit.records.candidates import Contest
 
 FOLDER = Path("build", "candidates")
 MOST = 64
@@ -32,52 +34,71 @@ def list_entries(
     auto_size: bool,
     folder: Path,
 ) -> "list[Entry]":
-    from toolkit.compare.contest import Entry
     from toolkit.package.folder import REPORT, existing_package
     from toolkit.records.reader import refuse_foreign_report
     from toolkit.report.writing import PAGE, refuse_foreign_view
-    from toolkit.sources.spec import short_name
 
-    if existing_package(folder):
-        raise BadInput(f"{folder} is a package, and each candidate gets a folder in -o. Give -o another.")
+    if folder.is_file() or existing_package(folder):
+        kind = "file" if folder.is_file() else "package"
+        raise BadInput(f"{folder} is a {kind}, and each candidate gets a folder in -o. Give -o another.")
     refuse_foreign_report(folder / REPORT)
     refuse_foreign_view(folder / PAGE)
-    packages = {each: existing_package(Path(each)) for each in targets}
-    stems = _distinct(
-        {each: Path(each).resolve().name if packages[each] else short_name(each) for each in targets}
-    )
-    entries = []
-    for target, stem in stems.items():
-        package = packages[target]
-        own = (package.manifest.sizes if package else _fixed_sizes(target)) if sweep else ()
-        if own:
-            console.log.warning("%s takes only %s, so --sweep leaves it at that.", target, format_sizes(own))
-        if package:
-            entries.append(Entry(stem, package.folder, folder / stem / REPORT))
-            continue
-        recipes = {stem: recipe_of(target)}
-        if sweep and not own:
-            recipes = {f"{stem}-{_label(size)}": recipes[stem].at_sizes([size]) for size in sweep}
-        entries += [
-            Entry(name, folder / name, folder / name / REPORT, each, auto_size)
-            for name, each in recipes.items()
-        ]
+    stems = distinct({each: _stem(each) for each in targets})
+    entries = [
+        each for target, stem in stems.items() for each in _entries(target, stem, sweep, recipe_of, folder)
+    ]
     name, count = Counter(each.name for each in entries).most_common(1)[0]
     if count > 1:
         raise BadInput(f"Two candidates would be called {name}. Rename one of the models.")
     if len(entries) > MOST:
         raise BadInput(f"That makes {len(entries)} candidates, and the limit is {MOST}. List fewer.")
-    return entries
+    if failure := all(each.failure for each in entries) and entries[0].failure:
+        raise failure
+    return [replace(each, auto_size=auto_size) for each in entries]
 
 
-def _distinct(stems: dict[str, str]) -> dict[str, str]:
+def _entries(
+    target: str, stem: str, sweep: Sequence[Size], recipe_of: "Callable[[str], Recipe]", folder: Path
+) -> "list[Entry]":
+    from toolkit.compare.contest import Entry
+    from toolkit.package.folder import REPORT, existing_package
+
+    try:
+        package = existing_package(Path(target))
+        recipes = {} if package else {stem: recipe_of(target)}
+    except BadInput as error:
+        console.log.warning("%s", error)  # now, while Ctrl-C still costs nothing
+        return [Entry(stem, folder / stem, folder / stem / REPORT, failure=error)]
+    if own := (package.manifest.sizes if package else _fixed_sizes(target)) if sweep else ():
+        console.log.warning("%s takes only %s, so --sweep leaves it at that.", target, format_sizes(own))
+    if package:  # which keeps its own report
+        is_inside = (folder / stem).resolve() == package.folder.resolve()
+        return [Entry(stem, package.folder, folder / (f"{stem}.report" if is_inside else stem) / REPORT)]
+    if sweep and not own:
+        recipes = {f"{stem}-{_label(size)}": recipes[stem].at_sizes([size]) for size in sweep}
+    return [Entry(name, folder / name, folder / name / REPORT, each) for name, each in recipes.items()]
+
+
+def _stem(target: str) -> str:
+    from toolkit.sources.spec import short_name
+
+    with suppress(BadInput):
+        return short_name(target)
+    return Path(target).resolve().name if Path(target).is_dir() else Path(target).stem
+
+
+def distinct(stems: dict[str, str]) -> dict[str, str]:
     """Every run of training ends in a best.pt, so those are told apart by what differs in their paths."""
+    paths = {each: Path(without_home(os.path.abspath(each))).parts for each in stems}  # noqa: PTH100
     names = {}
     for target, stem in stems.items():
-        alike = [Path(other).absolute().parts for other, own in stems.items() if own == stem]
-        parts = Path(target).absolute().parts
-        differing = [part for part in parts if not all(part in each for each in alike)]
-        names[target] = "-".join(dict.fromkeys([*differing[-1:], stem])).replace(":", "-")
+        alike = [paths[other] for other, own in stems.items() if own == stem]
+        differing = [
+            part
+            for part in paths[target]
+            if part not in ("/", "~") and not all(part in each for each in alike)
+        ]
+        names[target] = "-".join(dict.fromkeys([*differing, stem])).replace(":", "-")
     return names
 
 
@@ -95,27 +116,6 @@ def _fixed_sizes(target: str) -> tuple[Size, ...]:
     return ()
 
 
-def name_reports(reports: "dict[Path, Report]") -> dict[Path, str]:
-    """By the folder that each lies in, or by the file if that has a name of its own."""
-    from toolkit.package.folder import REPORT
-
-    places = {file: file.absolute().parent if file.name == REPORT else file.absolute() for file in reports}
-    names = _distinct(
-        {str(each): each.stem if each.is_file() else each.resolve().name for each in places.values()}
-    )
-    return {file: names[str(place)] for file, place in places.items()}
-
-
-def entrant_of(name: str, file: Path, report: "Report") -> "Entrant":
-    from toolkit.package.folder import MANIFEST
-    from toolkit.records.candidates import Entrant
-    from toolkit.system.privacy import shareable_path
-
-    folder = file if file.is_dir() else file.parent
-    package = shareable_path(str(folder)) if (folder / MANIFEST).exists() else None
-    return Entrant(name=name, package=package, report=report)
-
-
 def follow(saving: "Iterable[Contest]") -> "Contest":
     """The last result, after Ctrl-C too."""
     contest = None
@@ -130,13 +130,17 @@ def follow(saving: "Iterable[Contest]") -> "Contest":
 
 
 def finish(contest: "Contest", entries: "Sequence[Entry]", folder: Path, json: bool) -> int:
-    from toolkit.analysis.choosing import load_line
+    from toolkit.compare.contest import previews_of
     from toolkit.package.folder import REPORT
     from toolkit.records.formatting import clock
     from toolkit.report import contest_view, terminal
-    from toolkit.report.writing import PAGE, write_view
+    from toolkit.report.writing import PAGE, refuse_foreign_view, write_view
 
     write_view(folder / PAGE, "html", contest_view.document(contest))
+    for page in (each.report.with_name(PAGE) for each in entries):
+        with suppress(BadInput, OSError):  # one that an earlier run left there would give other figures
+            refuse_foreign_view(page)
+            page.unlink()
     if json:
         print(contest.model_dump_json())
     else:
@@ -145,14 +149,28 @@ def finish(contest: "Contest", entries: "Sequence[Entry]", folder: Path, json: b
             f"Page: {folder / PAGE}",
             f"Raw samples: {folder / REPORT}",
         ]
-        # The files hold no absolute path, and the terminal may.
-        packages = {each.name: str(each.package) for each in entries}
-        line = contest.choice and load_line(contest.choice, packages[contest.choice.name])
-        console.show(terminal.render(contest_view.summary(contest.model_copy(update={"load": line}), files)))
+        if (previews := previews_of(folder)).exists():
+            files.append(f"Look in {previews} to see that the boxes are right.")
+        packages = {each.name: each.package for each in entries}
+        console.show(terminal.render(contest_view.summary(as_typed(contest, packages), files)))
     if not contest.complete:
         return console.INTERRUPTED
     has_failure = any(each.failure for each in contest.candidates)
     return CheckFailed.exit_status if has_failure or has_no_answer(contest) else 0
+
+
+def as_typed(contest: "Contest", packages: dict[str, Path]) -> "Contest":
+    """With a line that loads the choice from here. Files hold no absolute path, and the terminal may."""
+    from toolkit.analysis.choosing import load_line
+
+    if (chosen := contest.choice) is None:
+        return contest
+    if chosen.name not in packages:
+        caveat = "Its package is not beside its report, so put that folder in place of PACKAGE."
+        return contest.model_copy(
+            update={"load": load_line(chosen, "PACKAGE"), "caveats": (*contest.caveats, caveat)}
+        )
+    return contest.model_copy(update={"load": load_line(chosen, str(packages[chosen.name]))})
 
 
 def has_no_answer(contest: "Contest") -> bool:

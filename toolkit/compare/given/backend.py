@@ -62,6 +62,10 @@ def open_given(
             backend.notes.append(
                 f"The engine takes batch {taken}, so calls at {format_batches(others)} are split or padded."
             )
+        if translation.has_own_nms:
+            backend.notes.append(
+                "The engine has NMS inside, whose own threshold and limit on boxes lower its mAP."
+            )
         return backend
 
     return Backends(manifest, open_one, mark)

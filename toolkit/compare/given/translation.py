@@ -24,8 +24,8 @@ Tensors = Mapping[str, Tensor]
 
 
 def source_for(manifest: Manifest) -> Source:
-    """Only plain boxes are read in ways that the manifest does not record."""
-    if manifest.head != "boxes":
+    """The model is loaded only where it may be read in ways that the manifest does not record."""
+    if manifest.head != "boxes" and not (manifest.layout.box_format and not manifest.has_torch):
         return Source(torch.nn.Identity(), b"", max_detections=manifest.max_detections)
     from toolkit.sources.loading import load_source
 
@@ -42,6 +42,13 @@ class Translation:
         self._engine, self._canvas, self._device = engine, variant.canvas, device
         self._rt_detr = source.module if isinstance(source.module, RtDetr) else None
         self._normalises_itself = source.original is not None
+        form = manifest.layout.box_format or "xyxy"
+        self._finished = Finished(variant.canvas, "yxyx" if form.startswith("yxyx") else "xyxy")
+        if source.cut and manifest.head != "boxes":
+            # Ultralytics' head gives corners only where its own NMS follows.
+            manifest = manifest.model_copy(
+                update={"layout": manifest.layout.model_copy(update={"box_format": None})}
+            )
         self._pipeline = reassemble(source, manifest, variant)
         self._pipeline.network = torch.nn.Identity()
         self._pipeline.to(device)
@@ -59,12 +66,15 @@ class Translation:
         self._reads = (
             [outputs[0].name] if self._rt_detr and not self._is_own_graph else places_of(self._specs, outputs)
         )
-        self._finished = Finished(variant.canvas)
         task = task_of(manifest.head)
         if self._reads is None and (task.field or not task.has_boxes):
             raise self._unread("wtk reads an engine with NMS inside only for plain boxes")
         if not self._is_own_graph and image.channels != (1 if variant.canvas.grey else 3):
             raise BadInput(f"{engine.path} takes {image}, and the model other channels. Give its own model.")
+
+    @property
+    def has_own_nms(self) -> bool:
+        return self._reads is None
 
     def feed(self, images: Tensor) -> dict[str, Tensor]:
         """From uint8 RGB on the canvas."""

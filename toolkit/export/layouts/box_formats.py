@@ -7,9 +7,10 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from toolkit.export.layouts.layout import Decoder, Misfit, Reading
+from toolkit.export.layouts.layout import Decoder, Misfit, Reading, as_corners
 from toolkit.export.layouts.values import CONFIDENT, share
 from toolkit.package.literals import BOX_FORMATS, BoxFormat
+from toolkit.runtime.detections import box_iou
 
 _MANY = 50  # boxes, enough that a pattern in all of them is no chance
 
@@ -57,6 +58,21 @@ def find_box_format(decoder: Decoder, outputs: Sequence[Tensor]) -> tuple[BoxFor
         elif len(confident) and "xyxy" in fits and (fits_only_so or _is_rows_of_five(decoder)):
             raise OtherFormat(f"its boxes may be corners: {why}", [f"cxcywh{unit}", f"xyxy{unit}"])
     return (cast(BoxFormat, form + unit), ", and ".join(reasons)) if reasons else None
+
+
+def has_y_first(decoder: Decoder, outputs: Sequence[Tensor], moved: Sequence[Tensor], shift: int) -> bool:
+    """Whether the second number of a box follows the images, which `moved` are of, to the right."""
+    (before, scores, _), (after, later, _) = decoder.split(*outputs), decoder.split(*moved)
+    form, follows = decoder.reading.box_format or "xyxy", []
+    scale = decoder.extent if form.endswith("n") else 1
+    orders: tuple[BoxFormat, ...] = "xyxy", "yxyx"
+    for order in orders:
+        first, second = (as_corners(boxes, order) * scale for boxes in (before, after))
+        first = first + torch.tensor([shift, 0, shift, 0])
+        pairs = zip(first, scores > CONFIDENT, second, later > CONFIDENT, strict=True)
+        overlaps = (box_iou(a[kept][:_MANY].numpy(), b[also].numpy()) for a, kept, b, also in pairs)
+        follows.append(sum(int((each.max(1, initial=0) > 0.8).sum()) for each in overlaps))
+    return follows[1] > 2 * follows[0] + 1
 
 
 def _is_rows_of_five(decoder: Decoder) -> bool:

@@ -49,8 +49,10 @@ def _match(seen: Seen) -> Match | None:
 
 def _with_class_scores(found: ClassScores, seen: Seen) -> Match:
     reads = found.boxes_name, found.name
-    if seen.is_stated or seen.source.cut:  # NMS takes the scores as they are
-        return Match(reads, Arrangement(background=seen.source.background), has_signature=True)
+    if seen.is_stated or seen.source.cut:
+        are_logits = not seen.is_stated and found.are_logits and seen.source.background is None
+        arrangement = Arrangement(logits=are_logits or None, background=seen.source.background)
+        return Match(reads, arrangement, has_signature=True)
     # Numbers that are neither logits nor scores are left for the check of the scores to refuse.
     are_logits = found.are_logits and (found.background is not None or share(found.scores < 0) >= 0.5)
     has_signature = not (found.are_queries or found.background == found.columns - 1)

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from toolkit.export.layouts.boxes import LAYOUTS
-from toolkit.export.layouts.layout import Decoder, Misfit, Outputs, Reading, Seen
+from toolkit.export.layouts.layout import Decoder, Misfit, Outputs, Reading, Seen, as_corners
+from toolkit.package.literals import BoxFormat
 from toolkit.package.manifest import Canvas
 from toolkit.sources.boxes import are_labels
 from toolkit.sources.source import Source
@@ -16,22 +17,30 @@ _NO_SOURCE = Source(torch.nn.Identity(), b"")
 class Finished:
     """The first outputs with a box in them settle how all are read."""
 
-    def __init__(self, canvas: Canvas) -> None:
-        self._canvas, self._is_normalised = canvas, False
+    def __init__(self, canvas: Canvas, form: BoxFormat = "xyxy") -> None:
+        self._canvas, self._form, self._is_normalised = canvas, form, False
         self._decoder: Decoder | None = None
 
     def rows(self, outputs: Outputs, images: int) -> Tensor:
         """`[images, rows, 6]`, with a score of 0 in unused rows. Raises `Misfit`."""
+        counts = [
+            each.flatten()
+            for name, each in outputs.items()
+            if "num" in name.lower() and each.numel() == images
+        ]
         outputs = _batched(outputs, images)
         if not any(each.any() for each in outputs.values()):
             return torch.zeros(images, _LEAST_ROWS, 6)
         decoder = self._decoder or self._decoder_for(outputs)
         boxes, scores, labels = decoder.split(*(outputs[name].float() for name in decoder.reading.reads))
+        if counts:  # the rows after those may be stale
+            is_used = torch.arange(scores.shape[1]) < counts[0][:, None]
+            scores, labels = scores.where(is_used, 0), labels.where(is_used, 0)
         if not are_labels(labels.float().nan_to_num()):
             raise Misfit("they are not finished boxes")
         if self._decoder is None and ((scores > 0) & (scores < 1)).any():
             self._decoder, self._is_normalised = decoder, bool(boxes[scores > 0].max() <= 2)
-        boxes = boxes * decoder.extent if self._is_normalised else boxes
+        boxes = as_corners(boxes, self._form) * (decoder.extent if self._is_normalised else 1)
         return torch.cat([boxes, scores.relu().unsqueeze(2), labels.float().unsqueeze(2)], dim=2)
 
     def _decoder_for(self, outputs: Outputs) -> Decoder:

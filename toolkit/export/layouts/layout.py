@@ -109,6 +109,18 @@ class Reading:
         return decoder.eval()
 
 
+def as_corners(boxes: Tensor, form: BoxFormat) -> Tensor:
+    """In the same unit."""
+    if form.startswith("cxcywh"):
+        return corners(boxes)
+    if form.startswith("xywh"):
+        return torch.cat([boxes[..., :2], boxes[..., :2] + boxes[..., 2:]], dim=2)
+    if form.startswith("yxyx"):
+        top, left, bottom, right = boxes.split(1, dim=2)
+        return torch.cat([left, top, right, bottom], dim=2)
+    return boxes
+
+
 class Decoder(torch.nn.Module):
     """Subclasses take the outputs apart. This converts the boxes. Final ones it also sorts, with any NMS."""
 
@@ -138,11 +150,7 @@ class Decoder(torch.nn.Module):
         return scores.sigmoid() if self.arrangement.logits else scores
 
     def to_corners(self, boxes: Tensor) -> Tensor:
-        form = self.reading.box_format or "cxcywh"
-        if form.startswith("cxcywh"):
-            boxes = corners(boxes)
-        elif form.startswith("xywh"):
-            boxes = torch.cat([boxes[..., :2], boxes[..., :2] + boxes[..., 2:]], dim=2)
+        boxes = as_corners(boxes, form := self.reading.box_format or "cxcywh")
         return boxes * self.extent if form.endswith("n") else boxes
 
     def forward(self, *outputs: Tensor) -> tuple[Tensor, ...]:

@@ -15,6 +15,7 @@ from toolkit.package.manifest import Arrangement, Canvas
 from toolkit.sources.boxes import best_class
 from toolkit.sources.source import IMAGENET_MEAN, IMAGENET_STD, Source
 
+ENCODING, IOU = "distributions of distances from grid cells", 0.6
 _STRIDES = 4, 8, 16, 32, 64, 128
 _LEAST_BINS = 4
 
@@ -32,31 +33,44 @@ def _rows(output: Tensor) -> Tensor:
     return output.flatten(2).transpose(1, 2) if output.ndim == 4 else output
 
 
-class _Decoder(Decoder):
-    """It takes each stride's scores, and then each stride's distributions."""
-
+class DistanceDecoder(Decoder):
     centres: Tensor
     reaches: Tensor
     steps: Tensor
 
-    def __init__(self, reading: Reading, canvas: Canvas, shapes: Sequence[Shape], source: Source) -> None:
+    def __init__(
+        self, reading: Reading, canvas: Canvas, cells: Tensor, classes: int, bins: int, origin: float
+    ) -> None:
+        """Distances are from `origin` in each cell: 0 is its corner, and 0.5 its middle."""
         super().__init__(reading, canvas)
-        strides = [_stride(shape, canvas.size) or 1 for shape in shapes[: len(shapes) // 2]]
-        cells = torch.cat([cells_at(*canvas.size, stride) for stride in strides])
-        self.classes, numbers = (shape[0 if len(shape) == 3 else 1] for shape in (shapes[0], shapes[-1]))
-        self.count, self.bins = len(cells), numbers // 4
-        self.register_buffer("centres", ((cells[:, :2] + 0.5) * cells[:, 2:]).repeat(1, 2), persistent=False)
+        self.count, self.classes, self.bins = len(cells), classes, bins
+        self.register_buffer(
+            "centres", ((cells[:, :2] + origin) * cells[:, 2:]).repeat(1, 2), persistent=False
+        )
         self.register_buffer("reaches", cells[:, 2:] * torch.tensor([-1.0, -1, 1, 1]), persistent=False)
-        self.register_buffer("steps", torch.arange(self.bins, dtype=torch.float32), persistent=False)
+        self.register_buffer("steps", torch.arange(bins, dtype=torch.float32), persistent=False)
 
-    def split(self, *outputs: Tensor) -> Triple:
-        rows, half = [_rows(each) for each in outputs], len(outputs) // 2
-        scores, labels = best_class(torch.cat(rows[:half], dim=1), 2)
-        shares = torch.cat(rows[half:], dim=1).reshape(-1, self.count, 4, self.bins).softmax(3)
+    def decoded(self, class_scores: Tensor, distributions: Tensor) -> Triple:
+        scores, labels = best_class(class_scores, 2)
+        shares = distributions.reshape(-1, self.count, 4, self.bins).softmax(3)
         return self.centres + (shares * self.steps).sum(3) * self.reaches, self.activated(scores), labels
 
     def to_corners(self, boxes: Tensor) -> Tensor:
         return boxes
+
+
+class _Decoder(DistanceDecoder):
+    """It takes each stride's scores, and then each stride's distributions."""
+
+    def __init__(self, reading: Reading, canvas: Canvas, shapes: Sequence[Shape], source: Source) -> None:
+        strides = [_stride(shape, canvas.size) or 1 for shape in shapes[: len(shapes) // 2]]
+        cells = torch.cat([cells_at(*canvas.size, stride) for stride in strides])
+        classes, numbers = (shape[0 if len(shape) == 3 else 1] for shape in (shapes[0], shapes[-1]))
+        super().__init__(reading, canvas, cells, classes, numbers // 4, origin=0.5)
+
+    def split(self, *outputs: Tensor) -> Triple:
+        rows, half = [_rows(each) for each in outputs], len(outputs) // 2
+        return self.decoded(torch.cat(rows[:half], dim=1), torch.cat(rows[half:], dim=1))
 
 
 def _match(is_paddles: bool, seen: Seen) -> Match | None:
@@ -97,9 +111,9 @@ def _layout(is_paddles: bool, feed: Feed) -> Layout:
         "for each stride, scores [batch, cells, classes] and distributions [batch, cells, 4 x bins]",
         functools.partial(_match, is_paddles),
         _Decoder,
-        encoding="distributions of distances from grid cells",
+        encoding=ENCODING,
         feed=feed,
-        iou=0.6,
+        iou=IOU,
     )
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from toolkit.export.layouts.layout import Feed, Layout, Match, Reading, Seen, Shape
-from toolkit.export.layouts.values import grid_cells
+from toolkit.export.layouts.values import grid_cells, is_unit_range
 from toolkit.export.layouts.yolov5 import EXPECTS, ObjectnessDecoder, table_with_objectness
 from toolkit.package.manifest import Arrangement, Canvas
 from toolkit.sources.source import Source
@@ -36,7 +36,8 @@ def _match(seen: Seen) -> Match | None:
         box_format=None if table.may_have_offsets else "cxcywh",  # it was exported decoded
     )
     is_other = table.lies_across or table.has_final_boxes or table.width == 4 + len(seen.source.labels)
-    return Match((table.name,), arrangement, table.has_offsets and not is_other)
+    are_scores = table.has_logits or is_unit_range(table.rows[..., 4:])
+    return Match((table.name,), arrangement, table.has_offsets and are_scores and not is_other)
 
 
 _FEED = Feed(centred=False, bgr=True, std=(1 / 255, 1 / 255, 1 / 255))
