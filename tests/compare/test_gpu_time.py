@@ -24,7 +24,7 @@ def by_name(parts):
 
 def test_the_profilers_cost_is_taken_off_and_the_shares_add_up():
     result = spent(
-        (0.1, "/Cast", "/Div", "/Div_output_0/Cast/wtk7"),
+        (0.1, "/Cast", "/Div", "/Div_output_0/Cast/wtk7", f"{BACKBONE}/layer1/layer1.0/conv/Conv"),
         (0.4, f"{BACKBONE}/layer1/layer1.0/conv/Conv", f"{BACKBONE}/act/Relu"),
         *((0.1, f"{BACKBONE}/layer3/layer3.{at}/conv/Conv") for at in range(4)),
         (2.0, "/network/model/head/MatMul", "/decoder/Sigmoid"),

@@ -14,6 +14,7 @@ ADAPTIVE = (
 )  # every row at every size, with few calls for the losers
 DETR_DEFAULT = Path(__file__).parent / "detr-h200.json"  # with no flags but the images and annotations
 YOLOX_DEFAULT = Path(__file__).parent / "yolox-h200.json"
+CANDIDATES = Path(__file__).parent / "candidates-h200.json"  # DETR at 480 and 640, and YOLOX-nano
 YOLO = Path(__file__).parent / "yolov5s-h100.json"
 AGAIN = Path(__file__).parent / "yolov5s-h100-again.json"  # its TensorRT FP16 rows, straight afterwards
 SLOWED = Path(__file__).parent / "yolov5s-h100-slowed.json"  # the same, with every call spinning 20% longer

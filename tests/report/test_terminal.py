@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.records.reports import DETR, DETR_DEFAULT, INTERRUPTED, YOLOX_DEFAULT
+from tests.records.reports import CANDIDATES, DETR, DETR_DEFAULT, INTERRUPTED, YOLOX_DEFAULT
 from tests.support import wtk
 
 
@@ -36,3 +36,17 @@ def test_markdown_has_the_tables_in_full():
         "Fastest correct configuration: trt fp32 tuned, 1.30 ms a call at batch 1-8, 5.4 times as fast"
         in text
     )
+
+
+@pytest.mark.parametrize(
+    ("flags", "chosen"),
+    [((), "detr-resnet-50-480"), (("--min-map", 41), "detr-resnet-50-640"), (("--p99", "1ms"), "yolox_nano")],
+)
+def test_real_candidates_fit_one_screen_and_follow_the_budgets(flags, chosen):
+    text = wtk("report", CANDIDATES, *flags).stdout
+    assert len(text.splitlines()) <= 24 and text.rpartition("\n\n")[2].startswith(f"Deploy {chosen} with")
+
+
+def test_the_page_of_real_candidates_has_the_gpus_time_by_module():
+    page = wtk("report", CANDIDATES, "--format", "html").stdout
+    assert "model.backbone.model.layer3" in page and "The slowest layers" in page

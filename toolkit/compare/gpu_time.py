@@ -1,7 +1,7 @@
 """Where the GPU's time goes: from TensorRT's layers to the model's own modules."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -84,9 +84,16 @@ def _owners(layers: Sequence[LayerTime]) -> list[list[Module | str]]:
     """For each layer. A fused one's time goes to its convolutions and matrix products, if it has any."""
     # What wtk's passes add is named after the value that it works on.
     names = [[re.sub(r"^network/|(/\w+)?/wtk\d+.*$", "", node) for node in each.nodes] for each in layers]
-    chosen = [[node for node in nodes if _operator(node) in _HEAVY] or nodes for nodes in names]
-    every = [node for nodes in names for node in nodes]
-    is_spliced = any(node.startswith("/tapped/") for node in every)
+    uses = Counter(node for nodes in names for node in nodes)
+    is_spliced = any(node.startswith("/tapped/") for node in uses)
+
+    def main(nodes: list[str]) -> list[str]:
+        heavy = [each for each in nodes if _operator(each) in _HEAVY]
+        scaling = [each for each in nodes if _scopes(each, is_spliced) == _INPUT]
+        # The layer that scales the input also pads its channels, in the name of the convolution that follows.
+        return scaling if heavy and scaling and all(uses[each] > 1 for each in heavy) else heavy or nodes
+
+    chosen = list(map(main, names))
     return [[_owner(node, _scopes(node, is_spliced)) for node in nodes] or [_UNNAMED] for nodes in chosen]
 
 

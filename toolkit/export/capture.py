@@ -1,10 +1,12 @@
 """The ways of turning a pipeline into ONNX and a PyTorch program that needs no source code."""
 
+import ast
 import contextlib
 import functools
 import io
 import logging
 import os
+import re
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
@@ -71,15 +73,17 @@ def _by_tracing(pipeline: Pipeline, example: Tensor, names: list[str], onnx: Pat
 
 def _by_export(pipeline: Pipeline, example: Tensor, names: list[str], onnx: Path) -> Path:
     shapes = ({0: torch.export.Dim.DYNAMIC},)
-    torch.onnx.export(
+    converted = torch.onnx.export(
         torch.export.export(_Tapped(pipeline), (example,), dynamic_shapes=shapes),
-        f=onnx,
         dynamo=True,
         opset_version=OPSET,
         input_names=[INPUT],
         output_names=names,
         verbose=False,
     )
+    assert converted
+    _name_by_module(converted.model.graph)
+    graphs.save(converted.model, onnx)
     program = onnx.with_name("model.pt2")
     exported = torch.export.export(pipeline, (example,), dynamic_shapes=shapes)
     exported.example_inputs = None
@@ -88,6 +92,15 @@ def _by_export(pipeline: Pipeline, example: Tensor, names: list[str], onnx: Path
             node.meta.pop("stack_trace", None)
     _save(torch.export.save, exported, program)
     return program
+
+
+def _name_by_module(graph: ir.Graph) -> None:
+    """As tracing does, so that a profile of the engine can name the modules."""
+    for number, node in enumerate(graph):
+        if scopes := node.metadata_props.get("pkg.torch.onnx.name_scopes"):
+            *modules, _ = ast.literal_eval(scopes)
+            path = re.split(r"\.(?!\d)", modules[-1] if modules else "")
+            node.name = "/".join(["", *path[1:], f"{node.op_type}_{number}"])  # without _Tapped's own
 
 
 class _Cut(torch.nn.Module):

@@ -41,7 +41,8 @@ def _thresholds(thresholds: Thresholds, width: int) -> Figure:
             place, side = (point.threshold, point.precision), "right" if point.threshold > 0.7 else "left"
             axes.plot(*place, "o", color=BLUE, markersize=4)
             text = f"{name} from {point.threshold:g}"
-            axes.text(point.threshold, height, text, size=8, color=BLUE, ha=side)
+            backing = {"facecolor": "white", "edgecolor": "none", "alpha": 0.85, "pad": 1}
+            axes.text(point.threshold, height, text, size=8, color=BLUE, ha=side, bbox=backing)
     axes.set(xlim=(0, 1), ylim=(0, 102), xlabel="threshold", ylabel="%")
     axes.grid(color=GRID, linewidth=0.6)
     figure.legend(loc="lower center", ncols=3, borderpad=0, fontsize=8)

@@ -15,7 +15,7 @@ from toolkit.report.document import NARROW, Chart
 from toolkit.report.plotting import BLUE, GREEN, GREY, GRID, INK, RED, chart, framed
 
 # Where a name may lie from its point, in points. The first that is free is taken.
-_PLACES = [(side, up) for up in (7, -14, 18, -25) for side in ("left", "right")]
+_PLACES = [(side, up) for up in (7, -14, 18, -25) for side in ("right", "left")]
 
 
 def of_contest(contest: Contest, where: str) -> list[Chart]:
