@@ -98,8 +98,8 @@ def own(job, progress):
             yield {f"{name} by opencv": rate(media_peers.opencv_pool, paths, 2000)}
     clip = Path(job["inputs"], "clip.mp4")
     for clips in CLIPS:
-        ours = _clips_rate(lambda: sum(1 for _ in detector.stream(toolkit.frames(clip, decode="gpu"))), clips)
-        yield {f"clips {clips}": (ours, _clips_rate(lambda: media_peers.nvdec_alone(clip), clips))}
+        ours = clips_rate(lambda: sum(1 for _ in detector.stream(toolkit.frames(clip, decode="gpu"))), clips)
+        yield {f"clips {clips}": (ours, clips_rate(lambda: media_peers.nvdec_alone(clip), clips))}
 
 
 def _on_gpu(detector, runner, arrays):
@@ -121,7 +121,7 @@ def _on_gpu(detector, runner, arrays):
     return tuple(np.mean(pairs, 0))
 
 
-def _clips_rate(play, clips):
+def clips_rate(play, clips):
     rates = []
     for _ in range(3):
         started = time.perf_counter()

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
-from benchmarks import crowds, discs, endurance, load, media, sizes, tasks, verdict, workers
+from benchmarks import cameras, crowds, discs, endurance, load, media, sizes, tasks, verdict, workers
 from benchmarks.peers import PEERS
 from toolkit.accuracy.matching import match_results
 from toolkit.engine.run import build_engine
@@ -223,6 +223,12 @@ def under_load(work, images):
         first = _follow([load.first_seconds], job | {"input": name})
         found |= first | {"failures": found["failures"] + first["failures"]}
     return found
+
+
+def with_cameras(work, images):
+    media.make_inputs(images, work / "media")
+    job = {"folder": built("yolo640", work), "clip": cameras.make_clip(work / "media")}
+    return _follow([cameras.played, cameras.cut_off, cameras.ultralytics], job)
 
 
 def verdicts(work, models, images, annotations, yolox):

@@ -1,6 +1,6 @@
 """The results as Markdown: the timings, then each target and whether it was met."""
 
-from benchmarks import crowds, endurance, load, media_table, sizes, tasks, verdict
+from benchmarks import cameras, crowds, endurance, load, media_table, sizes, tasks, verdict
 from benchmarks.running import MODELS
 from toolkit.records.formatting import number
 
@@ -96,6 +96,7 @@ def targets(results):
     yield from media_table.targets(results.get("media", {}))
     yield from endurance.targets(results.get("endurance", {}))
     yield from load.targets(results.get("load", {}))
+    yield from cameras.targets(results.get("cameras", {}))
     yield from sizes.targets(results.get("sizes", {}))
     yield from crowds.targets(results.get("crowds", {}))
     yield from tasks.targets(results.get("tasks", {}))

@@ -11,7 +11,7 @@ import pytest
 
 from tests.runtime.media import large, write_clip
 from tests.support import python, wtk
-from toolkit.detect import clip, pictures, results
+from toolkit.detect import drawn_video, pictures, results
 
 COUNT = 600
 
@@ -126,7 +126,7 @@ def test_a_disk_that_is_full_for_pictures_gives_one_message(tiny, scenes, tmp_pa
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(pictures, "save_drawn", full)
-    monkeypatch.setattr(clip, "draw_detections", full)
+    monkeypatch.setattr(drawn_video, "draw_detections", full)
     source = write_clip(tmp_path / "a.mp4", [large(seed, 2) for seed in range(6)]) if is_video else scenes
     result = wtk(*command(tiny, source, tmp_path / "a.json"), "--pictures", tmp_path / "drawn")
     assert result.exit_code == 1 and result.stderr.count("No space left") == 1

@@ -229,8 +229,8 @@ def test_a_certificate_must_be_trusted(tmp_path, monkeypatch):
         server.shutdown()
 
 
-@pytest.mark.parametrize("sent", [0, 0.9])
-def test_a_stall_is_a_time_out(tmp_path, monkeypatch, sent):
+@pytest.mark.parametrize(("sent", "error"), [(0, toolkit.BadInput), (0.9, toolkit.Unavailable)])
+def test_a_stall_is_a_time_out(tmp_path, monkeypatch, sent, error):
     content = moving(tmp_path / "a.ts", stamps=range(300)).read_bytes()
     monkeypatch.setattr(opening, "TIMEOUT_S", 1)
     held = []
@@ -241,6 +241,6 @@ def test_a_stall_is_a_time_out(tmp_path, monkeypatch, sent):
 
     with socket.create_server(("127.0.0.1", 0)) as server:
         threading.Thread(target=serve, daemon=True).start()
-        with pytest.raises(toolkit.BadInput, match="timed out"):
+        with pytest.raises(error, match="sent nothing for 1 s"):
             list(toolkit.frames(f"http://127.0.0.1:{server.getsockname()[1]}/a.ts", decode="cpu"))
         held[0].close()

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from toolkit.accuracy.matching import floors
 from toolkit.analysis import fleet
+from toolkit.analysis.cost import with_camera_costs
 from toolkit.analysis.findings import find
 from toolkit.analysis.verdict import decide
 from toolkit.package.literals import Precision
@@ -30,7 +31,7 @@ def assess(report: Report) -> Report:
             caveats=(f"Provisional verdict: {verdict.reason.removeprefix('Deploy ')}",)
             * bool(verdict.recommended),
         )
-    return report.model_copy(update={"verdict": verdict, "findings": tuple(find(report))})
+    return with_camera_costs(report.model_copy(update={"verdict": verdict, "findings": tuple(find(report))}))
 
 
 def rejudge(

@@ -121,9 +121,10 @@ def load(before: Row, after: Row, new: Report, threshold: float) -> Iterator[str
     if not loads.holds(now, limit):
         yield f"It no longer keeps up. {' '.join(text for *_, text in loads.faults(now, limit))}"
     elif now.rate * (1 + ALONE * threshold) < was.rate:
-        yield f"Its highest rate fell from {number(was.rate)} to {number(now.rate)} requests/s."
+        earlier = was.cameras.count if was.cameras else number(was.rate)
+        yield f"Its highest rate fell from {earlier} to {loads.amount(now)}."
     elif now.rate == was.rate and _tail_rose(was, now):
-        yield _change(f"The p99 at {number(now.rate)} requests/s", was.p99_ms, now.p99_ms)
+        yield _change(f"The p99 at {loads.amount(now)}", was.p99_ms, now.p99_ms)
 
 
 def stalls(before: Row, after: Row) -> Iterator[str]:

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from toolkit.accuracy.matching import LEAST_MAP, MAX_MAP_DROP
+from toolkit.analysis import cameras
 from toolkit.analysis.budgets import Option, has_budgets, inaccuracies, merit, options
-from toolkit.analysis.loads import is_late
+from toolkit.analysis.loads import amount, is_late
 from toolkit.records.formatting import names, number
 from toolkit.records.schema import Rejected, Row, Settings, Verdict
 from toolkit.records.scores import Point
@@ -64,7 +65,10 @@ def decide(rows: Sequence[Row], settings: Settings) -> Verdict:
     # Noise must not crown plain mode over its tuned twin.
     if twin := next((row for row in by_pace[1:] if _is_equal_twin(by_pace[0], row)), None):
         by_pace.sort(key=lambda row: row is not twin)
-    caveats = list(_ties(winner, equals, by_row[winner.row.key])) if winner else []
+    clip, limit_ms = settings.arrivals and settings.arrivals.clip, settings.budgets.p99_ms
+    watched = deployable[0].row if clip and deployable and deployable[0].load else None
+    caveats = list(cameras.remarks(watched, clip, limit_ms)) if watched and clip else []
+    caveats += list(_ties(winner, equals, by_row[winner.row.key])) if winner else []
     caveats += _doubts(deployable[0], settings) if deployable else []
     caveats += [_given(option, winner, settings) for option in best if option.row.engine]
     if not winner and (unknown := [each.row for each in tuned if each.row.partial and not each.breaches]):
@@ -80,6 +84,8 @@ def decide(rows: Sequence[Row], settings: Settings) -> Verdict:
         max_batch=settings.batches[-1]
         if has_budgets(settings.budgets) or settings.traffic or settings.arrivals
         else None,
+        cameras=cameras.most_held(watched, limit_ms) if watched else None,
+        bottleneck=cameras.bottleneck(watched, limit_ms) if watched else None,
         equals=tuple(option.row.key for option in equals),
         nearest_miss=deployable[0].row.key if deployable and not winner else None,
         reason=_why(winner, settings) + threshold_advice(winner.row)
@@ -120,7 +126,13 @@ def _why(winner: Option, settings: Settings) -> str:
         kept.append(f"GPU memory {row.gpu_memory.peak_mb:,} MB (budget {budgets.memory_mb:,.0f} MB)")
     if budgets.min_map and row.accuracy and row.accuracy.map is not None:
         kept.append(f"{row.accuracy.map:.2f} mAP (at least {budgets.min_map:g})")
-    if load := winner.load:
+    if (load := winner.load) and load.cameras and (clip := settings.arrivals and settings.arrivals.clip):
+        kept.append(f"and {load.cameras.dropped:.1%} of the frames dropped")
+        return (
+            f"Deploy {row.name}, with watch and batches of up to {winner.batch}: it holds {amount(load)} of "
+            f"{cameras.described(clip)}, with {', '.join(kept)}."
+        ) + " That is the most that held." * bool(winner.rates)
+    if load:
         rank = "That is the highest rate that held" if winner.rates else "It has the best throughput of those"
         return (
             f"Deploy {row.name}, with submit and batches of up to {winner.batch}: it serves "
@@ -218,7 +230,7 @@ def _doubts(best: Option, settings: Settings) -> Iterator[str]:
         yield "No higher rate was tried. Run wtk compare again with this budget to find the highest."
     if (
         best.rates
-        and not best.breaches
+        and not (best.breaches or (best.load and best.load.cameras))
         and any(is_late(each, limit) for each in best.row.load if each.rate == best.rates[1] > best.rates[0])
     ):
         yield "At the next rate the generator itself ran late, so more may hold with remote clients."

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from toolkit.cli.common import candidates, console, deployment, options
+from toolkit.cli.common import camera_flags, candidates, console, deployment, options
 from toolkit.cli.common.compare_ending import finish, follow
 from toolkit.cli.common.reproduce import reproduce, restate
 from toolkit.cli.export import drop_old_page, summary
@@ -110,6 +110,9 @@ def command(
         Option(metavar="320,480,640", help="Try each model at each of these input sizes, and choose."),
     ] = None,
     min_map: deployment.MinMap = None,
+    cameras: camera_flags.Cameras = None,
+    clip: camera_flags.ClipFile = None,
+    fps: camera_flags.Fps = None,
 ) -> None:
     """Measure PyTorch, ONNX Runtime and TensorRT, cold and warm, and say which to deploy."""
     with console.explaining(verbose):
@@ -118,7 +121,7 @@ def command(
         from toolkit.compare.contest import run_contest
         from toolkit.compare.given.inspection import inspect_engines
         from toolkit.compare.protocol import DEFAULT, QUICK, THOROUGH
-        from toolkit.compare.rows import Request
+        from toolkit.compare.rows import Request, likely_winner
         from toolkit.compare.run import compare
         from toolkit.images.finding import find_images
         from toolkit.measure.timeline import Timeline
@@ -155,10 +158,17 @@ def command(
         )
         asked = options.choices("--backends", backends, BACKENDS)
         ways = options.choices("--modes", modes, MODES)
-        if wanted.arrivals and ways == ("plain",):
-            raise BadInput("--rate measures toolkit.load, which is the tuned mode. Add that to --modes.")
         if wanted.arrivals and not (wanted.arrivals.rate or wanted.budgets.p99_ms):
             raise BadInput("--rate max finds the highest rate inside --p99. Add that, as in --p99 10ms.")
+        if cameras is not None and (wanted.arrivals or ray is not None):
+            raise BadInput(
+                f"--cameras cannot be measured with {'a rate' if ray is None else '--ray'}. Drop one."
+            )
+        arrivals = camera_flags.arrivals(cameras, clip, fps) or wanted.arrivals
+        if arrivals and ways == ("plain",):
+            raise BadInput(
+                "--rate and --cameras measure toolkit.load, which is the tuned mode. Add that to --modes."
+            )
         options.fraction("--threshold", threshold)
         options.patience(timeout)
         if not 0 <= pictures <= 50:
@@ -171,7 +181,12 @@ def command(
         is_contest = len(targets) > 1 or bool(sizes)
         if sizes and size:
             raise BadInput("--sweep and --size both set the input size. Drop one.")
-        for_one = {"--engine": engine, "--ray": ray, "--weights": weights if len(targets) > 1 else None}
+        for_one = {
+            "--price": price,
+            "--engine": engine,
+            "--ray": ray,
+            "--weights": weights if len(targets) > 1 else None,
+        }
         if is_contest and (flag := next((name for name, value in for_one.items() if value), None)):
             raise BadInput(f"{flag} is for one model at a time. Drop it, or name one model without --sweep.")
         found = annotated_images(annotations) if annotations and not images else find_images(images)
@@ -180,8 +195,6 @@ def command(
         if ray is not None and ":" in device:
             raise BadInput(f"--device {device} names a GPU of this machine, and Ray assigns them. Use cuda.")
         device, prices = options.device(device), options.prices(price)
-        if prices and ray is None:
-            raise BadInput("--price is for the GPU types of --ray. Add that, or give it to wtk report.")
         # A cluster's nodes settle their own device.
         where = _local_device(device, asked) if ray is None else "cpu"
 
@@ -234,7 +247,9 @@ def command(
             traffic=wanted.traffic,
             demand=wanted.demand,
             pictures=pictures,
-            arrivals=wanted.arrivals,
+            arrivals=arrivals,
+            clip=clip and clip.resolve(),
+            dollars_per_hour=_local_price(prices, where) if ray is None else None,
         )
         if is_contest:
             folder = output or candidates.FOLDER
@@ -269,6 +284,8 @@ def command(
             built = next((each.batches for each in engines if each.mode == "tuned"), DEFAULT_BATCHES)
             batches = deployment.possible(wanted.batches or built, package, bool(wanted.batches))
             request = replace(request, batches=batches, command=reproduce(context, package, batches))
+            if clip and not thorough:  # each configuration's trials take a minute
+                request = likely_winner(package, request)
             if ray is None:
                 saving = compare(package, request, path, progress, timeline)
             else:
@@ -307,3 +324,11 @@ def _local_device(device: str, asked: tuple[BackendName, ...]) -> Device:
             "There is no GPU, so this compares on the CPU. A small --batch and --quick save time."
         )
     return where
+
+
+def _local_price(prices: dict[str, float], where: Device) -> float | None:
+    from toolkit.analysis.cost import match_prices
+    from toolkit.runtime.gpu.cuda import probe
+
+    gpu = probe()[0] if where == "cuda" else None
+    return next(iter(match_prices(prices, [gpu.name if gpu else "CPU"]).values()), None)

@@ -1,6 +1,8 @@
+import math
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
@@ -11,13 +13,23 @@ from toolkit.images.admission import MAX_PIXELS
 from toolkit.package.batches import MAX_BATCH
 from toolkit.package.literals import DECODERS
 
+if TYPE_CHECKING:
+    from toolkit.detect.output import Output
+    from toolkit.detect.run import Outcome, Settings
+    from toolkit.detect.sources import Sources
+    from toolkit.runtime.detector import Detector
+
 DEFAULT_OUTPUT = Path("detections.json")
 
 
 def command(
     folder: running.Folder,
-    images: Annotated[
-        str | None, Argument(metavar="IMAGES", help="A folder of images, one image, a video or its URL.")
+    given: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="SOURCE...",
+            help="An image or a folder of them; or videos, folders of videos and cameras, also as NAME=URL.",
+        ),
     ] = None,
     output: Annotated[
         str | None,
@@ -25,7 +37,7 @@ def command(
             "--output",
             "-o",
             metavar="FILE",
-            help=f"The results; JSON lines if it ends in .jsonl. Default: {DEFAULT_OUTPUT}.",
+            help="The results, in JSON or JSON lines. Default: detections.json or .jsonl.",
         ),
     ] = None,
     pictures: Annotated[
@@ -51,10 +63,13 @@ def command(
     max_pixels: Annotated[int, Option(metavar="N", help="Refuse an image file with more.")] = MAX_PIXELS,
     json: Annotated[bool, Option("--json", help="Print the results instead of saving them.")] = False,
     verbose: options.Verbose = False,
+    fps: Annotated[
+        float | None, Option(metavar="N", help="The most frames a second from each camera or video.")
+    ] = None,
 ) -> None:
-    """Run a package over images or a video, and write COCO-style results."""
+    """Run a package over images, videos or cameras, and write COCO-style results."""
     with console.explaining(verbose):
-        from toolkit.detect import clip, run
+        from toolkit.detect import clip, run, sources
         from toolkit.detect.output import Output, OutputFile, refuse_foreign_results
         from toolkit.package.folder import open_package
         from toolkit.records.formatting import counted
@@ -68,43 +83,62 @@ def command(
         decoder = options.choice("--decode", decode, DECODERS)
         sizes = [] if batch is None else [whole_number("--batch", batch, MAX_BATCH)]
         settings = run.Settings(threshold, threads, decoder, pixel_limit("--max-pixels", max_pixels))
-        if resume and (json or (images and is_live(images))):
-            raise BadInput("--resume needs a file of results, and a source that can be read again. Drop it.")
+        given = given or []
+        first = given[0] if given else None
+        is_watched = sources.are_watched(given) or bool(
+            fps is not None and first and clip.is_recording(first)
+        )
+        if fps is not None and not (is_watched and 0 < fps < math.inf):
+            raise BadInput(f"--fps {fps:g} needs videos or cameras, and a number above 0. Drop or change it.")
+        if resume and (json or is_watched or (first and is_live(first))):
+            raise BadInput(
+                "--resume needs a file of results, and images or one video that can be read again. Drop it."
+            )
         if json and output:
             raise BadInput("--json prints the results and -o saves them. Drop one.")
         path = Path(output or ".")
         if path.is_dir() or str(output).endswith("/"):
-            path /= DEFAULT_OUTPUT
+            path /= DEFAULT_OUTPUT.with_suffix(".jsonl") if is_watched else DEFAULT_OUTPUT
         if not json:
             refuse_foreign_results(path)
         package = open_package(folder)
         run.require_boxes(package)
-        work: clip.Clip | run.Plan
-        if images and clip.is_video(images):
-            work = clip.plan_clip(images, annotations, pictures)
+        work: sources.Sources | clip.Clip | run.Plan
+        if is_watched:
+            work = sources.plan_sources(given, annotations, pictures)
+        elif first and clip.is_recording(first):
+            work = clip.plan_clip(first, annotations, pictures)
         else:
-            work = run.plan(package, Path(images) if images is not None else None, annotations, pictures)
-        choice = running.choose_row(package, backend, precision, device, sizes)
-        is_clip = isinstance(work, clip.Clip)
+            work = run.plan(package, Path(first) if first is not None else None, annotations, pictures)
+        choice = replace(
+            running.choose_row(package, backend, precision, device, sizes), max_pixels=settings.max_pixels
+        )
         # A few images never fill the larger sizes.
-        needed = () if isinstance(work, clip.Clip) else range(1, min(choice.max_batch, len(work.images)) + 1)
-        identity = work.identity | {"package": package.manifest.onnx_sha256, "precision": choice.precision}
-        results = Output() if json else OutputFile(path, identity | {"threshold": threshold}, resume)
-        before, choice = results.done.images, replace(choice, max_pixels=settings.max_pixels)
-        with (
-            results.writing(),
-            console.progress_bar() as progress,
-            open_detector(package, choice, "cpu" if is_clip else decoder, progress, needed) as detector,
-        ):
+        needed = range(1, min(choice.max_batch, len(work.images)) + 1) if isinstance(work, run.Plan) else ()
+        common = {
+            "package": package.manifest.onnx_sha256,
+            "precision": choice.precision,
+            "threshold": threshold,
+        }
+        identity = {} if isinstance(work, sources.Sources) else work.identity | common
+        results = Output(is_lines=is_watched) if json else OutputFile(path, identity, resume)
+        before, is_of_images = results.done.images, isinstance(work, run.Plan)
+        with results.writing(), ExitStack() as opened, ExitStack() as bar:
+            progress = bar.enter_context(console.progress_bar())
+            detector = open_detector(package, choice, decoder if is_of_images else "cpu", progress, needed)
+            opened.enter_context(detector)
             for note in detector.notes:
                 console.log.warning("%s", note)
-            if isinstance(work, clip.Clip):
+            if isinstance(work, sources.Sources):
+                bar.close()
+                outcome, numbering = _watch(detector, work, results, settings, fps), clip.NUMBERING
+            elif isinstance(work, clip.Clip):
                 outcome = clip.detect_clip(detector, work, results, settings, progress)
                 numbering, pictures = clip.NUMBERING, work.drawn
             else:
                 outcome, numbering = run.detect(detector, work, results, settings, progress), work.numbering
 
-        unit, done = "frame" if is_clip else "image", results.done
+        unit, done = "image" if is_of_images else "frame", results.done
         lines = [
             f"{counted(done.boxes, 'box', 'es')} in {counted(done.images - done.unread, unit)}, at "
             f"{(done.images - before) / outcome.seconds:,.1f} {unit}s/s "
@@ -116,5 +150,18 @@ def command(
         (console.log.info if json else console.show)("\n".join(lines))
         if done.unread:
             console.log.warning("%d of %d images could not be read.", done.unread, done.images)
-        has_failed = outcome.is_undrawn or (strict and (done.unread or outcome.lost))
+        has_failed = outcome.has_failed or (strict and (done.unread or outcome.lost))
         raise typer.Exit(CheckFailed.exit_status if has_failed else 0)
+
+
+def _watch(
+    detector: "Detector", work: "Sources", results: "Output", settings: "Settings", fps: float | None
+) -> "Outcome":
+    from toolkit.cli.common import source_table
+    from toolkit.detect.watching import detect_watched
+
+    watch = detector.watch(
+        work.by_name, settings.threshold, fps=fps, decode=settings.decode, workers=settings.workers
+    )
+    with source_table.showing(watch):
+        return detect_watched(watch, detector.labels, work, results)

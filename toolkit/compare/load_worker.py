@@ -1,4 +1,4 @@
-"""The worker that puts `toolkit.load` under arrivals."""
+"""The worker that puts `toolkit.load` under arrivals: requests, or cameras."""
 
 import functools
 import gc
@@ -12,11 +12,14 @@ from PIL import Image
 
 from toolkit.analysis.loads import holds
 from toolkit.compare.protocol import Length
+from toolkit.errors import BadInput
 from toolkit.images.decoding import read_image
-from toolkit.measure import arrivals, inputs
+from toolkit.measure import arrivals, cameras, inputs
+from toolkit.measure.footage import read_footage
 from toolkit.measure.jobs import RowJob
 from toolkit.package.literals import Sent
-from toolkit.records.schema import Arrivals, Load
+from toolkit.records.formatting import counted
+from toolkit.records.schema import Arrivals, Clip, Load
 from toolkit.runtime.detector import Detector
 from toolkit.runtime.loading import open_detector
 from toolkit.system.progress import Progress
@@ -33,22 +36,46 @@ class LoadJob(RowJob):
     images: tuple[str, ...]
     threshold: float
     length: Length
+    clip: Path | None
 
 
 def measure_load(job: LoadJob, progress: Progress) -> tuple[Load, ...]:
     progress("loading")
     sent, rate = job.arrivals.input, job.arrivals.rate
+    if isinstance(sent, Clip):
+        return _measure_cameras(job, sent, progress)
     items = requests_of(sent, job.images, job.pool)
     with open_detector(job.open(), job.choice, "cpu" if sent == "array" else "auto", progress) as detector:
 
         def run(each: float) -> Load:
-            wanted_s = max(job.length.least_s, job.length.requests / each)
-            seconds = min(wanted_s, job.length.most_s, MOST_REQUESTS / each)
-            return run_trial(detector, items, each, seconds, job.threshold, progress)
+            return run_trial(detector, items, each, _seconds(job.length, each), job.threshold, progress)
 
         if rate:
             return (run(rate),)
         return tuple(arrivals.search(run, lambda load: holds(load, job.limit_ms), job.capacity))
+
+
+def _seconds(length: Length, rate: float) -> float:
+    return min(max(length.least_s, length.requests / rate), length.most_s, MOST_REQUESTS / rate)
+
+
+def _measure_cameras(job: LoadJob, clip: Clip, progress: Progress) -> tuple[Load, ...]:
+    if job.clip is None or (footage := read_footage(job.clip, clip.fps)).clip != clip:
+        raise BadInput(f"{clip.name} has changed during this run. Run it again.")
+    with open_detector(job.open(), job.choice, "cpu", progress) as detector:
+        progress("decoding the clip alone")
+        alone = cameras.capacity(detector, footage)
+
+        def run(count: int) -> Load:
+            alive = functools.partial(progress, f"playing {counted(count, 'camera')}")
+            gc.collect()
+            seconds = _seconds(job.length, count * clip.fps)
+            return cameras.run_trial(detector, footage, count, seconds, job.threshold, alone, alive)
+
+        if job.arrivals.rate:
+            return (run(round(job.arrivals.rate / clip.fps)),)
+        guess = min(alone.decoding_per_s, alone.model_per_s) / clip.fps
+        return tuple(cameras.search(run, lambda load: holds(load, job.limit_ms), guess))
 
 
 def run_trial(

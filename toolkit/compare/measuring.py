@@ -159,6 +159,7 @@ class RowRun:
             **{name: getattr(self._shared.job, name) for name in shared},
             row=row.key,
             arrivals=request.arrivals,
+            clip=request.clip,
             length=protocol.trial if request.arrivals.rate else protocol.search_trial,
             limit_ms=request.budgets.p99_ms,
             capacity=max(times.images_per_s for times in row.batches),

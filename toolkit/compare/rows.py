@@ -42,6 +42,8 @@ class Request:
     command: str | None = None
     modes: Sequence[Mode] = ()
     arrivals: Arrivals | None = None
+    clip: Path | None = None  # that `arrivals` describes
+    dollars_per_hour: float | None = None  # of this machine
     settled: Sequence[Row] = ()  # rows that stand as they are, from a machine that was lost
     resume: bool = False
     engines: Sequence[GivenEngine] = ()

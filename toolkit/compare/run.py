@@ -126,9 +126,7 @@ def _refuse_bad_input(package: Package, request: Request, path: Path) -> None:
         for variant in package.manifest.variants:
             package.onnx(variant, precision)
     if request.arrivals and request.arrivals.input != "array" and not package.manifest.sizes:
-        raise BadInput(
-            f"{package.folder} takes no images, so --rate has no files to send. Add --input array."
-        )
+        raise BadInput(f"{package.folder} takes no images. Drop --cameras, or with --rate add --input array.")
 
 
 def _empty_report(
@@ -148,7 +146,7 @@ def _empty_report(
     ):
         boxes = repr((truth.truths, given.names, given.sigmas))
     return Report(
-        environment=describe_machine(),
+        environment=describe_machine().model_copy(update={"dollars_per_hour": request.dollars_per_hour}),
         model=describe_model(package),
         settings=_settings(package, request),
         inputs=Inputs(

@@ -74,7 +74,10 @@ class Output:
 
 class OutputFile(Output):
     def __init__(self, path: Path, settings: Mapping[str, object], resumes: bool) -> None:
-        """`settings` are what the results depend on, by the names that a message gives them."""
+        """`settings` are what the results depend on, by the names that a message gives them.
+
+        Without any, the run cannot be resumed.
+        """
         super().__init__(is_lines=path.suffix.lower() in (".jsonl", ".ndjson"))
         self._path, self._settings = path, dict(settings)
         self._progress, self._previous = (Path(f"{path}.{ending}") for ending in ("progress", "previous"))
@@ -88,7 +91,8 @@ class OutputFile(Output):
                 self.done = self._earlier()
                 log.info("Going on after the first %s.", f"{self.done.images:,}")
             else:
-                log.warning("%s is unfinished, and is begun again. --resume would go on with it.", path)
+                advice = " --resume would go on with it." * bool(settings)
+                log.warning("%s is unfinished, and is begun again.%s", path, advice)
         elif resumes:
             log.info("There is no unfinished run in %s, so this one starts from the beginning.", path)
 
@@ -154,10 +158,9 @@ class OutputFile(Output):
                     with suppress(OSError):  # the last image's results may be there in part
                         os.ftruncate(self._handles[0], self.done.bytes + len(self._closing))
                         self._write(b"" if self.done.bytes else _OPENING * (not self._is_lines), self.done)
+                    advice = " Add --resume to the same command to go on." * bool(self._settings)
                     log.info(
-                        "%s has the results of the first %s. Add --resume to the same command to go on.",
-                        self._path,
-                        f"{self.done.images:,}",
+                        "%s has the results of the first %s.%s", self._path, f"{self.done.images:,}", advice
                     )
                 raise
             self._write(b"", self.done)

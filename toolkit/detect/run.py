@@ -52,7 +52,7 @@ class Settings:
 class Outcome:
     seconds: float
     lost: int  # pictures or frames that have no place among the results
-    is_undrawn: bool  # in part
+    has_failed: bool  # to draw a picture, or to read one of several sources
 
 
 def require_boxes(package: Package) -> None:

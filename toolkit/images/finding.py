@@ -37,14 +37,7 @@ def search(folder: Path) -> tuple[list[Path], list[Path]]:
     """The images, and the files that look like pictures and are not read. It warns of those."""
     if not folder.is_dir():
         raise BadInput(f"--images {folder} is not a folder. Give a folder of images.")
-    files = [
-        path
-        for path in sorted(folder.rglob("*"))
-        if (path.is_file() or not path.exists())  # or a link that leads nowhere
-        # Hidden entries are thumbnails, checkpoints and macOS's "._" companions.
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-        and not (path.name.endswith(PREVIEW) and is_drawn(path))
-    ]
+    files = visible_files(folder)
     found = [path for path in files if path.suffix.lower() in SUFFIXES and path.exists()]
     unread = [path for path in sorted({*files} - {*found}) if _looks_like_a_picture(path)]
     if unread:
@@ -60,6 +53,17 @@ def search(folder: Path) -> tuple[list[Path], list[Path]]:
             f"{folder} holds no images. Give a folder with JPEG, PNG, WebP, HEIC, BMP or TIFF files."
         )
     return found, unread
+
+
+def visible_files(folder: Path) -> list[Path]:
+    return [
+        path
+        for path in sorted(folder.rglob("*"))
+        if (path.is_file() or not path.exists())  # or a link that leads nowhere
+        # Hidden entries are thumbnails, checkpoints and macOS's "._" companions.
+        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+        and not (path.name.endswith(PREVIEW) and is_drawn(path))
+    ]
 
 
 def _looks_like_a_picture(path: Path) -> bool:

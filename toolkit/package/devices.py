@@ -3,7 +3,7 @@
 import re
 
 from toolkit.errors import BadInput
-from toolkit.package.literals import DEVICES
+from toolkit.package.literals import DECODERS, DEVICES
 
 
 def split_device(name: str, value: object) -> tuple[str, int | None]:
@@ -13,3 +13,8 @@ def split_device(name: str, value: object) -> tuple[str, int | None]:
     if str(value) not in DEVICES:
         raise BadInput(f"{name} is {value!r}. Use {', '.join(DEVICES)}, or cuda:N for one of several GPUs.")
     return str(value), None
+
+
+def check_decode(decode: str) -> None:
+    if decode not in DECODERS:
+        raise BadInput(f"decode is {decode!r}. Use auto, gpu or cpu.")

@@ -14,6 +14,7 @@ from toolkit.system.record import Record
 Interval = tuple[float, float]  # 95% confidence
 Budget = Literal["p99", "cold-start", "max-memory", "min-matched", "max-map-drop", "min-map", "rate"]
 MemoryScope = Literal["process", "device"]  # device: the rise in the whole GPU's use
+Bottleneck = Literal["decoding", "model", "cpu"]
 StepKind = Literal["export", "engine", "reference", "row"]
 CompareFinding = Literal[
     "stall",
@@ -132,10 +133,22 @@ class Replay(Record):
     images_per_s: float
 
 
-class Load(Record):
-    """Single requests at Poisson times. Each one's latency counts from when it was due."""
+class Cameras(Record):
+    """What a load of cameras has beyond one of requests."""
 
-    rate: float  # requests a second
+    count: int
+    dropped: float  # the share of the frames that were due and gave no result
+    least_share: float  # the results of the camera that got the fewest, over the mean
+    cores_busy: float
+    decoded_on: Device
+    decoding_per_s: float  # frames, with nothing else to do
+    model_per_s: float  # the same, for the model on decoded frames
+
+
+class Load(Record):
+    """Single requests at Poisson times, or cameras' frames. Latency counts from when each was due."""
+
+    rate: float  # requests or frames a second
     requests: int
     p50_ms: float
     p99_ms: float  # the slowest request, if there are too few for an interval
@@ -144,6 +157,7 @@ class Load(Record):
     batches: dict[int, int]  # how many were formed of each size
     growing: bool  # the queue kept growing
     late_ms: float  # the p99 of how late the generator sent them
+    cameras: Cameras | None = None
 
 
 class Accuracy(Scores):
@@ -206,6 +220,7 @@ class Row(RowKey):
     uneven: Uneven | None = None  # only where time depends on the picture
     machine: str | None = None  # in a fleet's report, the GPU type that it ran on
     dollars_per_million: float | None = None  # images, at its best size for the budgets
+    dollars_per_camera_month: float | None = None
 
     @property
     def mixed(self) -> Rotation:
@@ -259,9 +274,25 @@ class Replayed(Record):
     sizes: tuple[int, ...]  # of the calls that every row replays, in order
 
 
+class Clip(Record):
+    """A video that stands in for cameras."""
+
+    name: str
+    sha256: str  # of the part that is played
+    codec: str
+    width: int
+    height: int
+    fps: float  # at which it is played
+    held_frames: int  # by which its B-frames delay a decoder
+
+
 class Arrivals(Record):
     rate: float | None  # None: the highest inside the p99 budget
-    input: Sent
+    input: Sent | Clip
+
+    @property
+    def clip(self) -> Clip | None:
+        return self.input if isinstance(self.input, Clip) else None
 
 
 class Settings(Record):
@@ -318,6 +349,8 @@ class Verdict(Record):
     batch: int | None = None  # its size with the best throughput inside them
     threshold: float | None = None  # of its best F1
     max_batch: int | None = None  # the largest size that was warmed up, where the budgets depend on it
+    cameras: int | None = None  # the most that held
+    bottleneck: Bottleneck | None = None  # of the cameras
     equals: tuple[RowKey, ...] = ()  # rows that tie with the recommended one
     nearest_miss: RowKey | None = None
     reason: str = ""

@@ -13,7 +13,7 @@ from toolkit.analysis.loads import holds
 from toolkit.analysis.stalls import worst_sizes
 from toolkit.package.precisions import TRAITS
 from toolkit.records import formatting
-from toolkit.records.schema import Report, Row
+from toolkit.records.schema import Load, Report, Row
 from toolkit.report.document import NARROW, Chart
 from toolkit.report.plotting import BLUE, GREEN, GREY, GRID, INK, MUTED, ORANGE, RED, chart, framed
 
@@ -204,21 +204,30 @@ def _tradeoff(report: Report, width: int) -> Figure:
     return figure
 
 
+def _amount(load: Load) -> float:
+    return load.cameras.count if load.cameras else load.rate
+
+
 def _under_load(report: Report, width: int) -> Figure:
     rows, limit = [row for row in report.measured if row.load], report.settings.budgets.p99_ms
     columns = 2 if width == NARROW else 6
     figure, axes = framed(width, 220 if width == NARROW else 300, 50, 16, 44 + 13 * -(-len(rows) // columns))
     for row in rows:
-        rates, colour = [load.rate for load in row.load], _BACKENDS[row.backend]
+        rates, colour = list(map(_amount, row.load)), _BACKENDS[row.backend]
         marker = TRAITS[row.precision].marker
         axes.plot(rates, [load.p99_ms for load in row.load], f"{marker}-", color=colour, ms=5, label=row.name)
         axes.plot(rates, [load.p50_ms for load in row.load], ":", color=colour, linewidth=1)
         for load in (load for load in row.load if not holds(load, limit)):
-            axes.plot(load.rate, load.p99_ms, marker, color=colour, markerfacecolor="white", ms=5)
+            axes.plot(_amount(load), load.p99_ms, marker, color=colour, markerfacecolor="white", ms=5)
     if limit:
         axes.axhline(limit, color=RED, linewidth=1, linestyle="--")
         axes.text(0.01, limit * 1.05, f"budget {limit:g} ms", transform=axes.get_yaxis_transform(), color=RED)
-    axes.set(yscale="log", xlabel="requests/s", ylabel="latency, ms", xlim=(0, None))
+    axes.set(
+        yscale="log",
+        xlabel="cameras" if rows[0].load[0].cameras else "requests/s",
+        ylabel="latency, ms",
+        xlim=(0, None),
+    )
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     for axis in axes.xaxis, axes.yaxis:
         axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
@@ -238,9 +247,10 @@ def of_report(report: Report) -> list[Chart]:
     points = "configuration, on the replayed traffic" if report.settings.traffic else "batch size, warm"
     tradeoff = f"A point for each {points}. Up and left is better. With under 100 samples, the slowest call "
     loaded = "Solid lines are the p99, and dotted ones the median. A hollow point did not hold."
+    amount = "cameras" if report.settings.arrivals and report.settings.arrivals.clip else "rate"
     has_rates = any(len(row.load) > 1 for row in report.measured)
     return [
-        *[chart("Latency against rate", loaded, _under_load, report)] * has_rates,
+        *[chart(f"Latency against {amount}", loaded, _under_load, report)] * has_rates,
         chart("First calls at each new batch size", first, _first_calls, report),
         chart("Cold start", start, _cold_start, report),
         chart("Latency against throughput", f"{tradeoff}is used for the p99.", _tradeoff, report),

@@ -63,7 +63,7 @@ def for_terminal(
             )
         else:
             notes = [*summary.findings(report.findings), *notes, *map(Statement, remarks)]
-            parts.append(Document(heading(report), verdict, [summary.table(report)], notes=notes))
+            parts.append(Document(heading(report), verdict, summary.tables(report), notes=notes))
     around = _around(parts, reports, purchase, warnings)
     return replace(around, notes=list(map(Statement, remarks))) if len(reports) > 1 else around
 

@@ -19,6 +19,7 @@ COLUMNS = (
     *("rotation_mean_ms", "traffic_mean_ms", "traffic_p99_ms", "restart_s", "empty_caches_s"),
     *("gpu_memory_mb", "matched", "map", "reason", "dollars_per_million"),
     *("load_rate", "load_p99_ms", "only_size", "stream_images_per_s", "engine"),
+    *("cameras", "dollars_per_camera_month"),
 )
 MARK = ",".join(COLUMNS[:9])
 
@@ -47,6 +48,8 @@ def _lines(report: Report, row: Row) -> Iterator[dict[str, object]]:
     common = {
         "load_rate": load and load.rate,
         "load_p99_ms": load and load.p99_ms,
+        "cameras": load and load.cameras and load.cameras.count,
+        "dollars_per_camera_month": row.dollars_per_camera_month,
         "only_size": row.only_size and format_sizes([row.only_size]),
         "stream_images_per_s": row.stream_images_per_s,
         "model": formatting.subject(report),

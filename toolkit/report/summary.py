@@ -1,16 +1,25 @@
 """A comparison on one screen of a terminal. The page has the rest."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from toolkit.analysis.budgets import best_option
 from toolkit.analysis.stalls import slowest_first_calls
 from toolkit.records.formatting import NONE, counted, marked, number
 from toolkit.records.schema import Finding, Report, Row
+from toolkit.report import camera_table
 from toolkit.report.document import Marked, Statement, Table
 from toolkit.report.tables import agreement_cells, limits_of_map
 
 _MOST_FINDINGS = 5
 OF_ACCURACY = "engine", "canvas", "class"  # whose evidence and remedy cannot wait for the page
+
+
+def tables(report: Report) -> list[Table]:
+    """Of the cameras, only the best configuration's trials."""
+    best = report.model_copy(update={"rows": (report.best,) if report.best else ()})
+    cameras = camera_table.table(best)
+    return [table(report), *([replace(cameras, note="")] if cameras and cameras.rows else [])]
 
 
 def table(report: Report) -> Table:

@@ -13,8 +13,9 @@ from toolkit.deployment.traffic import describe_mix
 from toolkit.package.batches import format_batches
 from toolkit.package.sizes import format_sizes
 from toolkit.records.formatting import NONE, dollars, marked, number, partial_note, phases, times
-from toolkit.records.schema import BatchTimes, Inputs, Interval, Load, Replay, Report, Row
+from toolkit.records.schema import BatchTimes, Clip, Inputs, Interval, Load, Replay, Report, Row
 from toolkit.records.statistics import P99_SAMPLES
+from toolkit.report import camera_table
 from toolkit.report.document import Marked, Table
 from toolkit.runtime.tasks import task_of
 
@@ -23,7 +24,18 @@ _NAME = "Configuration"
 
 def of_report(report: Report) -> list[Table]:
     chosen = report.recommended.name if report.recommended else None
-    makers = (_warm, _cold, _first_calls, _traffic, _load, _best_sizes, _input_sizes, _accuracy, _steps)
+    makers = (
+        _warm,
+        _cold,
+        _first_calls,
+        _traffic,
+        _load,
+        camera_table.table,
+        _best_sizes,
+        _input_sizes,
+        _accuracy,
+        _steps,
+    )
     return [replace(table, chosen=chosen) for make in makers if (table := make(report))]
 
 
@@ -182,7 +194,7 @@ def _traffic(report: Report) -> Table | None:
 
 def _load(report: Report) -> Table | None:
     arrivals, limit = report.settings.arrivals, report.settings.budgets.p99_ms
-    if arrivals is None:
+    if arrivals is None or isinstance(arrivals.input, Clip):
         return None
     rows: list[list[str | Marked]] = []
     for row, load in ((each, load) for each in report.measured for load in each.load):

@@ -10,7 +10,7 @@ from toolkit.images.admission import MAX_PIXELS
 from toolkit.package.batches import DEFAULT_BATCHES, MAX_BATCH
 from toolkit.package.devices import split_device
 from toolkit.package.folder import Package
-from toolkit.package.literals import BACKENDS, DECODERS, PRECISIONS, BackendName, Device, Precision
+from toolkit.package.literals import BACKENDS, PRECISIONS, BackendName, Device, Precision
 from toolkit.package.manifest import Manifest
 from toolkit.package.precisions import cannot_run, unasked
 from toolkit.package.sizes import format_sizes, parse_sizes
@@ -168,8 +168,3 @@ def lacks(backend: BackendName, device: Device) -> str | None:
     if is_installed(backend):
         return None
     return trt_library.NOT_INSTALLED if backend == "trt" else f"{PACKAGES[backend]} is not installed."
-
-
-def check_decode(decode: str) -> None:
-    if decode not in DECODERS:
-        raise BadInput(f"decode is {decode!r}. Use auto, gpu or cpu.")

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from operator import index
-from typing import NamedTuple, SupportsIndex
+from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 
@@ -14,8 +14,24 @@ from toolkit.images.masks import Masks
 _PAIRS_AT_ONCE = 1 << 18  # they stay in the processor's cache
 
 
+class _Named:
+    """The class names lie in a slot, since `vars` gives only what the model predicts."""
+
+    __slots__ = ("_names",)
+
+    def __setstate__(self, state: Any) -> None:
+        attributes, slots = state if isinstance(state, tuple) else (state, {})
+        vars(self).update(attributes)
+        give_names([self], slots.get("_names", ()))
+
+
+def give_names(results: Iterable[_Named], names: Sequence[str]) -> None:
+    for each in results:
+        object.__setattr__(each, "_names", names)
+
+
 @dataclass(frozen=True, eq=False)
-class Detections:
+class Detections(_Named):
     """What was found in one image, best first and in its own pixels."""
 
     boxes: np.ndarray  # float32 [n, 4]: x1 y1 x2 y2
@@ -56,7 +72,15 @@ class Detections:
 
     def take(self, which: np.ndarray | slice) -> "Detections":
         further = {name: each[which] for name in _OPTIONAL if (each := getattr(self, name)) is not None}
-        return Detections(self.boxes[which], self.scores[which], self.labels[which], **further)
+        taken = Detections(self.boxes[which], self.scores[which], self.labels[which], **further)
+        give_names([taken], getattr(self, "_names", ()))
+        return taken
+
+    def to_supervision(self) -> Any:
+        """supervision's `Detections`, with the class names and any masks or rotated boxes."""
+        from toolkit.runtime.for_supervision import converted
+
+        return converted(self, getattr(self, "_names", ()))
 
 
 _OPTIONAL = [each.name for each in fields(Detections) if each.kw_only]

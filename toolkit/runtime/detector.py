@@ -1,20 +1,24 @@
 """The object that `toolkit.load` returns."""
 
 import functools
+import math
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
+from numbers import Real
 from typing import Any, Literal, Self, SupportsIndex
 
 import numpy as np
 from PIL import Image
 
-from toolkit.errors import BadInput
+from toolkit.errors import BadInput, Unavailable
 from toolkit.images.admission import MAX_PIXELS, Admission
 from toolkit.images.decoding import Encoded
-from toolkit.package.literals import BackendName, Device, Precision
+from toolkit.package.devices import check_decode
+from toolkit.package.literals import BackendName, Decode, Device, Precision
 from toolkit.package.manifest import Manifest
+from toolkit.runtime.cameras.watch import Sources, Watch, links_of
 from toolkit.runtime.detections import Detections
 from toolkit.runtime.frame import Frame, Frames, Input, as_frames, encoded, is_one
 from toolkit.runtime.gpu.cuda import FIRST_GPU
@@ -65,6 +69,7 @@ class Detector:
         admission = Admission.shared(max_pixels)
         self._as_frames = functools.partial(as_frames, admission=admission)
         self._preparer = Preparer(manifest, lanes[0].backends.resizes, decoder, admission, gpu)
+        self._gpu = gpu
         self._task = task = task_of(manifest.head)
         self._select = functools.partial(task.select, manifest)
         unpack, self._workers = functools.partial(task.unpack, manifest, self._limits), default_workers()
@@ -203,6 +208,44 @@ class Detector:
         options = Options(selection, batch, workers, is_streamed=True)
         window = Window(self._as_frames(many, bgr, is_held), self._scheduler, options, supply)
         return Results(window, self._task.nothing(self._manifest), self)
+
+    def watch(
+        self,
+        sources: Sources,
+        threshold: float = 0.5,
+        *,
+        classes: Classes = None,
+        fps: float | None = None,
+        decode: Decode = "auto",
+        timeout: float = 5,
+        workers: int | None = None,
+        bgr: bool = False,
+    ) -> Watch:
+        """Yield `(frame, found)` for cameras and video files together, each source's in order.
+
+        sources: a dict or a list of URLs, devices and files. `frame.source` is the key or the index.
+        fps: the most frames a second from each. A camera's others are left out, and a file is slowed.
+        decode: "gpu", "cpu" or "auto", as in `toolkit.frames`.
+        timeout: a camera that sends nothing for so many seconds is connected again.
+        workers: the threads that decode on the CPU.
+        bgr: as in a call, it does not affect frames.
+
+        A camera's stale frames are dropped, and a file loses none. A source that fails for good is logged,
+        and raises once the others have ended.
+        """
+        workers = self._workers if workers is None else whole_number("workers", workers, MAX_WORKERS)
+        options = Options(self._select(threshold, classes), self.max_batch, workers, is_streamed=True)
+        for name, value in ("fps", 1 if fps is None else fps), ("timeout", timeout):
+            if not (isinstance(value, Real) and 0 < value < math.inf):
+                raise BadInput(f"{name} is {value!r}. Use a number above 0.")
+        check_decode(decode)
+        if decode == "gpu" and self.device == "cpu":
+            raise Unavailable(
+                "Decoding on the GPU was asked for, and the model runs on the CPU. Decode on the cpu."
+            )
+        self._scheduler.crew.check()
+        decode = "cpu" if self.device == "cpu" else decode
+        return Watch(links_of(sources), self._scheduler, options, fps, decode, self._gpu, timeout, self)
 
     def _as_many(self, images: Any) -> tuple[Iterable[Input], bool]:
         """With whether the caller holds them all."""

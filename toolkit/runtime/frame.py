@@ -1,7 +1,7 @@
 """`Frame`: every kind of input, in one form."""
 
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Any, BinaryIO, Protocol
@@ -26,6 +26,8 @@ class Frame:
     content: Pixels | Encoded | str | os.PathLike[str]
     index: int | None = None  # in its video, from 0
     time: float | None = None  # in seconds, from its video's first frame
+    source: Hashable = None  # from `watch`: its source's key or index
+    received: float | None = None  # from `watch`: when it arrived, as `time.time` gives it
 
     def array(self) -> np.ndarray:
         """uint8 RGB `[height, width, 3]` in the host's memory."""
@@ -56,8 +58,7 @@ class Frames(Iterator[Frame]):
         if self._is_streamed:
             raise BadInput(
                 "These frames were given to stream, and each can be read only once. "
-                "For frames beside their results, give stream one half of itertools.tee(frames), "
-                "and prefetch=False."
+                "For frames beside their results, use detector.watch."
             )
         return next(self._frames)
 

@@ -29,7 +29,9 @@ class Options(NamedTuple):
 class Sink(Protocol):
     """The detector's threads call it, and it must not raise."""
 
-    is_abandoned: bool  # its jobs need not be decoded
+    @property
+    def is_abandoned(self) -> bool:
+        """Whether its jobs need not be decoded."""
 
     def begin(self) -> bool:
         """Called once for each job, before `settle`. If it is false, the job is dropped."""

@@ -13,13 +13,14 @@ from PIL import Image
 
 from toolkit.errors import BadInput, Unavailable, summarise
 from toolkit.images.admission import MAX_PIXELS
+from toolkit.package.devices import check_decode
 from toolkit.package.folder import Package, open_package
 from toolkit.package.literals import BackendName, Decode, Precision
 from toolkit.package.manifest import Variant
 from toolkit.runtime.backends import trt_library
 from toolkit.runtime.backends.interface import Backend
 from toolkit.runtime.backends.variants import Backends
-from toolkit.runtime.choice import Choice, Sizes, at_sizes, check_decode, choose, is_installed
+from toolkit.runtime.choice import Choice, Sizes, at_sizes, choose, is_installed
 from toolkit.runtime.detector import Detector, whole_number
 from toolkit.runtime.engines import incompatibility, unusable, whole_engine
 from toolkit.runtime.gpu import cuda

@@ -3,7 +3,8 @@
 import ctypes
 import struct
 from collections import defaultdict
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
+from itertools import islice
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,6 +13,9 @@ import pytest
 from tests.runtime.gpu.emulation import HostStream, launch_kernel
 from tests.runtime.gpu.host import call_back, called_from_c
 from tests.runtime.media import large, write_clip
+from toolkit.measure.footage import read_footage
+from toolkit.runtime.cameras.channel import Channel
+from toolkit.runtime.cameras.feed import Arrival, Feed, decode_together
 from toolkit.runtime.gpu import calls, cuda, native, nvdec, pixels
 from toolkit.runtime.video.bitstream import StartCodes
 from toolkit.runtime.video.on_gpu import VideoDecoder
@@ -109,6 +113,23 @@ def test_packets_become_ffmpegs_frames_in_memory_that_is_used_again(host, tmp_pa
             )
         decoder.close()
     assert len(host.blocks) < 24 and host.library.open == 0
+
+
+@pytest.mark.parametrize(("name", "codec"), [("a.mp4", "h264"), ("a.mkv", "hevc"), ("a.ts", "h264")])
+def test_a_played_cameras_frames_keep_their_order_and_times_as_the_clip_repeats(
+    host, tmp_path, monkeypatch, name, codec
+):
+    monkeypatch.setattr(cuda, "probe", lambda gpu: (True, None))
+    path = write_clip(
+        tmp_path / name, [np.full((48, 64, 3), 20 * turn, np.uint8) for turn in range(10)], codec
+    )
+    shots = []
+    with open_video(path) as stream, closing(Feed(Channel(0, name, True), stream, "gpu", 0)) as feed:
+        for packet in islice(read_footage(path, None).endless(), 35):
+            [(_, decoded)] = decode_together([(feed, [Arrival(packet, arrived=packet.pts)])])
+            shots += [(each.arrived, ctypes.string_at(each.pixels().address, 1)[0]) for each in decoded]
+    assert len(shots) > 30
+    assert shots == [(at, pytest.approx(20 * (at % 10), abs=3)) for at in range(len(shots))]
 
 
 def test_a_packet_whose_lengths_are_wrong_gives_nothing(tmp_path):

@@ -23,7 +23,7 @@ INTERRUPTED = 130
 
 
 @functools.cache
-def _stderr() -> "Console":
+def stderr() -> "Console":
     from rich.console import Console
 
     # The stream itself, since export redirects sys.stderr while a library chatters.
@@ -44,11 +44,11 @@ class _Handler(logging.Handler):
         prefix, style = {logging.WARNING: ("Warning: ", "yellow"), logging.ERROR: ("Error: ", "red")}.get(
             record.levelno, ("", None)
         )
-        _stderr().print(prefix + printable(self.format(record)), style=style, soft_wrap=True)
+        stderr().print(prefix + printable(self.format(record)), style=style, soft_wrap=True)
 
 
 def start_logging(verbose: bool) -> None:
-    _stderr.cache_clear()
+    stderr.cache_clear()
     log.handlers[:] = [_Handler()]
     log.propagate = False
     log.setLevel(logging.DEBUG if verbose else logging.INFO)
@@ -85,7 +85,7 @@ def explaining(verbose: bool) -> Iterator[None]:
 @contextmanager
 def progress_bar() -> Iterator[Progress]:
     """A live bar on a terminal. In a log, a line at most every ten seconds."""
-    console = _stderr()
+    console = stderr()
     if not console.is_terminal:
         yield _line_printer(console)
         return

@@ -77,7 +77,7 @@ Device = Annotated[str, Option(metavar="auto|cuda|cuda:N|cpu", help="Where to ru
 Timeout = Annotated[float, Option(metavar="SECONDS", help="A worker fails after this long with no progress.")]
 Prices = Annotated[
     list[str] | None,
-    Option("--price", metavar="TYPE=DOLLARS", help="What one such GPU costs an hour. May be repeated."),
+    Option("--price", metavar="[TYPE=]DOLLARS", help="What one such GPU costs an hour. May be repeated."),
 ]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Verbose = Annotated[bool, Option("--verbose", "-v", help="Show tracebacks and the libraries' own output.")]
@@ -127,12 +127,12 @@ def fraction(flag: str, value: float) -> float:
 def prices(given: list[str] | None) -> dict[str, float]:
     found = {}
     for text in (part for each in given or () for part in re.split(r",(?=[^,]*=)", each)):
-        match = re.fullmatch(r"\s*(\S.*?)\s*=\s*\$?([0-9]{1,6}(?:\.[0-9]*)?|\.[0-9]+)\s*", text)
-        if not match or not float(match[2]) or match[1] in found:
+        match = re.fullmatch(r"\s*(?:(\S.*?)\s*=)?\s*\$?([0-9]{1,6}(?:\.[0-9]*)?|\.[0-9]+)\s*", text)
+        if not match or not float(match[2]) or (match[1] or "") in found:
             raise BadInput(
                 f"--price {text!r} is not one type's dollars an hour, above 0. Write it as L4=0.80."
             )
-        found[match[1]] = float(match[2])
+        found[match[1] or ""] = float(match[2])
     return found
 
 

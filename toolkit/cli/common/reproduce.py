@@ -15,7 +15,7 @@ from toolkit.system.privacy import shareable_path
 if TYPE_CHECKING:
     from toolkit.package.folder import Package
 
-_PATHS = {"output", "images", "annotations", "weights", "traffic", "profile", "engine"}
+_PATHS = {"output", "images", "annotations", "weights", "traffic", "profile", "engine", "clip"}
 
 
 def reproduce(context: typer.Context, package: "Package", batches: Sequence[int]) -> str:

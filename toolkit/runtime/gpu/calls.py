@@ -70,13 +70,16 @@ class Calls:
         if status:
             cuda.check(_NAMES[words[0]], status)
 
+    def sleep_for(self, stream: cuda.Stream) -> None:
+        self.add(driver("cuEventRecord"), stream.sleeper, stream.handle)
+        self.add(driver("cuEventSynchronize"), stream.sleeper)
+
     def finish(self, stream: cuda.Stream, spins: bool = True) -> None:
         """Run, and wait for the stream. A wait that `spins` ends sooner, and keeps a core busy."""
         if spins:
             self.add(driver("cuStreamSynchronize"), stream.handle)
         else:
-            self.add(driver("cuEventRecord"), stream.sleeper, stream.handle)
-            self.add(driver("cuEventSynchronize"), stream.sleeper)
+            self.sleep_for(stream)
         try:
             self.run(stream)
         except BaseException:

@@ -143,8 +143,9 @@ static int on_due(Video* video, const Picture* picture) {
     return went_well(video, video->unmap(video->decoder, job.luma));
 }
 
-// Queues the frames that come due on the stream, into the first `*used` targets. Returns a CUDA status.
-int video_decode(Video* video, Packet* packets, size_t count, Target* targets, size_t room, size_t* used) {
+// Queues the frames that come due on the stream, into the first `outcome[0]` targets. Its CUDA status goes into
+// `outcome[1]`, so that one video's failure does not end a list of calls that has others too.
+int video_decode(Video* video, Packet* packets, size_t count, Target* targets, size_t room, int64_t* outcome) {
     if (!video->parser) {
         ParserOptions options = {
             .codec = video->codec, .surfaces = 1, .delay = video->delay,
@@ -154,8 +155,8 @@ int video_decode(Video* video, Packet* packets, size_t count, Target* targets, s
     }
     video->next = targets, video->end = targets + room;
     for (size_t i = 0; i < count && !video->failure; i++) went_well(video, video->parse(video->parser, packets + i));
-    *used = video->next - targets;
-    return video->failure;
+    outcome[0] = video->next - targets, outcome[1] = video->failure;
+    return 0;
 }
 
 // The stream must be idle.

@@ -5,7 +5,7 @@ import functools
 import math
 import struct
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,6 +27,9 @@ _END_OF_STREAM, _NUMBERED, _END_OF_PICTURE = 1, 2, 8
 _MOST_HELD = 32  # frames that the parser can keep back
 # The shares of red and blue in luma, by FFmpeg's number for the colour space. BT.601 is the default.
 _SHARES = {1: (0.2126, 0.0722), 9: (0.2627, 0.0593)}
+
+
+Numbered = list[tuple[int, DevicePixels]]  # frames, each with its packet's number
 
 
 class Format(NamedTuple):
@@ -89,10 +92,10 @@ class Nvdec:
         self._shape, self._flags = (form.height, form.shown_width, 3), _NUMBERED | _END_OF_PICTURE * is_live
         self._pool, self._blocks = shared_pool(gpu), list[Block]()
         self._callback = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_uint64))(self._allocate_for_c)
-        kernel, self._stream = _kernel(gpu), cuda.Stream(gpu)
+        kernel, self.stream = _kernel(gpu), cuda.Stream(gpu)
         fields = [address_of(getattr(_drivers_library(), f"cuvid{name}")) for name in _FUNCTIONS]
         fields += driver("cuLaunchKernel"), address_in(self._callback)
-        fields += kernel, self._stream.handle, CODECS[form.codec]
+        fields += kernel, self.stream.handle, CODECS[form.codec]
         fields += 0 if is_live else DELAY, 0, 0, 0, 0, form.width, form.height, form.shown_width
         fields += colour_fields(form.colour_space, form.is_full_range)
         self._video = (ctypes.c_int64 * (library.video_bytes() // 8))(*fields)
@@ -106,27 +109,49 @@ class Nvdec:
         with suppress(cuda.CudaError):
             address[0] = self._allocate()
 
-    def decode(self, packets: Sequence[tuple[int, bytes]], ends: bool) -> list[tuple[int, DevicePixels]]:
-        """The frames that are now due, with their packets' numbers. If it `ends`, those are all the rest."""
-        calls, fields, strides = Calls(), list[int](), (self._shape[1] * 3, 3, 1)
-        room, used = len(packets) + _MOST_HELD, array("q", [0])
+    def order(self, calls: Calls, packets: Sequence[tuple[int, bytes]], ends: bool) -> Callable[[], Numbered]:
+        """Once `run_together` has made the calls, this gives the frames that came due, or raises.
+
+        If it `ends`, those are all the rest.
+        """
+        fields, strides = list[int](), (self._shape[1] * 3, 3, 1)
+        room, outcome = len(packets) + _MOST_HELD, array("q", [0, 0])
         targets = array("q", bytes(16 * room))
         for at, (number, content) in enumerate(packets):
             fields += self._flags, len(content), address_of_bytes(content), number
             targets[2 * at] = self._allocate()
         fields += [_END_OF_STREAM, 0, 0, 0] if ends else []
-        tables = calls.table(fields), len(fields) // 4, targets.buffer_info()[0], room, used.buffer_info()[0]
+        tables = (
+            calls.table(fields),
+            len(fields) // 4,
+            targets.buffer_info()[0],
+            room,
+            outcome.buffer_info()[0],
+        )
         calls.add(self._decode, ctypes.addressof(self._video), *tables)
-        calls.finish(self._stream, spins=False)
-        filled, self._blocks = self._blocks[: used[0]], []
-        return [
-            (number, DevicePixels(block.address, self._shape, strides, block, self._stream.gpu))
-            for number, block in zip(targets[1::2], filled, strict=False)
-        ]
+        calls.keep((packets, targets, outcome))
+
+        def frames() -> Numbered:
+            filled, self._blocks = self._blocks[: outcome[0]], []
+            if outcome[1]:
+                cuda.check("video_decode", outcome[1])
+            return [
+                (number, DevicePixels(block.address, self._shape, strides, block, self.stream.gpu))
+                for number, block in zip(targets[1::2], filled, strict=False)
+            ]
+
+        return frames
 
     def close(self) -> None:
         calls = Calls()
         calls.add(self._close, ctypes.addressof(self._video))
-        calls.run(self._stream)
-        self._stream.close()
+        calls.run(self.stream)
+        self.stream.close()
         del self._callback, self._pool, self._blocks  # now, though the callback holds this in a cycle
+
+
+def run_together(calls: Calls, decoders: Sequence[Nvdec]) -> None:
+    """What these have ordered, in one turn at the GIL."""
+    for each in decoders[1:]:
+        calls.sleep_for(each.stream)
+    calls.finish(decoders[0].stream, spins=False)

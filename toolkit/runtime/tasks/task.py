@@ -8,7 +8,7 @@ import numpy as np
 from toolkit.images.drawing import Figure
 from toolkit.images.fitting import Placement
 from toolkit.package.manifest import Manifest, Tensor, Variant
-from toolkit.runtime.detections import NOTHING, Detections, Selection, select
+from toolkit.runtime.detections import NOTHING, Detections, Selection, give_names, select
 from toolkit.runtime.gpu.buffers import Resident
 from toolkit.runtime.gpu.cuda import Stream
 from toolkit.runtime.limits import Limits
@@ -60,7 +60,9 @@ class Task:
             rule = rule_in(manifest)
             outputs = finish(outputs, rule, [each.threshold for each in selections])
         found, rows = unpack_boxes(outputs, placements, selections, limits)
-        return self._completed(outputs.arrays, rows, found, placements) if self.field else found
+        found = self._completed(outputs.arrays, rows, found, placements) if self.field else found
+        give_names(found, manifest.labels)
+        return found
 
     def on_canvas(self, final: Final, whole: Placement) -> list[Detections]:
         """Upright boxes are not clipped."""

@@ -1,7 +1,6 @@
 """From a container's packets to what NVDEC's parser takes."""
 
 import re
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 from toolkit.errors import Unavailable
@@ -58,16 +57,22 @@ def stated_format(key_frame: bytes, codec: str) -> bytes | None:
     return found[1] if found else None
 
 
-def numbered(packets: Iterable[Any]) -> Iterator[tuple[int, Any]]:
-    """With numbers that rise in the order of display. NVDEC hands them to its frames in rising order."""
-    greatest, offset, last_dts = 0, None, None
-    for packet in packets:
-        has_restarted = None not in (packet.dts, last_dts) and packet.dts < last_dts
-        if packet.pts is not None and (offset is None or has_restarted):
-            offset = greatest + _ROOM_BEFORE - packet.pts
-        number = greatest + 1 if packet.pts is None else packet.pts + offset
-        greatest, last_dts = max(greatest, number), packet.dts
-        yield number, packet
+class Numbering:
+    """Numbers that rise in the order of display. NVDEC hands them to its frames in rising order."""
+
+    def __init__(self) -> None:
+        self._greatest = 0
+        self._offset: int | None = None
+        self._last_dts: int | None = None
+
+    def of(self, packet: Any) -> int:
+        pts, dts = packet.pts, packet.dts
+        has_restarted = dts is not None and self._last_dts is not None and dts < self._last_dts
+        if pts is not None and (self._offset is None or has_restarted):
+            self._offset = self._greatest + _ROOM_BEFORE - pts
+        number: int = self._greatest + 1 if pts is None else pts + self._offset
+        self._greatest, self._last_dts = max(self._greatest, number), dts
+        return number
 
 
 def decoded_alone(key_frame: bytes, codec: str) -> tuple[Any, Any]:

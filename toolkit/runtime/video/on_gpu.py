@@ -1,13 +1,20 @@
 """Decoding a PyAV stream on the GPU."""
 
-from collections.abc import Iterable, Iterator
+import logging
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from toolkit.errors import BadInput, Unavailable
-from toolkit.runtime.gpu.nvdec import CODECS, Format, Nvdec
+from toolkit.package.literals import Decode
+from toolkit.runtime.gpu import cuda
+from toolkit.runtime.gpu.calls import Calls
+from toolkit.runtime.gpu.nvdec import CODECS, Format, Nvdec, run_together
 from toolkit.runtime.gpu.pixels import DevicePixels
-from toolkit.runtime.video.bitstream import StartCodes, decoded_alone, numbered, stated_format
+from toolkit.runtime.video.bitstream import Numbering, StartCodes, decoded_alone, stated_format
 from toolkit.runtime.video.opening import import_av, shown_width
+from toolkit.runtime.video.pictures import is_hdr
+
+log = logging.getLogger(__name__)
 
 PACKETS = 8  # of a file, in one call to the GPU
 
@@ -15,7 +22,7 @@ _PIXEL_FORMATS = "yuv420p", "yuvj420p"
 _FULL_RANGE = 2
 _MOST_STAMPS = 1000  # a lost frame leaves its own behind
 
-Stamped = tuple[DevicePixels, int | None]
+Stamped = tuple[DevicePixels, Any]
 
 
 def is_likely(stream: Any) -> bool:
@@ -33,10 +40,12 @@ class VideoDecoder:
         if self._codec not in CODECS:
             raise Unavailable(f"it is {self._codec}")
         self._stream, self._is_live, self._gpu = stream, is_live, gpu
-        self._start_codes, self._engine = StartCodes(stream), self._engine_for(first, stream.codec_context)
+        self._start_codes, self.engine = StartCodes(stream), self._engine_for(first, stream.codec_context)
         self._waiting: list[tuple[int, bytes]] = []
+        self._numbering = Numbering()
+        self._format: bytes | None = None
         # By the number that NVDEC carries from a packet to a frame: its timestamp, and whether it is hidden.
-        self._stamps: dict[int, tuple[int | None, bool]] = {}
+        self._stamps: dict[int, tuple[Any, bool]] = {}
 
     def _engine_for(self, frame: Any, context: Any) -> Nvdec:
         width, height = context.width, context.height  # FFmpeg's own frames keep part of a crop at the left
@@ -56,30 +65,61 @@ class VideoDecoder:
         yield from self._due(ends=True)
 
     def _feed(self, packets: Iterable[Any]) -> Iterator[Stamped]:
-        known = None
-        for number, packet in numbered(each for each in packets if each.size):
-            self._stamps[number], is_key = (packet.pts, packet.is_discard), packet.is_keyframe
-            if not (content := self._start_codes.of(packet)):
-                continue  # its frame never comes out, and so is counted as lost
-            if is_key and (stated := stated_format(content, self._codec)):
-                if known and stated != known:
-                    yield from self._due(ends=True)
-                    ended, self._engine = self._engine, self._engine_for(*decoded_alone(content, self._codec))
-                    ended.close()
-                known = stated
-            self._waiting.append((number, content))
-            if self._is_live or len(self._waiting) == PACKETS:
+        for packet in (each for each in packets if each.size):
+            yield from self.push(packet, packet.pts)
+            if self._is_live or len(self._waiting) >= PACKETS:
                 yield from self._due(ends=False)
 
-    def _due(self, ends: bool) -> list[Stamped]:
-        packets, self._waiting, frames = self._waiting, [], []
-        for number, pixels in self._engine.decode(packets, ends):
-            stamp, is_cut_out = self._stamps.pop(number, (None, False))
-            if not is_cut_out:  # an edit list hides the frames from a key frame up to the cut
-                frames.append((pixels, stamp))
-        while len(self._stamps) > _MOST_STAMPS:
-            del self._stamps[next(iter(self._stamps))]
+    def push(self, packet: Any, stamp: Any) -> list[Stamped]:
+        """It waits for `order`, and its frame gets this stamp. A new format gives the old one's frames."""
+        number, is_key, frames = self._numbering.of(packet), packet.is_keyframe, []
+        self._stamps[number] = stamp, packet.is_discard
+        if not (content := self._start_codes.of(packet)):
+            return []  # its frame never comes out, and so is counted as lost
+        if is_key and (stated := stated_format(content, self._codec)):
+            if self._format not in (None, stated):
+                frames = self._due(ends=True)
+                ended, self.engine = self.engine, self._engine_for(*decoded_alone(content, self._codec))
+                ended.close()
+            self._format = stated
+        self._waiting.append((number, content))
         return frames
 
+    def order(self, calls: Calls, ends: bool = False) -> Callable[[], list[Stamped]]:
+        """As `Nvdec.order`, for the packets that wait."""
+        packets, self._waiting = self._waiting, []
+        numbered = self.engine.order(calls, packets, ends)
+
+        def frames() -> list[Stamped]:
+            found = [(pixels, *self._stamps.pop(number, (None, False))) for number, pixels in numbered()]
+            while len(self._stamps) > _MOST_STAMPS:
+                del self._stamps[next(iter(self._stamps))]
+            # An edit list hides the frames from a key frame up to the cut.
+            return [(pixels, stamp) for pixels, stamp, is_cut_out in found if not is_cut_out]
+
+        return frames
+
+    def _due(self, ends: bool) -> list[Stamped]:
+        frames = self.order(calls := Calls(), ends)
+        run_together(calls, [self.engine])
+        return frames()
+
     def close(self) -> None:
-        self._engine.close()
+        self.engine.close()
+
+
+def gpu_decoder(
+    stream: Any, first: Any, name: str, is_live: bool, decode: Decode, gpu: int
+) -> VideoDecoder | None:
+    """None if the CPU is to decode it."""
+    if decode == "cpu" or cuda.probe(gpu)[0] is None:
+        return None
+    try:
+        if is_hdr(first):
+            raise Unavailable("it is HDR")
+        return VideoDecoder(stream, first, is_live, gpu)
+    except (Unavailable, cuda.CudaError) as error:
+        if decode == "gpu":
+            raise Unavailable(f"{name} cannot be decoded on the GPU: {error}. Decode on the cpu.") from error
+        log.warning("%s is decoded on the CPU: %s.", name, error)
+        return None

@@ -21,17 +21,37 @@ _PLAYLISTS = b"ffconcat", b"#EXTM3U", b"v=0", b"<MPD"
 Source = str | os.PathLike[str]
 
 
+class Refused(BadInput):
+    """Trying again would not help."""
+
+
+def is_device(source: Source) -> bool:
+    return bool(re.fullmatch(r"/dev/(video\d+|v4l/.+)", os.fspath(source)))
+
+
+def is_camera(source: Source, stream: Any) -> bool:
+    """Whether it has no end of its own. A URL may also be that of a recording, which states its length."""
+    container = stream.container
+    return is_device(source) or (is_url(source) and not (container.duration or (container.size or 0) > 0))
+
+
+def lost(source: Source, why: str) -> Unavailable:
+    return Unavailable(
+        f"{name_of(source)} was lost: {why}. Open it again, or use detector.watch, which reconnects."
+    )
+
+
 def is_url(source: Source) -> bool:
     return isinstance(source, str) and bool(re.match(r"(?i)(?!file:)[a-z][a-z0-9+.-]*://", source))
 
 
-def _path(source: Source) -> Path:
+def local_path(source: Source) -> Path:
     return Path(re.sub(r"(?i)^file://", "", source) if isinstance(source, str) else source)
 
 
 def is_live(source: Source) -> bool:
     """Whether it may give frames only as they happen, and cannot be opened twice."""
-    return is_url(source) or _path(source).is_fifo()
+    return is_url(source) or is_device(source) or local_path(source).is_fifo()
 
 
 def name_of(source: Source) -> str:
@@ -59,27 +79,39 @@ def import_av() -> Any:
 
 
 @contextmanager
-def open_video(source: Source) -> Iterator[Any]:
-    """Its video stream. FFmpeg's errors inside the block become `BadInput`."""
-    av, name = import_av(), name_of(source)
-    if not is_url(source) and not _path(source).exists():
+def open_video(source: Source, timeout_s: float | None = None) -> Iterator[Any]:
+    """Its video stream. FFmpeg's errors inside the block become `BadInput`, or for a camera `Unavailable`."""
+    av, name, was_camera = import_av(), name_of(source), False
+    timeout_s = timeout_s or TIMEOUT_S
+    if not is_url(source) and not local_path(source).exists():
         raise BadInput(f"The video {name} does not exist. Check the path.")
     with ExitStack() as stack:
         try:
-            container = _open_url(str(source)) if is_url(source) else _open_file(_path(source), stack)
-            stream = stack.enter_context(container).streams.best("video")
+            stream = stack.enter_context(_open(source, timeout_s, stack)).streams.best("video")
             if stream is None or stream.codec_context is None:
                 raise BadInput(f"{name} holds no video that can be decoded. Give a video file.")
             check_size(f"A frame of {name}", shown_width(stream, stream.width), stream.height)
+            was_camera = is_camera(source, stream)
             yield stream
         except (av.ExitError, av.error.TimeoutError):
-            raise BadInput(
-                f"{name} timed out: it sent nothing for {TIMEOUT_S} s. Check the source and the connection."
+            why = f"it sent nothing for {timeout_s:g} s"
+            remedy = "Check the source and the connection"
+            raise (
+                lost(source, why) if was_camera else BadInput(f"{name} timed out: {why}. {remedy}.")
             ) from None
+        except (av.HTTPUnauthorizedError, av.HTTPForbiddenError):
+            raise Refused(f"{name} refuses the user name or the password. Check them in its URL.") from None
+        except av.ProtocolNotFoundError:
+            raise Refused(f"{name} has a scheme that FFmpeg does not know. Check how it is spelt.") from None
         except av.FFmpegError as error:
-            raise BadInput(
-                f"{name} cannot be read as a video ({error.strerror}). {_remedy(source)}."
-            ) from None
+            unread = BadInput(f"{name} cannot be read as a video ({error.strerror}). {_remedy(source)}.")
+            raise (lost(source, error.strerror) if was_camera else unread) from None
+
+
+def _open(source: Source, timeout_s: float, stack: ExitStack) -> Any:
+    if is_device(source):
+        return import_av().open(os.fspath(source), format="v4l2", timeout=timeout_s)
+    return _open_url(str(source), timeout_s) if is_url(source) else _open_file(local_path(source), stack)
 
 
 def shown_width(stream: Any, width: int) -> int:
@@ -87,11 +119,14 @@ def shown_width(stream: Any, width: int) -> int:
     return max(1, round(width * (stream.sample_aspect_ratio or 1)))
 
 
-def _open_url(url: str) -> Any:
+def _open_url(url: str, timeout_s: float) -> Any:
     # By default FFmpeg trusts any certificate. Python knows where this system keeps those that are trusted.
     trusted = ssl.get_default_verify_paths().cafile
     options = {"tls_verify": "1"} | ({"ca_file": trusted} if trusted else {})
-    return import_av().open(url, timeout=TIMEOUT_S, metadata_errors="replace", container_options=options)
+    if re.match("(?i)rtsps?:", url):
+        # UDP loses packets under load. And the description has the format, so FFmpeg need not watch for it.
+        options |= {"rtsp_transport": "tcp", "analyzeduration": "300000", "fpsprobesize": "0"}
+    return import_av().open(url, timeout=timeout_s, metadata_errors="replace", container_options=options)
 
 
 def _open_file(path: Path, stack: ExitStack) -> Any:
@@ -111,8 +146,8 @@ def _remedy(source: Source) -> str:
         is_secure = name_of(source).lower().partition(":")[0] in ("https", "rtsps", "rtmps", "tls")
         own = ". If its certificate is your own, name that file in SSL_CERT_FILE" * is_secure
         return f"Check the address and the connection{own}"
-    if _path(source).is_file():
-        with _path(source).open("rb") as file:
+    if local_path(source).is_file():
+        with local_path(source).open("rb") as file:
             if any(map(file.read(200).__contains__, _PLAYLISTS)):
                 return "It is a playlist, which wtk does not follow. Give the video itself"
     return "Replace it, or save it anew"

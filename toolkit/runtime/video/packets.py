@@ -2,6 +2,7 @@
 
 import logging
 import re
+import time
 from array import array
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from toolkit.errors import BadInput
-from toolkit.runtime.video.opening import import_av
+from toolkit.runtime.video import opening
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,8 @@ _A_FRAME_A_PACKET = {"h264", "hevc", "av1", "vp9", "mjpeg", "mpeg1video", "mpeg2
 class Packets:
     """Iterate over it once. The last packet, an empty one, flushes the decoder."""
 
-    def __init__(self, stream: Any, name: str, is_live: bool) -> None:
+    def __init__(self, stream: Any, name: str, is_live: bool, timeout_s: float | None = None) -> None:
+        self._timeout_s = timeout_s or opening.TIMEOUT_S
         self._stream, self._name, self._is_live = stream, name, is_live
         self._kind, self._codec = stream.container.format.name, stream.codec_context.codec.canonical_name
         self._count = self._due = self._refused = 0  # packets: all, those that hold a frame, and bad ones
@@ -43,12 +45,14 @@ class Packets:
         self._indexed, self.lost = len(entries) if is_whole else 0, 0
 
     def __iter__(self) -> Iterator[Any]:
-        first_key = None
+        first_key, waiting_since = None, time.monotonic()
         for packet in self._of_every_stream():
             pts, base = packet.pts, packet.time_base
             end_s = 0 if pts is None else (pts + (packet.duration or 0)) * base.numerator / base.denominator
             self._reach_s = max(self._reach_s, end_s)
             if packet.stream.index != self._stream.index:
+                if self._is_live and time.monotonic() - waiting_since > self._timeout_s:  # its sound goes on
+                    raise opening.lost(self._name, f"it sent no picture for {self._timeout_s:g} s")
                 continue
             self._own_reach_s = max(self._own_reach_s, end_s)
             if packet.is_corrupt and ("mp4" in self._kind or self._count < self._stream.frames):
@@ -62,6 +66,7 @@ class Packets:
                 if packet.pts is not None and not self._is_live:
                     self._stamps.append(packet.pts)
             yield packet
+            waiting_since = time.monotonic()
 
     def _is_due(self, packet: Any, first_key: Any) -> bool:
         """A camera is joined between key frames, and a cut file's first frames may need earlier ones."""
@@ -74,7 +79,7 @@ class Packets:
         return not (packet.is_discard or is_leading)
 
     def _of_every_stream(self) -> Iterator[Any]:
-        av, failures, end = import_av(), 0, None
+        av, failures, end = opening.import_av(), 0, None
         is_stored_whole = any(kind in self._kind for kind in _STORED_WHOLE)
         is_stored_whole &= "alpha_mode" not in map(str.lower, self._stream.metadata)  # that lies beside them
         while True:

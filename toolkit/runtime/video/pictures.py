@@ -1,6 +1,7 @@
 """From a decoded frame to what a player shows: its colours, its shape and its time."""
 
-from collections.abc import Generator, Iterable, Iterator
+import functools
+from collections.abc import Callable, Generator, Iterable, Iterator
 from fractions import Fraction
 from typing import Any, TypeVar
 
@@ -29,18 +30,31 @@ def is_hdr(frame: Any) -> bool:
     return frame.color_trc in _HDR
 
 
-def as_rgb(stream: Any, frames: Iterable[Any]) -> Generator[tuple[np.ndarray, int | None], None, None]:
-    """With square pixels, and each one's timestamp."""
-    graph, made_for = None, None
-    for frame in frames:
-        stamp, width = frame.pts, shown_width(stream, frame.width)
+class Colours:
+    """To RGB with square pixels."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        self._graph: Any = None
+        self._made_for: object = None
+
+    def later(self, frame: Any) -> Callable[[], np.ndarray]:
+        """Any thread may call the result, and a frame that is dropped first costs nothing more."""
+        width = shown_width(self._stream, frame.width)
         if is_hdr(frame):
-            if (form := (frame.width, frame.height, frame.format.name)) != made_for:
-                graph, made_for = _tone_mapper(frame), form
-            assert graph
-            graph.push(frame)
-            frame = graph.pull()
-        yield frame.to_ndarray(width=width, format="rgb24"), stamp
+            if (form := (frame.width, frame.height, frame.format.name)) != self._made_for:
+                self._graph, self._made_for = _tone_mapper(frame), form
+            self._graph.push(frame)
+            frame = self._graph.pull()
+        return functools.partial(frame.to_ndarray, width=width, format="rgb24")
+
+
+def as_rgb(stream: Any, frames: Iterable[Any]) -> Generator[tuple[np.ndarray, int | None], None, None]:
+    """With each one's timestamp."""
+    colours = Colours(stream)
+    for frame in frames:
+        stamp = frame.pts
+        yield colours.later(frame)(), stamp
 
 
 def _tone_mapper(frame: Any) -> Any:

@@ -1,7 +1,6 @@
 """`toolkit.frames`: a video's frames, from a file or a URL."""
 
 import heapq
-import logging
 import os
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
@@ -10,18 +9,15 @@ from typing import Any
 
 from toolkit.errors import BadInput, Unavailable, summarise
 from toolkit.images.admission import MAX_PIXELS
-from toolkit.package.devices import split_device
+from toolkit.package.devices import check_decode, split_device
 from toolkit.package.literals import Decode
-from toolkit.runtime.choice import check_decode
 from toolkit.runtime.frame import Frame, Frames
 from toolkit.runtime.gpu import cuda
 from toolkit.runtime.gpu.pixels import Pixels, upright
 from toolkit.runtime.video import pictures
-from toolkit.runtime.video.on_gpu import VideoDecoder, is_likely
-from toolkit.runtime.video.opening import Source, import_av, is_live, name_of, open_video
+from toolkit.runtime.video.on_gpu import VideoDecoder, gpu_decoder, is_likely
+from toolkit.runtime.video.opening import Source, import_av, is_camera, is_live, lost, name_of, open_video
 from toolkit.runtime.video.packets import Packets
-
-log = logging.getLogger(__name__)
 
 _Stamped = tuple[Pixels, int | None]
 
@@ -46,37 +42,45 @@ def frames(source: Source, *, decode: Decode = "auto", device: str = "cuda") -> 
 
 
 def _frames(source: Source, decode: Decode, gpu: int) -> Generator[Any, None, None]:
-    name = name_of(source)
     with open_video(source) as stream:
-        yield (packets := Packets(stream, name, is_live(source)))
-        # Frame threads hold back a frame for each, which a live source cannot afford. And for the GPU,
-        # the CPU decodes only the first frame.
-        is_for_gpu = decode != "cpu" and cuda.probe(gpu)[0] and is_likely(stream)
-        stream.thread_type = "SLICE" if is_live(source) or is_for_gpu else "AUTO"
-        stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}  # a later frame may be larger
-        stamps: list[int] = []
-        is_avi = stream.container.format.name == "avi"
-        remaining, read, decoded = _noting_order(packets, stamps) if is_avi else iter(packets), [], []
-        # Only a decoded frame tells the colours and the rotation.
-        for packet in remaining:
-            read.append(packet)
-            if decoded := _decoded(stream, packet, packets):
-                break
-        if not decoded:
-            raise BadInput(f"{name} has no frame that can be decoded. Replace it.")
-        first, count = decoded[0], 0
-        stamped: Generator[_Stamped, None, None]
-        if decoder := _gpu_decoder(stream, first, decode, source, gpu):
-            stamped = _on_gpu(decoder, chain(read, remaining), name)
-        else:
-            rest = (frame for packet in remaining for frame in _decoded(stream, packet, packets))
-            stamped = pictures.as_rgb(stream, chain(decoded, rest))
-        orientation = pictures.orientation(first)
-        with closing(stamped):
-            ordered = ((pixels, heapq.heappop(stamps) if stamps else stamp) for pixels, stamp in stamped)
-            for count, (pixels, time) in enumerate(pictures.timed(stream, ordered), 1):
-                yield Frame(upright(pixels, orientation), count - 1, time)
-        packets.close_accounts(count, first.interlaced_frame)
+        yield (packets := Packets(stream, name_of(source), is_live(source)))
+        yield from frames_of(stream, packets, source, decode, gpu)
+        if is_camera(source, stream):
+            raise lost(source, "it ended")
+
+
+def frames_of(
+    stream: Any, packets: Packets, source: Source, decode: Decode, gpu: int
+) -> Generator[Frame, None, None]:
+    name = name_of(source)
+    # Frame threads hold back a frame for each, which a live source cannot afford. And for the GPU,
+    # the CPU decodes only the first frame.
+    is_for_gpu = decode != "cpu" and cuda.probe(gpu)[0] and is_likely(stream)
+    stream.thread_type = "SLICE" if is_live(source) or is_for_gpu else "AUTO"
+    stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}  # a later frame may be larger
+    stamps: list[int] = []
+    is_avi = stream.container.format.name == "avi"
+    remaining, read, decoded = _noting_order(packets, stamps) if is_avi else iter(packets), [], []
+    # Only a decoded frame tells the colours and the rotation.
+    for packet in remaining:
+        read.append(packet)
+        if decoded := _decoded(stream, packet, packets):
+            break
+    if not decoded:
+        raise BadInput(f"{name} has no frame that can be decoded. Replace it.")
+    first, count = decoded[0], 0
+    stamped: Generator[_Stamped, None, None]
+    if decoder := gpu_decoder(stream, first, name, is_live(source), decode, gpu):
+        stamped = _on_gpu(decoder, chain(read, remaining), name)
+    else:
+        rest = (frame for packet in remaining for frame in _decoded(stream, packet, packets))
+        stamped = pictures.as_rgb(stream, chain(decoded, rest))
+    orientation = pictures.orientation(first)
+    with closing(stamped):
+        ordered = ((pixels, heapq.heappop(stamps) if stamps else stamp) for pixels, stamp in stamped)
+        for count, (pixels, time) in enumerate(pictures.timed(stream, ordered), 1):
+            yield Frame(upright(pixels, orientation), count - 1, time)
+    packets.close_accounts(count, first.interlaced_frame)
 
 
 def _noting_order(packets: Iterable[Any], stamps: list[int]) -> Iterator[Any]:
@@ -94,21 +98,6 @@ def _decoded(stream: Any, packet: Any, packets: Packets) -> list[Any]:
     except av.FFmpegError:
         packets.refused()
         return []
-
-
-def _gpu_decoder(stream: Any, first: Any, decode: Decode, source: Source, gpu: int) -> VideoDecoder | None:
-    if decode == "cpu" or cuda.probe(gpu)[0] is None:
-        return None
-    try:
-        if pictures.is_hdr(first):
-            raise Unavailable("it is HDR")
-        return VideoDecoder(stream, first, is_live(source), gpu)
-    except (Unavailable, cuda.CudaError) as error:
-        name = name_of(source)
-        if decode == "gpu":
-            raise Unavailable(f"{name} cannot be decoded on the GPU: {error}. Decode on the cpu.") from error
-        log.warning("%s is decoded on the CPU: %s.", name, error)
-        return None
 
 
 def _on_gpu(decoder: VideoDecoder, packets: Iterator[Any], name: str) -> Generator[_Stamped, None, None]:

@@ -1,0 +1,45 @@
+"""Several videos or cameras through `Detector.watch`, into results and copies with the boxes drawn in."""
+
+import time
+from contextlib import ExitStack, suppress
+
+from toolkit.detect.clip import entries
+from toolkit.detect.drawn_video import USUAL_RATE, Draw, drawing_on
+from toolkit.detect.output import Output
+from toolkit.detect.pictures import Failures
+from toolkit.detect.run import Outcome
+from toolkit.detect.sources import Sources
+from toolkit.errors import WtkError
+from toolkit.runtime.cameras.channel import OVER
+from toolkit.runtime.cameras.watch import Watch
+
+
+def detect_watched(watch: Watch, labels: tuple[str, ...], sources: Sources, output: Output) -> Outcome:
+    """A source that fails is logged, and costs the others nothing."""
+    started, failures = time.monotonic(), Failures()
+    copies: dict[str, tuple[Draw, ExitStack]] = {}
+
+    def finish_copies() -> None:
+        stats = watch.stats()
+        for name in [name for name in copies if stats[name].state in OVER]:
+            copies.pop(name)[1].close()
+
+    with ExitStack() as stack, watch:
+        try:
+            with suppress(*[KeyboardInterrupt] * sources.has_cameras):  # they have no other end
+                for frame, found in watch:
+                    output.add(entries(frame, found, name := str(frame.source), labels))
+                    if sources.drawn and name not in copies:
+                        finish_copies()
+                        own = stack.enter_context(ExitStack())
+                        drawing = drawing_on(sources.drawn[name], USUAL_RATE, labels, failures)
+                        copies[name] = own.enter_context(drawing), own
+                    if sources.drawn:
+                        copies[name][0](frame, found)
+        except WtkError as error:
+            if not output.done.images or str(error) not in (each.error for each in watch.stats().values()):
+                raise
+    stats = watch.stats()
+    failed = sum(each.state == "failed" for each in stats.values())
+    lost = sum(each.dropped for each in stats.values())
+    return Outcome(time.monotonic() - started, lost, failures.has_any or bool(failed))
