@@ -1,8 +1,10 @@
 import re
 import shlex
 
+import numpy as np
 import pytest
 
+from tests.runtime.media import large, write_clip
 from tests.support import ROOT, python
 
 
@@ -44,3 +46,22 @@ def test_the_manuals_fastapi_server_runs_as_written(tiny, scenes):
             "wtk_images_waiting": 0,
             "wtk_batches_total": 1,
         }
+
+
+def test_the_manuals_tracker_keeps_each_cameras_objects_apart(tiny, tmp_path, monkeypatch, capsys):
+    pytest.importorskip("trackers")
+    monkeypatch.chdir(tmp_path)
+    for name, seed in ("gate", 0), ("yard", 1):
+        write_clip(f"{name}.mp4", [np.roll(large(seed, 2), step, 0) for step in range(8)])
+    _, program = re.findall(r"```python\n(.*?)```", (ROOT / "docs/cameras.md").read_text(), re.DOTALL)
+    exec(program.replace("build/tiny", str(tiny)), names := {})
+    lines = capsys.readouterr().out.splitlines()
+    for name, colours in ("gate", {"red", "green"}), ("yard", {"green", "blue"}):
+        own = [line for line in lines if line.startswith(name)]
+        seen = [
+            dict(zip(re.findall(r"[a-z]+(?=')", line), re.findall(r"-?\d+", line), strict=True))
+            for line in own
+        ]
+        assert len(own) == 8 and all(each == seen[2] for each in seen[2:])
+        assert set(seen[2]) == colours and len(set(seen[2].values()) - {"-1"}) == 2
+    assert len(names["trackers"]) == 2

@@ -3,7 +3,6 @@
 import itertools
 import math
 import time
-from array import array
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -35,6 +34,7 @@ _MOST_STAGGER_S = 2
 _CALM_S = 1  # without a dropped frame, after which the start is over
 _MOST_SETTLING_S, _MOST_CONNECTING_S = 10, 60
 _MOST_DRAINING_S = 2
+_MOST_REORDERED = 17  # frames of a camera that B-frames can move into a trial
 _CLOSE_ENOUGH = 1.04  # the fewest that failed, over the most that held
 _MOST_STREAMED = 100_000
 _DECODE: dict[Device, Decode] = {"cuda": "gpu", "cpu": "cpu"}
@@ -120,7 +120,12 @@ def run_trial(
     seconds = (
         math.ceil(seconds / period_s) * period_s
     )  # so that each camera has the same number of frames in it
-    owners, latencies_s = array("q"), array("d")
+    wanted = count * round(seconds / period_s)
+    done, latencies_s, total = (
+        [0] * count,
+        np.full(wanted + count * _MOST_REORDERED, np.nan),
+        0,
+    )  # so that memory stays flat
     with detector.watch(cameras, threshold, decode=_DECODE[alone.decoded_on]) as watch:
         settle(watch, footage, alive)
         before, used_s = Counter(detector.stats().batches), time.process_time()
@@ -129,8 +134,8 @@ def run_trial(
         for frame, _ in watch:
             now, arrived = time.monotonic(), (frame.received or 0) - offset
             if start <= arrived < end:
-                owners.append(cast(int, frame.source))
-                latencies_s.append(now - arrived)
+                done[cast(int, frame.source)] += 1
+                latencies_s[total], total = now - arrived, total + 1
             elif arrived >= end:
                 behind.discard(cast(int, frame.source))
             if not behind or now > end + _MOST_DRAINING_S + footage.clip.held_frames * period_s:
@@ -140,14 +145,12 @@ def run_trial(
                 reported = now
         cores_busy = (time.process_time() - used_s) / (time.monotonic() - start)
         batches_run = Counter(detector.stats().batches) - before
-    wanted = count * seconds / period_s
     # Without any result, the time that was waited is the least that one would have taken.
-    ms = 1000 * np.array(latencies_s or [now - start])
-    late_s = [s for each in cameras for at, s in zip(each.due, each.late_s, strict=True) if start <= at < end]
-    done, interval = np.bincount(owners, minlength=count), statistics.p99_interval(ms.tolist())
+    ms = 1000 * (latencies_s[:total] if total else np.array([now - start]))
+    late_s, interval = [s for each in cameras for s in each.late_s], statistics.p99_interval(ms.tolist())
     return Load(
         rate=count * footage.clip.fps,
-        requests=len(latencies_s),
+        requests=total,
         p50_ms=round(float(np.median(ms)), 4),
         p99_ms=round(float(np.percentile(ms, 99 if interval else 100, method="higher")), 4),
         p99_interval_ms=interval,
@@ -157,8 +160,8 @@ def run_trial(
         late_ms=round(1000 * float(np.percentile(late_s or [0], 99)), 4),
         cameras=Cameras(
             count=count,
-            dropped=max(0, 1 - len(latencies_s) / wanted),
-            least_share=float(done.min() / max(done.mean(), 1)),
+            dropped=max(0, 1 - total / wanted),
+            least_share=min(done) * count / max(total, 1),
             cores_busy=round(cores_busy, 2),
             decoded_on=alone.decoded_on,
             decoding_per_s=round(alone.decoding_per_s, 1),

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import threading
 import time
-from array import array
+from collections import deque
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -21,6 +21,7 @@ from toolkit.runtime.video.reading import frames
 
 MOST_FRAMES, MOST_BYTES = 1800, 256 << 20  # of the clip's start, which is what is played
 MOST_FPS = 240
+_LATE_FRAMES = 100  # the last ones, whose lateness is kept
 
 
 class Stored(NamedTuple):
@@ -89,8 +90,7 @@ class PlayedCamera(Link):
 
     footage: Footage
     delay_s: float  # before its first frame
-    due: array = field(default_factory=lambda: array("d"))  # of each frame that it has sent
-    late_s: array = field(default_factory=lambda: array("d"))
+    late_s: deque[float] = field(default_factory=lambda: deque(maxlen=_LATE_FRAMES))
 
     def is_live(self, stream: Any) -> bool:
         return True
@@ -104,5 +104,4 @@ class PlayedCamera(Link):
             while (early_s := due - time.monotonic()) > 0 and not stop.is_set():
                 time.sleep(min(early_s, 0.1))
             self.late_s.append(-early_s)
-            self.due.append(due)
             yield Arrival(packet, due)

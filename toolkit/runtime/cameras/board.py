@@ -11,7 +11,7 @@ from toolkit.runtime.frame import Frame
 from toolkit.runtime.job import Job, Options, Outcome
 from toolkit.runtime.scheduling.scheduler import Scheduler
 
-# A frame is stale if it is this old and a newer one can take its place. Networks deliver frames in bursts.
+# A decoded frame is stale once it has waited so long, if a newer one is there. Networks deliver in bursts.
 STALE_S = 0.1
 _MOST_KEPT = 4  # of a live source, before the model and after it
 _SLOW_S = 0.25  # for the model's answer. Beyond it, fewer frames go at once, so that they go fresher.
@@ -224,7 +224,7 @@ def _next_turn(turns: dict[Channel, None]) -> Channel:
 
 
 def _is_too_much(shots: deque[Shot], now: float) -> bool:
-    return len(shots) > _MOST_KEPT or now - shots[0].arrived > STALE_S
+    return len(shots) > _MOST_KEPT or now - shots[0].decoded > STALE_S
 
 
 def _is_result(outcome: Outcome | None) -> bool:

@@ -3,17 +3,23 @@
 A frame needs those before it, back to a key frame. So a camera is relieved only by skipping to its next one.
 """
 
+import math
 import threading
 import time
 
+from toolkit.errors import Unavailable
 from toolkit.runtime.cameras.board import STALE_S, Board
 from toolkit.runtime.cameras.feed import Arrival, Feed, Work, decode_together
 
 GPU_THREADS = 16  # each waits for one of NVDEC's engines at a time
 PACKETS_A_TURN = 8  # of several cameras on the GPU, for one turn at the GIL
 _GRACE_S = 0.5  # a hold-up that is over by then is caught up with, since skipping loses far more
-_CALM_S = 2.0  # without lateness, after which there is grace again
+_WAIT_S = 0.04  # for a decoder, once they are behind
+_SOON_SPARED = 6  # of the packets that a camera is about to send
+_CALM_S = 3  # without skipping, after which there is grace again
+_PACE_S = 0.25
 _MOST_BACKLOG = 120  # packets
+_MOST_SKIPPED_S = 60  # some cameras send a key frame only to whoever connects
 _IDLE_S = 1
 
 
@@ -25,8 +31,8 @@ class Decoders:
         self._has_work, self._has_let_go = threading.Condition(self._lock), threading.Condition(self._lock)
         self._due: dict[Feed, None] = {}  # in the order of their turns
         self._feeds: set[Feed] = set()
-        self._late_since = self._last_late = -_CALM_S
-        self._was_behind = False
+        self._late_since, self._pace = time.monotonic(), _Pace()
+        self._behind_until = self._relieved_at = -math.inf
 
     def add(self, feed: Feed) -> None:
         with self._lock:
@@ -47,6 +53,10 @@ class Decoders:
                 self._skip(feed, arrival.arrived)
             if feed.is_skipping:
                 if not arrival.packet.is_keyframe:
+                    if arrival.arrived - feed.skipping_since > _MOST_SKIPPED_S:
+                        raise Unavailable(
+                            f"{feed.channel.name} has sent no key frame for {_MOST_SKIPPED_S} s."
+                        )
                     return self._board.count_undecoded(feed.channel, 1)
                 feed.is_skipping, feed.oldest_wanted = False, arrival.arrived
                 feed.skipped_s += arrival.arrived - feed.skipping_since
@@ -85,17 +95,18 @@ class Decoders:
             can_share = feed.on_gpu and feed.has_frames  # or it takes long, and is better done side by side
             if work and not can_share:
                 break
-            work.append((feed, feed.backlog))
-            packets += len(feed.backlog)
+            work.append((feed, taken := feed.backlog[:PACKETS_A_TURN]))  # each needs a frame's memory
+            packets += len(taken)
             if not can_share or packets >= PACKETS_A_TURN:
                 break
         for feed, _ in work:
-            feed.backlog, feed.is_busy = [], True
+            feed.backlog, feed.is_busy = feed.backlog[PACKETS_A_TURN:], True
             del self._due[feed]
         return work
 
     def _let_go(self, work: Work) -> None:
         with self._lock:
+            self._pace.add(sum(len(arrivals) for _, arrivals in work), time.monotonic())
             for feed, _ in work:
                 feed.is_busy = False
                 if feed.backlog and not feed.failure:
@@ -104,27 +115,44 @@ class Decoders:
             self._has_let_go.notify_all()
 
     def _relieve(self, now: float) -> None:
-        """While decoding is late, each turn has the camera that has lost the least so far skip."""
-        first = next(iter(self._due), None)
-        if first is None or not first.has_frames or now - first.backlog[0].arrived < STALE_S:
-            self._was_behind = self._was_behind and now - self._last_late < _CALM_S
+        """While decoding is behind, the cameras that have lost the least so far skip.
+
+        Their number follows the excess of packets. The lateness itself lasts longer, and would cost them all.
+        """
+        waited_s = now - next(iter(self._due)).backlog[0].arrived if self._due else 0
+        if waited_s < STALE_S:
             self._late_since = now
+        if now - self._late_since > _GRACE_S:
+            self._behind_until = now + _CALM_S
+        if now > self._behind_until or waited_s < _WAIT_S or now - self._relieved_at < _WAIT_S:
             return
-        self._was_behind |= now - self._late_since > _GRACE_S
-        self._last_late = now
-        decoding = [each for each in self._feeds if each.has_frames and not each.is_skipping]
-        if self._was_behind and decoding:
-            self._skip(min(decoding, key=lambda each: each.skipped_s), now)
+        excess = sum(len(each.backlog) for each in self._due) - self._pace.per_second(now) * _WAIT_S
+        if excess > 0:
+            self._behind_until, self._relieved_at = now + _CALM_S, now
+            # A key frame is what a camera has been waiting for.
+            can_skip = (each for each in self._feeds if each.has_frames and not each.is_skipping)
+            for feed in sorted(can_skip, key=lambda each: (each.has_key_waiting, each.skipped_s)):
+                excess -= len(feed.backlog) + _SOON_SPARED
+                self._skip(feed, now)
+                if excess <= 0:
+                    return
 
     def _skip(self, feed: Feed, now: float) -> None:
-        """To the newest key frame in its backlog, or else to the next that comes."""
-        keys = [at for at, each in enumerate(feed.backlog) if at and each.packet.is_keyframe]
-        count = keys[-1] if keys else len(feed.backlog)
-        self._board.count_undecoded(feed.channel, count)
-        if keys:
-            feed.skipped_s += feed.backlog[count].arrived - feed.backlog[0].arrived
-            feed.oldest_wanted = feed.backlog[count].arrived
-        else:
-            feed.is_skipping, feed.skipping_since = True, feed.backlog[0].arrived if count else now
-            self._due.pop(feed, None)
-        del feed.backlog[:count]
+        self._board.count_undecoded(feed.channel, len(feed.backlog))
+        feed.is_skipping, feed.skipping_since = True, feed.backlog[0].arrived if feed.backlog else now
+        feed.backlog = []
+        self._due.pop(feed, None)
+
+
+class _Pace:
+    """Packets that were decoded lately."""
+
+    def __init__(self) -> None:
+        self._count, self._at = 0.0, 0.0
+
+    def add(self, packets: int, now: float) -> None:
+        self._count, self._at = self._count * math.exp((self._at - now) / _PACE_S) + packets, now
+
+    def per_second(self, now: float) -> float:
+        self.add(0, now)
+        return self._count / _PACE_S

@@ -45,6 +45,10 @@ class Feed:
         self.skipped_s = self.skipping_since = self.oldest_wanted = 0.0
         self.failure: Exception | None = None
 
+    @property
+    def has_key_waiting(self) -> bool:
+        return bool(self.backlog) and self.backlog[0].packet.is_keyframe
+
     def begin(self, arrivals: Sequence[Arrival], calls: Calls) -> Callable[[], list[Shot]]:
         """On the GPU, the frames can be had once `calls` are made."""
         self._fruitless += len(arrivals)
