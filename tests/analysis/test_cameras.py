@@ -2,7 +2,9 @@ import pytest
 
 from toolkit.analysis import cameras, loads
 from toolkit.measure.cameras import search
-from toolkit.records.schema import Cameras, Load, Row
+from toolkit.records.schema import Cameras, Clip, Load, Row
+
+CLIP = Clip(name="a.mp4", sha256="", codec="h264", width=1920, height=1080, fps=30, held_frames=2)
 
 
 def load(count, dropped=0.0, p99_ms=20.0, late_ms=1.0, decoding_per_s=3000, model_per_s=6000):
@@ -38,7 +40,10 @@ def row(*trials):
     ],
 )
 def test_what_holds_and_what_is_the_limit(trials, most, stage):
-    assert (cameras.most_held(row(*trials), 100), cameras.bottleneck(row(*trials), 100)) == (most, stage)
+    assert (cameras.most_held(row(*trials), 100), cameras.bottleneck(row(*trials), CLIP, 100)) == (
+        most,
+        stage,
+    )
 
 
 @pytest.mark.parametrize("guess", [0.2, 0.9, 1.2, 5])
@@ -48,3 +53,9 @@ def test_the_search_comes_within_four_percent(true, guess):
         lambda count: load(count, 0.5 * (count > true)), lambda each: loads.holds(each, 100), guess * true
     )
     assert 0.96 * true <= (cameras.most_held(row(*trials), 100) or 0) <= true
+
+
+def test_b_frames_that_alone_break_the_budget_are_named_first():
+    slow_model = row(load(1, p99_ms=80, model_per_s=100))
+    assert cameras.bottleneck(slow_model, CLIP, 50) == "decoding"
+    assert "66.7 ms, which alone breaks the budget" in next(cameras.remarks(slow_model, CLIP, 50))

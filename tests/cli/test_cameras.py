@@ -20,7 +20,7 @@ def test_cameras_are_played_judged_and_priced(package, scenes, clip):
     (row,) = [row for row in report["rows"] if row["load"]]
     (load,) = row["load"]
     assert (load["rate"], load["cameras"]["count"], report["verdict"]["cameras"]) == (60, 3, 3)
-    assert load["requests"] == pytest.approx(2 * 60, abs=1)
+    assert load["requests"] == 2 * 60
     assert row["dollars_per_camera_month"] == pytest.approx(2 * 730 / 3, abs=0.01)
     assert "holds 3 cameras of 192x192 h264 at 20 frames a second" in said
     assert "would be the limit" in said and "$486.67 a camera for a month" in said
@@ -38,6 +38,7 @@ def test_cameras_are_played_judged_and_priced(package, scenes, clip):
         (["--clip", "CLIP"], "are for --cameras"),
         (["--cameras", "0", "--clip", "CLIP"], "no number of cameras"),
         (["--cameras", "4", "--clip", "gone.mp4"], "is not a file"),
+        (["--cameras", "4", "--clip", "rtsp://me:secret@127.0.0.1:1/a"], "rtsp://127.0.0.1:1 is not a file"),
         (["--cameras", "4", "--clip", __file__], "as a video"),
         (["--cameras", "4", "--clip", "CLIP", "--fps", "0"], "out of range"),
         (["--cameras", "4", "--clip", "CLIP", "--rate", "5"], "with a rate"),

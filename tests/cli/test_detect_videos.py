@@ -51,7 +51,9 @@ def test_sources_get_names_that_tell_them_apart(tiny, videos):
 
 def test_a_file_that_is_no_video_costs_the_others_nothing(tiny, videos):
     (videos / "bad.mp4").write_bytes(b"junk")
+    (videos / "empty.mp4").touch()
     result = wtk("detect", tiny, videos, "-o", "out.jsonl")
+    assert "empty.mp4 is empty" in result.stderr
     assert result.exit_code == 1 and "'bad.mp4' has failed" in result.stderr
     assert set(labels_in((videos.parent / "out.jsonl").read_text())) == set(FIRST_SCENES)
 
@@ -67,6 +69,9 @@ def test_videos_beside_images_are_named_as_left_out(tiny, videos, scenes):
     [
         (["videos", "--resume"], "--resume needs"),
         (["videos", "gone.mp4"], "does not exist"),
+        (["n=videos/a.mp4", "n.mp4=videos/a.mkv", "--pictures", "drawn"], "both be drawn"),
+        (["cam:1=rtsp://me:secret@127.0.0.1:1/secret", "videos"], "does not exist"),
+        (["me:secret@127.0.0.1:1/a"], "does not exist"),
         (["videos", "--fps", "0"], "above 0"),
         (["0.png", "--fps", "5"], "needs videos or cameras"),
         (["videos", "0.png"], "not a video"),
@@ -76,4 +81,4 @@ def test_videos_beside_images_are_named_as_left_out(tiny, videos, scenes):
 def test_bad_input_is_refused(tiny, videos, scenes, arguments, words):
     shutil.copy(scenes / "0.png", videos.parent)
     result = wtk("detect", tiny, *arguments)
-    assert result.exit_code == 2 and words in result.stderr
+    assert result.exit_code == 2 and words in result.stderr and "secret" not in result.stderr

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import av
 import pytest
@@ -54,6 +54,14 @@ class Server:
         self._process.terminate()
         self._process.wait()
 
+    @contextmanager
+    def stalled(self):
+        self._process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._process.send_signal(signal.SIGCONT)
+
     def close(self):
         self.is_over = True
         self.stop()
@@ -95,6 +103,16 @@ def test_cameras_outlast_a_restart_of_their_server(server, detector, request):
     assert after["other"].reconnections == 0
     for frame, found in got:
         assert_shows_a_scene(frame, found)
+
+
+def test_a_stall_is_noticed_after_one_timeout(server, detector, request):
+    request.addfinalizer((clock := Camera()).close)
+    with detector.watch([server.url("gate"), clock.url], timeout=3) as watch:
+        until(watch, lambda stats: all(each.done > FPS for each in stats.values()))
+        with server.stalled():
+            meanwhile = until(watch, lambda stats: stats[0].state == "reconnecting")
+        assert len(meanwhile) < 5.5 * FPS
+        until(watch, lambda stats: stats[0].state == "live")
 
 
 def test_a_wrong_password_is_an_error(server, detector):

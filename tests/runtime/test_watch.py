@@ -1,7 +1,9 @@
 import contextlib
+import functools
 import gc
 import http.server
 import logging
+import shutil
 import threading
 import time
 
@@ -121,6 +123,7 @@ def test_a_slow_model_is_shared_fairly_and_a_file_still_loses_nothing(detector, 
     assert counts.min() >= 0.8 * counts.mean()
     assert all(stats[at].dropped_at["model"] > 10 for at in range(3))
     assert (stats[3].done, stats[3].dropped) == (20, 0)
+    assert sum(each.dropped_at.get("loop", 0) for each in stats.values()) < 5
 
 
 def test_fps_leaves_out_a_cameras_frames_and_slows_a_file(detector, camera, clips):
@@ -194,6 +197,32 @@ def test_a_wrong_password_is_an_error_that_holds_up_no_other_source(detector, cl
     assert watch.stats()["door"].state == "failed"
     assert any(each.levelno == logging.ERROR and "'door'" in each.message for each in caplog.records)
     assert "secret" not in caplog.text + str(caught.value) + str(watch.stats())
+
+
+@pytest.fixture
+def served(tmp_path):
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_a_recordings_url_is_a_file(detector, clips, served, tmp_path):
+    shutil.copy(clips[0], tmp_path / "a.mp4")
+    watch, done = detector.watch([f"{served}/a.mp4", f"{served}/gone.mp4"]), []
+    with pytest.raises(toolkit.BadInput, match="404"):
+        done.extend(watch)
+    assert [frame.index for frame, _ in done] == list(range(20))
+
+
+def test_live_hls_is_a_camera_whose_segments_are_played_at_their_own_pace(detector, clips, served, tmp_path):
+    write_clip(tmp_path / "0.ts", [large(seed, 2) for seed in range(100)])
+    (tmp_path / "live.m3u8").write_text("#EXTM3U\n#EXT-X-TARGETDURATION:10\n#EXTINF:10,\n0.ts\n")
+    with detector.watch(f"{served}/live.m3u8") as watch:
+        frames = [frame for frame, _ in until(watch, lambda stats: stats[0].done > 10)]
+        assert watch.stats()[0].state == "live"
+    assert frames[-1].received - frames[0].received > 0.7
 
 
 @pytest.mark.parametrize("way", ["break", "raise", "drop"])

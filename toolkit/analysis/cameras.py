@@ -28,8 +28,14 @@ def _telling(loads: Sequence[Load], limit_ms: float | None) -> tuple[Load, Camer
     return load, load.cameras
 
 
-def bottleneck(row: Row, limit_ms: float | None) -> Bottleneck:
+def is_held_too_long(clip: Clip, limit_ms: float | None) -> bool:
+    return limit_ms is not None and 1000 * clip.held_s >= limit_ms
+
+
+def bottleneck(row: Row, clip: Clip, limit_ms: float | None) -> Bottleneck:
     """The slower stage, unless the GPU was left waiting while frames were lost or sent late."""
+    if is_held_too_long(clip, limit_ms):
+        return "decoding"
     load, cameras = _telling(row.load, limit_ms)
     has_room = load.rate < _NEAR * min(cameras.decoding_per_s, cameras.model_per_s)
     is_starved = is_late(load, limit_ms) or (has_room and cameras.dropped >= MOST_DROPPED)
@@ -39,15 +45,20 @@ def bottleneck(row: Row, limit_ms: float | None) -> Bottleneck:
 
 
 def remarks(row: Row, clip: Clip, limit_ms: float | None) -> Iterator[str]:
-    (load, cameras), stage = _telling(row.load, limit_ms), bottleneck(row, limit_ms)
+    (load, cameras), stage = _telling(row.load, limit_ms), bottleneck(row, clip, limit_ms)
 
     def alone(per_s: float) -> str:
         return f"{number(per_s)} frames a second, or {counted(int(per_s / clip.fps), 'camera')}"
 
+    if clip.held_frames:
+        held = f"by up to {number(1000 * clip.held_s)} ms"
+        held += ", which alone breaks the budget" * is_held_too_long(clip, limit_ms)
+        yield f"The clip has B-frames, so any decoder holds frames back {held}. Set cameras to send none."
     decoder = "NVDEC" if cameras.decoded_on == "cuda" else "decoding on the CPU"
     yield (
         f"{_SUBJECTS[stage]} {'would be' if holds(load, limit_ms) else 'is'} the limit. "
-        f"Alone, {decoder} does {alone(cameras.decoding_per_s)}, and the model {alone(cameras.model_per_s)}."
+        f"Alone, {decoder} does {alone(cameras.decoding_per_s)}. "
+        f"The model, with its resizing, does {alone(cameras.model_per_s)}."
         + " They share the same cores."
         * (row.device == "cpu")
     )
@@ -55,9 +66,4 @@ def remarks(row: Row, clip: Clip, limit_ms: float | None) -> Iterator[str]:
         yield (
             f"{counted(cameras.count, 'camera')} kept {cameras.cores_busy:.1f} cores busy. Python runs one "
             "thread at a time, so with cores to spare, share the cameras among several processes."
-        )
-    if clip.held_frames:
-        yield (
-            f"The clip has B-frames, for which any decoder holds frames back, by up to "
-            f"{number(1000 * clip.held_frames / clip.fps)} ms. A camera that is set to send none is quicker."
         )

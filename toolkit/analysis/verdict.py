@@ -85,7 +85,7 @@ def decide(rows: Sequence[Row], settings: Settings) -> Verdict:
         if has_budgets(settings.budgets) or settings.traffic or settings.arrivals
         else None,
         cameras=cameras.most_held(watched, limit_ms) if watched else None,
-        bottleneck=cameras.bottleneck(watched, limit_ms) if watched else None,
+        bottleneck=cameras.bottleneck(watched, clip, limit_ms) if watched and clip else None,
         equals=tuple(option.row.key for option in equals),
         nearest_miss=deployable[0].row.key if deployable and not winner else None,
         reason=_why(winner, settings) + threshold_advice(winner.row)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from PIL import Image
 
+from toolkit.analysis.cameras import is_held_too_long
 from toolkit.analysis.loads import holds
 from toolkit.compare.protocol import Length
 from toolkit.errors import BadInput
@@ -75,6 +76,7 @@ def _measure_cameras(job: LoadJob, clip: Clip, progress: Progress) -> tuple[Load
         if job.arrivals.rate:
             return (run(round(job.arrivals.rate / clip.fps)),)
         guess = min(alone.decoding_per_s, alone.model_per_s) / clip.fps
+        guess = 1 if is_held_too_long(clip, job.limit_ms) else guess
         return tuple(cameras.search(run, lambda load: holds(load, job.limit_ms), guess))
 
 

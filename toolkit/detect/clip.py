@@ -1,7 +1,6 @@
 """Streaming a video through a detector, into results and a copy with the boxes drawn in."""
 
 import logging
-import re
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -49,18 +48,13 @@ def file_name(source: str) -> str:
     """A URL goes by its host, unless it is plainly that of a video file."""
     if not opening.is_url(source):
         return Path(source).name
-    return _name_in_url(source) or opening.name_of(source).partition("://")[2]
-
-
-def _name_in_url(url: str) -> str | None:
-    plain = re.fullmatch(r"https?://[^?#]*/([\w.-]+)([?#].*)?", url)
-    return plain[1] if plain and Path(plain[1]).suffix.lower() in opening.SUFFIXES else None
+    return opening.recording_in(source) or opening.name_of(source).partition("://")[2]
 
 
 def is_recording(source: str) -> bool:
     """By its name alone."""
     if opening.is_url(source):
-        return _name_in_url(source) is not None
+        return opening.recording_in(source) is not None
     return Path(source).suffix.lower() in opening.SUFFIXES and not Path(source).is_dir()
 
 

@@ -20,6 +20,7 @@ from toolkit.package.literals import Decode
 from toolkit.runtime.detections import Detections
 from toolkit.runtime.detector import Detector
 from toolkit.runtime.tasks import task_of
+from toolkit.runtime.video.opening import name_of
 from toolkit.system.progress import Progress
 from toolkit.system.threads import ahead
 
@@ -76,7 +77,7 @@ def plan(package: Package, source: Path | None, annotations: Path | None, drawn:
     elif source.exists():
         folder, images = source.parent, [source]
     else:
-        raise BadInput(f"{source} does not exist. Give an image, a folder of images or a video.")
+        raise BadInput(f"{name_of(source)} does not exist. Give an image, a folder of images or a video.")
     # An earlier run's pictures are no input, unless they are all that there is.
     images = [image for image in images if not is_drawn(image)] or images
     names = [image.relative_to(folder) for image in images]

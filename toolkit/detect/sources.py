@@ -26,7 +26,10 @@ class Sources:
 
     @property
     def has_cameras(self) -> bool:
-        return any(map(is_live, self.by_name.values()))
+        return any(map(self.is_camera, self.by_name))
+
+    def is_camera(self, name: str) -> bool:
+        return is_live(source := self.by_name[name]) and not is_recording(source)
 
 
 def are_watched(given: Sequence[str]) -> bool:
@@ -69,6 +72,9 @@ def plan_sources(given: Sequence[str], annotations: Path | None, pictures: Path 
         # a.mov beside a.mp4 keeps its suffix, as a.mov.mp4.
         is_ambiguous = is_recording(name) and stems[Path(name).with_suffix("").as_posix().casefold()] > 1
         drawn[name] = plan_drawn(name + ".mp4" * is_ambiguous, source, pictures)
+    [(path, count)] = Counter(drawn.values()).most_common(1)
+    if count > 1:
+        raise BadInput(f"Two sources would both be drawn to {path}. Give one another NAME=.")
     return Sources(by_name, drawn)
 
 

@@ -41,5 +41,5 @@ def detect_watched(watch: Watch, labels: tuple[str, ...], sources: Sources, outp
                 raise
     stats = watch.stats()
     failed = sum(each.state == "failed" for each in stats.values())
-    lost = sum(each.dropped for each in stats.values())
+    lost = sum(each.dropped for name, each in stats.items() if not sources.is_camera(str(name)))
     return Outcome(time.monotonic() - started, lost, failures.has_any or bool(failed))

@@ -34,7 +34,6 @@ _MOST_STAGGER_S = 2
 _CALM_S = 1  # without a dropped frame, after which the start is over
 _MOST_SETTLING_S, _MOST_CONNECTING_S = 10, 60
 _MOST_DRAINING_S = 2
-_MOST_REORDERED = 17  # frames of a camera that B-frames can move into a trial
 _CLOSE_ENOUGH = 1.04  # the fewest that failed, over the most that held
 _MOST_STREAMED = 100_000
 _DECODE: dict[Device, Decode] = {"cuda": "gpu", "cpu": "cpu"}
@@ -117,28 +116,23 @@ def run_trial(
 ) -> Load:
     """It counts the frames that fall due in `seconds`, once every camera has started."""
     cameras, period_s = played(footage, count), 1 / footage.clip.fps
-    seconds = (
-        math.ceil(seconds / period_s) * period_s
-    )  # so that each camera has the same number of frames in it
-    wanted = count * round(seconds / period_s)
-    done, latencies_s, total = (
-        [0] * count,
-        np.full(wanted + count * _MOST_REORDERED, np.nan),
-        0,
-    )  # so that memory stays flat
+    frames = math.ceil(seconds / period_s)
+    wanted, patience_s = count * frames, seconds + _MOST_DRAINING_S + footage.clip.held_s
+    done, latencies_s, total = [0] * count, np.full(wanted, np.nan), 0  # so that memory stays flat
     with detector.watch(cameras, threshold, decode=_DECODE[alone.decoded_on]) as watch:
         settle(watch, footage, alive)
         before, used_s = Counter(detector.stats().batches), time.process_time()
-        start, offset = time.monotonic(), time.time() - time.monotonic()
-        end, behind, reported = start + seconds, set(range(count)), start
+        firsts = [each.done + each.dropped for each in watch.stats().values()]
+        start = reported = time.monotonic()
+        behind = set(range(count))
         for frame, _ in watch:
-            now, arrived = time.monotonic(), (frame.received or 0) - offset
-            if start <= arrived < end:
-                done[cast(int, frame.source)] += 1
-                latencies_s[total], total = now - arrived, total + 1
-            elif arrived >= end:
-                behind.discard(cast(int, frame.source))
-            if not behind or now > end + _MOST_DRAINING_S + footage.clip.held_frames * period_s:
+            now, camera = time.monotonic(), cast(int, frame.source)
+            if 0 <= (place := (frame.index or 0) - firsts[camera]) < frames:
+                done[camera] += 1
+                latencies_s[total], total = time.time() - (frame.received or 0), total + 1
+            if place >= frames - 1:
+                behind.discard(camera)
+            if not behind or now - start > patience_s:
                 break
             if now - reported > 5:
                 alive()

@@ -6,7 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,12 +15,13 @@ from toolkit.errors import BadInput
 from toolkit.records.schema import Clip
 from toolkit.runtime.cameras.feed import Arrival
 from toolkit.runtime.cameras.readers import Link
-from toolkit.runtime.video.opening import import_av, open_video
+from toolkit.runtime.video.opening import import_av, name_of, open_video
 from toolkit.runtime.video.packets import Packets
 from toolkit.runtime.video.reading import frames
 
 MOST_FRAMES, MOST_BYTES = 1800, 256 << 20  # of the clip's start, which is what is played
 MOST_FPS = 240
+_MOST_DAMAGED = 0.002
 _LATE_FRAMES = 100  # the last ones, whose lateness is kept
 
 
@@ -53,7 +54,7 @@ class Footage:
 def read_footage(path: Path, fps: float | None) -> Footage:
     """Without `fps`, it is played at its own rate."""
     if not path.is_file():
-        raise BadInput(f"--clip {path} is not a file. Give a recording from one of your cameras.")
+        raise BadInput(f"--clip {name_of(path)} is not a file. Give a recording from one of your cameras.")
     with closing(frames(path, decode="cpu")) as decoded:
         height, width, _ = next(decoded).array().shape
     with open_video(path) as stream:
@@ -84,6 +85,20 @@ def read_footage(path: Path, fps: float | None) -> Footage:
     return Footage(path, clip, packets)
 
 
+def refuse_damaged(footage: Footage) -> None:
+    """Frames that cannot be decoded would be taken for dropped ones."""
+    count, decoded = len(footage.packets), 0
+    with open_video(footage.path) as stream:
+        stream.thread_type = "AUTO"
+        for packet in itertools.chain(itertools.islice(footage.endless(), count), [None]):
+            with suppress(import_av().FFmpegError):
+                decoded += len(stream.codec_context.decode(packet))
+    if decoded < (1 - _MOST_DAMAGED) * count:
+        raise BadInput(
+            f"--clip {footage.path} gives only {decoded:,} frames from {count:,} packets. Give another."
+        )
+
+
 @dataclass(frozen=True)
 class PlayedCamera(Link):
     """The times are fixed beforehand, so a frame that is sent late counts as late."""
@@ -95,7 +110,7 @@ class PlayedCamera(Link):
     def is_live(self, stream: Any) -> bool:
         return True
 
-    def arrivals(self, packets: Packets, stop: threading.Event) -> Iterator[Arrival]:
+    def arrivals(self, stream: Any, packets: Packets, stop: threading.Event) -> Iterator[Arrival]:
         period_s = 1 / self.footage.clip.fps
         # On a grid that all cameras share, so that their phases do not depend on when each one opened.
         start = time.monotonic() // period_s * period_s + period_s + self.delay_s

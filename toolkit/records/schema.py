@@ -285,6 +285,10 @@ class Clip(Record):
     fps: float  # at which it is played
     held_frames: int  # by which its B-frames delay a decoder
 
+    @property
+    def held_s(self) -> float:
+        return self.held_frames / self.fps
+
 
 class Arrivals(Record):
     rate: float | None  # None: the highest inside the p99 budget

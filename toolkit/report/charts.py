@@ -228,6 +228,7 @@ def _under_load(report: Report, width: int) -> Figure:
         ylabel="latency, ms",
         xlim=(0, None),
     )
+    axes.locator_params("x", integer=bool(rows[0].load[0].cameras))
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     for axis in axes.xaxis, axes.yaxis:
         axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))

@@ -129,7 +129,9 @@ def _warm(report: Report) -> Table:
         "Matched",
         *["mAP"] * bool(report.inputs.annotated),
     ]
-    note = "± is the 95% interval. Images/s is the calls' best throughput, as in the verdict. "
+    is_searched = report.settings.arrivals and not report.settings.arrivals.rate
+    rate = "the highest rate that held" if is_searched else "the calls' best throughput"
+    note = f"± is the 95% interval. Images/s is {rate}, as in the verdict. "
     note += _stream_note(report)
     note += f"Mixed sizes is the mean with batch sizes {format_batches(sizes)} called in turn. " * has_mix
     note += "Each call is at one input size, drawn from the images' mix. " * bool(report.inputs.size_mix)

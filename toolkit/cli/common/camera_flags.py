@@ -23,7 +23,7 @@ Fps = Annotated[
 
 
 def arrivals(cameras: str | None, clip: Path | None, fps: float | None) -> "Arrivals | None":
-    from toolkit.measure.footage import MOST_FPS, read_footage
+    from toolkit.measure.footage import MOST_FPS, read_footage, refuse_damaged
     from toolkit.records.schema import Arrivals
     from toolkit.runtime.cameras.watch import MOST_CAMERAS
 
@@ -38,5 +38,6 @@ def arrivals(cameras: str | None, clip: Path | None, fps: float | None) -> "Arri
         raise BadInput("--cameras needs a video to play. Add --clip with a recording from one of yours.")
     if fps is not None and not 0.1 <= fps <= MOST_FPS:
         raise BadInput(f"--fps {fps:g} is out of range. Use a number from 0.1 to {MOST_FPS}.")
-    played = read_footage(clip, fps).clip
+    refuse_damaged(footage := read_footage(clip, fps))
+    played = footage.clip
     return Arrivals(rate=None if is_max else int(cameras) * played.fps, input=played)

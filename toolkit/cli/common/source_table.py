@@ -25,16 +25,17 @@ _STYLES = {"failed": "red", "reconnecting": "yellow", "live": "green", "playing"
 
 
 def table(watch: "Watch") -> Table:
+    most = max(1, min(_MOST_ROWS, console.stderr().height - 3))
     shown = list(stats := watch.stats())
     result = Table("Source", "State", box=None, pad_edge=False, caption_justify="left")
     for header in "Frames", "Dropped", "Reconnections", "Latency, ms", "p99":
         result.add_column(header, justify="right")
-    if len(shown) > _MOST_ROWS:
+    if len(shown) > most:
         urgency = {state: place for place, state in enumerate(_STYLES)}
         shown.sort(key=lambda name: urgency.get(stats[name].state, len(urgency)))
-        others = Counter(stats[name].state for name in shown[_MOST_ROWS:])
+        others = Counter(stats[name].state for name in shown[most:])
         result.caption = "And " + ", ".join(f"{count:,} {state}" for state, count in others.items())
-    for name in shown[:_MOST_ROWS]:
+    for name in shown[:most]:
         each = stats[name]
         result.add_row(
             Text(printable(str(name))),

@@ -2,7 +2,6 @@
 
 import threading
 import time
-from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
@@ -11,9 +10,9 @@ from toolkit.runtime.frame import Frame
 from toolkit.runtime.job import Job, Options, Outcome
 from toolkit.runtime.scheduling.scheduler import Scheduler
 
-# A decoded frame is stale once it has waited so long, if a newer one is there. Networks deliver in bursts.
+# A frame or a result is stale once it has waited so long, if there is a newer. Networks deliver in bursts.
 STALE_S = 0.1
-_MOST_KEPT = 4  # of a live source, before the model and after it
+_MOST_WAITING = 8  # of a live source, for the model
 _SLOW_S = 0.25  # for the model's answer. Beyond it, fewer frames go at once, so that they go fresher.
 _LEAST_RUNNING = 2
 _CLOCK_STEP_S = 0.5
@@ -100,7 +99,8 @@ class Board:
         with self._lock:
             if self.stop.is_set():
                 return
-            now, ticket.shot.outcome = time.monotonic(), outcome
+            now = ticket.shot.settled = time.monotonic()
+            ticket.shot.outcome = outcome
             self._running -= 1
             step = 1 if now - ticket.sent < _SLOW_S else -1
             self._window = max(_LEAST_RUNNING, min(self._window + step, self._widest))
@@ -164,17 +164,22 @@ class Board:
 
     def _drop_stale(self, channel: Channel, now: float) -> None:
         waiting = channel.waiting
-        while channel.is_live and len(waiting) > 1 and _is_too_much(waiting, now):
+        while channel.is_live and len(waiting) > 1:
+            if len(waiting) <= _MOST_WAITING and now - waiting[0].decoded <= STALE_S:
+                return
             shot = waiting.popleft()
             stage: Stage = "decoding" if shot.decoded - shot.arrived > now - shot.decoded else "model"
             channel.dropped[stage] += 1
 
     def _drop_untaken(self, channel: Channel, now: float) -> None:
         ahead = channel.ahead
-        while channel.is_live and len(ahead) > 1 and _is_too_much(ahead, now):
-            if not (
-                channel in self._finished and _is_result(ahead[0].outcome) and _is_result(ahead[1].outcome)
-            ):
+        while (
+            channel.is_live
+            and len(ahead) > 1
+            and _is_result(ahead[0].outcome)
+            and _is_result(ahead[1].outcome)
+        ):
+            if now - ahead[0].settled <= STALE_S:
                 return
             ahead.popleft()
             channel.dropped["loop"] += 1
@@ -221,10 +226,6 @@ class Board:
 def _next_turn(turns: dict[Channel, None]) -> Channel:
     del turns[channel := next(iter(turns))]
     return channel
-
-
-def _is_too_much(shots: deque[Shot], now: float) -> bool:
-    return len(shots) > _MOST_KEPT or now - shots[0].decoded > STALE_S
 
 
 def _is_result(outcome: Outcome | None) -> bool:

@@ -39,6 +39,7 @@ class Shot:
     index: int = 0
     time: float = 0
     decoded: float = 0
+    settled: float = 0
     frame: Frame | None = None  # once it has gone to the model
     outcome: Outcome | None = None
 

@@ -33,7 +33,7 @@ class Feed:
         stream.thread_type = "SLICE"  # frame threads would each hold a frame back
         # FFmpeg would start one for each core, for every camera.
         stream.thread_count = 1 if decode != "cpu" and is_likely(stream) else _SLICE_THREADS
-        stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}
+        stream.codec_context.options = {"max_pixels": str(MAX_PIXELS), "max_frame_delay": "1"}  # AV1's
         self._colours, self._orientation = pictures.Colours(stream), 1
         self._since_key: list[Arrival] | None = []  # until a first frame tells who is to decode
         self._on_cpu: dict[int | None, Arrival] = {}  # by timestamp

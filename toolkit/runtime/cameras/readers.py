@@ -1,6 +1,7 @@
 """Reading one source for as long as it is watched: a file to its end, and a camera for ever."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Iterable, Iterator
@@ -15,13 +16,24 @@ from toolkit.runtime.cameras.channel import Channel, Shot
 from toolkit.runtime.cameras.decoders import Decoders
 from toolkit.runtime.cameras.feed import Arrival, Feed
 from toolkit.runtime.gpu.pixels import Pixels
-from toolkit.runtime.video.opening import Refused, Source, is_camera, is_device, is_live, is_url, open_video
+from toolkit.runtime.video.opening import (
+    Missing,
+    Refused,
+    Source,
+    is_camera,
+    is_device,
+    is_live,
+    is_segmented,
+    is_url,
+    open_video,
+)
 from toolkit.runtime.video.packets import Packets
 from toolkit.runtime.video.reading import frames_of
 
 log = logging.getLogger(__name__)
 
 _LEAST_PAUSE_S, _MOST_PAUSE_S = 0.2, 10
+_MOST_LATE_S, _MOST_EARLY_S = 0.2, 2  # beyond these, a paced stream has stalled or its clock has jumped
 _MOST_REFUSALS = 3  # of a camera that has worked, which may be starting again. More could lock its account.
 
 
@@ -38,8 +50,21 @@ class Link:
     def is_live(self, stream: Any) -> bool:
         return is_camera(self.source, stream) or (is_live(self.source) and not self.reconnects)  # a pipe
 
-    def arrivals(self, packets: Packets, stop: threading.Event) -> Iterator[Arrival]:
-        return (Arrival(each, time.monotonic()) for each in packets if each.size)
+    def arrivals(self, stream: Any, packets: Packets, stop: threading.Event) -> Iterator[Arrival]:
+        timely = _paced(packets, stop) if is_segmented(stream) else packets
+        return (Arrival(each, time.monotonic()) for each in timely if each.size)
+
+
+def _paced(packets: Iterable[Any], stop: threading.Event) -> Iterator[Any]:
+    """As a player shows them. HLS gives seconds at once, and most of those would be dropped as stale."""
+    offset_s = -math.inf
+    for packet in packets:
+        if packet.dts is not None:
+            now, own_s = time.monotonic(), float(packet.dts * packet.time_base)
+            if not -_MOST_LATE_S < own_s + offset_s - now < _MOST_EARLY_S:
+                offset_s = now - own_s
+            stop.wait(own_s + offset_s - now)
+        yield packet
 
 
 @dataclass(frozen=True)
@@ -76,11 +101,12 @@ class Reader:
         try:
             with open_video(link.source, timeout_s) as stream:
                 channel.is_live = channel.seen > 0 or link.is_live(stream)
-                packets = Packets(stream, channel.name, channel.is_live or is_url(link.source), timeout_s)
+                patience_s = timeout_s if channel.is_live and link.reconnects else math.inf
+                packets = Packets(stream, channel.name, channel.is_live or is_url(link.source), patience_s)
                 if not channel.is_live:
                     self._play(stream, packets)
                     return True
-                self._follow(stream, link.arrivals(packets, self._stop))
+                self._follow(stream, link.arrivals(stream, packets, self._stop))
             if self._stop.is_set() or not link.reconnects:
                 return True
             raise Unavailable(f"{channel.name} has ended its stream.")
@@ -88,7 +114,8 @@ class Reader:
             if self._stop.is_set():
                 return True
             self._refusals = self._refusals + 1 if isinstance(error, Refused) else 0
-            is_final = self._refusals > (_MOST_REFUSALS if channel.seen else 0)
+            is_back_soon = channel.seen and (self._refusals <= _MOST_REFUSALS or isinstance(error, Missing))
+            is_final = self._refusals and not is_back_soon
             if is_final or not link.reconnects or channel.state == "playing":
                 raise
             self._note_loss(_explained(error, channel))

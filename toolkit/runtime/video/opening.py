@@ -3,6 +3,7 @@
 import os
 import re
 import ssl
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -25,6 +26,10 @@ class Refused(BadInput):
     """Trying again would not help."""
 
 
+class Missing(Refused):
+    """A server has no such file."""
+
+
 def is_device(source: Source) -> bool:
     return bool(re.fullmatch(r"/dev/(video\d+|v4l/.+)", os.fspath(source)))
 
@@ -32,7 +37,18 @@ def is_device(source: Source) -> bool:
 def is_camera(source: Source, stream: Any) -> bool:
     """Whether it has no end of its own. A URL may also be that of a recording, which states its length."""
     container = stream.container
-    return is_device(source) or (is_url(source) and not (container.duration or (container.size or 0) > 0))
+    has_size = (container.size or 0) > 0 and not is_segmented(stream)  # which would be its playlist's
+    return is_device(source) or (is_url(source) and not (container.duration or has_size))
+
+
+def is_segmented(stream: Any) -> bool:
+    return stream.container.format.name in ("hls", "dash")
+
+
+def recording_in(source: Source) -> str | None:
+    """The file's name, if this is plainly the URL of a video file."""
+    plain = re.fullmatch(r"https?://[^?#]*/([\w.-]+)([?#].*)?", os.fspath(source))
+    return plain[1] if plain and Path(plain[1]).suffix.lower() in SUFFIXES else None
 
 
 def lost(source: Source, why: str) -> Unavailable:
@@ -55,6 +71,16 @@ def is_live(source: Source) -> bool:
 
 
 def name_of(source: Source) -> str:
+    """Without secrets, also in a URL that is mistyped."""
+    if is_url(source) or os.path.lexists(source):
+        return _plain_name(source)
+    url = re.search(r"(?i)([a-z][a-z0-9+.-]+):/+(.*)", os.fspath(source))
+    if url and url[1].lower() != "file":
+        return _plain_name(f"{url[1]}://{url[2]}")
+    return re.sub(r":.*@", ":...@", os.fspath(source))
+
+
+def _plain_name(source: Source) -> str:
     """Of a URL, only the scheme, the host and the port. Cameras put passwords in the path too."""
     if not is_url(source):
         return os.fspath(source)
@@ -81,10 +107,12 @@ def import_av() -> Any:
 @contextmanager
 def open_video(source: Source, timeout_s: float | None = None) -> Iterator[Any]:
     """Its video stream. FFmpeg's errors inside the block become `BadInput`, or for a camera `Unavailable`."""
-    av, name, was_camera = import_av(), name_of(source), False
-    timeout_s = timeout_s or TIMEOUT_S
+    av, name, stream, was_camera = import_av(), name_of(source), None, False
+    timeout_s, started = timeout_s or TIMEOUT_S, time.monotonic()
     if not is_url(source) and not local_path(source).exists():
         raise BadInput(f"The video {name} does not exist. Check the path.")
+    if not is_url(source) and local_path(source).is_file() and not local_path(source).stat().st_size:
+        raise BadInput(f"{name} is empty, and cannot be read as a video. Replace it.")
     with ExitStack() as stack:
         try:
             stream = stack.enter_context(_open(source, timeout_s, stack)).streams.best("video")
@@ -104,7 +132,12 @@ def open_video(source: Source, timeout_s: float | None = None) -> Iterator[Any]:
         except av.ProtocolNotFoundError:
             raise Refused(f"{name} has a scheme that FFmpeg does not know. Check how it is spelt.") from None
         except av.FFmpegError as error:
-            unread = BadInput(f"{name} cannot be read as a video ({error.strerror}). {_remedy(source)}.")
+            is_mute = stream is None and is_url(source) and time.monotonic() - started >= timeout_s
+            why = f"no answer in {timeout_s:g} s" if is_mute else error.strerror
+            is_missing = isinstance(error, av.HTTPNotFoundError) and recording_in(source)
+            unread = (Missing if is_missing else BadInput)(
+                f"{name} cannot be read as a video ({why}). {_remedy(source)}."
+            )
             raise (lost(source, error.strerror) if was_camera else unread) from None
 
 

@@ -1,6 +1,7 @@
 """A video's packets, and the count of its frames that damage has cost. FFmpeg skips damage without a word."""
 
 import logging
+import math
 import re
 import time
 from array import array
@@ -28,8 +29,8 @@ _A_FRAME_A_PACKET = {"h264", "hevc", "av1", "vp9", "mjpeg", "mpeg1video", "mpeg2
 class Packets:
     """Iterate over it once. The last packet, an empty one, flushes the decoder."""
 
-    def __init__(self, stream: Any, name: str, is_live: bool, timeout_s: float | None = None) -> None:
-        self._timeout_s = timeout_s or opening.TIMEOUT_S
+    def __init__(self, stream: Any, name: str, is_live: bool, timeout_s: float = math.inf) -> None:
+        self._timeout_s = timeout_s
         self._stream, self._name, self._is_live = stream, name, is_live
         self._kind, self._codec = stream.container.format.name, stream.codec_context.codec.canonical_name
         self._count = self._due = self._refused = 0  # packets: all, those that hold a frame, and bad ones
@@ -47,12 +48,13 @@ class Packets:
     def __iter__(self) -> Iterator[Any]:
         first_key, waiting_since = None, time.monotonic()
         for packet in self._of_every_stream():
+            # Its sound may go on. And FFmpeg answers a first time-out with a packet that it had kept.
+            if time.monotonic() - waiting_since >= self._timeout_s:
+                raise opening.lost(self._name, f"it sent nothing for {self._timeout_s:g} s")
             pts, base = packet.pts, packet.time_base
             end_s = 0 if pts is None else (pts + (packet.duration or 0)) * base.numerator / base.denominator
             self._reach_s = max(self._reach_s, end_s)
             if packet.stream.index != self._stream.index:
-                if self._is_live and time.monotonic() - waiting_since > self._timeout_s:  # its sound goes on
-                    raise opening.lost(self._name, f"it sent no picture for {self._timeout_s:g} s")
                 continue
             self._own_reach_s = max(self._own_reach_s, end_s)
             if packet.is_corrupt and ("mp4" in self._kind or self._count < self._stream.frames):

@@ -1,6 +1,7 @@
 """`toolkit.frames`: a video's frames, from a file or a URL."""
 
 import heapq
+import math
 import os
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
@@ -14,7 +15,7 @@ from toolkit.package.literals import Decode
 from toolkit.runtime.frame import Frame, Frames
 from toolkit.runtime.gpu import cuda
 from toolkit.runtime.gpu.pixels import Pixels, upright
-from toolkit.runtime.video import pictures
+from toolkit.runtime.video import opening, pictures
 from toolkit.runtime.video.on_gpu import VideoDecoder, gpu_decoder, is_likely
 from toolkit.runtime.video.opening import Source, import_av, is_camera, is_live, lost, name_of, open_video
 from toolkit.runtime.video.packets import Packets
@@ -43,7 +44,8 @@ def frames(source: Source, *, decode: Decode = "auto", device: str = "cuda") -> 
 
 def _frames(source: Source, decode: Decode, gpu: int) -> Generator[Any, None, None]:
     with open_video(source) as stream:
-        yield (packets := Packets(stream, name_of(source), is_live(source)))
+        timeout_s = opening.TIMEOUT_S if is_camera(source, stream) else math.inf
+        yield (packets := Packets(stream, name_of(source), is_live(source), timeout_s))
         yield from frames_of(stream, packets, source, decode, gpu)
         if is_camera(source, stream):
             raise lost(source, "it ended")
