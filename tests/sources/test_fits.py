@@ -139,7 +139,8 @@ def test_a_canvas_that_costs_accuracy_is_reported_with_the_size_that_mends_it(tm
     assert "that it finds in Ultralytics" in result.stderr and "Export with --size 96x160" in result.stderr
     assert inputs["source_map"] > 95 > inputs["reference_map"]
     assert finding["remedy"] == "Export with --size 96x160." and "mAP" in finding["title"]
-    assert "Ultralytics, with its own preprocessing" in result.stdout
+    both = f"mAP is {inputs['source_map']:.2f} in Ultralytics, and {inputs['reference_map']:.2f} at 64x64"
+    assert both in result.stdout
     assert "Ultralytics, with its own preprocessing" in (out / "report.html").read_text()
 
     _, inputs, (finding,) = compare("64")
