@@ -19,14 +19,14 @@ _LEAST_IMAGES = 2  # for a bootstrap
 
 def choose(entrants: Sequence[Entrant], complete: bool = True) -> Contest:
     candidates, remarks = as_candidates(entrants)
-    reports = [each.report for each in candidates if each.report and each.p50_ms]
-    unranked = _why_unranked({each.name: each.report for each in candidates if each.report and each.p50_ms})
+    reports = {each.name: each.report for each in candidates if each.report and each.p50_ms}
+    unranked = _why_unranked(reports)
     if not unranked:
         candidates = [
             each.model_copy(update={"on_frontier": _is_on_frontier(each, candidates)}) for each in candidates
         ]
     eligible = sorted((each for each in candidates if each.is_eligible), key=_slowness)
-    least = max((each.settings.budgets.min_map or 0 for each in reports), default=0)
+    least = max((each.settings.budgets.min_map or 0 for each in reports.values()), default=0)
     chosen = anchor = None
     if eligible and not unranked:
         anchor = eligible[0] if least else max(eligible, key=_map)

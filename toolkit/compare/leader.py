@@ -10,7 +10,7 @@ CALL_MARGIN, DEVICE_MARGIN = 1.1, 1.05
 
 def leader_of(report: Report) -> Row | None:
     """It is correct and inside every budget."""
-    return next((row for row in report.measured if row.key == report.verdict.provisional), None)
+    return report.row(report.verdict.provisional)
 
 
 def beats(leader: Row, rival: Row, p99_ms: float | None) -> bool:

@@ -68,8 +68,8 @@ def prepared(
     _warn_if_calibrated_on(images, package, todo)
 
     with scratch_folder() as scratch:
-        digest = inputs.write_pool(scratch / "pool.npz", package.manifest, images, request.batches[-1])
-        report = _empty_report(package, request, path, images, digest, truth)
+        digests = inputs.write_pool(scratch / "pool.npz", package.manifest, images, request.batches[-1])
+        report = _empty_report(package, request, path, images, digests, truth)
         earlier = resumable(path, report, package, todo, request.engines) if request.resume else None
         rows = {
             key: Row(**dict(key), status="skipped", reason=reason or _UNFINISHED)
@@ -134,7 +134,7 @@ def _empty_report(
     request: Request,
     path: Path,
     images: Sequence[str],
-    digest: str,
+    digests: inputs.Digests,
     truth: GroundTruth | None,
 ) -> Report:
     given = request.annotations
@@ -151,8 +151,8 @@ def _empty_report(
         settings=_settings(package, request),
         inputs=Inputs(
             count=len(images),
-            sha256=digest,
-            files_sha256=inputs.files_sha256(images),
+            sha256=digests.with_canvas,
+            files_sha256=digests.files,
             reference="",
             annotated=len(given.boxes) if given else 0,
             annotations_sha256=hashlib.sha256(boxes.encode()).hexdigest() if boxes else None,

@@ -52,7 +52,7 @@ def assemble(source: Source, recipe: Recipe, images: ImageSource) -> list[Assemb
     for size in sizes:
         outputs = trial.outputs if size == sizes[0] else run_on_noise(source, size)
         canvas = canvas_for(reading.head, size, source, recipe)
-        decoder = reading.decoder([outputs[name].shape[1:] for name in reading.reads], canvas, source)
+        decoder = reading.decoder_for(outputs, canvas, source)
         pipeline = Pipeline(source.module, canvas, decoder, reading.reads)
         own = source.max_detections, source.quantization
         assemblies.append(Assembly(pipeline, reading, canvas, names, trial.labels, *own))

@@ -27,10 +27,6 @@ from toolkit.sources.source import Source
 _PILE_IOU = 0.7
 
 
-class OtherShapes(Misfit):
-    pass
-
-
 @dataclass(frozen=True)
 class Trial:
     reading: Reading
@@ -73,7 +69,7 @@ class Trials:
         """Raises `Misfit`."""
         source, seen = self.source, self.see(layout, recipe, needs_images)
         if (match := layout.match(seen)) is None:
-            raise OtherShapes(f"it expects {layout.expects}")
+            raise Misfit(f"it expects {layout.expects}")
         usual_iou = (source.usual_iou or layout.iou) if match.needs_nms else None
         ious = (recipe.iou, source.nms_iou, usual_iou) if layout.decoder else ()
         iou = next((each for each in ious if each is not None), None)
@@ -81,7 +77,7 @@ class Trials:
         canvas = canvas_for(layout.head, self.size, source, recipe)
         if form := recipe.box_format or source.box_format:
             reading = with_box_format(reading, form)
-        if (decoder := _decoder(reading, canvas, seen)) is None:
+        if (decoder := reading.decoder_for(seen.outputs, canvas, source)) is None:
             return Trial(reading, canvas, seen.outputs, source.labels)
         trial = Trial(reading, canvas, seen.outputs, _labels(decoder, source))
         if not seen.is_stated:
@@ -96,7 +92,8 @@ class Trials:
         reading, shift = trial.reading, self.size[1] // 8
         if recipe.box_format or reading.head != "boxes" or reading.box_format not in ("xyxy", "xyxyn"):
             return trial
-        decoder, moved = _decoder(reading, trial.canvas, seen), self._on_images(trial.canvas, shift)
+        decoder = reading.decoder_for(seen.outputs, trial.canvas, seen.source)
+        moved = self._on_images(trial.canvas, shift)
         assert decoder
         if not has_y_first(
             decoder, _read(reading, seen), [moved[name].float() for name in reading.reads], shift
@@ -113,10 +110,6 @@ def _read(reading: Reading, seen: Seen) -> list[Tensor]:
     return [seen.outputs[name].float() for name in reading.reads]
 
 
-def _decoder(reading: Reading, canvas: Canvas, seen: Seen) -> Decoder | None:
-    return reading.decoder([seen.outputs[name].shape[1:] for name in reading.reads], canvas, seen.source)
-
-
 def _labels(decoder: Decoder, source: Source) -> tuple[str, ...]:
     classes, labels = decoder.classes or 0, source.labels
     names_background = decoder.reading.head == "detr" and bool(labels) and is_background(labels[-1])
@@ -129,7 +122,7 @@ def _labels(decoder: Decoder, source: Source) -> tuple[str, ...]:
 
 def _held_against_its_boxes(trial: Trial, seen: Seen, recipe: Recipe) -> Trial:
     reading, tensors, remarks, objection = trial.reading, _read(trial.reading, seen), [], None
-    decoder = _decoder(reading, trial.canvas, seen)
+    decoder = reading.decoder_for(seen.outputs, trial.canvas, seen.source)
     assert decoder
     _, scores, labels = decoder.split(*tensors)
     if (best := float(scores.max())) > 1.001:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import cycle, islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -57,8 +58,13 @@ def size_mix(manifest: Manifest, paths: Sequence[str]) -> tuple[int, ...]:
     return tuple(counts[variant] for variant in range(variants)) if variants > 1 else ()
 
 
-def write_pool(path: Path, manifest: Manifest, paths: Sequence[str], count: int) -> str:
-    """Save the inputs that calls of up to `count` are timed on. Returns a hash of all the images."""
+class Digests(NamedTuple):
+    with_canvas: str  # of the files, and of their pixels on the canvas
+    files: str
+
+
+def write_pool(path: Path, manifest: Manifest, paths: Sequence[str], count: int) -> Digests:
+    """Save the inputs that calls of up to `count` are timed on. Returns hashes of all the images."""
     timed = items(manifest, paths)[: max(count, TIMED_IMAGES)]
     threads, arrays = default_workers(), {}
     prepared = [
@@ -77,17 +83,10 @@ def write_pool(path: Path, manifest: Manifest, paths: Sequence[str], count: int)
     turns = np.searchsorted(shares / shares[-1], (np.arange(TURNS) + 0.5) / TURNS)
     with path.open("wb") as file:
         np.savez(file, allow_pickle=False, turns=np.random.default_rng(0).permutation(turns), **arrays)
+    hashes = "".join(sha256(Path(each)) for each in paths).encode()
     digest = hashlib.sha256(arrays["inputs0"][:count].data)
-    digest.update(_hashes(paths))
-    return digest.hexdigest()
-
-
-def files_sha256(paths: Sequence[str]) -> str:
-    return hashlib.sha256(_hashes(paths)).hexdigest()
-
-
-def _hashes(paths: Sequence[str]) -> bytes:
-    return "".join(sha256(Path(each)) for each in paths).encode()
+    digest.update(hashes)
+    return Digests(digest.hexdigest(), hashlib.sha256(hashes).hexdigest())
 
 
 class Pool:

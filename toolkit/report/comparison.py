@@ -144,7 +144,7 @@ def _verdict(report: Report) -> Statement:
 
 def _fastest(report: Report) -> Iterator[Statement]:
     verdict, sizes = report.verdict, format_batches(report.settings.batches)
-    if best := next((row for row in report.measured if row.key == verdict.fastest), None):
+    if best := report.row(verdict.fastest):
         first, mean_ms = report.measured[0], best.mixed.mean_ms
         line = f"Fastest correct configuration: {best.name}, {number(mean_ms)} ms a call at batch {sizes}"
         if first is not best and first.key not in verdict.ties:

@@ -305,7 +305,7 @@ def side_by_side(reports: Mapping[str, Report]) -> list[Table]:
 
     def chosen(report: Report) -> list[str]:
         batch = report.verdict.batch
-        row = next((row for row in report.measured if row.key == report.recommended), None)
+        row = report.row(report.recommended)
         price = [
             dollars(report.environment.dollars_per_hour),
             dollars(row_cost(report, row) if row else None),

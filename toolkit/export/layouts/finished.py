@@ -48,8 +48,8 @@ class Finished:
         match = layout.match(Seen(outputs, _NO_SOURCE, self._canvas.size, is_stated=True))
         if match is None or match.needs_nms:
             raise Misfit("they are not finished boxes")
-        shapes = [outputs[name].shape[1:] for name in match.reads]
-        decoder = Reading(layout, match.reads, match.arrangement).decoder(shapes, self._canvas, _NO_SOURCE)
+        reading = Reading(layout, match.reads, match.arrangement)
+        decoder = reading.decoder_for(outputs, self._canvas, _NO_SOURCE)
         assert decoder
         return decoder
 

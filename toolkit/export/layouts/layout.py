@@ -108,6 +108,9 @@ class Reading:
             decoder.nms = Nms(decoder.rows, self.rule.iou, self.agnostic)
         return decoder.eval()
 
+    def decoder_for(self, outputs: Outputs, canvas: Canvas, source: Source) -> "Decoder | None":
+        return self.decoder([outputs[name].shape[1:] for name in self.reads], canvas, source)
+
 
 def as_corners(boxes: Tensor, form: BoxFormat) -> Tensor:
     """In the same unit."""

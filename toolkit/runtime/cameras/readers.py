@@ -122,9 +122,7 @@ class Reader:
             return False
 
     def _note_loss(self, error: Exception) -> None:
-        channel = self._channel
-        # Its remedy is for those who read the camera themselves.
-        cause = Unavailable(str(error).partition(" Open it again")[0])
+        channel, cause = self._channel, Unavailable(*error.args)
         if channel.state != "reconnecting":
             self._down_since = time.monotonic()
             log.warning("Source %r will be connected again. %s", channel.key, cause)

@@ -30,6 +30,13 @@ class Missing(Refused):
     """A server has no such file."""
 
 
+class Lost(Unavailable):
+    """A camera that had begun. Its `args` lack the remedy, which is not for those who reconnect."""
+
+    def __str__(self) -> str:
+        return f"{super().__str__()} Open it again, or use detector.watch, which reconnects."
+
+
 def is_device(source: Source) -> bool:
     return bool(re.fullmatch(r"/dev/(video\d+|v4l/.+)", os.fspath(source)))
 
@@ -51,10 +58,8 @@ def recording_in(source: Source) -> str | None:
     return plain[1] if plain and Path(plain[1]).suffix.lower() in SUFFIXES else None
 
 
-def lost(source: Source, why: str) -> Unavailable:
-    return Unavailable(
-        f"{name_of(source)} was lost: {why}. Open it again, or use detector.watch, which reconnects."
-    )
+def lost(source: Source, why: str) -> Lost:
+    return Lost(f"{name_of(source)} was lost: {why}.")
 
 
 def is_url(source: Source) -> bool:
