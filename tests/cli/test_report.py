@@ -74,7 +74,7 @@ def test_two_reports_from_one_machine_are_told_apart():
     labels = [
         each["label"] for each in json.loads(wtk("report", DETR, INTERRUPTED, "--json").stdout)["reports"]
     ]
-    assert DETR.stem in labels[0] and INTERRUPTED.stem in labels[1]
+    assert labels == [DETR.stem, INTERRUPTED.stem]
 
 
 def test_budgets_that_nothing_meets_exit_1_and_flags_override_the_profile():

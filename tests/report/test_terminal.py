@@ -31,7 +31,10 @@ def test_the_verdict_and_the_unfinished_row_are_said():
 
 def test_markdown_has_the_tables_in_full():
     text = wtk("report", INTERRUPTED, "--format", "md").stdout
-    assert "156x, call 2" in text
+    _, _, *lines = text.partition("New batch size")[2].split("\n\n")[1].splitlines()
+    stalls = [(line.split()[3], line.count("!")) for line in lines]
+    assert stalls == [("plain", 8), ("tuned", 0)] * 3 + [("plain", 8)]
+    assert lines[0].endswith("156x, call 2 |")
     assert (
         "Fastest correct configuration: trt fp32 tuned, 1.30 ms a call at batch 1-8, 5.4 times as fast"
         in text
