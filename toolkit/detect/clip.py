@@ -4,7 +4,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -20,6 +20,7 @@ from toolkit.runtime.detector import Detector
 from toolkit.runtime.frame import Frame
 from toolkit.runtime.video import opening
 from toolkit.runtime.video.reading import frames
+from toolkit.system.interrupts import until_interrupted
 from toolkit.system.progress import Progress
 
 log = logging.getLogger(__name__)
@@ -85,9 +86,13 @@ def detect_clip(
 
     with ExitStack() as stack:
         draw = stack.enter_context(drawing_on(clip.drawn, clip.rate, detector.labels, failures))
-        results_of = detector.stream(wanted(), settings.threshold, workers=settings.workers)
+        stream = stack.enter_context(
+            closing(detector.stream(wanted(), settings.threshold, workers=settings.workers))
+        )
+        # A URL cannot be resumed, and may have no end.
+        ending = until_interrupted(stream) if opening.is_url(clip.source) else nullcontext(stream)
         try:
-            for found in stack.enter_context(closing(results_of)):
+            for found in stack.enter_context(ending):
                 index = (frame := waiting.popleft()).index or 0
                 progress("detecting", min(1, index / clip.frames) if clip.frames else None)
                 if index >= first:
@@ -98,9 +103,6 @@ def detect_clip(
                 raise
             is_broken = True
             log.warning("%s The results end there.", error)
-        except KeyboardInterrupt:
-            if not (output.done.images and opening.is_url(clip.source)):  # a camera has no other end
-                raise
     return Outcome(time.monotonic() - started, source.lost + is_broken, failures.has_any)
 
 

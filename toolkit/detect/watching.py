@@ -1,7 +1,7 @@
 """Several videos or cameras through `Detector.watch`, into results and copies with the boxes drawn in."""
 
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext
 
 from toolkit.detect.clip import entries
 from toolkit.detect.drawn_video import USUAL_RATE, Draw, drawing_on
@@ -12,6 +12,7 @@ from toolkit.detect.sources import Sources
 from toolkit.errors import WtkError
 from toolkit.runtime.cameras.channel import OVER
 from toolkit.runtime.cameras.watch import Watch
+from toolkit.system.interrupts import until_interrupted
 
 
 def detect_watched(watch: Watch, labels: tuple[str, ...], sources: Sources, output: Output) -> Outcome:
@@ -26,8 +27,8 @@ def detect_watched(watch: Watch, labels: tuple[str, ...], sources: Sources, outp
 
     with ExitStack() as stack, watch:
         try:
-            with suppress(*[KeyboardInterrupt] * sources.has_cameras):  # they have no other end
-                for frame, found in watch:
+            with until_interrupted(watch) if sources.has_cameras else nullcontext(watch) as results:
+                for frame, found in results:
                     output.add(entries(frame, found, name := str(frame.source), labels))
                     if sources.drawn and name not in copies:
                         finish_copies()
