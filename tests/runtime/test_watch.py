@@ -14,6 +14,7 @@ import toolkit
 from tests.runtime.cameras import FPS, Camera, assert_shows_a_scene, until
 from tests.runtime.media import large, write_clip
 from tests.support import assert_finds, scene
+from toolkit.runtime.cameras import board
 from toolkit.runtime.cameras.watch import THREAD_NAME
 
 
@@ -124,6 +125,29 @@ def test_a_slow_model_is_shared_fairly_and_a_file_still_loses_nothing(detector, 
     assert all(stats[at].dropped_at["model"] > 10 for at in range(3))
     assert (stats[3].done, stats[3].dropped) == (20, 0)
     assert sum(each.dropped_at.get("loop", 0) for each in stats.values()) < 5
+
+
+def test_results_that_an_earlier_frame_held_up_are_not_dropped_as_stale(detector, camera, monkeypatch):
+    settle, held, overtaking, lock = board.Board.settle, [], [], threading.Lock()
+
+    def out_of_order(self, ticket, outcome):
+        with lock:
+            if self.stop.is_set():  # an earlier test's last frames
+                return
+            if not held:
+                held.append((ticket, outcome))
+                return
+            settle(self, ticket, outcome)
+            overtaking.append(ticket.shot.index)
+            if len(overtaking) == FPS:
+                settle(self, *held[0])
+
+    monkeypatch.setattr(board.Board, "settle", out_of_order)
+    monkeypatch.setattr(board, "STALE_S", 0.5)  # so that a busy machine drops nothing
+    with detector.watch([camera().url]) as watch:
+        given = [next(watch)[0].index for _ in range(FPS)]
+        assert "loop" not in watch.stats()[0].dropped_at
+    assert given == sorted([held[0][0].shot.index, *overtaking])[:FPS]
 
 
 def test_fps_leaves_out_a_cameras_frames_and_slows_a_file(detector, camera, clips):

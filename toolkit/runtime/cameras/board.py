@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from toolkit.runtime.cameras.channel import Channel, Shot, SourceStats, Stage
 from toolkit.runtime.frame import Frame
@@ -99,8 +100,9 @@ class Board:
         with self._lock:
             if self.stop.is_set():
                 return
-            now = ticket.shot.settled = time.monotonic()
-            ticket.shot.outcome = outcome
+            ticket.shot.outcome, now = outcome, time.monotonic()
+            for shot in takewhile(lambda each: each.outcome is not None, channel.ahead):
+                shot.available = shot.available or now
             self._running -= 1
             step = 1 if now - ticket.sent < _SLOW_S else -1
             self._window = max(_LEAST_RUNNING, min(self._window + step, self._widest))
@@ -179,7 +181,7 @@ class Board:
             and _is_result(ahead[0].outcome)
             and _is_result(ahead[1].outcome)
         ):
-            if now - ahead[0].settled <= STALE_S:
+            if now - ahead[0].available <= STALE_S:
                 return
             ahead.popleft()
             channel.dropped["loop"] += 1

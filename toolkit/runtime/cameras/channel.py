@@ -39,7 +39,7 @@ class Shot:
     index: int = 0
     time: float = 0
     decoded: float = 0
-    settled: float = 0
+    available: float = 0  # to the caller: once it and all frames before it have their outcomes
     frame: Frame | None = None  # once it has gone to the model
     outcome: Outcome | None = None
 
