@@ -60,9 +60,10 @@ def test_an_onnx_files_nodes_are_told_from_wtks():
 
 @pytest.mark.gpu
 @pytest.mark.tensorrt
-def test_a_real_engines_shares_add_up_to_its_measured_time(tmp_path, scenes):
+@pytest.mark.parametrize("model", ["Yolov8", "OnlyDynamoCan"])
+def test_a_real_engines_shares_add_up_to_its_measured_time(tmp_path, scenes, model):
     flags = "--size", 96, "--images", scenes, "--batch", 2, "--backends", "trt", "--precision", "fp16"
-    result = wtk("compare", zoo("Yolov8"), "-o", tmp_path, *flags, "--modes", "tuned", "--quick", "--json")
+    result = wtk("compare", zoo(model), "-o", tmp_path, *flags, "--modes", "tuned", "--quick", "--json")
     (row,) = json.loads(result.stdout)["rows"]
     assert not row["notes"]
     (profiled,) = row["gpu_time"]
