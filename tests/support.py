@@ -73,6 +73,19 @@ def shaped_scene(seed, size):
     return pixels.repeat(2, 0).repeat(2, 1)
 
 
+def patchwork(seed):
+    """A picture of many tiles, with squares all over it that are too small to be found in the whole."""
+    rng, boxes, labels = np.random.default_rng(seed), [], []
+    pixels = np.full((420, 700, 3), 114, np.uint8)
+    for top in range(0, 420, 140):
+        for left in range(0, 700, 140):
+            x, y, side = left + rng.integers(4, 50), top + rng.integers(4, 50), rng.integers(20, 30)
+            labels.append(int(rng.integers(3)))
+            pixels[y : y + side, x : x + side] = np.eye(3)[labels[-1]] * 255
+            boxes.append([x, y, x + side, y + side])
+    return Scene(pixels, np.array(boxes, np.float32), labels)
+
+
 def assert_finds(found, truth, scale=1, min_iou=0.9):
     assert sorted(found.labels) == sorted(truth.labels)
     for box, label in zip(truth.boxes * scale, truth.labels, strict=True):

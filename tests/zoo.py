@@ -52,6 +52,22 @@ class FinalSpots(Spots):
         }
 
 
+class Extents(PatchFinder):
+    """One box and one mask for each colour, of all its pixels. A few are too few."""
+
+    def forward(self, pixels):
+        colour = self.colour(pixels)
+        mask, sides = (colour > 2).float(), []
+        for profile in mask.amax(2), mask.amax(3):
+            count = int(profile.shape[2])
+            ends = torch.arange(1, count + 1)
+            sides.append((count - (profile * ends.flip(0)).amax(2), (profile * ends).amax(2)))
+        box = [(low + high) / 2 for low, high in sides] + [(high - low).relu() for low, high in sides]
+        classes = (mask.sum((2, 3)) > 30).float()[:, None] * torch.eye(3)
+        table = torch.cat([torch.stack(box, 1), 0.9 * classes, 2 * classes], 1).repeat(1, 1, 8)
+        return table, nn.functional.avg_pool2d(colour.clamp(0, 1), 2) - 0.5
+
+
 class Looping(Yolov8):
     def forward(self, pixels):
         return torch.cat([super(Looping, self).forward(image[None]) for image in pixels])

@@ -293,19 +293,6 @@ def test_a_callback_may_stream(tiny):
     assert_finds(results[1], scene(1))
 
 
-@pytest.mark.parametrize("form", [np.array, jpeg])
-def test_a_job_with_a_region_gives_the_boxes_of_that_part(tiny, form):
-    side, mailbox = len(scene(0).pixels), Mailbox()
-    picture = form(np.hstack([scene(1).pixels, scene(2).pixels]))
-    content, options = Encoded("", picture) if form is jpeg else picture, Options(Selection(0.5), 4, 2)
-    with toolkit.load(tiny, device="cpu", max_batch=4) as detector:
-        regions = [(left, 0, left + side, side) for left in (0, side)]
-        detector._scheduler.put([Job(content, options, mailbox, *each) for each in enumerate(regions)])
-        for place in 0, 1:
-            assert_finds(mailbox.collect(place), scene(place + 1), min_iou=0.85)
-    assert detector.stats().batches == {2: 1}
-
-
 def test_streams_of_arrays_do_not_keep_a_file_from_its_decoder(tiny):
     detector, gate, _ = held(tiny)
     ready = detector._scheduler.queue._ready[0]

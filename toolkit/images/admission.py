@@ -82,12 +82,12 @@ def check_size(name: str, width: int, height: int, max_pixels: int = MAX_PIXELS)
     if max(width, height) > MAX_SIDE:
         raise BadInput(
             f"{name} is {width:,} by {height:,} pixels, and a side may have {MAX_SIDE:,}. "
-            "Scale it down or tile it."
+            "Scale it down, or cut it up."
         )
 
 
 def too_large(name: str, max_pixels: int) -> BadInput:
     return BadInput(
-        f"{name} has over {max_pixels / 1e6:g} million pixels. Scale it down, or tile it. "
+        f"{name} has over {max_pixels / 1e6:g} million pixels. Scale it down, or cut it up. "
         "toolkit.load's max_pixels and wtk detect's --max-pixels set that limit."
     )

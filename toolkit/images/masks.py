@@ -74,6 +74,17 @@ def trimmed(mask: np.ndarray) -> Region:
     return Region(int(columns[0]), int(rows[0]), mask[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1])
 
 
+def united(regions: Sequence[Region]) -> Region:
+    regions = [each for each in regions if each.pixels.size] or regions
+    left, top = min(each.left for each in regions), min(each.top for each in regions)
+    width = max(each.left + each.pixels.shape[1] for each in regions) - left
+    height = max(each.top + each.pixels.shape[0] for each in regions) - top
+    whole = Region(left, top, np.zeros((height, width), bool))
+    for each in regions:
+        whole.within(each)[:] |= each.pixels
+    return whole
+
+
 def mask_iou(first: Region, second: Region) -> float:
     """1 if both are empty."""
     shared = np.count_nonzero(first.within(second) & second.within(first))

@@ -15,6 +15,7 @@ from PIL import Image
 from toolkit.errors import BadInput, Unavailable
 from toolkit.images.admission import MAX_PIXELS, Admission
 from toolkit.images.decoding import Encoded
+from toolkit.images.tiling import OVERLAP, Tile, tiling_of
 from toolkit.package.devices import check_decode
 from toolkit.package.literals import BackendName, Decode, Device, Precision
 from toolkit.package.manifest import Manifest
@@ -71,7 +72,6 @@ class Detector:
         self._preparer = Preparer(manifest, lanes[0].backends.resizes, decoder, admission, gpu)
         self._gpu = gpu
         self._task = task = task_of(manifest.head)
-        self._select = functools.partial(task.select, manifest)
         unpack, self._workers = functools.partial(task.unpack, manifest, self._limits), default_workers()
         self._scheduler = Scheduler(lanes, self._preparer, unpack, max_batch, max_queue)
 
@@ -91,16 +91,24 @@ class Detector:
         *,
         bgr: bool = False,
         classes: Classes = None,
+        tile: Tile = None,
+        overlap: float = OVERLAP,
     ) -> list[Detections]:
         """One `Detections` for each image, in that image's pixels.
 
         bgr: arrays and tensors are in OpenCV's order of colours. Files and `Frame`s are not affected.
         classes: the names or numbers of the labels to keep.
+        tile: a side, or `(height, width)`, in the image's pixels. A larger image runs in tiles of that size.
+        overlap: the least share of a tile that its neighbour sees too.
 
         A package exported with `--head raw` gives a dict of the model's outputs for each instead.
         """
-        options = Options(self._select(threshold, classes), self.max_batch, self._workers)
+        options = self._options(threshold, classes, tile, overlap)
         (many, is_held), scheduler = self._as_many(images), self._scheduler
+        if options.tiling:  # its batches are shared out among the lanes, as a stream's are
+            scheduler.crew.check()
+            pictures = self._as_frames(many, bgr, is_held or isinstance(many, Frames))
+            return list(Window(pictures, scheduler, options, "held" if is_held else "bound").results(None))
         if isinstance(many, np.ndarray) and not bgr and (many.dtype, many.shape[1:]) in self._preparer.whole:
             return self._call_stacked(many, options)
         results: dict[int, Detections] = {}
@@ -122,6 +130,21 @@ class Detector:
         for jobs in waiting.values():
             run(jobs)
         return [results[place] for place in range(read)]
+
+    def _options(
+        self,
+        threshold: float,
+        classes: Classes,
+        tile: Tile,
+        overlap: float,
+        workers: int | None = None,
+        is_streamed: bool = False,
+    ) -> Options:
+        selection, tiling = self._task.select(self._manifest, threshold, classes), tiling_of(tile, overlap)
+        if tiling and not self._task.has_boxes:
+            raise BadInput("tile needs boxes to merge, and this package has a raw head. Drop it.")
+        workers = self._workers if workers is None else whole_number("workers", workers, MAX_WORKERS)
+        return Options(selection, self.max_batch, workers, is_streamed, tiling)
 
     def _call_stacked(self, stack: np.ndarray, options: Options) -> list[Detections]:
         """Each batch goes to the backend whole, so that one copy uploads it."""
@@ -145,7 +168,14 @@ class Detector:
         return jobs
 
     def submit(
-        self, image: Input, threshold: float = 0.5, *, bgr: bool = False, classes: Classes = None
+        self,
+        image: Input,
+        threshold: float = 0.5,
+        *,
+        bgr: bool = False,
+        classes: Classes = None,
+        tile: Tile = None,
+        overlap: float = OVERLAP,
     ) -> Future[Detections]:
         """Queue one image, to run in a batch with whatever else is waiting when the GPU comes free.
 
@@ -156,7 +186,7 @@ class Detector:
         scheduler.crew.check()
         request = Request(scheduler)
         try:
-            options = Options(self._select(threshold, classes), self.max_batch, self._workers)
+            options = self._options(threshold, classes, tile, overlap)
             content = encoded(image) if type(image) is bytes else self._one_image(image, bgr)
         except (ValueError, TypeError) as error:
             scheduler.counts.add_failed(1)
@@ -189,6 +219,8 @@ class Detector:
         prefetch: bool = True,
         bgr: bool = False,
         classes: Classes = None,
+        tile: Tile = None,
+        overlap: float = OVERLAP,
     ) -> Results:
         """Yield each image's result in order, while `workers` threads decode a few batches ahead.
 
@@ -196,16 +228,15 @@ class Detector:
         An iterator is read on another thread, and what it has given never waits for a batch to fill.
         With `prefetch=False` it is read on this thread, as one over sqlite3 or `itertools.tee` must be.
         """
-        selection = self._select(threshold, classes)
-        workers = self._workers if workers is None else whole_number("workers", workers, MAX_WORKERS)
-        batch = self.max_batch if batch is None else whole_number("batch", batch, self.max_batch)
+        options = self._options(threshold, classes, tile, overlap, workers, is_streamed=True)
+        if batch is not None:
+            options = options._replace(batch=whole_number("batch", batch, self.max_batch))
         self._scheduler.crew.check()
         many, is_held = self._as_many(images)
         supply: Supply = "held" if is_held else "free" if prefetch else "bound"
         if isinstance(many, Frames):  # each has memory of its own, and needs no copy
             supply = "file" if prefetch and not many.is_live else supply
             many, is_held = many.for_stream(), True
-        options = Options(selection, batch, workers, is_streamed=True)
         window = Window(self._as_frames(many, bgr, is_held), self._scheduler, options, supply)
         return Results(window, self._task.nothing(self._manifest), self)
 
@@ -220,6 +251,8 @@ class Detector:
         timeout: float = 5,
         workers: int | None = None,
         bgr: bool = False,
+        tile: Tile = None,
+        overlap: float = OVERLAP,
     ) -> Watch:
         """Yield `(frame, found)` for cameras and video files together, each source's in order.
 
@@ -233,8 +266,7 @@ class Detector:
         A camera's stale frames are dropped, and a file loses none. A source that fails for good is logged,
         and raises once the others have ended.
         """
-        workers = self._workers if workers is None else whole_number("workers", workers, MAX_WORKERS)
-        options = Options(self._select(threshold, classes), self.max_batch, workers, is_streamed=True)
+        options = self._options(threshold, classes, tile, overlap, workers, is_streamed=True)
         for name, value in ("fps", 1 if fps is None else fps), ("timeout", timeout):
             if not (isinstance(value, Real) and 0 < value < math.inf):
                 raise BadInput(f"{name} is {value!r}. Use a number above 0.")

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Protocol
 
 from toolkit.errors import BadInput
 from toolkit.images.fitting import Placement
+from toolkit.images.tiling import Rectangle, Tiling
 from toolkit.runtime.detections import Detections, Selection
-from toolkit.runtime.gpu.pixels import Region
 
 Outcome = Detections | Exception
 
@@ -24,6 +24,7 @@ class Options(NamedTuple):
     batch: int  # the largest that it may be in
     workers: int  # it is decoded only while fewer decoders than these are busy
     is_streamed: bool = False
+    tiling: Tiling | None = None
 
 
 class Sink(Protocol):
@@ -70,11 +71,12 @@ class Job:
     options: Options
     sink: Sink | None = None  # None for a call that runs on its own thread
     place: int = 0  # among the jobs of its sink
-    region: Region | None = None  # its boxes are then in the region's pixels
+    region: Rectangle | None = None  # of its image, which is cut out as it runs. Its boxes are in that.
     bytes: int = 0  # that it keeps in memory while it waits
-    # Preparing it sets these two.
+    # Preparing it sets these three.
     variant: int | None = None  # the index of its input size
     placement: Placement | None = None
+    tiles: Sequence["Job"] = ()  # that run with it, until they are handed on
     # The queue sets these two.
     company: Sequence["Job"] = ()  # while it is being decoded: the jobs that become ready with it
     ready_at: float = 0.0
@@ -82,6 +84,11 @@ class Job:
     @property
     def is_abandoned(self) -> bool:
         return self.sink is None or self.sink.is_abandoned
+
+    def with_tiles(self) -> list["Job"]:
+        """The jobs that it runs as. It comes last, so that it keeps its place in the queue for them all."""
+        tiles, self.tiles = self.tiles, ()
+        return [*tiles, self]
 
     def begin(self) -> bool:
         return self.sink is not None and self.sink.begin()

@@ -8,17 +8,19 @@ import numpy as np
 
 from toolkit.errors import BadInput
 from toolkit.images.admission import UNSHARED, Admission
-from toolkit.images.decoding import Encoded, ImageLike, decoded, read_file
-from toolkit.images.fitting import Placement, best_size, normalise, place, read_fitted
+from toolkit.images.decoding import Encoded, ImageLike, decoded, read_file, read_image
+from toolkit.images.fitting import Placement, best_size, fit, normalise, place, read_fitted
 from toolkit.images.jpeg import DirectDecoder
+from toolkit.images.tiling import MOST_TILES, Grid, grid_of
 from toolkit.package.manifest import Manifest
 from toolkit.runtime.gpu import jpeg
 from toolkit.runtime.gpu.cuda import FIRST_GPU
 from toolkit.runtime.gpu.jpeg_check import jpeg_check
-from toolkit.runtime.gpu.pixels import DevicePixels, Pixels, cropped, on_host, upright
-from toolkit.runtime.gpu.resizing import can_resize
+from toolkit.runtime.gpu.pixels import DevicePixels, Pixels, cropped, on_host, shared_pool, upright
+from toolkit.runtime.gpu.resizing import MAX_SIDE, can_resize, uploaded
 from toolkit.runtime.job import Job
 from toolkit.runtime.tasks import task_of
+from toolkit.runtime.tiles.splitting import split
 
 
 class Preparer:
@@ -52,23 +54,33 @@ class Preparer:
             variant = best_size(width, height, manifest.sizes)
             return place(width, height, canvases[variant]), variant
 
-        self._route = route
+        self._route, self._canvases = route, canvases
+        self._pictures = shared_pool(gpu)  # held, so that their memory is used again
 
     def at_once(self, job: Job) -> bool:
         """Prepare it if there is no work in that."""
         pixels = job.image
         if not isinstance(pixels, Pixels):
             return False
-        if job.region:
-            pixels = job.image = cropped(pixels, job.region)
-            job.region = None
-        if type(pixels) is np.ndarray and (whole := self.whole.get((pixels.dtype, pixels.shape))):
+        if grid := job.options.tiling and _grid(job):
+            if self._is_on_own_gpu(pixels) and grid.count <= MOST_TILES:
+                split(job, grid, self._route, self._manifest)
+        elif type(pixels) is np.ndarray and (whole := self.whole.get((pixels.dtype, pixels.shape))):
             job.placement, job.variant = whole
-        elif self._gpu_resizes and (
-            pixels.gpu == self._gpu if type(pixels) is DevicePixels else can_resize(pixels)
-        ):
+        elif self._is_on_own_gpu(pixels) or (self._gpu_resizes and can_resize(pixels)):
             job.placement, job.variant = self._route(*pixels.shape[:2])
         return job.variant is not None
+
+    def _is_on_own_gpu(self, pixels: Pixels) -> bool:
+        return type(pixels) is DevicePixels and self._gpu_resizes and pixels.gpu == self._gpu
+
+    def cut(self, job: Job) -> Pixels:
+        """A job's region, as a backend takes it. All of a picture's at once could take gigabytes."""
+        assert job.region and job.variant is not None
+        pixels = cropped(job.image, job.region)
+        if isinstance(pixels, DevicePixels) or (self._gpu_resizes and can_resize(pixels)):
+            return pixels
+        return fit(pixels, self._canvases[job.variant])[0]
 
     def start_on_gpu(self, job: Job) -> bool:
         """Whether the GPU's decoders have taken its file. This never waits."""
@@ -91,11 +103,16 @@ class Preparer:
     def on_cpu(self, job: Job, postpones_large: bool = False) -> None:
         """Prepare it, or raise. With `postpones_large`, a large file raises `Postponed` after its header."""
         admission = self._postponing if postpones_large else self._admission
-        if not isinstance(job.image, Pixels) and (self._gpu_resizes or job.region):
+        if not isinstance(job.image, Pixels) and (self._gpu_resizes or job.options.tiling):
             job.image = self._decoded(job.image, admission)
         if job.variant is not None or self.at_once(job):
             return
-        image = job.image
+        image, grid = job.image, _grid(job)
+        if grid and grid.count > MOST_TILES:
+            raise BadInput(
+                f"A picture of {grid.width:,} by {grid.height:,} pixels makes {grid.count:,} tiles, and the "
+                f"limit is {MOST_TILES:,}. Use larger tiles, or less overlap."
+            )
         if isinstance(image, DevicePixels):
             if self._gpu_resizes:
                 raise BadInput(
@@ -103,7 +120,13 @@ class Preparer:
                     "Move it, or pass that device to toolkit.load."
                 )
             image = on_host(image)
-        job.image, job.placement, job.variant = prepare_input(image, self._manifest, admission)
+        if grid:
+            image = read_image(image)
+            can_upload = self._gpu_resizes and max(grid.width, grid.height) <= MAX_SIDE
+            job.image = uploaded(image, self._pictures) if can_upload else image
+            split(job, grid, self._route, self._manifest)
+        else:
+            job.image, job.placement, job.variant = prepare_input(image, self._manifest, admission)
 
     def in_turn(self, jobs: Sequence[Job]) -> None:
         """Prepare them all before this returns, or raise."""
@@ -126,6 +149,16 @@ class Preparer:
     def close(self) -> None:
         if self._decoder:
             self._decoder.close()
+        del self._pictures
+
+
+def _grid(job: Job) -> Grid | None:
+    """None unless its image is pixels that make several tiles."""
+    if not (job.options.tiling and isinstance(job.image, Pixels) and len(job.image.shape) == 3):
+        return None
+    height, width, _ = job.image.shape
+    grid = grid_of(width, height, job.options.tiling) if width and height else None
+    return grid if grid and grid.count > 1 else None
 
 
 def prepare_input(

@@ -15,11 +15,12 @@ from toolkit.images.decoding import Encoded, orientation, read_image
 from toolkit.images.finding import find_images
 from toolkit.images.jpeg import DirectDecoder
 from toolkit.package.folder import open_package
+from toolkit.runtime.detections import Selection
 from toolkit.runtime.gpu import nvjpeg
 from toolkit.runtime.gpu.jpeg import JpegDecoder
 from toolkit.runtime.gpu.jpeg_check import jpeg_check
 from toolkit.runtime.gpu.pixels import on_host, upright
-from toolkit.runtime.job import Job
+from toolkit.runtime.job import Job, Options
 from toolkit.runtime.preparing import Preparer
 
 PHOTO = read_image(find_images(None)[0])[:301, :333]
@@ -99,7 +100,8 @@ def test_damage_is_found_in_each_part_of_a_long_scan(check, picture):
 @pytest.mark.parametrize("index", range(len(WHOLE) + 3))
 def test_a_file_that_is_decoded_on_the_cpu_for_the_gpu_has_pillows_pixels(tiny, index):
     file = Encoded("", (WHOLE + OTHER)[index])
-    Preparer(open_package(tiny).manifest, gpu_resizes=True).on_cpu(job := Job(file, None))
+    job = Job(file, Options(Selection(0.5), 1, 1))
+    Preparer(open_package(tiny).manifest, gpu_resizes=True).on_cpu(job)
     np.testing.assert_array_equal(job.image, read_image(file))
 
 

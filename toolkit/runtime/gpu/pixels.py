@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from toolkit.images.tiling import Rectangle
 from toolkit.runtime.gpu import cuda
 
 _LEAST_BLOCK = 2 << 20  # so that small images of any shape can take each other's memory
@@ -41,7 +42,6 @@ class DevicePixels(NamedTuple):
 
 
 Pixels = np.ndarray | DevicePixels
-Region = tuple[int, int, int, int]  # left, top, right and bottom. The first two lie inside the image.
 
 
 def flipped(pixels: Pixels, axis: int) -> Pixels:
@@ -63,7 +63,7 @@ def upright(pixels: Pixels, orientation: int) -> Pixels:
     return flipped(pixels, 0) if orientation in (3, 4, 7, 8) else pixels
 
 
-def cropped(pixels: Pixels, region: Region) -> Pixels:
+def cropped(pixels: Pixels, region: Rectangle) -> Pixels:
     """A view of the part that lies in a region."""
     left, top, right, bottom = region
     if isinstance(pixels, np.ndarray):

@@ -13,7 +13,7 @@ from toolkit.runtime.gpu import cuda
 from toolkit.runtime.gpu.calls import Calls, driver
 from toolkit.runtime.gpu.copier import Piece
 from toolkit.runtime.gpu.kernels import Kernel
-from toolkit.runtime.gpu.pixels import DevicePixels
+from toolkit.runtime.gpu.pixels import DevicePixels, Pool
 from toolkit.runtime.gpu.uploading import Uploader
 
 MAX_BYTES = 32 << 20  # of an image in host memory. A 4K frame has 25 MB, or 33 with alpha.
@@ -29,7 +29,10 @@ def can_resize(image: object) -> bool:
     height, width, channels = image.shape
     fits = channels == 3 and max(height, width) <= MAX_SIDE and 0 < image.size <= MAX_BYTES
     return fits and (
-        image.flags.c_contiguous or _is_rgbx(image) or _is_nearly_dense(image) or _has_whole_rows(image)
+        image.flags.c_contiguous
+        or (_is_rgbx(image) and 4 * height * width <= MAX_BYTES)
+        or _is_nearly_dense(image)
+        or _has_whole_rows(image)
     )
 
 
@@ -40,7 +43,6 @@ def _is_rgbx(image: np.ndarray) -> bool:
         isinstance(whole, np.ndarray)
         and whole.shape == (*image.shape[:2], 4)
         and whole.strides == image.strides == (whole.shape[1] * 4, 4, 1)
-        and whole.nbytes <= MAX_BYTES
     )
 
 
@@ -80,6 +82,16 @@ def _as_stored(image: np.ndarray) -> tuple[np.ndarray, int, tuple[int, ...]]:
         memory = np.ascontiguousarray(image[flips].transpose(order))
         view = memory.transpose([order.index(axis) for axis in range(3)])[flips]
     return memory, view.ctypes.data - memory.ctypes.data, view.strides
+
+
+def uploaded(image: np.ndarray, pool: Pool) -> DevicePixels:
+    """For a picture that many batches will read."""
+    memory, start, strides = _as_stored(image)
+    with cuda.context(pool.gpu):
+        block = pool.block(memory.nbytes)
+        cuda.call("cuMemcpyHtoDAsync", block.address, memory.ctypes.data, memory.nbytes, 0)
+        cuda.call("cuStreamSynchronize", 0)
+    return DevicePixels(block.address + start, image.shape, strides, block, pool.gpu)
 
 
 class Resizer:

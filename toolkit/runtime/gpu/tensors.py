@@ -59,7 +59,7 @@ def images_in(tensor: Any) -> Sequence[Pixels]:
     if isinstance(whole, np.ndarray):
         return list(whole) if batch else [whole]
     if max(shape[-3:]) > MAX_SIDE:
-        raise BadInput(f"A tensor on the GPU has a side of over {MAX_SIDE} pixels. Scale it down or tile it.")
+        raise BadInput(f"A tensor on the GPU has a side of over {MAX_SIDE} pixels. Pass it as an array.")
     if not batch:
         return [whole]
     address, (count, *sides), (step, *steps), owner, gpu, stream = whole

@@ -111,9 +111,9 @@ class JobQueue:
             )
 
     def withdraw(self, job: Job) -> bool:
-        """Whether it was still here. If not, a thread has it."""
+        """Whether it was still here. If not, a thread has it, or it is in tiles that are dropped in turn."""
         with self._lock:
-            for jobs in (*self._ready, *(stage.waiting for stage in self._stages)):
+            for jobs in () if job.region else (*self._ready, *(stage.waiting for stage in self._stages)):
                 if job in jobs:
                     jobs.remove(job)
                     job.company = ()
@@ -149,8 +149,8 @@ class JobQueue:
                     continue
                 company, job.company = job.company, ()
                 if not any(each.company for each in reversed(company)):
-                    self._make_ready(ready := [each for each in company if each.variant is not None])
-                    self._decoded.update(ready)
+                    prepared = [each for each in company if each.variant is not None]
+                    self._decoded.update(self._make_ready(prepared))
             self._move_on()
 
     def take_batch(self) -> tuple[list[Job], Lane] | None:
@@ -187,11 +187,13 @@ class JobQueue:
         condition.wait_for(lambda: has_work() or self._has_ended())
         return bool(has_work())
 
-    def _make_ready(self, jobs: Sequence[Job]) -> None:
-        now = time.perf_counter()
-        for job in jobs:
+    def _make_ready(self, jobs: Sequence[Job]) -> list[Job]:
+        """Returns them with their tiles."""
+        now, ready = time.perf_counter(), [each for job in jobs for each in job.with_tiles()]
+        for job in ready:
             job.ready_at = now
             self._ready[job.variant or 0].append(job)
+        return ready
 
     def _forget(self, jobs: Sequence[Job]) -> None:
         for counted in self.waiting, self._bulky, self._decoded:

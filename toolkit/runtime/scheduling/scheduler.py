@@ -85,8 +85,10 @@ class Scheduler:
         for job in jobs:
             if error := self._decode_on_cpu(job, postpones_large=False):
                 self.fail(job, error)
-            elif job.begin():
-                self._settle(self.lanes[0], [job])
+                continue
+            for each in job.with_tiles():
+                if each.begin():
+                    self._settle(self.lanes[0], [each])
 
     def offer(self, job: Job) -> None:
         """For a caller that does not wait. This raises `Overloaded` if the queue is full."""
@@ -159,7 +161,8 @@ class Scheduler:
             self._deliver(job, outcome)
 
     def _run(self, lane: Lane, jobs: Sequence[Job], stacked: np.ndarray | None = None) -> list[Detections]:
-        images = [job.image for job in jobs] if stacked is None else stacked
+        cut = self.preparer.cut
+        images = [cut(job) if job.region else job.image for job in jobs] if stacked is None else stacked
         placements, selections = [job.placement for job in jobs], [job.options.selection for job in jobs]
         # A stream wants throughput and free cores, and any other job its answer soon.
         spins = not all(job.options.is_streamed for job in jobs)

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 READER_NAME = "wtk-reader"
 _LIVE_S = 0.01  # a source that takes this long for one frame may be a camera
 _LAST_READ_S = 1.0
+_TILED_ROOM = 4  # pictures, each of which fills batches by itself and may take 300 MB
 _WRONG_THREAD = re.compile("in that same thread|re-enter the tee")  # as sqlite3 and itertools say it
 
 # In memory already; a video file; an iterator that any thread may read; one that only the caller's may.
@@ -47,12 +48,16 @@ class Window:
         preparer, ready_room = scheduler.preparer, 3 * options.batch * scheduler.preparer.variants
         self._files_room = ready_room + options.workers * (8 if preparer.decodes_on_gpu else 2)
         self._room = min(self._files_room, ready_room + options.batch * min(2, len(scheduler.lanes)))
-        self._step = 1 if supply == "free" else options.batch  # images that are read and put together
+        self._batch = options.batch  # images
+        if options.tiling:
+            self._batch = 1
+            self._room = self._files_room = _TILED_ROOM + options.workers * (supply == "held")
+        self._step = 1 if supply == "free" else self._batch  # images that are read and put together
         self._has_ended = self._is_slow = self._is_full = False
         self._has_room: SimpleQueue[None] = SimpleQueue()
 
-    def results(self, nothing: Detections) -> Generator[Detections, None, None]:
-        """`nothing` has the fields of an image that cannot be read."""
+    def results(self, nothing: Detections | None) -> Generator[Detections, None, None]:
+        """`nothing` has the fields of an image that cannot be read. With None, such an image raises."""
         try:
             if self._supply in ("file", "free") and not self._scheduler.crew.is_own_thread():
                 self._start_reader()
@@ -65,7 +70,7 @@ class Window:
                     if found.args[0] is None:
                         return
                     raise found.args[0]
-                if isinstance(found, BadInput) and not isinstance(found, Closed):
+                if nothing is not None and isinstance(found, BadInput) and not isinstance(found, Closed):
                     log.warning("%s", found)
                     found = unread(str(found), nothing)
                 if isinstance(found, Exception):
@@ -79,7 +84,7 @@ class Window:
 
     def _read_ahead(self) -> None:
         """Whole batches, so that the same images give the same batches."""
-        batch = self._options.batch
+        batch = self._batch
         # What a slow source has given is finished before this thread waits for more of it.
         while not self._has_ended and self._read - self._given <= (
             0 if self._is_slow else self._room - batch
@@ -141,7 +146,7 @@ class Window:
     def _has_room_now(self) -> bool:
         """While the lanes have plenty, as with many videos, more would only take memory."""
         ahead = self._read - self._given
-        has_enough = ahead >= self._options.batch and self._scheduler.queue.has_plenty
+        has_enough = ahead >= self._batch and self._scheduler.queue.has_plenty
         return ahead + self._step <= self._room and not has_enough
 
     def _wait_for_room(self) -> None:

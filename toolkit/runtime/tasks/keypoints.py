@@ -13,6 +13,7 @@ from toolkit.images.fitting import Placement
 from toolkit.package.manifest import Manifest
 from toolkit.runtime.detections import Detections
 from toolkit.runtime.tasks.task import Entry, Task, in_pixels, numbers, rounded
+from toolkit.runtime.tiles.merging import Merged
 from toolkit.runtime.unpacking import Rows
 
 _SEEN = 0.5  # a point with less confidence is not drawn, and may lie anywhere
@@ -41,6 +42,18 @@ class KeypointTask(Task):
         for every, kept, place in zip(outputs[0], rows, places, strict=False):
             offset, scale, limit = _frame(place, every.shape[1])
             yield np.minimum(np.maximum((every[kept] - offset) / scale, 0), limit)
+
+    def of_tiles(self, merged: Merged, results: Sequence[Detections]) -> Detections:
+        """Of an object in pieces, each point comes from the piece that is surest of it, and has it inside."""
+        points, windows = np.concatenate(list(map(_points, results))), merged.windows[:, None]
+        points[..., :2] += windows[..., :2]
+        chosen = points[merged.rows]
+        for at, rows in merged.pieces.items():
+            places, window = points[rows, :, :2], windows[rows]
+            is_inside = ((window[..., :2] < places) & (places < window[..., 2:])).all(2)
+            best = (points[rows, :, 2] + is_inside).argmax(0)
+            chosen[at] = points[rows[best], np.arange(len(best))]
+        return self._with(merged.found, chosen)
 
     def entry(self, found: Detections, index: int) -> Entry:
         return {"keypoints": rounded(_points(found)[index], 3)}

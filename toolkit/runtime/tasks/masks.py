@@ -9,13 +9,14 @@ import numpy as np
 
 from toolkit.images.drawing import Figure
 from toolkit.images.fitting import Placement
-from toolkit.images.masks import Masks, Region, mask_iou, run_lengths
+from toolkit.images.masks import Masks, Region, mask_iou, run_lengths, united
 from toolkit.package.manifest import Manifest, Tensor, Variant
 from toolkit.runtime.detections import Detections
 from toolkit.runtime.gpu.buffers import Resident
 from toolkit.runtime.gpu.cuda import Stream
 from toolkit.runtime.gpu.prototypes import MOST_CHANNELS, Weigher, weigh
 from toolkit.runtime.tasks.task import Entry, Task, crowd_outline, in_pixels, numbers
+from toolkit.runtime.tiles.merging import Merged
 from toolkit.runtime.unpacking import Rows
 
 _EDGES = np.array([0, 0, 1, 1], np.float32)
@@ -49,6 +50,9 @@ class MaskTask(Task):
         weights = [every[kept] for every, kept in zip(coefficients, rows, strict=False)]
         logits = map(_Logits, grids, pixels, windows, weigh(prototypes, weights, windows))
         return (Masks(place.height, place.width, each) for place, each in zip(places, logits, strict=True))
+
+    def of_tiles(self, merged: Merged, results: Sequence[Detections]) -> Detections:
+        return self._with(merged.found, Masks(*merged.picture, _OfTiles(merged, list(map(_masks, results)))))
 
     def _no_column(self, manifest: Manifest) -> Masks:
         return Masks(0, 0, [])
@@ -198,6 +202,25 @@ def _between(rows: np.ndarray, at: np.ndarray) -> np.ndarray:
     values *= (at - low).astype(np.float32)[:, None]
     values += rows[low]
     return values
+
+
+@dataclass(frozen=True)
+class _OfTiles(Sequence[Region]):
+    """Each object's mask, put together from its tiles' on demand."""
+
+    merged: Merged
+    masks: Sequence[Masks]  # of each tile
+
+    def __len__(self) -> int:
+        return len(self.merged.rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        return united([self._moved(row) for row in self.merged.pieces.get(index, [self.merged.rows[index]])])
+
+    def _moved(self, row: int) -> Region:
+        tile, (x, y) = self.merged.tiles[row], self.merged.windows[row, :2].astype(int).tolist()
+        left, top, pixels = self.masks[tile].region(row - np.searchsorted(self.merged.tiles, tile))
+        return Region(left + x, top + y, pixels)
 
 
 @dataclass(frozen=True)

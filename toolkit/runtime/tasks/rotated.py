@@ -12,6 +12,7 @@ from toolkit.package.manifest import Manifest
 from toolkit.runtime.detections import Detections, Selection
 from toolkit.runtime.limits import Limits
 from toolkit.runtime.tasks.task import Entry, Task, crowd_outline, in_pixels, numbers, rounded
+from toolkit.runtime.tiles.merging import Merged
 from toolkit.runtime.unpacking import Rows
 
 _AROUND = np.array([(-0.5, -0.5), (0.5, -0.5), (0.5, 0.5), (-0.5, 0.5)])
@@ -49,6 +50,15 @@ class RotatedTask(Task):
             if place.scale_x != place.scale_y:  # the graph's hull is then a little off
                 np.minimum(np.maximum(hull(found.rotated), 0), place.frame[2], out=found.boxes)
         return results
+
+    def of_tiles(self, merged: Merged, results: Sequence[Detections]) -> Detections:
+        rotated, found = np.concatenate(list(map(_rotated, results))), merged.found
+        rotated[:, :2] += merged.windows[:, :2]
+        chosen = rotated[merged.rows]
+        for at, rows in merged.pieces.items():
+            chosen[at] = _around(rotated[rows])
+            found.boxes[at] = hull(chosen[at, None])[0].clip(0, merged.picture[::-1] * 2)
+        return self._with(found, chosen)
 
     def entry(self, found: Detections, index: int) -> Entry:
         box = _rotated(found)[index]
@@ -106,6 +116,15 @@ def _axes(boxes: np.ndarray) -> np.ndarray:
 def corners(boxes: np.ndarray) -> np.ndarray:
     """`[..., 4, 2]`, in order around each box."""
     return boxes[..., None, :2] + (_AROUND * boxes[..., None, 2:4]) @ _axes(boxes)
+
+
+def _around(pieces: np.ndarray) -> np.ndarray:
+    """The smallest box that holds them all, at the angle of one of them."""
+    axes = _axes(pieces)
+    turned = corners(pieces).reshape(-1, 2) @ axes.swapaxes(1, 2)
+    low, high = turned.min(1), turned.max(1)
+    best = (high - low).prod(1).argmin()
+    return np.r_[(low + high)[best] / 2 @ axes[best], (high - low)[best], pieces[best, 4]]
 
 
 def hull(boxes: np.ndarray) -> np.ndarray:

@@ -13,6 +13,7 @@ from toolkit.runtime.gpu.buffers import Resident
 from toolkit.runtime.gpu.cuda import Stream
 from toolkit.runtime.limits import Limits
 from toolkit.runtime.nms import Final, finish, rule_in
+from toolkit.runtime.tiles.merging import Merged
 from toolkit.runtime.unpacking import Rows, unpack_boxes
 
 Result = Detections | Mapping[str, np.ndarray]
@@ -82,6 +83,10 @@ class Task:
 
     def _with(self, found: Detections, column: Any) -> Detections:
         return Detections(found.boxes, found.scores, found.labels, **{self.field: column})
+
+    def of_tiles(self, merged: Merged, results: Sequence[Detections]) -> Detections:
+        """The merged boxes, with what else the tiles' `results` have for them."""
+        return merged.found
 
     def nothing(self, manifest: Manifest) -> Detections:
         return self._with(NOTHING, self._no_column(manifest)) if self.field else NOTHING
