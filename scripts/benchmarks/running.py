@@ -9,7 +9,20 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
-from benchmarks import cameras, crowds, discs, endurance, load, media, sizes, tasks, verdict, workers
+from benchmarks import (
+    cameras,
+    crowds,
+    discs,
+    endurance,
+    load,
+    media,
+    mosaics,
+    sizes,
+    tasks,
+    tiles,
+    verdict,
+    workers,
+)
 from benchmarks.peers import PEERS
 from toolkit.accuracy.matching import match_results
 from toolkit.engine.run import build_engine
@@ -22,7 +35,7 @@ from toolkit.system.subprocesses import follow_worker, run_worker
 
 SCRIPTS = Path(__file__).parent.parent
 MODELS = {"yolo320": ("YOLOv5s 320", 320), "yolo640": ("YOLOv5s 640", 640), "detr": ("DETR 800", 800)}
-_SIZED = {"yolo-auto": "auto", "detr-two": sizes.DETR_SIZES}
+_SIZED = {"yolo-auto": "auto", "detr-two": sizes.DETR_SIZES, "detr-tiles": tiles.DETR_SIZE}
 # It times convolution algorithms as it warms up, so it must have the GPU to itself by then.
 _WARMS_ALONE = "ONNX Runtime CUDA"
 _NEEDS_NO_ENGINE = "torch.compile"  # and compiles for minutes
@@ -208,11 +221,25 @@ def in_crowds(work, images):
     return _follow([crowds.photographs, crowds.crowd], job)
 
 
-def enduring(work, images, yolox):
+def _built_yolox(work, yolox):
     if not ((folder := work / "yolox") / "manifest.json").exists():
         _run("-m", "toolkit", "export", yolox, "-o", folder, "--precision", "fp16")
     build_engine(folder, "fp16", range(1, 9))
-    return _follow([endurance.run], {"yolox": folder, "images": images})
+    return folder
+
+
+def enduring(work, images, yolox):
+    return _follow([endurance.run], {"yolox": _built_yolox(work, yolox), "images": images})
+
+
+def in_tiles(work, images, annotations, yolox):
+    job = {"mosaics": mosaics.write(images, annotations, work / "mosaics")}
+    build_engine(detr := export("detr-tiles", work), "fp16", tiles.BATCHES)
+    both = [tiles.own, tiles.sahi_with_the_engine]
+    found = {"DETR": _follow([*both, tiles.sahi_with_transformers], job | {"folder": detr})}
+    return found | (
+        {"YOLOX-nano": _follow(both, job | {"folder": _built_yolox(work, yolox)})} if yolox else {}
+    )
 
 
 def under_load(work, images):

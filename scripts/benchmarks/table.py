@@ -1,6 +1,6 @@
 """The results as Markdown: the timings, then each target and whether it was met."""
 
-from benchmarks import cameras, crowds, endurance, load, media_table, sizes, tasks, verdict
+from benchmarks import cameras, crowds, endurance, load, media_table, sizes, tasks, tiles, verdict
 from benchmarks.running import MODELS
 from toolkit.records.formatting import number
 
@@ -97,6 +97,7 @@ def targets(results):
     yield from endurance.targets(results.get("endurance", {}))
     yield from load.targets(results.get("load", {}))
     yield from cameras.targets(results.get("cameras", {}))
+    yield from tiles.targets(results.get("tiles", {}))
     yield from sizes.targets(results.get("sizes", {}))
     yield from crowds.targets(results.get("crowds", {}))
     yield from tasks.targets(results.get("tasks", {}))
@@ -126,6 +127,7 @@ def render(results):
     verdicts = [[*cells, "yes" if met else "**no**"] for *cells, met in targets(results)]
     tables = [(headers, timings), (media_table.HEADERS, list(media_table.rows(results.get("media", {}))))]
     tables.append((load.HEADERS, list(load.rows(results.get("load", {})))))
+    tables.append((tiles.HEADERS, list(tiles.rows(results.get("tiles", {})))))
     tables.append((sizes.HEADERS, list(sizes.rows(results.get("sizes", {})))))
     tables.append((crowds.HEADERS, crowds.rows(results.get("crowds", {}))))
     tables.append((tasks.HEADERS, list(tasks.rows(results.get("tasks", {})))))

@@ -11,7 +11,8 @@ import pytest
 
 import toolkit
 from tests.runtime.media import jpeg
-from tests.support import ROOT, TALL, WIDE, shaped_scene, wtk
+from tests.support import ROOT, TALL, WIDE, patchwork, shaped_scene, wtk
+from toolkit.runtime.detections import box_iou
 
 sys.path.insert(0, str(ROOT / "scripts"))
 from benchmarks.triton_server import serving
@@ -20,8 +21,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reas
 triton = pytest.importorskip("tritonclient.http")
 
 
-def write(package, repository):
-    return wtk("triton", package, "-o", repository, "--backend", "wtk", "--device", "cpu", "--name", "detr")
+def write(package, repository, *flags):
+    return wtk("triton", package, "-o", repository, "--device", "cpu", "--name", "detr", *flags)
 
 
 @pytest.fixture(scope="module")
@@ -79,6 +80,13 @@ def test_a_request_has_its_own_threshold_and_may_find_nothing(server):
     file = jpeg(shaped_scene(0, WIDE))
     assert len(ask(server, file, 0.82)) == 1 and ask(server, file, 1).boxes.shape == (0, 4)
     assert "threshold is 2" in ask(server, file, 2)
+
+
+def test_a_large_picture_is_served_in_tiles(tiny, tmp_path):
+    assert "tiles of 96x96" in write(tiny, tmp_path / "repository", "--tile", 96).stdout
+    with serving(tmp_path / "repository", tmp_path / "log") as (address, _):
+        found = ask(address, jpeg(patchwork(0).pixels))
+    assert len(found) == 15 and box_iou(patchwork(0).boxes, found.boxes).max(1).min() > 0.8
 
 
 def test_the_manuals_client_runs(server, tmp_path, monkeypatch):

@@ -25,6 +25,7 @@ OUTSIDE_GPU = 0.4  # of a call
 
 LinesByRow = dict[RowKey, str]
 
+_TRY_TILES = "If your objects are small, try --tile. With --annotations, --tile auto finds the best size."
 _STALL_CAUSES = {
     "torch": "cuDNN sets up kernels for each new shape, and TorchScript optimizes on its second call",
     "ort": "ONNX Runtime searches for convolution algorithms at each new shape",
@@ -41,6 +42,7 @@ _PHASE_REMEDIES = {
 
 def find(report: Report) -> Iterator[Finding]:
     yield from _wrong_engines(report)
+    yield from _shrunk(report)
     yield from _canvas(report)
     yield from (finding for finding in _harmed_classes(report) if finding.rows)
     for check in (
@@ -90,6 +92,19 @@ def _wrong_engines(report: Report) -> Iterator[Finding]:
         )
 
 
+def _shrunk(report: Report) -> Iterator[Finding]:
+    shrunk, tiles = report.inputs.shrunk, report.settings.tiles
+    if shrunk is None or (tiles and not tiles.size):  # tiles are being tried beside it
+        return
+    yield Finding(
+        kind="shrunk",
+        title=f"{'Tiles' if tiles else 'Pictures'} are shrunk {shrunk.factor:g} times to fit the input size",
+        evidence=(f"That is so for {shrunk.images:,} of {counted(report.inputs.count, 'image')}",),
+        cause="The model likely misses objects that are small in them.",
+        remedy=_TRY_TILES,
+    )
+
+
 def _canvas(report: Report) -> Iterator[Finding]:
     inputs, source = report.inputs, report.inputs.source
     if source is None:
@@ -109,16 +124,19 @@ def _canvas(report: Report) -> Iterator[Finding]:
         evidence = (
             f"{source.library} finds {source.boxes:,} boxes; {source.matched:,} of them are found {here}"
         )
+    remedy = (
+        f"Export with {source.better_flags}."
+        if source.better_flags
+        else "No other input size is known to suit better. On few images, part of the gap is chance: "
+        "compare on more of your own, with --annotations."
+    )
     if is_costly:
         yield Finding(
             kind="canvas",
             title=f"Fitting images to the input size costs the model {cost}",
             evidence=(f"{evidence}, on {counted(inputs.count, 'image')}",),
             cause="The model likely sees images in other shapes or at other scales than in its own library.",
-            remedy=f"Export with {source.better_flags}."
-            if source.better_flags
-            else "No other input size is known to suit better. On few images, part of the gap is chance: "
-            "compare on more of your own, with --annotations.",
+            remedy=_TRY_TILES if inputs.shrunk and 2 * inputs.shrunk.images > inputs.count else remedy,
         )
 
 

@@ -15,9 +15,10 @@ from toolkit.records.schema import Budgets, Report, Row
 
 
 def are_rivals(reports: Sequence[Report]) -> bool:
-    """Whether they are of different models on one device, and not of one model on several."""
+    """Whether they are of different models or tiles on one device, and not of one model on several."""
     graphs = [set(each.model.onnx_sha256.values()) for each in reports]
     are_different = any(not graphs[0] & each for each in graphs[1:])
+    are_different |= len({each.settings.tiles for each in reports}) > 1
     return are_different and len(set(map(device, reports))) == 1
 
 
@@ -35,6 +36,8 @@ def as_candidates(entrants: Sequence[Entrant]) -> tuple[list[Candidate], list[st
     if len({(each.settings.traffic, each.settings.arrivals) for each in reports}) > 1:
         common |= {"traffic": None, "arrivals": None}
         remarks.append("The reports have different traffic or rates, so they are judged on plain calls.")
+    if len({each.settings.tiles is None for each in reports}) > 1:
+        remarks.append("Only the times of runs with --tile include decoding a file and resizing it.")
     free = [each for each in reports if not each.model.fixed_batch] or reports
     batch = max((each.settings.batches[0] for each in free), default=1)
     if others := [
@@ -70,11 +73,12 @@ def _with_figures(entrant: Entrant, batch: int) -> Candidate:
     if (report := entrant.report) is None:
         return Candidate(**known)
     known["size"] = next(iter(report.model.sizes), None)
+    known["tile"] = (tiles := report.settings.tiles) and tiles.size
     if (row := report.best) is None:
         reasons = (each.reason for each in report.rows if each.status == "failed" or not report.complete)
         return Candidate(**known | {"failure": next(reasons, report.verdict.reason)})
     option, point = best_option(row, report.settings), best_f1(row)
-    (p50_ms, p99_ms), where = _calls_ms(row, batch), f"at batch {batch}"
+    (p50_ms, p99_ms), where = _calls_ms(row, batch), "for a picture" if tiles else f"at batch {batch}"
     if option.load and not option.rates:  # with --rate max, each has a rate of its own
         p50_ms, p99_ms, where = option.load.p50_ms, option.load.p99_ms, "under load"
     elif option.sizes:
@@ -87,7 +91,7 @@ def _with_figures(entrant: Entrant, batch: int) -> Candidate:
         p99_ms=p99_ms,
         measured=where,
         images_per_s=option.images_per_s,
-        batch=option.batch,
+        batch=tiles.batch if tiles else option.batch,
         threshold=point.threshold if point else None,
         is_eligible=report.recommended is not None,
     )

@@ -7,7 +7,7 @@ from toolkit.analysis import cameras
 from toolkit.analysis.budgets import Option, has_budgets, inaccuracies, merit, options
 from toolkit.analysis.loads import amount, is_late
 from toolkit.records.formatting import names, number
-from toolkit.records.schema import Rejected, Row, Settings, Verdict
+from toolkit.records.schema import Rejected, Row, Settings, Tiles, Verdict
 from toolkit.records.scores import Point
 from toolkit.records.statistics import P99_SAMPLES, overlap
 
@@ -69,6 +69,7 @@ def decide(rows: Sequence[Row], settings: Settings) -> Verdict:
     watched = deployable[0].row if clip and deployable and deployable[0].load else None
     caveats = list(cameras.remarks(watched, clip, limit_ms)) if watched and clip else []
     caveats += list(_ties(winner, equals, by_row[winner.row.key])) if winner else []
+    caveats += [_of_tiles(settings.tiles)] if settings.tiles and best else []
     caveats += _doubts(deployable[0], settings) if deployable else []
     caveats += [_given(option, winner, settings) for option in best if option.row.engine]
     if not winner and (unknown := [each.row for each in tuned if each.row.partial and not each.breaches]):
@@ -81,7 +82,7 @@ def decide(rows: Sequence[Row], settings: Settings) -> Verdict:
         recommended=winner.row.key if winner else None,
         batch=winner.batch if winner else None,
         threshold=point.threshold if winner and (point := best_f1(winner.row)) else None,
-        max_batch=settings.batches[-1]
+        max_batch=settings.max_batch
         if has_budgets(settings.budgets) or settings.traffic or settings.arrivals
         else None,
         cameras=cameras.most_held(watched, limit_ms) if watched else None,
@@ -95,6 +96,13 @@ def decide(rows: Sequence[Row], settings: Settings) -> Verdict:
         losers=tuple(
             _loser(o, by_row[o.row.key], winner) for o in best if o is not winner and o not in equals
         ),
+    )
+
+
+def _of_tiles(tiles: Tiles) -> str:
+    timed = "A timed call is one image file, from its bytes to its boxes."
+    return (
+        f"{timed} Pass tile={tiles.size}, overlap={tiles.overlap:g} to your calls." if tiles.size else timed
     )
 
 
@@ -116,6 +124,7 @@ def _is_equal_twin(plain: Row, other: Row) -> bool:
 
 def _why(winner: Option, settings: Settings) -> str:
     row, budgets, kept = winner.row, settings.budgets, []
+    batch = settings.tiles.batch if settings.tiles else winner.batch
     if budgets.p99_ms or winner.load:
         tail = "p99" if (winner.load or winner.timing).p99_interval_ms else "slowest call"
         budget = f" (budget {budgets.p99_ms:g} ms)" if budgets.p99_ms else ""
@@ -129,25 +138,25 @@ def _why(winner: Option, settings: Settings) -> str:
     if (load := winner.load) and load.cameras and (clip := settings.arrivals and settings.arrivals.clip):
         kept.append(f"and {load.cameras.dropped:.1%} of the frames dropped")
         return (
-            f"Deploy {row.name}, with watch and batches of up to {winner.batch}: it holds {amount(load)} of "
+            f"Deploy {row.name}, with watch and batches of up to {batch}: it holds {amount(load)} of "
             f"{cameras.described(clip)}, with {', '.join(kept)}."
         ) + " That is the most that held." * bool(winner.rates)
     if load:
         rank = "That is the highest rate that held" if winner.rates else "It has the best throughput of those"
         return (
-            f"Deploy {row.name}, with submit and batches of up to {winner.batch}: it serves "
+            f"Deploy {row.name}, with submit and batches of up to {batch}: it serves "
             f"{number(load.rate)} requests/s with {', '.join(kept)}. {rank} inside the budgets."
         )
     what = (
-        f"{row.name}, in batches of up to {winner.batch}"
-        if settings.traffic
+        f"{row.name}, in batches of up to {batch}"
+        if settings.traffic or settings.tiles
         else f"{row.name} {winner.where}"
     )
     rate = f"{number(winner.images_per_s)} images/s" + (" on this traffic" if settings.traffic else "")
     among = f"inside the budgets, with {', '.join(kept)}" if kept else "of calls with correct results"
     sentence = f"Deploy {what}: {rate} is the best throughput {among}."
     if streamed := row.stream_images_per_s:
-        sentence += f" detector.stream gives {number(streamed)} images/s at batch {settings.batches[-1]}."
+        sentence += f" detector.stream gives {number(streamed)} images/s at batch {settings.max_batch}."
     return sentence
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from toolkit.cli.common import camera_flags, candidates, console, deployment, options
+from toolkit.cli.common import camera_flags, candidates, console, deployment, options, tile_flags
 from toolkit.cli.common.compare_ending import finish, follow
 from toolkit.cli.common.reproduce import reproduce, restate
 from toolkit.cli.export import drop_old_page, summary
@@ -113,6 +113,8 @@ def command(
     cameras: camera_flags.Cameras = None,
     clip: camera_flags.ClipFile = None,
     fps: camera_flags.Fps = None,
+    tile: tile_flags.Tiles = None,
+    overlap: tile_flags.Overlap = None,
 ) -> None:
     """Measure PyTorch, ONNX Runtime and TensorRT, cold and warm, and say which to deploy."""
     with console.explaining(verbose):
@@ -127,6 +129,7 @@ def command(
         from toolkit.measure.timeline import Timeline
         from toolkit.package.folder import REPORT, existing_package
         from toolkit.records.reader import refuse_foreign_report
+        from toolkit.records.schema import Tiles
         from toolkit.sources.spec import short_name
 
         timeline = Timeline()
@@ -178,7 +181,14 @@ def command(
         if wanted.budgets.min_map and not annotations:
             raise BadInput("--min-map needs a mAP to hold against it. Add --annotations.")
         targets, sizes = list(dict.fromkeys(targets)), () if sweep is None else candidates.parse_sweep(sweep)
-        is_contest = len(targets) > 1 or bool(sizes)
+        is_several, tiles = len(targets) > 1 or bool(sizes), tile_flags.parse(tile, overlap)
+        is_contest = is_several or tiles.is_choice
+        if tiles.is_choice and is_several:
+            raise BadInput(f"--tile {tile} is for one model at one input size. Name one, or one tile size.")
+        if tiles.is_choice and not annotations:
+            raise BadInput(f"--tile {tile} chooses by mAP. Add --annotations, or give one tile size.")
+        if tile is not None and wanted.traffic:
+            raise BadInput("Traffic sets the batch sizes, and so would --tile. Drop one.")
         if sizes and size:
             raise BadInput("--sweep and --size both set the input size. Drop one.")
         for_one = {
@@ -188,7 +198,7 @@ def command(
             "--weights": weights if len(targets) > 1 else None,
         }
         if is_contest and (flag := next((name for name, value in for_one.items() if value), None)):
-            raise BadInput(f"{flag} is for one model at a time. Drop it, or name one model without --sweep.")
+            raise BadInput(f"{flag} is for one model at a time. Drop it, or name only one candidate.")
         found = annotated_images(annotations) if annotations and not images else find_images(images)
         # Read now, so that a mistake in them does not wait for the export.
         truth = read_annotations(annotations, found) if annotations else None
@@ -250,16 +260,26 @@ def command(
             arrivals=arrivals,
             clip=clip and clip.resolve(),
             dollars_per_hour=_local_price(prices, where) if ray is None else None,
+            tiles=Tiles(size=tiles.sizes[0], overlap=tiles.overlap) if len(tiles.sizes) == 1 else None,
         )
         if is_contest:
             folder = output or candidates.FOLDER
-            entries = candidates.list_entries(
-                targets, sizes, recipe_of, wanted.auto_size and not sizes, folder
-            )
+            if tiles.is_choice:  # whose sizes depend on the package's
+                candidates.refuse_folder(folder)
+                if (shared := existing_package(Path(targets[0]))) is None:
+                    recipe, own = recipe_of(targets[0]), folder / short_name(targets[0])
+                    with console.progress_bar() as progress:
+                        shared = _export(recipe, own, request, wanted.auto_size, progress)
+                entries = candidates.tile_entries(shared, tiles.sizes, tiles.overlap, found, folder)
+                request = replace(request, batches=_batches(shared, wanted.batches))
+            else:
+                entries = candidates.list_entries(
+                    targets, sizes, recipe_of, wanted.auto_size and not sizes, folder
+                )
             request = replace(request, command=restate(context))
             with (
                 console.progress_bar() as progress,
-                closing(run_contest(entries, request, folder, progress)) as results,
+                closing(run_contest(entries, request, folder, progress, timeline)) as results,
             ):
                 contest = candidates.follow(results)
             raise typer.Exit(candidates.finish(contest, entries, folder, json))
@@ -280,11 +300,9 @@ def command(
                     "%s may hold some of your images and paths. Export it again before you pass it on.",
                     package.folder,
                 )
-            engines = (each for variant in package.manifest.variants for each in variant.engines)
-            built = next((each.batches for each in engines if each.mode == "tuned"), DEFAULT_BATCHES)
-            batches = deployment.possible(wanted.batches or built, package, bool(wanted.batches))
+            batches = _batches(package, wanted.batches)
             request = replace(request, batches=batches, command=reproduce(context, package, batches))
-            if clip and not thorough:  # each configuration's trials take a minute
+            if (clip or tile) and not thorough:  # each configuration takes a minute or more
                 request = likely_winner(package, request)
             if ray is None:
                 saving = compare(package, request, path, progress, timeline)
@@ -295,6 +313,12 @@ def command(
             with closing(saving):  # which clears its scratch folder
                 report = follow(saving, path)
         raise typer.Exit(finish(report, request, path, json))
+
+
+def _batches(package: "Package", asked: tuple[int, ...] | None) -> tuple[int, ...]:
+    engines = (each for variant in package.manifest.variants for each in variant.engines)
+    built = next((each.batches for each in engines if each.mode == "tuned"), DEFAULT_BATCHES)
+    return deployment.possible(asked or built, package, bool(asked))
 
 
 def _export(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from toolkit.cli.common import console, options, running
+from toolkit.cli.common import console, options, running, tile_flags
 from toolkit.errors import BadInput, CheckFailed
 from toolkit.images.admission import MAX_PIXELS
 from toolkit.package.batches import MAX_BATCH
@@ -16,6 +16,7 @@ from toolkit.package.literals import DECODERS
 if TYPE_CHECKING:
     from toolkit.detect.output import Output
     from toolkit.detect.run import Outcome, Settings
+    from toolkit.detect.shrinking import ShrinkWatch
     from toolkit.detect.sources import Sources
     from toolkit.runtime.detector import Detector
 
@@ -66,11 +67,14 @@ def command(
     fps: Annotated[
         float | None, Option(metavar="N", help="The most frames a second from each camera or video.")
     ] = None,
+    tile: tile_flags.Tile = None,
+    overlap: tile_flags.Overlap = None,
 ) -> None:
     """Run a package over images, videos or cameras, and write COCO-style results."""
     with console.explaining(verbose):
         from toolkit.detect import clip, run, sources
         from toolkit.detect.output import Output, OutputFile, refuse_foreign_results
+        from toolkit.detect.shrinking import ShrinkWatch
         from toolkit.package.folder import open_package
         from toolkit.records.formatting import counted
         from toolkit.runtime.detector import whole_number
@@ -82,7 +86,8 @@ def command(
         threads = default_workers() if workers is None else whole_number("--workers", workers, MAX_WORKERS)
         decoder = options.choice("--decode", decode, DECODERS)
         sizes = [] if batch is None else [whole_number("--batch", batch, MAX_BATCH)]
-        settings = run.Settings(threshold, threads, decoder, pixel_limit("--max-pixels", max_pixels))
+        tiling = tile_flags.tiling(tile, overlap)
+        settings = run.Settings(threshold, threads, decoder, pixel_limit("--max-pixels", max_pixels), tiling)
         given = given or []
         first = given[0] if given else None
         is_watched = sources.are_watched(given) or bool(
@@ -103,6 +108,7 @@ def command(
             refuse_foreign_results(path)
         package = open_package(folder)
         run.require_boxes(package)
+        shrunk = ShrinkWatch(package.manifest, tiling)
         work: sources.Sources | clip.Clip | run.Plan
         if is_watched:
             work = sources.plan_sources(given, annotations, pictures)
@@ -110,15 +116,18 @@ def command(
             work = clip.plan_clip(first, annotations, pictures)
         else:
             work = run.plan(package, Path(first) if first is not None else None, annotations, pictures)
+            shrunk.look_at_files(work.images)
         choice = replace(
             running.choose_row(package, backend, precision, device, sizes), max_pixels=settings.max_pixels
         )
         # A few images never fill the larger sizes.
-        needed = range(1, min(choice.max_batch, len(work.images)) + 1) if isinstance(work, run.Plan) else ()
+        count = len(work.images) if isinstance(work, run.Plan) and not tiling else choice.max_batch
+        needed = range(1, min(choice.max_batch, count) + 1)
         common = {
             "package": package.manifest.onnx_sha256,
             "precision": choice.precision,
             "threshold": threshold,
+            **({"tiles": repr(tuple(tiling))} if tiling else {}),
         }
         identity = {} if isinstance(work, sources.Sources) else work.identity | common
         results = Output(is_lines=is_watched) if json else OutputFile(path, identity, resume)
@@ -131,9 +140,9 @@ def command(
                 console.log.warning("%s", note)
             if isinstance(work, sources.Sources):
                 bar.close()
-                outcome, numbering = _watch(detector, work, results, settings, fps), clip.NUMBERING
+                outcome, numbering = _watch(detector, work, results, settings, shrunk, fps), clip.NUMBERING
             elif isinstance(work, clip.Clip):
-                outcome = clip.detect_clip(detector, work, results, settings, progress)
+                outcome = clip.detect_clip(detector, work, results, settings, shrunk, progress)
                 numbering, pictures = clip.NUMBERING, work.drawn
             else:
                 outcome, numbering = run.detect(detector, work, results, settings, progress), work.numbering
@@ -155,13 +164,16 @@ def command(
 
 
 def _watch(
-    detector: "Detector", work: "Sources", results: "Output", settings: "Settings", fps: float | None
+    detector: "Detector",
+    work: "Sources",
+    results: "Output",
+    settings: "Settings",
+    shrunk: "ShrinkWatch",
+    fps: float | None,
 ) -> "Outcome":
     from toolkit.cli.common import source_table
     from toolkit.detect.watching import detect_watched
 
-    watch = detector.watch(
-        work.by_name, settings.threshold, fps=fps, decode=settings.decode, workers=settings.workers
-    )
+    watch = detector.watch(work.by_name, fps=fps, decode=settings.decode, **settings.options)
     with source_table.showing(watch):
-        return detect_watched(watch, detector.labels, work, results)
+        return detect_watched(watch, detector.labels, work, results, shrunk)

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from toolkit.cli.common import console, options, running
+from toolkit.cli.common import console, options, running, tile_flags
 from toolkit.deployment import units
 from toolkit.package.batches import format_batches, parse_batches
 from toolkit.package.devices import split_device
 from toolkit.package.literals import BACKENDS, DEVICES, PRECISIONS
+from toolkit.package.sizes import format_sizes
 
 if TYPE_CHECKING:
     from toolkit.package.manifest import Manifest
@@ -60,6 +61,8 @@ def command(
             help="Copies on each GPU, each with its own memory. Default: up to 3 for wtk, else 1.",
         ),
     ] = None,
+    tile: tile_flags.Tile = None,
+    overlap: tile_flags.Overlap = None,
 ) -> None:
     """Write a Triton Inference Server model repository for the recommended configuration."""
     with console.explaining(verbose):
@@ -76,6 +79,7 @@ def command(
             graphs=graphs,
             instances=instances,
             gpu=gpu,
+            tiling=tile_flags.tiling(tile, overlap),
             precision=options.optional("--precision", precision, PRECISIONS),
             device=None if where == "auto" else where,
             max_batch=None if batch is None else parse_batches(batch)[-1],
@@ -128,5 +132,10 @@ def _summary(model: Path, serving: "Serving") -> list[str]:
         f"  Batches of up to {batching.max_batch}, each size warmed.{captured}"
         + (f" Batch {batching.preferred} has the best throughput." if batching.preferred else ""),
         f"  {batching.reason}",
+        *(
+            [f"  A larger picture runs in tiles of {format_sizes([serving.tiling.size])}."]
+            if serving.tiling
+            else []
+        ),
         *([copies] if serving.instances > 1 else []),
     ]

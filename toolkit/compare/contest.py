@@ -21,7 +21,7 @@ from toolkit.package.folder import REPORT, Package, open_package
 from toolkit.package.manifest import Recipe
 from toolkit.records.candidates import Contest, Entrant
 from toolkit.records.reader import save
-from toolkit.records.schema import Report
+from toolkit.records.schema import Report, Tiles
 from toolkit.system.memory import huge_pages
 from toolkit.system.privacy import shareable, shareable_path
 from toolkit.system.progress import Progress, prefixed
@@ -44,6 +44,7 @@ class Entry:
     recipe: Recipe | None = None  # None: the package is there already
     auto_size: bool = False
     failure: WtkError | None = None  # that is known before any work
+    tiles: Tiles | None = None  # in place of the request's
 
 
 @dataclass(frozen=True)
@@ -54,10 +55,11 @@ class _Room:
 
 
 def run_contest(
-    entries: Sequence[Entry], request: Request, folder: Path, progress: Progress
+    entries: Sequence[Entry], request: Request, folder: Path, progress: Progress, timeline: Timeline
 ) -> Generator[Contest, None, None]:
     """Yields the result each time that it has been saved; the last one is complete."""
-    timeline, sharers = Timeline(), _count_sharers(len(entries), request)
+    # Those of one package take turns, since the first builds its engines.
+    sharers = _count_sharers(len({each.package for each in entries}), request)
     entrants = {
         each.name: Entrant(name=each.name, package=shareable_path(str(each.package))) for each in entries
     }
@@ -131,9 +133,8 @@ def _prepare(entry: Entry, request: Request, room: _Room, stack: ExitStack, prog
                 log.log(level, "%s: %s", entry.name, text)
         package = open_package(entry.package)
         sharers = min(room.sharers, len(room.unprepared))
-        return stack.enter_context(
-            prepared(package, _narrowed(request, package), entry.report, told, timeline, sharers)
-        )
+        own = _narrowed(replace(request, tiles=entry.tiles or request.tiles), package)
+        return stack.enter_context(prepared(package, own, entry.report, told, timeline, sharers))
 
 
 def _narrowed(request: Request, package: Package) -> Request:

@@ -4,9 +4,11 @@ import functools
 import gc
 import io
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
@@ -15,6 +17,7 @@ from toolkit.analysis.loads import holds
 from toolkit.compare.protocol import Length
 from toolkit.errors import BadInput
 from toolkit.images.decoding import read_image
+from toolkit.images.tiling import Tiling, tile_options
 from toolkit.measure import arrivals, cameras, inputs
 from toolkit.measure.footage import read_footage
 from toolkit.measure.jobs import RowJob
@@ -26,6 +29,7 @@ from toolkit.runtime.loading import open_detector
 from toolkit.system.progress import Progress
 
 MOST_REQUESTS = 1_000_000
+_LARGE_ARRAYS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +42,7 @@ class LoadJob(RowJob):
     threshold: float
     length: Length
     clip: Path | None
+    tiling: Tiling | None
 
 
 def measure_load(job: LoadJob, progress: Progress) -> tuple[Load, ...]:
@@ -45,11 +50,12 @@ def measure_load(job: LoadJob, progress: Progress) -> tuple[Load, ...]:
     sent, rate = job.arrivals.input, job.arrivals.rate
     if isinstance(sent, Clip):
         return _measure_cameras(job, sent, progress)
-    items = requests_of(sent, job.images, job.pool)
+    items = _requests(sent, job)
     with open_detector(job.open(), job.choice, "cpu" if sent == "array" else "auto", progress) as detector:
 
         def run(each: float) -> Load:
-            return run_trial(detector, items, each, _seconds(job.length, each), job.threshold, progress)
+            seconds = _seconds(job.length, each)
+            return run_trial(detector, items, each, seconds, job.threshold, progress, job.tiling)
 
         if rate:
             return (run(rate),)
@@ -65,13 +71,15 @@ def _measure_cameras(job: LoadJob, clip: Clip, progress: Progress) -> tuple[Load
         raise BadInput(f"{clip.name} has changed during this run. Run it again.")
     with open_detector(job.open(), job.choice, "cpu", progress) as detector:
         progress("decoding the clip alone")
-        alone = cameras.capacity(detector, footage)
+        alone = cameras.capacity(detector, footage, job.tiling)
 
         def run(count: int) -> Load:
             alive = functools.partial(progress, f"playing {counted(count, 'camera')}")
             gc.collect()
             seconds = _seconds(job.length, count * clip.fps)
-            return cameras.run_trial(detector, footage, count, seconds, job.threshold, alone, alive)
+            return cameras.run_trial(
+                detector, footage, count, seconds, job.threshold, alone, alive, job.tiling
+            )
 
         if job.arrivals.rate:
             return (run(round(job.arrivals.rate / clip.fps)),)
@@ -82,16 +90,18 @@ def _measure_cameras(job: LoadJob, clip: Clip, progress: Progress) -> tuple[Load
 
 def run_trial(
     detector: Detector,
-    items: Sequence[object],
+    items: Sequence[Any],
     rate: float,
     seconds: float,
     threshold: float,
     progress: Progress,
+    tiling: Tiling | None = None,
 ) -> Load:
     alive = functools.partial(progress, f"sending {rate:,g} requests a second")
-    submit = functools.partial(detector.submit, threshold=threshold)
+    options = {"threshold": threshold, **tile_options(tiling)}
+    submit: Callable[[Any], Future[Any]] = functools.partial(detector.submit, **options)
     alive()
-    for future in [submit(item) for item in items[: detector.max_batch]]:  # type: ignore[arg-type]
+    for future in [submit(item) for item in items[: detector.max_batch]]:
         future.result()  # the first request starts the threads
     gc.collect()  # or this process's own earlier work would be collected during the trial
     before = Counter(detector.stats().batches)
@@ -99,10 +109,13 @@ def run_trial(
     return arrivals.summarise(trial, Counter(detector.stats().batches) - before)
 
 
-def requests_of(sent: Sent, images: Sequence[str], pool: Path) -> list[object]:
+def _requests(sent: Sent, job: LoadJob) -> list[object]:
     """In memory, as a server has them."""
+    images = job.images
+    if sent == "array" and job.tiling:
+        return list(map(read_image, images[:_LARGE_ARRAYS]))
     if sent == "array":
-        saved = inputs.Pool(pool)
+        saved = inputs.Pool(job.pool)
         return [saved.take(1)[0] for _ in range(inputs.TURNS)]
     files = [Path(image).read_bytes() for image in images[: inputs.TIMED_IMAGES]]
     return [

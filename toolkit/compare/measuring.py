@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from toolkit.compare.leader import beats
 from toolkit.compare.load_worker import LoadJob, measure_load
+from toolkit.compare.picture_worker import measure_pictures
 from toolkit.compare.preparation import Built, Engines
 from toolkit.compare.rows import Request, Scope, what_runs
 from toolkit.compare.worker import CompareJob, measure_row, measure_start, measure_traffic
@@ -84,7 +85,7 @@ class RowRun:
             self._env = {"CUDA_CACHE_PATH": str(self._shared.scratch / self._key.name.replace(" ", "-"))}
             started = self._work(measure_start, replace(job, use_cache=first_start is not None))
             first_start, compilation = first_start or started, None
-        row, package = self._work(measure_row, job), job.open()
+        row, package = self._work(measure_pictures if job.tiles else measure_row, job), job.open()
         hashes = (
             [job.given.sha256] if job.given else [each.engine.plan.sha256 for each in built if not each.aside]
         )
@@ -160,6 +161,7 @@ class RowRun:
             row=row.key,
             arrivals=request.arrivals,
             clip=request.clip,
+            tiling=request.tiles.tiling if request.tiles else None,
             length=protocol.trial if request.arrivals.rate else protocol.search_trial,
             limit_ms=request.budgets.p99_ms,
             capacity=max(times.images_per_s for times in row.batches),

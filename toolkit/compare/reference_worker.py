@@ -62,11 +62,11 @@ def produce_reference(job: CompareJob, progress: Progress) -> Reference:
         open_source(source, package, choice, silent) if source else open_plain(package, choice, silent, False)
     )
     with as_detector(runner, package, choice) as detector:
-        inputs.write_results(
-            job.results, detect_all(detector, inputs.items(manifest, job.images), [1], job.weakest, progress)
-        )
+        items = inputs.items(manifest, job.images)
+        found = detect_all(detector, items, [1], job.weakest, progress, **job.tile_options)
+        inputs.write_results(job.results, found)
     reference = Reference(name, bool(source and manifest.has_torch), job.results)
-    if not has_boxes or (source and not source.library):
+    if not has_boxes or job.tile_options or (source and not source.library):
         return reference
     if not (source and source.library):
         return replace(reference, source_failure="the model is gone, has changed or cannot be loaded here.")

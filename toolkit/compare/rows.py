@@ -16,7 +16,7 @@ from toolkit.package.literals import BACKENDS, MODES, PRECISIONS, BackendName, D
 from toolkit.package.manifest import Engine, ProfileGoal
 from toolkit.package.origins import located
 from toolkit.package.precisions import DEFAULTS, cannot_run, unasked, widest_first
-from toolkit.records.schema import Arrivals, Budgets, Row, RowKey
+from toolkit.records.schema import Arrivals, Budgets, Row, RowKey, Tiles
 from toolkit.runtime.choice import lacks
 
 
@@ -47,6 +47,7 @@ class Request:
     settled: Sequence[Row] = ()  # rows that stand as they are, from a machine that was lost
     resume: bool = False
     engines: Sequence[GivenEngine] = ()
+    tiles: Tiles | None = None
 
     def given(self, row: RowKey) -> GivenEngine | None:
         return next((each for each in self.engines if each.name == row.engine), None)
@@ -63,8 +64,8 @@ class Scope:
 
 
 def glance_scope(request: Request, size_mix: Sequence[int]) -> Scope:
-    """The busiest input size, at the smallest and the largest batch size. Traffic needs them all."""
-    if request.traffic or request.arrivals:
+    """The busiest input size, at the smallest and the largest batch size. Some loads need them all."""
+    if request.traffic or request.arrivals or request.tiles:
         return Scope(request.batches, is_glance=True)
     batches = tuple(sorted({request.batches[0], request.batches[-1]}))
     variant = size_mix.index(max(size_mix)) if size_mix else None

@@ -125,6 +125,8 @@ def _refuse_bad_input(package: Package, request: Request, path: Path) -> None:
     for precision in request.precisions or package.manifest.precisions:
         for variant in package.manifest.variants:
             package.onnx(variant, precision)
+    if request.tiles and not task_of(package.manifest.head).has_boxes:
+        raise BadInput(f"--tile needs boxes to merge, and {package.folder} has a raw head. Drop it.")
     if request.arrivals and request.arrivals.input != "array" and not package.manifest.sizes:
         raise BadInput(f"{package.folder} takes no images. Drop --cameras, or with --rate add --input array.")
 
@@ -160,6 +162,9 @@ def _empty_report(
             crowds=sum(box.crowd for box in given.objects) if given else 0,
             map_limit=truth.raised_limit if truth else None,
             size_mix=inputs.size_mix(package.manifest, images),
+            shrunk=inputs.shrunk(package.manifest, images, request.tiles.size if request.tiles else None)
+            if request.images
+            else None,
         ),
         command=request.command,
         verdict=_earlier_verdict(path, package, request),
@@ -179,7 +184,8 @@ def _settings(package: Package, request: Request) -> Settings:
     traffic, most = request.traffic, request.protocol.replay_calls
     precisions = [*package.manifest.precisions, *(each.precision for each in request.engines)]
     return Settings(
-        batches=request.batches,
+        batches=(1,) if request.tiles else request.batches,
+        tiles=request.tiles and request.tiles.model_copy(update={"batch": request.batches[-1]}),
         device=request.device,
         threshold=request.threshold,
         protocol=request.protocol.name,
@@ -215,6 +221,7 @@ def _shared(
         weakest=WEAKEST if request.annotations else weakest_compared(request.threshold),
         protocol=request.protocol.for_p99() if request.budgets.p99_ms else request.protocol,
         traffic=report.settings.traffic.sizes if report.settings.traffic else (),
+        tiles=request.tiles,
     )
     glance, places = glance_scope(request, report.inputs.size_mix), None
     if glance.variant is not None:

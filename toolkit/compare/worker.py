@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import cycle
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,8 @@ from toolkit.compare.baselines import open_plain
 from toolkit.compare.given.ports import GivenEngine
 from toolkit.compare.gpu_time import gpu_time
 from toolkit.compare.protocol import Protocol
-from toolkit.errors import summarise
+from toolkit.errors import Unavailable, summarise
+from toolkit.images.tiling import tile_options
 from toolkit.measure import inputs, sampling
 from toolkit.measure.jobs import RowJob
 from toolkit.measure.stopwatch import Stopwatch
@@ -24,16 +26,18 @@ from toolkit.measure.telemetry import MemoryWatch
 from toolkit.package.folder import Package
 from toolkit.package.manifest import Cold
 from toolkit.records import statistics
-from toolkit.records.schema import BatchTimes, GpuTime, Replay, Row, SizeTimes, Uneven
+from toolkit.records.schema import BatchTimes, GpuTime, Replay, Row, SizeTimes, Tiles, Uneven
 from toolkit.runtime import limits
 from toolkit.runtime.backends.interface import Backend
 from toolkit.runtime.backends.trt import TrtBackend
 from toolkit.runtime.detector import Detector
-from toolkit.runtime.loading import as_detector, open_backend, warm_detector
+from toolkit.runtime.gpu.jpeg import JpegDecoder
+from toolkit.runtime.loading import SLOWER_DECODING, as_detector, open_backend, warm_detector
 from toolkit.system.progress import Progress
 
 UNEVEN = 1.5  # the slowest image's time over the fastest's
 _DEVICE_SAMPLES = 20
+_TIMED_FILES = 20  # with tiles
 
 FirstCalls = dict[int, list[float]]  # ms, by batch size
 
@@ -53,14 +57,21 @@ class CompareJob(RowJob):
     gpu_uuid: str | None = None
     gpu_used_mb: int | None = None  # before the worker started
     traffic: tuple[int, ...] = ()
+    tiles: Tiles | None = None
+
+    @property
+    def tile_options(self) -> dict[str, Any]:
+        return tile_options(self.tiles.tiling if self.tiles else None)
 
 
-class _Started:
+class Started:
     """A detector in this fresh process, loaded under the stopwatch."""
 
     def __init__(self, job: CompareJob, progress: Progress) -> None:
         self.watch, self._job = Stopwatch(), job
         self.pool = inputs.Pool(job.pool)
+        timed = job.images[:_TIMED_FILES] if job.tiles else ()
+        self.files = cycle([Path(each).read_bytes() for each in timed])
         self.watch.mark("reading inputs")
         progress("loading")
         whole = job.open()
@@ -84,13 +95,19 @@ class _Started:
             self.detector = as_detector(self.runner, self.package, job.choice)
         else:
             told, batches = _looking(self.memory, progress), job.batches if job.part else ()
+            decoder, notes = _decoder(job)
             self.detector = warm_detector(
-                self.runner, self.package, job.choice, told, batches, has_twins=not job.part
+                self.runner, self.package, job.choice, told, batches, decoder, notes, has_twins=not job.part
             )
         self.watch.mark("prepare")
 
     def call(self, size: int, variant: int | None = None) -> None:
-        self.detector(self.pool.take(size, variant), self._job.threshold)
+        """With tiles, it takes the next file."""
+        job = self._job
+        if job.tiles:
+            self.detector(next(self.files), job.threshold, **job.tile_options)
+        else:
+            self.detector(self.pool.take(size, variant), job.threshold)
 
     def first_call(self) -> float:
         took_ms = sampling.timed_ms(functools.partial(self.call, variant=0), self._job.batches[0])
@@ -98,21 +115,29 @@ class _Started:
         return took_ms
 
 
+def _decoder(job: CompareJob) -> tuple[JpegDecoder | None, list[str]]:
+    """As `toolkit.load` would have, where files are timed."""
+    try:
+        return JpegDecoder() if job.tiles and job.row.device == "cuda" else None, []
+    except Unavailable as error:
+        return None, [f"{SLOWER_DECODING}: {error}."]
+
+
 def measure_start(job: CompareJob, progress: Progress) -> Cold:
-    started = _Started(job, progress)
+    started = Started(job, progress)
     started.first_call()
     return started.watch.cold()
 
 
 def measure_traffic(job: CompareJob, progress: Progress) -> Replay:
-    call, alive = _Started(job, progress).call, functools.partial(progress, "replaying the traffic")
+    call, alive = Started(job, progress).call, functools.partial(progress, "replaying the traffic")
     samples = sampling.replay(call, job.traffic, job.protocol.replay_s, alive)
     return statistics.replay(job.traffic, samples)
 
 
 def measure_row(job: CompareJob, progress: Progress) -> Row:
     """The detections go to `job.results`, for the parent to judge."""
-    started = _Started(job, progress)
+    started = Started(job, progress)
     first, sizes = _first_calls(started, job, progress), started.detector.sizes
     started.memory.look()
 
@@ -156,7 +181,7 @@ def measure_row(job: CompareJob, progress: Progress) -> Row:
     )
 
 
-def _first_calls(started: _Started, job: CompareJob, progress: Progress) -> list[FirstCalls]:
+def _first_calls(started: Started, job: CompareJob, progress: Progress) -> list[FirstCalls]:
     """For each input size."""
     first: list[FirstCalls] = [{size: [] for size in job.batches} for _ in started.pool.inputs]
     first[0][job.batches[0]].append(started.first_call())
@@ -180,7 +205,7 @@ def _batch_times(
     )
 
 
-def _streamed(started: _Started, job: CompareJob, largest: BatchTimes, progress: Progress) -> float | None:
+def _streamed(started: Started, job: CompareJob, largest: BatchTimes, progress: Progress) -> float | None:
     """Images a second through `stream`, on the inputs of the timed calls."""
     if not job.protocol.stream_s:
         return None
@@ -192,7 +217,7 @@ def _streamed(started: _Started, job: CompareJob, largest: BatchTimes, progress:
 
 
 def _gpu_time(
-    started: _Started, job: CompareJob, timed: Sequence[BatchTimes], progress: Progress
+    started: Started, job: CompareJob, timed: Sequence[BatchTimes], progress: Progress
 ) -> tuple[tuple[GpuTime, ...], tuple[str, ...]]:
     """At the busiest input size. If the profiler fails, a note says so, and the row stands."""
     runner, sizes = started.runner.at(started.pool.busiest), started.detector.sizes
@@ -211,13 +236,13 @@ def _gpu_time(
     return tuple(profiled), ()
 
 
-def _non_finite(started: _Started) -> float:
+def _non_finite(started: Started) -> float:
     pool = started.pool
     images = [(at, image) for at, each in enumerate(pool.inputs) for image in each[: len(pool.places[at])]]
     return sum(started.runner.at(at).gives_non_finite(image) for at, image in images) / len(images)
 
 
-def _uneven(started: _Started, job: CompareJob, progress: Progress) -> Uneven | None:
+def _uneven(started: Started, job: CompareJob, progress: Progress) -> Uneven | None:
     pool, size = started.pool, job.batches[0]
     images, places = pool.inputs[pool.busiest], pool.places[pool.busiest]
     if started.package.manifest.nms_iou is None:  # nothing else depends on what is in the picture
@@ -258,13 +283,13 @@ def detect_all(
     sizes: Sequence[int],
     weakest: float,
     progress: Progress,
+    **options: Any,
 ) -> Iterator[Result]:
     """Results for the items in order, over and over, until each item and each size has had its turn."""
     done, total, turns = 0, max(len(items), sum(sizes)), cycle(reversed(sizes))
     while done < total:
         progress("checking detections", done / total)
         size = next(turns)
-        yield from detector([items[(done + slot) % len(items)] for slot in range(size)], weakest)[
-            : total - done
-        ]
+        batch = [items[(done + slot) % len(items)] for slot in range(size)]
+        yield from detector(batch, weakest, **options)[: total - done]
         done += size

@@ -14,6 +14,7 @@ from toolkit.detect.drawn_video import USUAL_RATE, drawing_on, plan_drawn
 from toolkit.detect.output import Output
 from toolkit.detect.pictures import Failures
 from toolkit.detect.run import Outcome, Settings
+from toolkit.detect.shrinking import ShrinkWatch
 from toolkit.errors import BadInput, Unavailable
 from toolkit.runtime.detections import Detections
 from toolkit.runtime.detector import Detector
@@ -72,7 +73,12 @@ def plan_clip(source: str, annotations: Path | None, pictures: Path | None) -> C
 
 
 def detect_clip(
-    detector: Detector, clip: Clip, output: Output, settings: Settings, progress: Progress
+    detector: Detector,
+    clip: Clip,
+    output: Output,
+    settings: Settings,
+    shrunk: ShrinkWatch,
+    progress: Progress,
 ) -> Outcome:
     started, first, is_broken, failures = time.monotonic(), output.done.images, False, Failures()
     name, waiting = file_name(clip.source), deque[Frame]()
@@ -86,15 +92,14 @@ def detect_clip(
 
     with ExitStack() as stack:
         draw = stack.enter_context(drawing_on(clip.drawn, clip.rate, detector.labels, failures))
-        stream = stack.enter_context(
-            closing(detector.stream(wanted(), settings.threshold, workers=settings.workers))
-        )
+        stream = stack.enter_context(closing(detector.stream(wanted(), **settings.options)))
         # A URL cannot be resumed, and may have no end.
         ending = until_interrupted(stream) if opening.is_url(clip.source) else nullcontext(stream)
         try:
             for found in stack.enter_context(ending):
                 index = (frame := waiting.popleft()).index or 0
                 progress("detecting", min(1, index / clip.frames) if clip.frames else None)
+                shrunk.look_at_frame(frame)
                 if index >= first:
                     output.add(entries(frame, found, name, detector.labels))
                 draw(frame, found)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from toolkit.accuracy.annotations import annotated_images
 from toolkit.detect import pictures, results
@@ -15,6 +16,7 @@ from toolkit.errors import BadInput
 from toolkit.images.admission import Admission
 from toolkit.images.drawing import is_drawn
 from toolkit.images.finding import search
+from toolkit.images.tiling import Tiling, tile_options
 from toolkit.package.folder import Package
 from toolkit.package.literals import Decode
 from toolkit.runtime.detections import Detections
@@ -47,6 +49,12 @@ class Settings:
     workers: int
     decode: Decode
     max_pixels: int
+    tiling: Tiling | None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """For `stream` and `watch`."""
+        return {"threshold": self.threshold, "workers": self.workers, **tile_options(self.tiling)}
 
 
 @dataclass(frozen=True)
@@ -101,7 +109,7 @@ def detect(detector: Detector, work: Plan, output: Output, settings: Settings, p
         return item
 
     workers = settings.workers
-    with closing(detector.stream(work.images[first:], settings.threshold, workers=workers)) as stream:
+    with closing(detector.stream(work.images[first:], **settings.options)) as stream:
         done: Iterator[tuple[int, Detections]] = enumerate(stream, first)
         if work.pictures:
             done = (future.result() for future in ahead(drawn, done, workers, 2 * workers))

@@ -8,6 +8,7 @@ from toolkit.detect.drawn_video import USUAL_RATE, Draw, drawing_on
 from toolkit.detect.output import Output
 from toolkit.detect.pictures import Failures
 from toolkit.detect.run import Outcome
+from toolkit.detect.shrinking import ShrinkWatch
 from toolkit.detect.sources import Sources
 from toolkit.errors import WtkError
 from toolkit.runtime.cameras.channel import OVER
@@ -15,7 +16,9 @@ from toolkit.runtime.cameras.watch import Watch
 from toolkit.system.interrupts import until_interrupted
 
 
-def detect_watched(watch: Watch, labels: tuple[str, ...], sources: Sources, output: Output) -> Outcome:
+def detect_watched(
+    watch: Watch, labels: tuple[str, ...], sources: Sources, output: Output, shrunk: ShrinkWatch
+) -> Outcome:
     """A source that fails is logged, and costs the others nothing."""
     started, failures = time.monotonic(), Failures()
     copies: dict[str, tuple[Draw, ExitStack]] = {}
@@ -29,6 +32,7 @@ def detect_watched(watch: Watch, labels: tuple[str, ...], sources: Sources, outp
         try:
             with until_interrupted(watch) if sources.has_cameras else nullcontext(watch) as results:
                 for frame, found in results:
+                    shrunk.look_at_frame(frame)
                     output.add(entries(frame, found, name := str(frame.source), labels))
                     if sources.drawn and name not in copies:
                         finish_copies()

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
 from operator import index
@@ -11,11 +12,15 @@ import numpy as np
 
 from toolkit.errors import BadInput
 from toolkit.images.admission import MAX_SIDE
+from toolkit.images.fitting import best_size, place
 from toolkit.package.literals import Size
+from toolkit.package.manifest import Canvas
 
 OVERLAP, MOST_OVERLAP = 0.2, 0.75
 LEAST_SIDE = 16
 MOST_TILES = 50_000  # of one picture
+MUCH_SHRUNK = 4  # times, from which wtk's commands suggest tiles
+_TRIED_SCALES, _MOST_TRIED, _MOST_TILES_TRIED = (0.5, 1, 2, 4), 3, 1000
 
 Tile = int | tuple[int, int] | None  # as callers give it
 Rectangle = tuple[int, int, int, int]  # left, top, right and bottom
@@ -24,6 +29,11 @@ Rectangle = tuple[int, int, int, int]  # left, top, right and bottom
 class Tiling(NamedTuple):
     size: Size
     overlap: float = OVERLAP  # the least share of a tile that its neighbour sees too
+
+
+def tile_options(tiling: Tiling | None) -> dict[str, Any]:
+    """The same, as a call's keywords."""
+    return {"tile": tiling.size, "overlap": tiling.overlap} if tiling else {}
 
 
 def tiling_of(tile: Any, overlap: Any) -> Tiling | None:
@@ -88,3 +98,21 @@ def _starts(side: int, tile: int, overlap: float) -> np.ndarray:
     """The fewest that overlap enough. Spread evenly, they cut fewer objects than with one pushed inwards."""
     steps = math.ceil((side - tile) / (tile - int(tile * overlap)))
     return np.linspace(0, side - tile, steps + 1).round().astype(int)
+
+
+def shrinking(width: int, height: int, canvases: Sequence[Canvas], tile: Size | None = None) -> float:
+    """How many times smaller the model sees a picture, or each of its tiles."""
+    if tile:
+        height, width = min(height, tile[0]), min(width, tile[1])
+    placement = place(width, height, canvases[best_size(width, height, [each.size for each in canvases])])
+    return 1 / min(placement.scale_x, placement.scale_y)
+
+
+def sizes_to_try(width: int, height: int, inputs: Sequence[Size], overlap: float) -> list[Size]:
+    """Multiples of the input size that cut such a picture into a sensible number of tiles."""
+    down, across = inputs[best_size(width, height, inputs)]
+    tiles = [(round(down * scale), round(across * scale)) for scale in _TRIED_SCALES]
+    counts = {
+        each: grid_of(width, height, Tiling(each, overlap)).count for each in tiles if min(each) >= LEAST_SIDE
+    }
+    return [each for each, count in counts.items() if 1 < count <= _MOST_TILES_TRIED][:_MOST_TRIED]

@@ -14,6 +14,7 @@ from typing import cast
 import numpy as np
 
 from toolkit.errors import Unavailable
+from toolkit.images.tiling import Tiling, tile_options
 from toolkit.measure.footage import Footage, PlayedCamera
 from toolkit.package.literals import Decode, Device
 from toolkit.records import statistics
@@ -48,7 +49,7 @@ class Capacity:
     model_per_s: float
 
 
-def capacity(detector: Detector, footage: Footage) -> Capacity:
+def capacity(detector: Detector, footage: Footage, tiling: Tiling | None = None) -> Capacity:
     decode: Decode = "cpu" if detector.device == "cpu" else "auto"
     with closing(_decoded(footage, decode)) as pictures:
         sample = list(itertools.islice(pictures, detector.max_batch))
@@ -69,7 +70,7 @@ def capacity(detector: Detector, footage: Footage) -> Capacity:
     with ThreadPoolExecutor(threads) as pool:
         decoding_per_s = sum(pool.map(decode_alone, range(threads)))
     endless = list(itertools.islice(itertools.cycle(map(Frame, sample)), _MOST_STREAMED))
-    with closing(detector.stream(endless)) as results:
+    with closing(detector.stream(endless, **tile_options(tiling))) as results:
         next(results)
         return Capacity(where, decoding_per_s, _per_second(results))
 
@@ -113,13 +114,16 @@ def run_trial(
     threshold: float,
     alone: Capacity,
     alive: Callable[[], None],
+    tiling: Tiling | None = None,
 ) -> Load:
     """It counts the frames that fall due in `seconds`, once every camera has started."""
     cameras, period_s = played(footage, count), 1 / footage.clip.fps
     frames = math.ceil(seconds / period_s)
     wanted, patience_s = count * frames, seconds + _MOST_DRAINING_S + footage.clip.held_s
     done, latencies_s, total = [0] * count, np.full(wanted, np.nan), 0  # so that memory stays flat
-    with detector.watch(cameras, threshold, decode=_DECODE[alone.decoded_on]) as watch:
+    with detector.watch(
+        cameras, threshold, decode=_DECODE[alone.decoded_on], **tile_options(tiling)
+    ) as watch:
         settle(watch, footage, alive)
         before, used_s = Counter(detector.stats().batches), time.process_time()
         firsts = [each.done + each.dropped for each in watch.stats().values()]

@@ -14,7 +14,10 @@ from toolkit.accuracy.reference import random_inputs
 from toolkit.errors import BadInput
 from toolkit.images.decoding import read_image, upright_size
 from toolkit.images.fitting import best_size
+from toolkit.images.tiling import MUCH_SHRUNK, shrinking
+from toolkit.package.literals import Size
 from toolkit.package.manifest import Manifest
+from toolkit.records.schema import Shrunk
 from toolkit.runtime.preparing import prepare_input
 from toolkit.runtime.tasks import task_behind, task_of
 from toolkit.system.files import sha256
@@ -56,6 +59,15 @@ def size_mix(manifest: Manifest, paths: Sequence[str]) -> tuple[int, ...]:
     """How many of the images go to each input size. Empty if there is only one."""
     counts, variants = Counter(routes(manifest, paths)), len(manifest.variants)
     return tuple(counts[variant] for variant in range(variants)) if variants > 1 else ()
+
+
+def shrunk(manifest: Manifest, paths: Sequence[str], tile: Size | None) -> Shrunk | None:
+    canvases = [each.canvas for each in manifest.variants if each.canvas]
+    if not (canvases and task_of(manifest.head).has_boxes):
+        return None
+    factors = [shrinking(*upright_size(Path(path)), canvases, tile) for path in paths]
+    large = [each for each in factors if each >= MUCH_SHRUNK]
+    return Shrunk(images=len(large), factor=round(float(np.median(large)), 1)) if large else None
 
 
 class Digests(NamedTuple):

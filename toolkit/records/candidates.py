@@ -21,6 +21,7 @@ class Candidate(Entrant):
     """With the figures of its best configuration, which are derived each time that the file is opened."""
 
     size: Size | None = None  # the first, if it has several
+    tile: Size | None = None
     configuration: str | None = None
     map: float | None = None
     p50_ms: float | None = None

@@ -61,7 +61,9 @@ def partial_note(report: Report) -> str:
 
 def subject(report: Report | RowStudy) -> str:
     sizes = report.model.sizes
-    return report.model.name + (f" at {format_sizes(sizes)}" if sizes else "")
+    tiles = report.settings.tiles if isinstance(report, Report) else None
+    cut = f" in tiles of {format_sizes([tiles.size])}" if tiles and tiles.size else ""
+    return report.model.name + (f" at {format_sizes(sizes)}" if sizes else "") + cut
 
 
 def device(report: Report | RowStudy) -> str:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, StringConstraints
 
+from toolkit.images.tiling import Tiling
 from toolkit.package.formats import NEWEST
 from toolkit.package.literals import BackendName, Device, Head, Mode, Precision, ProtocolName, Sent, Size
 from toolkit.package.manifest import Canvas, Cold, Compilation, Gpu
@@ -27,6 +28,7 @@ CompareFinding = Literal[
     "neighbours",
     "pictures",
     "canvas",
+    "shrunk",
     "engine",
     "class",
 ]
@@ -299,6 +301,18 @@ class Arrivals(Record):
         return self.input if isinstance(self.input, Clip) else None
 
 
+class Tiles(Record):
+    """With these, a timed call is one image file, from its bytes to its boxes. It counts as batch 1."""
+
+    size: Size | None  # None: the whole picture, timed in the same way
+    overlap: float
+    batch: int = 1  # the most tiles that run together
+
+    @property
+    def tiling(self) -> Tiling | None:
+        return Tiling(self.size, self.overlap) if self.size else None
+
+
 class Settings(Record):
     batches: tuple[int, ...]
     device: Device
@@ -311,6 +325,19 @@ class Settings(Record):
     traffic: Replayed | None = None
     arrivals: Arrivals | None = None
     eligible: tuple[int, ...] = Field(default=(), exclude=True)  # sizes for the verdict, if not all
+    tiles: Tiles | None = None
+
+    @property
+    def max_batch(self) -> int:
+        """That the detector was loaded with."""
+        return self.tiles.batch if self.tiles else self.batches[-1]
+
+
+class Shrunk(Record):
+    """The images that the model sees at a quarter of their size or less."""
+
+    images: int
+    factor: float  # the median
 
 
 class SourceRun(Record):
@@ -337,6 +364,7 @@ class Inputs(Record):
     source_map: float | None = None  # in the model's own library; only beside `source`
     source: SourceRun | None = None
     size_mix: tuple[int, ...] = ()  # how many of the images go to each input size
+    shrunk: Shrunk | None = None
 
 
 class Rejected(Record):

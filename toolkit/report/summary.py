@@ -12,7 +12,7 @@ from toolkit.report.document import Marked, Statement, Table
 from toolkit.report.tables import agreement_cells, limits_of_map
 
 _MOST_FINDINGS = 5
-OF_ACCURACY = "engine", "canvas", "class"  # whose evidence and remedy cannot wait for the page
+OF_ACCURACY = "engine", "shrunk", "canvas", "class"  # whose evidence and remedy cannot wait for the page
 
 
 def tables(report: Report) -> list[Table]:

@@ -105,9 +105,7 @@ def _streamed(row: Row, report: Report) -> list[str]:
 
 
 def _stream_note(report: Report) -> str:
-    return (
-        f"Stream is detector.stream at batch {report.settings.batches[-1]}. " if _has_stream(report) else ""
-    )
+    return f"Stream is detector.stream at batch {report.settings.max_batch}. " if _has_stream(report) else ""
 
 
 def _warm(report: Report) -> Table:

@@ -36,6 +36,8 @@ from toolkit.system.threads import submit
 
 log = logging.getLogger(__name__)
 
+SLOWER_DECODING = "Files are decoded on the CPU, which is slower"
+
 Mark = Callable[[str], None]  # told the name of each cold-start phase as it ends
 _Open = Callable[[Package, Variant, Choice, Mark, Workspace], Backend]
 
@@ -126,7 +128,7 @@ def open_detector(
             if decode == "gpu":
                 runner.close()
                 raise Unavailable(f"Files cannot be decoded on the GPU: {error}.") from error
-            notes.append(f"Files are decoded on the CPU, which is slower: {error}.")
+            notes.append(f"{SLOWER_DECODING}: {error}.")
         return warm_detector(runner, package, choice, progress, batches, decoder, notes)
 
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 
 from toolkit.errors import BadInput
+from toolkit.images.tiling import tile_options
 from toolkit.package.client_facts import KEY, client_facts
 from toolkit.package.literals import Size
 from toolkit.package.manifest import Manifest, Tensor, Variant
@@ -88,7 +89,8 @@ def render_python(name: str, manifest: Manifest, serving: Serving) -> str:
         "dynamic_batching": {"max_queue_delay_microseconds": 0},
     }
     loading = arguments | {"max_batch": serving.batching.max_batch, "max_queue": taken}
-    return _text(config, {KEY: json.dumps({"labels": manifest.labels}), "load": json.dumps(loading)})
+    parameters = {KEY: {"labels": manifest.labels}, "load": loading, "submit": tile_options(serving.tiling)}
+    return _text(config, {key: json.dumps(value) for key, value in parameters.items()})
 
 
 def _instance(serving: Serving) -> dict[str, object]:

@@ -32,8 +32,9 @@ class TritonPythonModel:
             # wtk uses the first visible GPU, and each instance is a process of its own.
             index, visible = arguments["model_instance_device_id"], os.environ.get("CUDA_VISIBLE_DEVICES")
             os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[int(index)] if visible else index
-        options = json.loads(json.loads(arguments["model_config"])["parameters"]["load"]["string_value"])
-        self._detector = toolkit.load(Path(__file__).parent / "package", **options)
+        parameters = json.loads(arguments["model_config"])["parameters"]
+        loading, self._options = (json.loads(parameters[key]["string_value"]) for key in ("load", "submit"))
+        self._detector = toolkit.load(Path(__file__).parent / "package", **loading)
 
     def execute(self, requests: list[Any]) -> list[Any]:
         futures = list(map(self._submit, requests))
@@ -47,7 +48,9 @@ class TritonPythonModel:
             if count != 1 or not size:
                 raise toolkit.BadInput("Send one image file in a request, as UINT8 of shape [1, its bytes].")
             threshold = float(np.from_dlpack(tensors["threshold"]).flat[0]) if "threshold" in tensors else 0.5
-            return self._detector.submit(np.from_dlpack(tensors["image"]).tobytes(), threshold)
+            return self._detector.submit(
+                np.from_dlpack(tensors["image"]).tobytes(), threshold, **self._options
+            )
         except toolkit.WtkError as error:
             failed: Future = Future()
             failed.set_exception(error)

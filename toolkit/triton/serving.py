@@ -10,16 +10,19 @@ from toolkit.analysis.assessment import open_report
 from toolkit.analysis.budgets import tail_ms
 from toolkit.analysis.verdict import inaccuracy
 from toolkit.errors import BadInput, CheckFailed
+from toolkit.images.tiling import Tiling
 from toolkit.package.batches import DEFAULT_BATCHES, format_batches
 from toolkit.package.folder import REPORT, Package
 from toolkit.package.formats import read_own_json
 from toolkit.package.literals import BackendName, Device, Precision
 from toolkit.package.manifest import Engine, Variant
+from toolkit.package.sizes import format_sizes
 from toolkit.records.formatting import device as device_name
 from toolkit.records.formatting import number
 from toolkit.records.schema import BatchTimes, Report, Row
 from toolkit.runtime.choice import Selection, refuse_over_fixed_batch, refuse_unbatched, select
 from toolkit.runtime.engines import whole_engine
+from toolkit.runtime.tasks import task_of
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +43,7 @@ class Overrides:
     graphs: bool = False
     instances: int | None = None
     gpu: int | None = None
+    tiling: Tiling | None = None
 
 
 @dataclass(frozen=True)
@@ -61,12 +65,15 @@ class Serving:
     in_python: bool = False
     instances: int = 1  # on each GPU
     gpu: int | None = None  # the only one of the server's
+    tiling: Tiling | None = None
 
 
 def plan_serving(package: Package, flags: Overrides) -> list[Serving]:
     """For each input size, or one for them all in Python."""
     refuse_unbatched(package)
     refuse_over_fixed_batch(package, flags.max_batch)
+    if flags.tiling and not (flags.in_python and task_of(package.manifest.head).has_boxes):
+        raise BadInput("--tile needs --backend wtk, and a package that gives boxes to merge. Drop it.")
     if fixed := package.manifest.fixed_batch:
         if not flags.in_python:
             raise BadInput(
@@ -77,7 +84,7 @@ def plan_serving(package: Package, flags: Overrides) -> list[Serving]:
     report = _report(package, flags)
     device = flags.device or (report.settings.device if report else "cuda")
     backend, precision = _select(package, report, flags, device)
-    budget = flags.p99_ms or (report.settings.budgets.p99_ms if report else None)
+    budget = _budget(report, flags)
     if flags.in_python:
         return [_in_python(package, report, (backend, precision), device, budget, flags)]
     plans = []
@@ -101,6 +108,20 @@ def plan_serving(package: Package, flags: Overrides) -> list[Serving]:
             )
         )
     return plans
+
+
+def _budget(report: Report | None, flags: Overrides) -> float | None:
+    """The p99 that caps the batch size. A picture in tiles is done soonest with the largest batches."""
+    measured = report.settings.tiles if report else None
+    if measured and measured.size and not flags.tiling:
+        log.warning("The report is for tiles. To serve those, add --tile %s.", format_sizes([measured.size]))
+    if not (flags.tiling or measured):
+        return flags.p99_ms or (report.settings.budgets.p99_ms if report else None)
+    if flags.p99_ms:
+        raise BadInput(
+            "--p99 caps the batch size, which needs timings of batches, not of tiles. Use --batch."
+        )
+    return None
 
 
 def _in_python(
@@ -131,7 +152,15 @@ def _in_python(
     )
     instances = flags.instances or (_python_instances(report, selection) if device == "cuda" else 1)
     return Serving(
-        backend, precision, device, engine, batching, in_python=True, instances=instances, gpu=flags.gpu
+        backend,
+        precision,
+        device,
+        engine,
+        batching,
+        in_python=True,
+        instances=instances,
+        gpu=flags.gpu,
+        tiling=flags.tiling,
     )
 
 
@@ -184,6 +213,8 @@ def _timings(
         return ()
     if wrong := inaccuracy(row, report.settings):
         raise CheckFailed(f"{name} is not correct. {wrong} Choose another --precision or --backend.")
+    if report.settings.tiles:  # its calls were whole pictures
+        return ()
     if engine and engine.gpu and engine.gpu.name != device_name(report):
         log.warning(
             "The report's timings are from %s, and the engine is for %s.",

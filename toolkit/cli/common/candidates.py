@@ -1,5 +1,6 @@
 """Several models or input sizes on the command line: which candidates they make, and how that ends."""
 
+import math
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -16,6 +17,7 @@ from toolkit.system.privacy import without_home
 
 if TYPE_CHECKING:
     from toolkit.compare.contest import Entry
+    from toolkit.package.folder import Package
     from toolkit.package.manifest import Recipe
     from toolkit.records.candidates import Contest
 
@@ -27,13 +29,7 @@ def parse_sweep(text: str) -> tuple[Size, ...]:
     return tuple(dict.fromkeys(size for part in text.split(",") for size in parse_sizes(part, "--sweep")))
 
 
-def list_entries(
-    targets: Sequence[str],
-    sweep: Sequence[Size],
-    recipe_of: "Callable[[str], Recipe]",
-    auto_size: bool,
-    folder: Path,
-) -> "list[Entry]":
+def refuse_folder(folder: Path) -> None:
     from toolkit.package.folder import REPORT, existing_package
     from toolkit.records.reader import refuse_foreign_report
     from toolkit.report.writing import PAGE, refuse_foreign_view
@@ -43,6 +39,37 @@ def list_entries(
         raise BadInput(f"{folder} is a {kind}, and each candidate gets a folder in -o. Give -o another.")
     refuse_foreign_report(folder / REPORT)
     refuse_foreign_view(folder / PAGE)
+
+
+def tile_entries(
+    package: "Package", sizes: Sequence[Size], overlap: float, images: Sequence[Path], folder: Path
+) -> "list[Entry]":
+    """The whole picture, and each tile size. Without `sizes`, a few that suit the median image."""
+    from toolkit.compare.contest import Entry
+    from toolkit.images.decoding import upright_size
+    from toolkit.images.tiling import sizes_to_try
+    from toolkit.package.folder import REPORT
+    from toolkit.records.schema import Tiles
+
+    width, height = sorted(map(upright_size, images), key=math.prod)[len(images) // 2]
+    inputs = package.manifest.sizes
+    if not (sizes := sizes or (sizes_to_try(width, height, inputs, overlap) if inputs else ())):
+        raise BadInput(f"Images of {width} by {height} pixels are too small for --tile auto. Drop it.")
+    named = {"whole-picture": None} | {f"tile-{_label(size)}": size for size in sizes}
+    return [
+        Entry(name, package.folder, folder / name / REPORT, tiles=Tiles(size=size, overlap=overlap))
+        for name, size in named.items()
+    ]
+
+
+def list_entries(
+    targets: Sequence[str],
+    sweep: Sequence[Size],
+    recipe_of: "Callable[[str], Recipe]",
+    auto_size: bool,
+    folder: Path,
+) -> "list[Entry]":
+    refuse_folder(folder)
     stems = distinct({each: _stem(each) for each in targets})
     entries = [
         each for target, stem in stems.items() for each in _entries(target, stem, sweep, recipe_of, folder)
