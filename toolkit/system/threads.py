@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,6 +15,7 @@ Done = TypeVar("Done")
 
 MAX_WORKERS = 256
 THREAD_NAME = "wtk-worker"
+_LOOK_S, _MOST_LOOKS = 0.0002, 500
 
 
 def cores() -> int:
@@ -36,6 +38,20 @@ def join_briefly(threads: Iterable[threading.Thread], each_s: float = 5) -> None
     for thread in threads:
         if thread is not threading.current_thread() and not sys.is_finalizing():
             thread.join(each_s)
+
+
+def when_free(lock: "threading.RLock") -> "threading.RLock":
+    """For `with`, where many threads want the GIL.
+
+    A thread that waits inside a lock gets it first and the GIL later, and meanwhile holds up the next in
+    the same way. Under load that line never clears, and each turn at the lock takes milliseconds.
+    """
+    for _ in range(_MOST_LOOKS):
+        if lock.acquire(blocking=False):
+            lock.release()
+            break
+        time.sleep(_LOOK_S)
+    return lock
 
 
 def submit(pool: ThreadPoolExecutor, work: Callable[[Item], Done], item: Item) -> Future[Done]:

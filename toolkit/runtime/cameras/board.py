@@ -10,9 +10,11 @@ from toolkit.runtime.cameras.channel import Channel, Shot, SourceStats, Stage
 from toolkit.runtime.frame import Frame
 from toolkit.runtime.job import Job, Options, Outcome
 from toolkit.runtime.scheduling.scheduler import Scheduler
+from toolkit.system.threads import when_free
 
 # A frame or a result is stale once it has waited so long, if there is a newer. Networks deliver in bursts.
 STALE_S = 0.1
+_CROWDED_STALE_S, _CROWDED_S = 0.03, 1  # for so long after a drop: waiting would only make each result older
 _MOST_WAITING = 8  # of a live source, for the model
 _SLOW_S = 0.25  # for the model's answer. Beyond it, fewer frames go at once, so that they go fresher.
 _LEAST_RUNNING = 2
@@ -54,12 +56,13 @@ class Board:
         self._finished: dict[Channel, None] = {}
         self._channels, self._readers = channels, len(channels)
         self._running, self._window = 0, _LEAST_RUNNING
-        self._widest = max(_LEAST_RUNNING, options.batch * (len(scheduler.lanes) + 1))
+        self._is_waking = False  # a dispatcher, which will take all that has come by then
+        self._widest = max(_LEAST_RUNNING, 2 * options.batch * len(scheduler.lanes))
         self._clock_offset = time.time() - time.monotonic()
         self._file_room = max(options.batch, self._widest // len(channels))
 
     def offer(self, decoded: Sequence[tuple[Channel, Sequence[Shot]]]) -> None:
-        with self._lock:
+        with when_free(self._lock):
             now = time.monotonic()
             for channel, shots in () if self.stop.is_set() else decoded:
                 for shot in shots:
@@ -71,18 +74,18 @@ class Board:
             self._wake_dispatcher()
 
     def count_undecoded(self, channel: Channel, frames: int) -> None:
-        with self._lock:
+        with when_free(self._lock):
             channel.dropped["decoding"] += frames
             channel.seen += frames
 
     def wait_for_room(self, channel: Channel) -> None:
         """For a file, which loses no frame."""
-        with self._lock:
+        with when_free(self._lock):
             while len(channel.waiting) + len(channel.ahead) >= self._file_room and not self.stop.is_set():
                 self._has_room.wait()
 
     def reader_has_ended(self) -> None:
-        with self._lock:
+        with when_free(self._lock):
             self._readers -= 1
             self._has_result.notify_all()
 
@@ -97,7 +100,7 @@ class Board:
 
     def settle(self, ticket: _Ticket, outcome: Outcome) -> None:
         channel = ticket.channel
-        with self._lock:
+        with when_free(self._lock):
             if self.stop.is_set():
                 return
             ticket.shot.outcome, now = outcome, time.monotonic()
@@ -114,7 +117,7 @@ class Board:
 
     def take(self, timeout_s: float) -> Shot | None:
         """The next result, if one comes in time."""
-        with self._lock:
+        with when_free(self._lock):
             if (
                 not self._has_result.wait_for(lambda: self._finished or self.has_ended, timeout_s)
                 or self.has_ended
@@ -136,11 +139,11 @@ class Board:
         return self.stop.is_set() or not (self._readers or self._offering or self._running or self._finished)
 
     def stats(self) -> dict[Hashable, SourceStats]:
-        with self._lock:
+        with when_free(self._lock):
             return {each.key: each.stats() for each in self._channels}
 
     def close(self) -> None:
-        with self._lock:
+        with when_free(self._lock):
             self.stop.set()
             for channel in self._channels:
                 channel.stop()
@@ -167,11 +170,12 @@ class Board:
     def _drop_stale(self, channel: Channel, now: float) -> None:
         waiting = channel.waiting
         while channel.is_live and len(waiting) > 1:
-            if len(waiting) <= _MOST_WAITING and now - waiting[0].decoded <= STALE_S:
+            if len(waiting) <= _MOST_WAITING and now - waiting[0].decoded <= _patience_s(channel, now):
                 return
             shot = waiting.popleft()
             stage: Stage = "decoding" if shot.decoded - shot.arrived > now - shot.decoded else "model"
             channel.dropped[stage] += 1
+            channel.last_stale = now
 
     def _drop_untaken(self, channel: Channel, now: float) -> None:
         ahead = channel.ahead
@@ -181,22 +185,27 @@ class Board:
             and _is_result(ahead[0].outcome)
             and _is_result(ahead[1].outcome)
         ):
-            if now - ahead[0].available <= STALE_S:
+            if now - ahead[0].available <= _patience_s(channel, now):
                 return
             ahead.popleft()
             channel.dropped["loop"] += 1
+            channel.last_stale = now
 
     def _can_dispatch(self) -> bool:
         return bool(self._offering) and self._running < self._window
 
     def _wake_dispatcher(self) -> None:
-        if self._can_dispatch():
+        if self._can_dispatch() and not self._is_waking:
+            self._is_waking = True
             self._has_work.notify()
 
     def _next_tickets(self) -> list[_Ticket]:
         """Empty once it has stopped. Pictures that are still to be made go singly, so threads share them."""
-        with self._lock:
-            self._has_work.wait_for(lambda: self._can_dispatch() or self.stop.is_set())
+        with when_free(self._lock):
+            while not (self._can_dispatch() or self.stop.is_set()):
+                self._is_waking = False
+                self._has_work.wait()
+            self._is_waking = False
             now, tickets = time.monotonic(), list[_Ticket]()
             while self._can_dispatch() and not self.stop.is_set():
                 channel = _next_turn(self._offering)
@@ -223,6 +232,10 @@ class Board:
         if abs((offset := time.time() - time.monotonic()) - self._clock_offset) > _CLOCK_STEP_S:
             self._clock_offset = offset
         return monotonic + self._clock_offset
+
+
+def _patience_s(channel: Channel, now: float) -> float:
+    return _CROWDED_STALE_S if now - channel.last_stale < _CROWDED_S else STALE_S
 
 
 def _next_turn(turns: dict[Channel, None]) -> Channel:

@@ -6,13 +6,18 @@ A frame needs those before it, back to a key frame. So a camera is relieved only
 import math
 import threading
 import time
+from collections import deque
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 
 from toolkit.errors import Unavailable
 from toolkit.runtime.cameras.board import STALE_S, Board
 from toolkit.runtime.cameras.feed import Arrival, Feed, Work, decode_together
+from toolkit.system.threads import when_free
 
 GPU_THREADS = 16  # each waits for one of NVDEC's engines at a time
 PACKETS_A_TURN = 8  # of several cameras on the GPU, for one turn at the GIL
+_BUSY_PER_S, _GATHER_S = 500, 0.003  # from so many packets, a thread waits so long to fill its turn
 _GRACE_S = 0.5  # a hold-up that is over by then is caught up with, since skipping loses far more
 _WAIT_S = 0.04  # for a decoder, once they are behind
 _SOON_SPARED = 6  # of the packets that a camera is about to send
@@ -28,42 +33,33 @@ class Decoders:
 
     def __init__(self, board: Board) -> None:
         self._board, self._lock = board, threading.RLock()
-        self._has_work, self._has_let_go = threading.Condition(self._lock), threading.Condition(self._lock)
+        self._has_let_go = threading.Condition(self._lock)
+        self._arrived: deque[tuple[Feed, Arrival]] = deque()
+        self._bell: SimpleQueue[None] = SimpleQueue()
+        self._has_rung = False  # for a thread, which will see all that has arrived by then
         self._due: dict[Feed, None] = {}  # in the order of their turns
         self._feeds: set[Feed] = set()
         self._late_since, self._pace = time.monotonic(), _Pace()
         self._behind_until = self._relieved_at = -math.inf
 
     def add(self, feed: Feed) -> None:
-        with self._lock:
+        with when_free(self._lock):
             feed.skipped_s = min((each.skipped_s for each in self._feeds), default=0)
             self._feeds.add(feed)
 
     def retire(self, feed: Feed, finishes: bool) -> None:
         """Once this returns, no thread has it."""
-        with self._lock:
+        with when_free(self._lock):
+            self._sort_arrivals()
             while feed.is_busy or (finishes and feed in self._due and not self._board.stop.is_set()):
                 self._has_let_go.wait(0.05)
             self._feeds.discard(feed)
             self._due.pop(feed, None)
 
     def put(self, feed: Feed, arrival: Arrival) -> None:
-        with self._lock:
-            if len(feed.backlog) >= _MOST_BACKLOG:
-                self._skip(feed, arrival.arrived)
-            if feed.is_skipping:
-                if not arrival.packet.is_keyframe:
-                    if arrival.arrived - feed.skipping_since > _MOST_SKIPPED_S:
-                        raise Unavailable(
-                            f"{feed.channel.name} has sent no key frame for {_MOST_SKIPPED_S} s."
-                        )
-                    return self._board.count_undecoded(feed.channel, 1)
-                feed.is_skipping, feed.oldest_wanted = False, arrival.arrived
-                feed.skipped_s += arrival.arrived - feed.skipping_since
-            feed.backlog.append(arrival)
-            if not feed.is_busy:
-                self._due[feed] = None
-                self._has_work.notify()
+        """It takes no lock, which the cameras' many threads would crowd."""
+        self._arrived.append((feed, arrival))
+        self._ring()
 
     def serve(self) -> None:
         """A thread's whole work."""
@@ -75,19 +71,48 @@ class Decoders:
                 del work  # its packets, while this waits
 
     def close(self) -> None:
-        # The garbage collector may run this under the board's lock, for which this lock's holder may wait.
-        if self._lock.acquire(timeout=_IDLE_S):
-            self._has_work.notify_all()
-            self._lock.release()
+        self._bell.put(None)
+
+    def _ring(self) -> None:
+        if not self._has_rung:
+            self._has_rung = True
+            self._bell.put(None)
 
     def _take(self) -> Work:
-        with self._lock:
-            while not self._board.stop.is_set():
+        while not self._board.stop.is_set():
+            with suppress(Empty):
+                self._bell.get(timeout=_IDLE_S)
+            if self._pace.is_busy and len(self._arrived) + len(self._due) < PACKETS_A_TURN:
+                time.sleep(_GATHER_S)
+            with when_free(self._lock):
+                self._has_rung = False
+                self._sort_arrivals()
                 self._relieve(time.monotonic())
+                work = self._next_turn()
                 if self._due:
-                    return self._next_turn()
-                self._has_work.wait(_IDLE_S)
-            return []
+                    self._ring()
+            if work:
+                return work
+        self._bell.put(None)  # for the next thread to end
+        return []
+
+    def _sort_arrivals(self) -> None:
+        while self._arrived:
+            feed, arrival = self._arrived.popleft()
+            if len(feed.backlog) >= _MOST_BACKLOG:
+                self._skip(feed, arrival.arrived)
+            if feed.is_skipping and not arrival.packet.is_keyframe:
+                self._board.count_undecoded(feed.channel, 1)
+                if arrival.arrived - feed.skipping_since > _MOST_SKIPPED_S:
+                    name = feed.channel.name
+                    feed.failure = Unavailable(f"{name} has sent no key frame for {_MOST_SKIPPED_S} s.")
+                continue
+            if feed.is_skipping:
+                feed.is_skipping, feed.oldest_wanted = False, arrival.arrived
+                feed.skipped_s += arrival.arrived - feed.skipping_since
+            feed.backlog.append(arrival)
+            if not feed.is_busy:
+                self._due[feed] = None
 
     def _next_turn(self) -> Work:
         work, packets = Work(), 0
@@ -105,13 +130,13 @@ class Decoders:
         return work
 
     def _let_go(self, work: Work) -> None:
-        with self._lock:
+        with when_free(self._lock):
             self._pace.add(sum(len(arrivals) for _, arrivals in work), time.monotonic())
             for feed, _ in work:
                 feed.is_busy = False
                 if feed.backlog and not feed.failure:
                     self._due[feed] = None
-                    self._has_work.notify()
+                    self._ring()
             self._has_let_go.notify_all()
 
     def _relieve(self, now: float) -> None:
@@ -152,6 +177,10 @@ class _Pace:
 
     def add(self, packets: int, now: float) -> None:
         self._count, self._at = self._count * math.exp((self._at - now) / _PACE_S) + packets, now
+
+    @property
+    def is_busy(self) -> bool:
+        return self._count > _BUSY_PER_S * _PACE_S
 
     def per_second(self, now: float) -> float:
         self.add(0, now)

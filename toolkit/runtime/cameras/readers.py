@@ -4,6 +4,7 @@ import logging
 import math
 import threading
 import time
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -34,6 +35,7 @@ log = logging.getLogger(__name__)
 
 _LEAST_PAUSE_S, _MOST_PAUSE_S = 0.2, 10
 _MOST_LATE_S, _MOST_EARLY_S = 0.2, 2  # beyond these, a paced stream has stalled or its clock has jumped
+_KEPT_PACKETS = 6
 _MOST_REFUSALS = 3  # of a camera that has worked, which may be starting again. More could lock its account.
 
 
@@ -131,9 +133,12 @@ class Reader:
     def _follow(self, stream: Any, arrivals: Iterable[Arrival]) -> None:
         channel, shared = self._channel, self._shared
         shared.decoders.add(feed := Feed(channel, stream, shared.decode, shared.gpu))
+        # PyAV gives up the GIL to free a packet. Here that holds up no other camera.
+        kept: deque[Arrival] = deque(maxlen=_KEPT_PACKETS)
         with closing(feed):
             try:
                 for arrival in arrivals:
+                    kept.append(arrival)
                     if feed.failure:
                         raise feed.failure
                     if self._stop.is_set():
