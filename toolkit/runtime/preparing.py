@@ -47,7 +47,10 @@ class Preparer:
             for variant, each in enumerate(manifest.variants)
         }
         self.variants = len(manifest.variants)
-        self.decodes_on_gpu = decoder is not None
+        self.decodes_on_gpu, self._most_on_gpu = (
+            decoder is not None,
+            min(admission.max_pixels, jpeg.MAX_PIXELS),
+        )
 
         @functools.lru_cache(4096)
         def route(height: int, width: int) -> tuple[Placement, int]:
@@ -84,7 +87,7 @@ class Preparer:
 
     def start_on_gpu(self, job: Job) -> bool:
         """Whether the GPU's decoders have taken its file. This never waits."""
-        options, most = job.options, self._admission.max_pixels
+        options, most = job.options, self._most_on_gpu
         if self._decoder is None:
             return False
         return self._decoder.start(job.image, job, most, options.workers, not options.is_streamed)
@@ -104,7 +107,7 @@ class Preparer:
         """Prepare it, or raise. With `postpones_large`, a large file raises `Postponed` after its header."""
         admission = self._postponing if postpones_large else self._admission
         if not isinstance(job.image, Pixels) and (self._gpu_resizes or job.options.tiling):
-            job.image = self._decoded(job.image, admission)
+            job.image = self._decoded(job.image, admission, job.options.tiling is not None)
         if job.variant is not None or self.at_once(job):
             return
         image, grid = job.image, _grid(job)
@@ -131,16 +134,23 @@ class Preparer:
     def in_turn(self, jobs: Sequence[Job]) -> None:
         """Prepare them all before this returns, or raise."""
         if self._decoder:
-            decoded = self._decoder.decode([job.image for job in jobs], self._admission.max_pixels)
+            decoded = self._decoder.decode([job.image for job in jobs], self._most_on_gpu)
             for job, pixels in zip(jobs, decoded, strict=True):
                 self._with_pixels(job, pixels)
         for job in jobs:
             self.on_cpu(job)
 
-    def _decoded(self, file: Encoded | str | os.PathLike[str], admission: Admission) -> Pixels:
+    def _decoded(
+        self, file: Encoded | str | os.PathLike[str], admission: Admission, is_tiled: bool
+    ) -> Pixels:
         file = file if isinstance(file, Encoded) else read_file(file)
         if self._check and isinstance(file, Encoded) and (header := self._check.header(file)):
             with admission.admit(file.name, header.width, header.height):
+                # Few such pictures wait, since each makes many jobs, so the GPU has room for them.
+                if is_tiled and self._decoder and header.width * header.height > self._most_on_gpu:
+                    (pixels,) = self._decoder.decode([file], admission.max_pixels)
+                    if pixels is not None:
+                        return pixels
                 if (stored := self._direct.decode(file, header)) is not None:
                     return upright(stored, header.orientation)
         with decoded(file, admission) as rgb:

@@ -13,6 +13,7 @@ from tests.runtime.media import jpeg, write_clip
 from tests.runtime.test_submit import held, until
 from tests.support import SIZE, assert_finds, export_model, patchwork, scene, zoo
 from toolkit.engine.run import build_engine
+from toolkit.images.jpeg import DirectDecoder
 from toolkit.images.tiling import Tiling, grid_of
 from toolkit.runtime.detections import box_iou
 
@@ -87,6 +88,18 @@ def test_a_picture_too_wide_for_the_gpus_resizer_is_tiled(detector):
     (found,) = detector(pixels, tile=SIZE, overlap=0)
     found.boxes[:, ::2] -= 17_000 - SIZE
     assert_finds(found, scene(2))
+
+
+@pytest.mark.gpu
+def test_a_jpeg_of_many_megapixels_is_decoded_on_the_gpu_for_its_tiles(tiny, monkeypatch):
+    pixels, truth = np.full((3400, 4200, 3), 114, np.uint8), patchwork(0)
+    pixels[:420, :700] = truth.pixels
+    content = jpeg(pixels, subsampling="4:4:4")
+    with load(tiny, "cuda") as detector:
+        with pytest.raises(toolkit.BadInput):
+            detector(content[: len(content) // 2], tile=SIZE)
+        monkeypatch.delattr(DirectDecoder, "decode")  # the CPU's
+        assert_each_once(detector(content, tile=SIZE)[0], truth)
 
 
 def test_an_unreadable_picture_raises_in_a_call_and_keeps_its_place_in_a_stream(detector):

@@ -133,7 +133,7 @@ def test_the_seams_give_the_pairs_that_trying_them_all_gives(seed):
     boxes = np.vstack([each.boxes for each in results]) + np.tile(GRID.corners[tiles, :2], 2)
     labels = np.concatenate([each.labels for each in results])
     every = zip(*touching(boxes, labels, boxes, labels), strict=True)
-    found = sorted(zip(*touching_across(GRID, tiles, boxes, labels), strict=True))
+    found = sorted(zip(*touching_across(GRID, tiles, boxes.T, labels), strict=True))
     assert found == [(one, other) for one, other in every if one < other and tiles[one] != tiles[other]]
 
 

@@ -129,12 +129,11 @@ class JpegDecoder:
             threads += daemons(1, THREAD_NAME, _serve, self._library, self._pool, decoder, self._gpu)
         self.decode(sample_files()[1:2] * MOST_STARTED)  # each thread's first calls, and memory for requests
 
-    def _ticket(self, file: Any, max_pixels: int, workers: int, is_urgent: bool) -> _Ticket | None:
+    def _ticket(self, file: Any, most: int, workers: int, is_urgent: bool) -> _Ticket | None:
         if type(file) is Encoded:
             content, needed = file.content, 3 * self._check.pixels(file.content)
         else:
             content, needed = _path(file), self._last_needed
-        most = min(max_pixels, MAX_PIXELS)
         if not (content and needed) or (type(file) is Encoded and needed > 3 * most):
             return None
         return _Ticket(file, content, needed, most, workers, is_urgent)

@@ -4,53 +4,70 @@ A seam is what two tiles share. Each box is entered at every seam that it reache
 seam's two sides are matched along its length.
 """
 
+from typing import Literal
+
 import numpy as np
 
 from toolkit.images.tiling import Grid
+
+_STRETCH = 1 << 18  # more than a picture's side, with room for boxes that reach beyond it
+_KINDS = 1 << 12  # further classes share a stretch with these, so that places stay within int64
 
 
 def touching_across(
     grid: Grid, tiles: np.ndarray, boxes: np.ndarray, classes: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The indices of each pair of one class, the lower first. The whole picture counts as the last tile."""
-    entered, others = _tiles_reached(grid, tiles, boxes)
+    """The indices of each pair of one class, the lower first, for `boxes` of `[4, n]`.
+
+    The whole picture counts as the last tile.
+    """
+    entered, others = _tiles_reached(grid, tiles, boxes, classes)
     low, high = np.minimum(tiles[entered], others), np.maximum(tiles[entered], others)
-    seams = np.unique(low * (grid.count + 1) + high, return_inverse=True)[1]
-    kinds = np.unique(classes, return_inverse=True)[1]
-    groups = np.unique(seams * len(boxes) + kinds[entered], return_inverse=True)[1]
+    # Each seam and class gets a stretch of one long line.
+    offsets = ((low * (grid.count + 1) + high) * _KINDS + classes[entered] % _KINDS) * _STRETCH
     # A seam between tiles of one row runs down the picture, and any other across it.
     axis = (low // len(grid.lefts) == high // len(grid.lefts)).astype(np.intp)
-    # Each group gets a stretch of one long line.
-    offsets = groups * 4.0 * max(grid.width, grid.height)
-    starts, ends = offsets + boxes[entered, axis], offsets + boxes[entered, axis + 2]
-    near, far = np.flatnonzero(others == high), np.flatnonzero(others == low)
-    pairs = _starting_within(starts, ends, near, far, True), _starting_within(starts, ends, far, near, False)
-    first, second = np.sort(entered[np.hstack(pairs)], 0)
-    touches = ((boxes[first, :2] < boxes[second, 2:]) & (boxes[second, :2] < boxes[first, 2:])).all(1)
-    return first[touches], second[touches]
+    starts = offsets + np.floor(boxes[axis, entered]).astype(np.int64)
+    ends = offsets + np.ceil(boxes[axis + 2, entered]).astype(np.int64)
+    order = np.argsort(starts)
+    is_near = (others == high)[order]
+    near, far = order[is_near], order[~is_near]
+    pairs = (
+        _starting_within(starts, ends, near, far, "left"),
+        _starting_within(starts, ends, far, near, "right"),
+    )
+    one, other = (entered[np.concatenate(side)] for side in zip(*pairs, strict=True))
+    a, b = boxes.take(one, 1), boxes.take(other, 1)
+    touches = (a[:2] < b[2:]).all(0) & (b[:2] < a[2:]).all(0) & (classes[one] == classes[other])
+    return np.minimum(one, other)[touches], np.maximum(one, other)[touches]
 
 
-def _tiles_reached(grid: Grid, tiles: np.ndarray, boxes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _tiles_reached(
+    grid: Grid, tiles: np.ndarray, boxes: np.ndarray, classes: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """Each box's index, once for every other tile that it touches; and that tile."""
     down, across = grid.tile
-    first_columns = np.searchsorted(grid.lefts + across, boxes[:, 0])
-    first_rows = np.searchsorted(grid.tops + down, boxes[:, 1])
-    entered, rows = _ranges(first_rows, np.searchsorted(grid.tops, boxes[:, 3], "right"))
-    at, columns = _ranges(first_columns[entered], np.searchsorted(grid.lefts, boxes[entered, 2], "right"))
-    entered = np.concatenate([entered[at], np.arange(len(boxes))])
-    others = np.concatenate([rows[at] * len(grid.lefts) + columns, np.full(len(boxes), grid.count)])
+    left, top, right, bottom = boxes[0], boxes[1], boxes[2], boxes[3]
+    entered, rows = _ranges(np.searchsorted(grid.tops + down, top), np.searchsorted(grid.tops, bottom))
+    first_columns, last_columns = (
+        np.searchsorted(grid.lefts + across, left),
+        np.searchsorted(grid.lefts, right),
+    )
+    at, columns = _ranges(first_columns[entered], last_columns[entered])
+    in_whole = np.flatnonzero(np.isin(classes, classes[tiles == grid.count]))
+    entered = np.concatenate([entered[at], in_whole])
+    others = np.concatenate([rows[at] * len(grid.lefts) + columns, np.full(len(in_whole), grid.count)])
     is_other = others != tiles[entered]
     return entered[is_other], others[is_other]
 
 
 def _starting_within(
-    starts: np.ndarray, ends: np.ndarray, outer: np.ndarray, inner: np.ndarray, takes_ties: bool
-) -> np.ndarray:
-    """`[2, n]`: each of the `outer` stretches with each of the `inner` ones that starts inside it."""
-    inner = inner[np.argsort(starts[inner])]
-    firsts = np.searchsorted(starts[inner], starts[outer], "left" if takes_ties else "right")
-    at, places = _ranges(firsts, np.searchsorted(starts[inner], ends[outer]))
-    return np.stack([outer[at], inner[places]])
+    starts: np.ndarray, ends: np.ndarray, outer: np.ndarray, inner: np.ndarray, side: Literal["left", "right"]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each `outer` entry with each `inner` one that starts inside it. With "left", also at its very start."""
+    rising = starts[inner]
+    at, places = _ranges(np.searchsorted(rising, starts[outer], side), np.searchsorted(rising, ends[outer]))
+    return outer[at], inner[places]
 
 
 def _ranges(starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
