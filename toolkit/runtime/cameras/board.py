@@ -14,7 +14,8 @@ from toolkit.system.threads import when_free
 
 # A frame or a result is stale once it has waited so long, if there is a newer. Networks deliver in bursts.
 STALE_S = 0.1
-_CROWDED_STALE_S, _CROWDED_S = 0.03, 1  # for so long after a drop: waiting would only make each result older
+# For a second after a drop, if cameras are many: waiting longer would only make every result older.
+_CROWDED_STALE_S, _CROWDED_S = 0.03, 1
 _MOST_WAITING = 8  # of a live source, for the model
 _SLOW_S = 0.25  # for the model's answer. Beyond it, fewer frames go at once, so that they go fresher.
 _LEAST_RUNNING = 2
@@ -169,8 +170,10 @@ class Board:
 
     def _drop_stale(self, channel: Channel, now: float) -> None:
         waiting = channel.waiting
+        is_crowded = now - channel.last_stale < _CROWDED_S and len(self._offering) > self._widest
+        patience_s = _CROWDED_STALE_S if is_crowded else STALE_S
         while channel.is_live and len(waiting) > 1:
-            if len(waiting) <= _MOST_WAITING and now - waiting[0].decoded <= _patience_s(channel, now):
+            if len(waiting) <= _MOST_WAITING and now - waiting[0].decoded <= patience_s:
                 return
             shot = waiting.popleft()
             stage: Stage = "decoding" if shot.decoded - shot.arrived > now - shot.decoded else "model"
@@ -185,11 +188,10 @@ class Board:
             and _is_result(ahead[0].outcome)
             and _is_result(ahead[1].outcome)
         ):
-            if now - ahead[0].available <= _patience_s(channel, now):
+            if now - ahead[0].available <= STALE_S:
                 return
             ahead.popleft()
             channel.dropped["loop"] += 1
-            channel.last_stale = now
 
     def _can_dispatch(self) -> bool:
         return bool(self._offering) and self._running < self._window
@@ -232,10 +234,6 @@ class Board:
         if abs((offset := time.time() - time.monotonic()) - self._clock_offset) > _CLOCK_STEP_S:
             self._clock_offset = offset
         return monotonic + self._clock_offset
-
-
-def _patience_s(channel: Channel, now: float) -> float:
-    return _CROWDED_STALE_S if now - channel.last_stale < _CROWDED_S else STALE_S
 
 
 def _next_turn(turns: dict[Channel, None]) -> Channel:

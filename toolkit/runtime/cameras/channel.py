@@ -66,7 +66,7 @@ class Channel:
     seen: int = 0  # frames of a camera, over all its connections
     first_arrived: float | None = None
     last_arrived: float = 0
-    last_stale: float = -math.inf  # when a frame or a result last gave way to a newer
+    last_stale: float = -math.inf  # when a waiting frame last gave way to a newer
     next_due: float = 0  # under a cap on its rate
     done: int = 0
     dropped: Counter[Stage] = field(default_factory=Counter)
