@@ -30,6 +30,7 @@ from toolkit.runtime.video.opening import (
 )
 from toolkit.runtime.video.packets import Packets
 from toolkit.runtime.video.reading import frames_of
+from toolkit.system.huddling import on_core
 
 log = logging.getLogger(__name__)
 
@@ -76,6 +77,7 @@ class Shared:
     decode: Decode
     gpu: int
     timeout_s: float
+    core: int | None  # for all the cameras' threads
 
 
 class Reader:
@@ -135,9 +137,9 @@ class Reader:
         shared.decoders.add(feed := Feed(channel, stream, shared.decode, shared.gpu))
         # PyAV gives up the GIL to free a packet. Here that holds up no other camera.
         kept: deque[Arrival] = deque(maxlen=_KEPT_PACKETS)
-        with closing(feed):
+        with closing(feed), closing(on_core(arrivals, shared.core)) as placed:
             try:
-                for arrival in arrivals:
+                for arrival in placed:
                     kept.append(arrival)
                     if feed.failure:
                         raise feed.failure

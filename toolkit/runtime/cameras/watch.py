@@ -21,10 +21,12 @@ from toolkit.runtime.frame import Frame
 from toolkit.runtime.job import Options
 from toolkit.runtime.scheduling.scheduler import Scheduler
 from toolkit.runtime.video.opening import Source, import_av, is_live, local_path, name_of
+from toolkit.system.huddling import some_core
 from toolkit.system.threads import daemons, join_briefly
 
 THREAD_NAME = "wtk-watch"
 MOST_CAMERAS = 1024
+_MANY_CAMERAS = 48  # from which their threads share a core
 _MOST_FILES = 16  # that are open at once
 _LOOK_S = 0.2  # between looks at whether the detector has been closed
 _LAST_READ_S = 1.0
@@ -85,7 +87,9 @@ class Watch:
         self._crew, self._detector = scheduler.crew, detector  # which would close if it were dropped
         self._channels = [Channel(key, name_of(each.source), _is_camera(each)) for key, each in links.items()]
         self._board = board = Board(scheduler, options, fps, self._channels)
-        shared, threads = Shared(board, Decoders(board), decode, gpu, timeout_s), list[Thread]()
+        are_many = decode != "cpu" and sum(each.is_live for each in self._channels) >= _MANY_CAMERAS
+        shared = Shared(board, Decoders(board), decode, gpu, timeout_s, some_core() if are_many else None)
+        threads = list[Thread]()
         # The threads hold only `shared`, so dropping this object ends them.
         self._stop = weakref.finalize(self, _stop, shared, threads, os.getpid())
         readers = {each: Reader(each, links[each.key], shared) for each in self._channels}
