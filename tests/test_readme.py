@@ -3,9 +3,10 @@ import shlex
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from tests.runtime.media import large, write_clip
-from tests.support import ROOT, python
+from tests.support import ROOT, patchwork, python
 
 
 @pytest.mark.slow
@@ -46,6 +47,14 @@ def test_the_manuals_fastapi_server_runs_as_written(tiny, scenes):
             "wtk_images_waiting": 0,
             "wtk_batches_total": 1,
         }
+
+
+def test_the_manuals_tiles_find_every_square(tiny, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Image.fromarray(patchwork(0).pixels).save("large.jpg", quality=95)
+    (program,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tiles.md").read_text(), re.DOTALL)
+    exec(program.replace("build/tiny", str(tiny)), {})
+    assert capsys.readouterr().out.startswith("15 [[")
 
 
 def test_the_manuals_tracker_keeps_each_cameras_objects_apart(tiny, tmp_path, monkeypatch, capsys):
