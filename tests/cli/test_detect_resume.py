@@ -92,6 +92,14 @@ def test_a_full_disk_loses_nothing(tiny, photos, whole, tmp_path, name):
     assert_resumes(arguments, path, whole)
 
 
+def test_a_run_in_tiles_goes_on_only_in_the_same_tiles(tiny, photos, tmp_path, monkeypatch):
+    arguments = command(tiny, photos, tmp_path / "a.json")
+    stop_at(monkeypatch, 10)
+    assert wtk(*arguments, "--tile", 64).exit_code == 130
+    for flags in (), ("--tile", 80), ("--tile", 64, "--overlap", 0.3):
+        assert "differs in its tiles" in wtk(*arguments, "--resume", *flags).stderr
+
+
 def test_earlier_results_are_kept_and_another_run_is_not_mixed_in(tiny, photos, whole, tmp_path, monkeypatch):
     wtk(*command(tiny, photos / "0000.png", path := tmp_path / "a.json"))
     with monkeypatch.context() as patch:

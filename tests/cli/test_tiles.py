@@ -82,7 +82,8 @@ def test_compare_times_and_scores_pictures_in_tiles(package, annotated, tmp_path
     assert "in tiles of 96x96" in (package / "report.html").read_text()
     with toolkit.load(package, device="cpu") as detector:
         assert detector.max_batch == 2
-    assert "add --tile 96x96" in " ".join(wtk("triton", package, "-o", tmp_path / "repo").stderr.split())
+    served = wtk("triton", package, "-o", tmp_path / "repo")
+    assert "add --tile 96x96" in " ".join(served.stderr.split()) and "Batches of up to 2" in served.stdout
 
 
 def test_auto_chooses_among_the_whole_picture_and_tile_sizes(annotated, tmp_path):

@@ -97,3 +97,8 @@ def test_the_upright_size_is_that_of_the_decoded_image(tmp_path, suffix, orienta
     exif[274] = orientation
     Image.new("RGB", (40, 24)).save(path, exif=exif)
     assert upright_size(path) == read_image(path).shape[1::-1] == ((24, 40) if orientation > 4 else (40, 24))
+
+
+def test_an_image_of_several_strips_is_read_whole():
+    pixels = np.random.default_rng(0).integers(256, size=(2101, 4000, 3), dtype=np.uint8)
+    np.testing.assert_array_equal(read_image(Image.fromarray(pixels)), pixels)

@@ -98,10 +98,10 @@ def _shrunk(report: Report) -> Iterator[Finding]:
         return
     yield Finding(
         kind="shrunk",
-        title=f"{'Tiles' if tiles else 'Pictures'} are shrunk {shrunk.factor:g} times to fit the input size",
+        title=f"Pictures are shrunk {shrunk.factor:g} times to fit the input size",
         evidence=(f"That is so for {shrunk.images:,} of {counted(report.inputs.count, 'image')}",),
         cause="The model likely misses objects that are small in them.",
-        remedy=_TRY_TILES,
+        remedy="If your objects are small, use a smaller --tile." if tiles else _TRY_TILES,
     )
 
 

@@ -1,6 +1,7 @@
 """The `wtk` command. Each subcommand parses, calls and prints; heavy imports wait until it runs."""
 
 import signal
+import warnings
 from typing import Annotated
 
 import typer
@@ -45,4 +46,5 @@ def _common(
 def main() -> None:
     # A job scheduler's SIGTERM gets the same tidy ending as Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    warnings.filterwarnings("ignore", "Image size .* decompression bomb")  # wtk has a limit of its own
     app(prog_name="wtk")

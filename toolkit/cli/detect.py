@@ -127,7 +127,7 @@ def command(
             "package": package.manifest.onnx_sha256,
             "precision": choice.precision,
             "threshold": threshold,
-            **({"tiles": repr(tuple(tiling))} if tiling else {}),
+            "tiles": tiling and repr(tuple(tiling)),
         }
         identity = {} if isinstance(work, sources.Sources) else work.identity | common
         results = Output(is_lines=is_watched) if json else OutputFile(path, identity, resume)

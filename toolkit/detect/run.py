@@ -120,5 +120,5 @@ def detect(detector: Detector, work: Plan, output: Output, settings: Settings, p
                 results.entries(found, place, name, detector.labels, work.numbering), bool(found.error)
             )
     if output.done.unread == len(work.images):
-        raise BadInput("No image could be read, so there are no results. The warnings above say why.")
+        raise BadInput("No image could be read or run, so there are no results. The warnings above say why.")
     return Outcome(time.monotonic() - started, work.left_out, failures.has_any)

@@ -20,6 +20,7 @@ FORMATS = "JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF"
 _FORMAT_NAMES = "JPEG, PNG, WebP, AVIF, HEIC, BMP, TIFF, GIF and PNM"
 _TURNS = dict(zip(range(2, 9), map(Image.Transpose, (0, 3, 1, 5, 4, 6, 2)), strict=True))  # by EXIF's number
 _MOST_READ_AHEAD = 64 << 20
+_STRIP_PIXELS = 4 << 20
 CUT_SHORT = "the file is truncated"
 
 # Ultralytics replaces Image.open with one that answers a corrupt file by installing a HEIF plugin.
@@ -49,7 +50,18 @@ def read_image(image: ImageLike, admission: Admission = UNSHARED) -> np.ndarray:
         check_size("An image array", image.shape[1], image.shape[0], image.size)
         return image
     with decoded(image, admission) as rgb:
+        return as_array(rgb)
+
+
+def as_array(rgb: Image.Image) -> np.ndarray:
+    """A large image goes in strips, since `np.asarray` holds two whole copies at once."""
+    rows = _STRIP_PIXELS // rgb.width
+    if rgb.height <= rows:
         return np.asarray(rgb)
+    pixels = np.empty((rgb.height, rgb.width, 3), np.uint8)
+    for top in range(0, rgb.height, rows):
+        pixels[top : top + rows] = rgb.crop((0, top, rgb.width, min(top + rows, rgb.height)))
+    return pixels
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import numpy as np
 
 from toolkit.errors import BadInput
 from toolkit.images.admission import UNSHARED, Admission
-from toolkit.images.decoding import Encoded, ImageLike, decoded, read_file, read_image
+from toolkit.images.decoding import Encoded, ImageLike, as_array, decoded, read_file, read_image
 from toolkit.images.fitting import Placement, best_size, fit, normalise, place, read_fitted
 from toolkit.images.jpeg import DirectDecoder
 from toolkit.images.tiling import MOST_TILES, Grid, grid_of
@@ -154,7 +154,7 @@ class Preparer:
                 if (stored := self._direct.decode(file, header)) is not None:
                     return upright(stored, header.orientation)
         with decoded(file, admission) as rgb:
-            return np.asarray(rgb)
+            return as_array(rgb)
 
     def close(self) -> None:
         if self._decoder:

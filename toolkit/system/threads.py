@@ -41,7 +41,7 @@ def join_briefly(threads: Iterable[threading.Thread], each_s: float = 5) -> None
 
 
 def when_free(lock: "threading.RLock") -> "threading.RLock":
-    """For `with`, where many threads want the GIL.
+    """For `with`, where many threads want the GIL. Not for the main thread: Ctrl-C could leave it locked.
 
     A thread that waits inside a lock gets it first and the GIL later, and meanwhile holds up the next in
     the same way. Under load that line never clears, and each turn at the lock takes milliseconds.

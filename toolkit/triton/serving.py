@@ -85,6 +85,8 @@ def plan_serving(package: Package, flags: Overrides) -> list[Serving]:
     device = flags.device or (report.settings.device if report else "cuda")
     backend, precision = _select(package, report, flags, device)
     budget = _budget(report, flags)
+    if report and report.settings.tiles:
+        flags = replace(flags, max_batch=flags.max_batch or report.settings.max_batch)
     if flags.in_python:
         return [_in_python(package, report, (backend, precision), device, budget, flags)]
     plans = []

@@ -40,7 +40,13 @@ def show(renderable: "RenderableType") -> None:
 
 
 class _Handler(logging.Handler):
+    _last = ""
+
     def emit(self, record: logging.LogRecord) -> None:
+        # Several candidates often give the same warning.
+        is_repeated, self._last = record.getMessage() == self._last, record.getMessage()
+        if is_repeated and record.levelno == logging.WARNING:
+            return
         prefix, style = {logging.WARNING: ("Warning: ", "yellow"), logging.ERROR: ("Error: ", "red")}.get(
             record.levelno, ("", None)
         )

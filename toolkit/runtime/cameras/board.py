@@ -118,7 +118,7 @@ class Board:
 
     def take(self, timeout_s: float) -> Shot | None:
         """The next result, if one comes in time."""
-        with when_free(self._lock):
+        with self._lock:
             if (
                 not self._has_result.wait_for(lambda: self._finished or self.has_ended, timeout_s)
                 or self.has_ended
@@ -140,11 +140,11 @@ class Board:
         return self.stop.is_set() or not (self._readers or self._offering or self._running or self._finished)
 
     def stats(self) -> dict[Hashable, SourceStats]:
-        with when_free(self._lock):
+        with self._lock:
             return {each.key: each.stats() for each in self._channels}
 
     def close(self) -> None:
-        with when_free(self._lock):
+        with self._lock:
             self.stop.set()
             for channel in self._channels:
                 channel.stop()
