@@ -60,7 +60,7 @@ def as_array(rgb: Image.Image) -> np.ndarray:
         return np.asarray(rgb)
     pixels = np.empty((rgb.height, rgb.width, 3), np.uint8)
     for top in range(0, rgb.height, rows):
-        pixels[top : top + rows] = rgb.crop((0, top, rgb.width, min(top + rows, rgb.height)))
+        pixels[top : top + rows] = np.asarray(rgb.crop((0, top, rgb.width, min(top + rows, rgb.height))))
     return pixels
 
 
