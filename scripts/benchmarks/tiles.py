@@ -116,11 +116,15 @@ def sahi_with_the_engine(job, progress):
 
 
 def sahi_with_transformers(job, progress):
-    """Its own wrapper, in FP16 and with all of a picture's tiles in one batch."""
+    """Its own wrapper, in FP16, with the faster processor and all of a picture's tiles in one batch."""
     import torch
     from sahi import AutoDetectionModel
+    from transformers import AutoImageProcessor
 
-    model = AutoDetectionModel.from_pretrained("huggingface", "facebook/detr-resnet-50", device="cuda")
+    model = AutoDetectionModel.from_pretrained(
+        "huggingface", name := "facebook/detr-resnet-50", device="cuda"
+    )
+    model.set_model(model.model, AutoImageProcessor.from_pretrained(name, backend="torchvision"))
     with torch.autocast("cuda", torch.float16):
         yield {"transformers": _speed(model, find_images(Path(job["mosaics"])))}
 

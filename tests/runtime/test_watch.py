@@ -3,6 +3,7 @@ import functools
 import gc
 import http.server
 import logging
+import os
 import shutil
 import threading
 import time
@@ -266,6 +267,18 @@ def test_leaving_the_loop_stops_every_thread(detector, camera, clips, way):
         assert list(watch) == []
     assert_threads_end()
     assert_finds(detector(scene(1).pixels)[0], scene(1))
+
+
+def test_many_cameras_freeze_the_heap_only_while_they_are_watched(detector, camera, monkeypatch):
+    monkeypatch.setattr("toolkit.runtime.cameras.watch._MANY_CAMERAS", 2)
+    monkeypatch.setattr(detector, "device", "cuda")  # without a GPU, the CPU still decodes
+    before, cores = gc.get_freeze_count(), os.sched_getaffinity(0)
+    with detector.watch([camera().url, camera().url]) as watch:
+        got = until(watch, lambda stats: all(each.done > 3 for each in stats.values()))
+        assert gc.get_freeze_count() > before + 10_000 and os.sched_getaffinity(0) == cores
+    assert gc.get_freeze_count() <= before
+    for frame, found in got:
+        assert_shows_a_scene(frame, found)
 
 
 def test_closing_the_detector_ends_a_watch_that_has_nothing_to_give(tiny, camera):

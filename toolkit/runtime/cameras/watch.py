@@ -4,7 +4,7 @@ import os
 import time
 import weakref
 from collections import deque
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from threading import Thread
@@ -21,12 +21,13 @@ from toolkit.runtime.frame import Frame
 from toolkit.runtime.job import Options
 from toolkit.runtime.scheduling.scheduler import Scheduler
 from toolkit.runtime.video.opening import Source, import_av, is_live, local_path, name_of
+from toolkit.system.collector import freeze_heap
 from toolkit.system.huddling import some_core
 from toolkit.system.threads import daemons, join_briefly
 
 THREAD_NAME = "wtk-watch"
 MOST_CAMERAS = 1024
-_MANY_CAMERAS = 48  # from which their threads share a core
+_MANY_CAMERAS = 48  # from which their threads share a core, and the heap is frozen
 _MOST_FILES = 16  # that are open at once
 _LOOK_S = 0.2  # between looks at whether the detector has been closed
 _LAST_READ_S = 1.0
@@ -91,7 +92,9 @@ class Watch:
         shared = Shared(board, Decoders(board), decode, gpu, timeout_s, some_core() if are_many else None)
         threads = list[Thread]()
         # The threads hold only `shared`, so dropping this object ends them.
-        self._stop = weakref.finalize(self, _stop, shared, threads, os.getpid())
+        self._stop = weakref.finalize(
+            self, _stop, shared, threads, os.getpid(), freeze_heap() if are_many else None
+        )
         readers = {each: Reader(each, links[each.key], shared) for each in self._channels}
         cameras = [reader for each, reader in readers.items() if each.is_live]
         files = deque(reader for each, reader in readers.items() if not each.is_live)
@@ -152,8 +155,10 @@ def _play_in_turn(files: deque[Reader]) -> None:
             files.popleft().run()
 
 
-def _stop(shared: Shared, threads: Sequence[Thread], pid: int) -> None:
+def _stop(shared: Shared, threads: Sequence[Thread], pid: int, thaw: Callable[[], None] | None) -> None:
     """A camera that is silent is not waited for. Its thread ends at the timeout."""
+    if thaw:
+        thaw()
     if os.getpid() == pid:
         shared.board.close()
         shared.decoders.close()
