@@ -25,6 +25,7 @@ OUTSIDE_GPU = 0.4  # of a call
 
 LinesByRow = dict[RowKey, str]
 
+_CLEAR_LOSS = 5  # points of mAP
 _TRY_TILES = "If your objects are small, try --tile. With --annotations, --tile auto finds the best size."
 _STALL_CAUSES = {
     "torch": "cuDNN sets up kernels for each new shape, and TorchScript optimizes on its second call",
@@ -109,7 +110,7 @@ def _canvas(report: Report) -> Iterator[Finding]:
     inputs, source = report.inputs, report.inputs.source
     if source is None:
         return
-    here = f"at {format_sizes(report.model.sizes)}"
+    here, loss = f"at {format_sizes(report.model.sizes)}", 0.0
     # Annotations tell whether the boxes that changed were right, so they outweigh the count.
     if inputs.source_map is not None and inputs.reference_map is not None:
         loss = inputs.source_map - inputs.reference_map
@@ -130,13 +131,16 @@ def _canvas(report: Report) -> Iterator[Finding]:
         else "No other input size is known to suit better. On few images, part of the gap is chance: "
         "compare on more of your own, with --annotations."
     )
+    # The library shrinks large pictures too, so its size helps only if it is seen to do far better.
+    if inputs.shrunk and 2 * inputs.shrunk.images > inputs.count and loss < _CLEAR_LOSS:
+        remedy = _TRY_TILES
     if is_costly:
         yield Finding(
             kind="canvas",
             title=f"Fitting images to the input size costs the model {cost}",
             evidence=(f"{evidence}, on {counted(inputs.count, 'image')}",),
             cause="The model likely sees images in other shapes or at other scales than in its own library.",
-            remedy=_TRY_TILES if inputs.shrunk and 2 * inputs.shrunk.images > inputs.count else remedy,
+            remedy=remedy,
         )
 
 
