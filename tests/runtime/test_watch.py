@@ -117,7 +117,8 @@ def test_a_slow_model_is_shared_fairly_and_a_file_still_loses_nothing(detector, 
 
     monkeypatch.setattr(detector._scheduler, "_run", slowly)
     with detector.watch([*(camera().url for _ in range(3)), clips[0]]) as watch:
-        until(watch, lambda stats: all(each.done for each in stats.values()))
+        # The first camera to connect has the model to itself, and those results come first.
+        until(watch, lambda stats: all(each.done > 4 for each in stats.values()))
         sources = [next(watch)[0].source for _ in range(45)]
         until(watch, lambda stats: stats[3].state == "ended")
         stats = watch.stats()
