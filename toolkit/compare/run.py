@@ -162,9 +162,7 @@ def _empty_report(
             crowds=sum(box.crowd for box in given.objects) if given else 0,
             map_limit=truth.raised_limit if truth else None,
             size_mix=inputs.size_mix(package.manifest, images),
-            shrunk=inputs.shrunk(package.manifest, images, request.tiles.size if request.tiles else None)
-            if request.images
-            else None,
+            shrunk=inputs.shrunk(package.manifest, images, request.tiles.size if request.tiles else None),
         ),
         command=request.command,
         verdict=_earlier_verdict(path, package, request),

@@ -22,9 +22,12 @@ class ShrinkWatch:
     def __init__(self, manifest: Manifest, tiling: Tiling | None) -> None:
         self._canvases = [each.canvas for each in manifest.variants if each.canvas]
         self._tiling, self._has_spoken = tiling, False
+        self._seen: set[tuple[int, int]] = set()  # a video's frames share one size
 
     def look_at_files(self, files: Sequence[Path]) -> None:
         for file in files[:: max(1, len(files) // _SAMPLE)]:
+            if self._has_spoken:
+                return
             with suppress(BadInput):  # reading it will say why
                 self._look(*upright_size(file))
 
@@ -33,8 +36,11 @@ class ShrinkWatch:
         self._look(frame.content.shape[1], frame.content.shape[0])
 
     def _look(self, width: int, height: int) -> None:
+        if self._has_spoken or (width, height) in self._seen:
+            return
+        self._seen.add((width, height))
         factor = shrinking(width, height, self._canvases, self._tiling and self._tiling.size)
-        if factor < MUCH_SHRUNK or self._has_spoken:
+        if factor < MUCH_SHRUNK:
             return
         self._has_spoken, own = True, format_sizes([self._canvases[0].size])
         what = "Each tile" if self._tiling else f"A picture of {width:,} by {height:,} pixels"
