@@ -22,7 +22,8 @@ triton = pytest.importorskip("tritonclient.http")
 
 
 def write(package, repository, *flags):
-    return wtk("triton", package, "-o", repository, "--device", "cpu", "--name", "detr", *flags)
+    usual = "--backend", "wtk", "--device", "cpu", "--name", "detr"
+    return wtk("triton", package, "-o", repository, *usual, *flags)
 
 
 @pytest.fixture(scope="module")
