@@ -1,6 +1,18 @@
 """Every failure that wtk can explain. A message gives the cause, then the remedy."""
 
+import difflib
 import re
+from collections.abc import Collection
+
+# Names that other tools use. By its spelling, "gpu" would be nearest to "cpu".
+_SYNONYMS = {
+    "tensorrt": "trt",
+    "onnx": "ort",
+    "onnxruntime": "ort",
+    "gpu": "cuda",
+    "cuda": "gpu",
+    "half": "fp16",
+}
 
 
 def printable(text: str) -> str:
@@ -33,6 +45,15 @@ class Unavailable(WtkError):
 
 class Overloaded(WtkError):
     """More requests are waiting than the detector's `max_queue` allows."""
+
+
+def did_you_mean(typed: object, choices: Collection[str]) -> str:
+    """A sentence that names the nearest choice, after a space; or nothing, if none is near."""
+    word = str(typed).strip().lower()
+    near = (
+        [_SYNONYMS[word]] if _SYNONYMS.get(word) in choices else difflib.get_close_matches(word, choices, 1)
+    )
+    return f" Did you mean {near[0]}?" if near else ""
 
 
 def summarise(error: BaseException, limit: int = 400) -> str:

@@ -9,24 +9,27 @@ import typer
 from toolkit import __version__
 from toolkit.cli import build_engine, compare, detect, doctor, export, pipeline, report, soak, triton
 from toolkit.cli.common import console, options
+from toolkit.cli.common.help import Command, Commands
 
 app = typer.Typer(
     help="Take a PyTorch object detector to production on an NVIDIA GPU.",
+    epilog="Start with: wtk compare MODEL --images photos/",
+    cls=Commands,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-app.command("export")(export.command)
-app.command("build-engine")(build_engine.command)
-app.command("compare")(compare.command)
-app.command("report")(report.command)
-app.command("soak")(soak.command)
-app.command("pipeline")(pipeline.command)
-app.command("detect")(detect.command)
-app.command("triton")(triton.command)
-app.command("doctor")(doctor.command)
+app.command("export", cls=Command)(export.command)
+app.command("build-engine", cls=Command)(build_engine.command)
+app.command("compare", cls=Command)(compare.command)
+app.command("report", cls=Command)(report.command)
+app.command("detect", cls=Command)(detect.command)
+app.command("triton", cls=Command)(triton.command)
+app.command("doctor", cls=Command)(doctor.command)
+app.command("soak", cls=Command)(soak.command)
+app.command("pipeline", cls=Command)(pipeline.command)
 
 
 def _version(asked: bool) -> None:

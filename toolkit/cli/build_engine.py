@@ -27,12 +27,12 @@ def command(
     traffic: deployment.TrafficFile = None,
     max_profiles: deployment.MaxProfiles = None,
     device: Annotated[
-        str, Option(metavar="cuda:N", help="The GPU to build for. Default: the first.")
+        str, Option(metavar="cuda:N", help="The GPU to build for. Default: the first.", show_default=False)
     ] = "auto",
     json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
-    """Build TensorRT engines whose profiles cover a range of batch sizes."""
+    """Build TensorRT engines for a range of batch sizes."""
     with console.explaining(verbose):
         from toolkit.engine.making import BuildOrder, Making
         from toolkit.engine.run import build_engine, estimate

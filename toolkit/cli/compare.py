@@ -43,7 +43,11 @@ def command(
     batch: options.Batch = None,
     backends: options.Backends = None,
     precision: Annotated[
-        str | None, Option(metavar="LIST", help=f"Any of {','.join(PRECISIONS)}. Default: all.")
+        str | None,
+        Option(
+            metavar="LIST",
+            help=f"Any of {','.join(PRECISIONS)}. Default: those of the package, else fp32,fp16.",
+        ),
     ] = None,
     device: options.Device = "auto",
     images: options.Images = None,
@@ -116,7 +120,11 @@ def command(
     tile: tile_flags.Tiles = None,
     overlap: tile_flags.Overlap = None,
 ) -> None:
-    """Measure PyTorch, ONNX Runtime and TensorRT, cold and warm, and say which to deploy."""
+    """Measure each backend, and say what to deploy.
+
+    It exports the model and builds engines where needed. Then it runs PyTorch, ONNX Runtime and TensorRT on
+    the same images, cold and warm, and writes a report.
+    """
     with console.explaining(verbose):
         from toolkit.accuracy.annotations import annotated_images, read_annotations
         from toolkit.accuracy.matching import MAX_MAP_DROP

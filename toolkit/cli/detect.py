@@ -28,7 +28,7 @@ def command(
     given: Annotated[
         list[str] | None,
         Argument(
-            metavar="SOURCE...",
+            metavar="[SOURCE...]",
             help="An image or a folder of them; or videos, folders of videos and cameras, also as NAME=URL.",
         ),
     ] = None,
@@ -70,7 +70,7 @@ def command(
     tile: tile_flags.Tile = None,
     overlap: tile_flags.Overlap = None,
 ) -> None:
-    """Run a package over images, videos or cameras, and write COCO-style results."""
+    """Run on images, videos or cameras, and write COCO results."""
     with console.explaining(verbose):
         from toolkit.detect import clip, run, sources
         from toolkit.detect.output import Output, OutputFile, refuse_foreign_results

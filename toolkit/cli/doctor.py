@@ -22,7 +22,7 @@ def command(
     json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
-    """Check the driver, the GPU and each library, and name each problem with its fix."""
+    """Check the driver, the GPU and each library."""
     with console.explaining(verbose):
         from toolkit.doctor.run import examine
         from toolkit.runtime.choice import resolve_device

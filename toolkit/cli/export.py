@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
 
 def command(
-    model: Annotated[str, Argument(help="A Hugging Face name or folder, a model file, or file.py:factory.")],
+    model: Annotated[
+        str,
+        Argument(metavar="MODEL", help="A Hugging Face name or folder, a model file, or file.py:factory."),
+    ],
     output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The package folder to write.")],
     size: options.Size = None,
     weights: options.Weights = None,
@@ -41,7 +44,10 @@ def command(
     box_format: options.BoxFormatName = None,
     boxes_of: options.BoxesOfName = None,
 ) -> None:
-    """Write a model as ONNX, with a dynamic batch axis that is proven against PyTorch."""
+    """Write a model as ONNX, with a proven dynamic batch axis.
+
+    The folder that it writes is a package, which every other command takes.
+    """
     with console.explaining(verbose):
         from toolkit.images.finding import find_images
 

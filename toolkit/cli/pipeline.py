@@ -14,7 +14,7 @@ def command(
     workers: Annotated[str, Option(metavar="COUNTS", help="Numbers of decoding threads to try.")] = "1,2,4,8",
     batch: Annotated[
         str | None,
-        Option(metavar="SIZES", help="Sizes to try. Default: 1,2,4... up to toolkit.load's largest."),
+        Option(metavar="SIZES", help="Batch sizes to try. Default: 1,2,4... up to toolkit.load's largest."),
     ] = None,
     backend: running.Backend = None,
     precision: running.Precision = None,
@@ -25,7 +25,7 @@ def command(
     json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
-    """Sweep decoding workers and batch sizes from image files to results, and say which to use."""
+    """Find the best batch size and number of decoding threads."""
     with console.explaining(verbose):
         from toolkit.package.folder import open_package
         from toolkit.pipeline.run import sweep

@@ -19,7 +19,7 @@ def command(
     precision: running.Precision = None,
     duration: Annotated[str, Option(metavar="TIME", help="How long to keep up the load.")] = "10m",
     batch: Annotated[
-        str | None, Option(metavar="SIZES", help="The sizes to mix. Default: all that toolkit.load warms up.")
+        str | None, Option(metavar="SIZES", help="Batch sizes to mix. Default: all that are warm.")
     ] = None,
     max_drop: Annotated[str, Option(metavar="SHARE", help="Exit 1 if throughput falls by more.")] = "10%",
     idle: Annotated[
@@ -35,7 +35,7 @@ def command(
     json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
-    """Keep a package under load, find where its throughput falls, and say what changed then."""
+    """Keep up a load, and find when and why throughput falls."""
     with console.explaining(verbose):
         from toolkit.package.folder import open_package
         from toolkit.soak.run import Load, soak

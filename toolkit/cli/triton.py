@@ -34,7 +34,7 @@ def command(
     ] = None,
     batch: Annotated[
         str | None,
-        Option(metavar="1-8", help="Serve sizes up to the largest. Default: all inside the budget."),
+        Option(metavar="1-8", help="Serve batch sizes up to the largest. Default: all inside the budget."),
     ] = None,
     p99: Annotated[
         str | None, Option("--p99", metavar="10ms", help="The budget. Default: the report's.")
@@ -64,7 +64,7 @@ def command(
     tile: tile_flags.Tile = None,
     overlap: tile_flags.Overlap = None,
 ) -> None:
-    """Write a Triton Inference Server model repository for the recommended configuration."""
+    """Write a model repository for Triton Inference Server."""
     with console.explaining(verbose):
         from toolkit.package.folder import open_package
         from toolkit.triton.repository import model_name, write_models

@@ -9,7 +9,7 @@ import yaml
 from toolkit.deployment.cells import traffic_of_counts
 from toolkit.deployment.traffic import Traffic
 from toolkit.deployment.traffic_file import read_traffic
-from toolkit.errors import BadInput
+from toolkit.errors import BadInput, did_you_mean
 from toolkit.package.formats import require_readable
 from toolkit.system.files import read_text
 
@@ -83,7 +83,10 @@ def _find(name: str) -> Path:
         return path
     if (stem := name.removesuffix(".yaml").lower().replace("_", "-")) in known:
         return known[stem]
-    raise BadInput(f"--profile {name} is neither a file nor one of wtk's own: {', '.join(known)}.")
+    listed = ", ".join(known)
+    raise BadInput(
+        f"--profile {name} is neither a file nor one of wtk's own: {listed}.{did_you_mean(stem, known)}"
+    )
 
 
 def _key(line: str, text: str) -> str:

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from toolkit.errors import BadInput
+from toolkit.errors import BadInput, did_you_mean
 from toolkit.images.admission import MAX_PIXELS
 from toolkit.package.batches import DEFAULT_BATCHES, MAX_BATCH
 from toolkit.package.devices import split_device
@@ -88,8 +88,8 @@ def choose(
     device: str,
     max_batch: int | None,
 ) -> Choice:
-    _one_of("backend", backend, (None, *BACKENDS))
-    _one_of("precision", precision, (None, *PRECISIONS))
+    _one_of("backend", backend, BACKENDS)
+    _one_of("precision", precision, PRECISIONS)
     device, index = split_device("device", device)
     index = index or FIRST_GPU
     if max_batch is not None:
@@ -156,9 +156,10 @@ def refuse_over_fixed_batch(package: Package, batch: int | None) -> None:
         )
 
 
-def _one_of(name: str, value: object, allowed: tuple[str | None, ...]) -> None:
-    if value not in allowed:
-        raise BadInput(f"{name} is {value!r}. Use one of {', '.join(repr(a) for a in allowed if a)}.")
+def _one_of(name: str, value: object, allowed: tuple[str, ...]) -> None:
+    if value is not None and value not in allowed:
+        listed = ", ".join(map(repr, allowed))
+        raise BadInput(f"{name} is {value!r}.{did_you_mean(value, allowed)} Use one of {listed}.")
 
 
 def lacks(backend: BackendName, device: Device) -> str | None:

@@ -31,7 +31,8 @@ ProfileName = Annotated[
     ),
 ]
 TrafficFile = Annotated[
-    Path | None, Option("--traffic", metavar="FILE", help="Batch sizes: a log, or a size,count table.")
+    Path | None,
+    Option("--traffic", metavar="FILE", help="Your calls' batch sizes: a log, or a size,count table."),
 ]
 MaxProfiles = Annotated[
     str | None,

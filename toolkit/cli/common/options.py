@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 
 from typer import Option
 
-from toolkit.errors import BadInput, Unavailable
+from toolkit.errors import BadInput, Unavailable, did_you_mean
 from toolkit.package.devices import split_device
 from toolkit.package.literals import BACKENDS, BOX_FORMATS, BOXES_OF, HEADS, RESIZES
 from toolkit.package.sizes import parse_sizes
@@ -28,7 +28,9 @@ Size = Annotated[
 ]
 Weights = Annotated[Path | None, Option(metavar="FILE", help="A checkpoint to load into the model.")]
 HeadName = Annotated[str | None, Option(metavar="NAME", help=f"How to read the outputs: {', '.join(HEADS)}.")]
-Resize = Annotated[str | None, Option(metavar="|".join(RESIZES), help="How images are fitted to the size.")]
+Resize = Annotated[
+    str | None, Option(metavar="|".join(RESIZES), help="How images are fitted to the input size.")
+]
 Iou = Annotated[
     float | None,
     Option(
@@ -71,7 +73,8 @@ Images = Annotated[
 ]
 Backends = Annotated[str | None, Option(metavar="LIST", help=f"Any of {','.join(BACKENDS)}. Default: all.")]
 Batch = Annotated[
-    str | None, Option(metavar="SIZES", help="8, 1-8, 1,2,4,8 or a mix. Default: as built, else 1-8.")
+    str | None,
+    Option(metavar="SIZES", help="Batch sizes: 8, 1-8, 1,2,4,8 or a mix. Default: as built, else 1-8."),
 ]
 Device = Annotated[str, Option(metavar="auto|cuda|cuda:N|cpu", help="Where to run.")]
 Timeout = Annotated[float, Option(metavar="SECONDS", help="A worker fails after this long with no progress.")]
@@ -87,7 +90,8 @@ def choice(flag: str, text: str, allowed: Sequence[Word]) -> Word:
     for word in allowed:
         if word == text.strip().lower():
             return word
-    raise BadInput(f"{flag} {text!r} is not known. Use {', '.join(allowed[:-1])} or {allowed[-1]}.")
+    listed = f"{', '.join(allowed[:-1])} or {allowed[-1]}"
+    raise BadInput(f"{flag} {text!r} is not known.{did_you_mean(text, allowed)} Use {listed}.")
 
 
 def device(text: str) -> str:

@@ -1,0 +1,77 @@
+"""`--help`: commands and options under headings, and examples."""
+
+from typing import Any
+
+from typer.core import TyperCommand, TyperGroup
+
+_COMMANDS = {
+    "From a model to a deployment": "export build-engine compare",
+    "Use the result": "report detect triton",
+    "Look for faults": "doctor soak pipeline",
+}
+# By parameter name, so that an option has the same place in every command.
+_OPTIONS = {
+    "Data": "images annotations threshold strict max_pixels",
+    "What to run": "backend backends precision batch device modes engine decode workers max_profiles",
+    "Budgets": "p99 cold_start max_memory min_map min_matched max_map_drop max_drop profile",
+    "Regressions": "baseline max_slowdown",
+    "Load": "traffic rate sent cameras clip fps duration idle",
+    "Input size and tiles": "size sweep resize tile overlap",
+    "Loading the model": "weights trust_pickle",
+    "The model's pixels": "bgr pixel_range mean std",
+    "The model's outputs": "head model_output box_format boxes_of iou agnostic nms",
+    "The server": "name instances graphs",
+    "GPU types and cost": "ray price",
+    "How long it takes": "quick thorough resume timeout",
+    "Output": "output form pictures json verbose help",
+}
+_EXAMPLES = {
+    "export": ["wtk export facebook/detr-resnet-50 -o build/detr --images photos/"],
+    "build-engine": ["wtk build-engine build/detr --batch 1-16"],
+    "compare": [
+        "wtk compare facebook/detr-resnet-50 --images photos/",
+        "wtk compare build/detr --images photos/ --rate 500 --p99 20ms",
+        "wtk compare small.onnx large.onnx --annotations data.yaml --p99 5ms",
+    ],
+    "report": ["wtk report build/detr -o report.md", "wtk report build/detr --baseline last-week.json"],
+    "detect": [
+        "wtk detect build/detr photos/ --pictures drawn/",
+        "wtk detect build/detr gate=rtsp://gate.example/main --fps 5",
+    ],
+    "triton": ["wtk triton build/detr -o repository/"],
+    "doctor": ["wtk doctor --backends trt"],
+    "soak": ["wtk soak build/detr --duration 1h"],
+    "pipeline": ["wtk pipeline build/detr --images photos/"],
+}
+
+
+class Commands(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        for heading, names in _COMMANDS.items():
+            with formatter.section(heading):
+                formatter.write_dl([(name, _first_line(self.commands[name].help)) for name in names.split()])
+
+
+class Command(TyperCommand):
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        with formatter.section("Examples"):
+            for line in _EXAMPLES[str(self.name)]:
+                formatter.write(f"  {line}\n")
+        params = {each.name: each for each in self.get_params(ctx)}
+        arguments = [each for each in params.values() if each.param_type_name == "argument"]
+        sections = {"Arguments": [(each.metavar, getattr(each, "help", "")) for each in arguments]}
+        for heading, names in _OPTIONS.items():
+            records = [params[name].get_help_record(ctx) for name in names.split() if name in params]
+            sections[heading] = list(filter(None, records))
+        for heading, rows in sections.items():
+            if rows:
+                with formatter.section(heading):
+                    formatter.write_dl(rows)
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        arguments = (each for each in self.params if each.param_type_name == "argument")
+        return [*(str(each.metavar) for each in arguments), "[OPTIONS]"]
+
+
+def _first_line(text: str | None) -> str:
+    return (text or "").partition("\n")[0]
