@@ -1,6 +1,9 @@
+import pytest
+
 from tests.records.reports import ADAPTIVE, INTERRUPTED, SETTINGS, detr, edited, row
 from toolkit.accuracy.matching import floors
 from toolkit.analysis.assessment import assess, open_report
+from toolkit.records.schema import Shrunk
 
 
 def found(report, kind):
@@ -82,3 +85,20 @@ def test_int8_is_recommended_only_if_it_is_correct_and_is_faulted_if_it_gains_no
         assert [each.precision for each in judged(1.4, **accuracy).verdict.ranking] == ["fp16", "fp32"]
     (finding,) = found(judged(1.97), "int8")
     assert rows(finding) == ["trt int8 tuned"] and finding.evidence[0].endswith("in FP16")
+
+
+@pytest.mark.parametrize(
+    ("maps", "advised"),
+    [((None, None), ["--size 1280", "--tile"]), ((30, 28), ["--tile"]), ((30, 20), ["--size 1280"])],
+)
+def test_for_shrunk_pictures_only_map_tells_whether_a_larger_size_or_tiles_would_help(maps, advised):
+    report = open_report(ADAPTIVE)
+    changes = {
+        "source": report.inputs.source.model_copy(update={"matched": 0, "better_flags": "--size 1280"}),
+        "shrunk": Shrunk(images=report.inputs.count, factor=6),
+        "source_map": maps[0],
+        "reference_map": maps[1],
+    }
+    report = report.model_copy(update={"inputs": report.inputs.model_copy(update=changes)})
+    (finding,) = found(assess(report), "canvas")
+    assert [flag for flag in ("--size 1280", "--tile") if flag in finding.remedy] == advised

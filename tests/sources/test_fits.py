@@ -146,6 +146,7 @@ def test_a_canvas_that_costs_accuracy_is_reported_with_the_size_that_mends_it(tm
     _, inputs, (finding,) = compare("64")
     assert inputs["source_map"] is None and inputs["source"]["matched"] < inputs["source"]["boxes"]
     assert "of its boxes" in finding["title"] and "--tile" in finding["remedy"]
+    assert finding["remedy"].startswith("Export with --size 96x160.")
 
     result, inputs, findings = compare("auto", "--annotations", labels)
     assert "suit the input size 96x160" in result.stderr and "that it finds in" not in result.stderr

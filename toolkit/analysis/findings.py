@@ -131,9 +131,10 @@ def _canvas(report: Report) -> Iterator[Finding]:
         else "No other input size is known to suit better. On few images, part of the gap is chance: "
         "compare on more of your own, with --annotations."
     )
-    # The library shrinks large pictures too, so its size helps only if it is seen to do far better.
+    # The library shrinks large pictures too, so mAP must show that its size does far better.
     if inputs.shrunk and 2 * inputs.shrunk.images > inputs.count and loss < _CLEAR_LOSS:
-        remedy = _TRY_TILES
+        may_help = source.better_flags and inputs.source_map is None
+        remedy = f"{remedy} {_TRY_TILES}" if may_help else _TRY_TILES
     if is_costly:
         yield Finding(
             kind="canvas",
