@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import ROOT, wtk
-from toolkit.cli.common.study_kinds import assess_study, open_study
+from toolkit.cli.common.saved_files import assess_study, open_saved
 from toolkit.pipeline.schema import Pass
 from toolkit.report import html
 
@@ -13,7 +13,7 @@ def saved(name):
 
 
 def assessed(name, **changes):
-    return assess_study(open_study(saved(name)).model_copy(update=changes))[0]
+    return assess_study(open_saved(saved(name)).model_copy(update=changes))[0]
 
 
 def test_a_steady_soak_passes():
@@ -51,7 +51,7 @@ def test_a_page_keeps_users_text_as_text(name):
 
 def test_a_sweep_of_both_decoders_recommends_the_faster_and_says_how_to_ask_for_it():
     path = ROOT / "tests/records/pipeline-yolov5s-h200.json"
-    study = assess_study(open_study(path))[0]
+    study = assess_study(open_saved(path))[0]
     assert dict(study.recommended) == {"workers": 4, "batch": 8, "decode": "gpu"}
     assert study.chosen.bound == "gpu" and "Decoding on the CPU gives 1,769 at best" in study.summary
     assert [finding.title for finding in study.findings] == ["With 1 worker the GPU starves"]

@@ -61,7 +61,10 @@ def rejudge(
 
 def open_report(path: Path) -> Report:
     """A saved report, with its verdict and findings derived again from the samples."""
-    report = read_report(path)
+    return reassess(read_report(path))
+
+
+def reassess(report: Report) -> Report:
     parts = [assess(part) for part in fleet.split(report)]
     return fleet.merge(parts, fleet.failures(report), report.complete) if report.machines else parts[0]
 

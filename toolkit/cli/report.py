@@ -22,7 +22,7 @@ _KINDS = {"html": "html", "htm": "html", "md": "md", "markdown": "md", "csv": "c
 
 
 def command(
-    files: Annotated[list[Path], Argument(metavar="REPORT", help="report.json files, or their folders.")],
+    files: Annotated[list[Path], Argument(metavar="REPORT...", help="report.json files, or their folders.")],
     output: Annotated[
         list[Path] | None,
         Option("--output", "-o", metavar="FILE", help="Write a .html, .md or .csv file. May be repeated."),
@@ -47,13 +47,17 @@ def command(
     price: options.Prices = None,
     min_map: deployment.MinMap = None,
 ) -> None:
-    """Redraw saved reports, set them side by side, judge them by other budgets, or gate on a baseline."""
+    """Redraw saved reports, or check them for regressions.
+
+    It also sets several side by side, and judges them by other budgets.
+    """
     with console.explaining(verbose):
         from toolkit.analysis import cost, fleet, gate, rivals
         from toolkit.analysis.assessment import open_report, outdated
         from toolkit.analysis.budgets import has_budgets
-        from toolkit.cli.common.study_kinds import assess_study, open_study
-        from toolkit.records.reader import read_contest
+        from toolkit.cli.common.saved_files import assess_study, open_saved
+        from toolkit.records.candidates import Contest
+        from toolkit.records.schema import Report, Study
         from toolkit.report import comparison, writing
 
         kind = _KINDS[options.choice("--format", form, tuple(_KINDS))] if form else None
@@ -70,7 +74,8 @@ def command(
         judged = profile or wanted.limits_accuracy or has_budgets(wanted.budgets)
 
         files = list(dict.fromkeys(files))
-        if study := next(filter(None, map(open_study, files)), None):
+        saved = {file: open_saved(file) for file in files}
+        if study := next((each for each in saved.values() if isinstance(each, Study)), None):
             if len(files) > 1 or baseline or judged or price or "csv" in (kind, *targets.values()):
                 raise BadInput(
                     f"A file of wtk {study.kind} is redrawn alone, as HTML or Markdown. Side by side, CSV, "
@@ -78,16 +83,16 @@ def command(
                 )
             study, document = assess_study(study)
             return _publish(document, document, targets, kind, study.model_dump_json() if json else None)
-        contests = {file: read_contest(file) for file in files}
-        opened = {file: open_report(file) for file in files if not contests[file]}
+        contests = {file: each for file, each in saved.items() if isinstance(each, Contest)}
+        opened = {file: each for file, each in saved.items() if isinstance(each, Report)}
         is_of_machines = baseline or price or any(each.machines for each in opened.values())
-        if any(contests.values()) and is_of_machines:
+        if contests and is_of_machines:
             raise BadInput(
                 "--baseline, --price and fleets are for one model. Name that candidate's own report."
             )
-        if any(contests.values()) or (not is_of_machines and rivals.are_rivals(list(opened.values()))):
+        if contests or (not is_of_machines and rivals.are_rivals(list(opened.values()))):
             return _choose(
-                {file: contests[file] or opened[file] for file in files},
+                {file: contests.get(file) or opened[file] for file in files},
                 wanted,
                 bool(judged),
                 targets,

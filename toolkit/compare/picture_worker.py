@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections import deque
 
 from toolkit.compare.worker import CompareJob, Started, detect_all
 from toolkit.measure import inputs, sampling
@@ -25,8 +24,7 @@ def measure_pictures(job: CompareJob, progress: Progress) -> Row:
     if job.row.mode == "tuned" and job.protocol.stream_s:
         progress("timing stream")
         files = [next(started.files) for _ in range(math.ceil(1000 * job.protocol.stream_s / times.p50_ms))]
-        results = detector.stream(files, job.threshold, **job.tile_options)
-        streamed = round(1000 * len(files) / sampling.timed_ms(lambda _: deque(results, 0), 0), 4)
+        streamed = started.stream_rate(files)
     with limits.unwatched():
         found = detect_all(detector, job.images, [1], job.weakest, progress, **job.tile_options)
         inputs.write_results(job.results, found)

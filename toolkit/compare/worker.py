@@ -3,7 +3,7 @@
 import functools
 import importlib
 import math
-from collections import deque
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import cycle
@@ -17,7 +17,7 @@ from toolkit.compare.baselines import open_plain
 from toolkit.compare.given.ports import GivenEngine
 from toolkit.compare.gpu_time import gpu_time
 from toolkit.compare.protocol import Protocol
-from toolkit.errors import Unavailable, summarise
+from toolkit.errors import summarise
 from toolkit.images.tiling import tile_options
 from toolkit.measure import inputs, sampling
 from toolkit.measure.jobs import RowJob
@@ -31,8 +31,7 @@ from toolkit.runtime import limits
 from toolkit.runtime.backends.interface import Backend
 from toolkit.runtime.backends.trt import TrtBackend
 from toolkit.runtime.detector import Detector
-from toolkit.runtime.gpu.jpeg import JpegDecoder
-from toolkit.runtime.loading import SLOWER_DECODING, as_detector, open_backend, warm_detector
+from toolkit.runtime.loading import as_detector, open_backend, start_decoder, warm_detector
 from toolkit.system.progress import Progress
 
 UNEVEN = 1.5  # the slowest image's time over the fastest's
@@ -95,7 +94,8 @@ class Started:
             self.detector = as_detector(self.runner, self.package, job.choice)
         else:
             told, batches = _looking(self.memory, progress), job.batches if job.part else ()
-            decoder, notes = _decoder(job)
+            decodes_files = job.tiles and job.row.device == "cuda"
+            decoder, notes = start_decoder(job.choice.gpu, "auto") if decodes_files else (None, [])
             self.detector = warm_detector(
                 self.runner, self.package, job.choice, told, batches, decoder, notes, has_twins=not job.part
             )
@@ -114,13 +114,12 @@ class Started:
         self.watch.mark("first_result")
         return took_ms
 
-
-def _decoder(job: CompareJob) -> tuple[JpegDecoder | None, list[str]]:
-    """As `toolkit.load` would have, where files are timed."""
-    try:
-        return JpegDecoder() if job.tiles and job.row.device == "cuda" else None, []
-    except Unavailable as error:
-        return None, [f"{SLOWER_DECODING}: {error}."]
+    def stream_rate(self, images: Sequence[np.ndarray | bytes]) -> float:
+        """Images a second."""
+        began = time.perf_counter()
+        for _ in self.detector.stream(images, self._job.threshold, **self._job.tile_options):
+            pass
+        return round(len(images) / (time.perf_counter() - began), 4)
 
 
 def measure_start(job: CompareJob, progress: Progress) -> Cold:
@@ -211,9 +210,7 @@ def _streamed(started: Started, job: CompareJob, largest: BatchTimes, progress: 
         return None
     progress("timing stream")
     count = math.ceil(1000 * job.protocol.stream_s / largest.p50_ms)
-    images = [image for _ in range(count) for image in started.pool.take(largest.batch)]
-    took_ms = sampling.timed_ms(lambda _: deque(started.detector.stream(images, job.threshold), 0), 0)
-    return round(1000 * len(images) / took_ms, 4)
+    return started.stream_rate([image for _ in range(count) for image in started.pool.take(largest.batch)])
 
 
 def _gpu_time(
@@ -274,7 +271,7 @@ def _looking(memory: MemoryWatch, progress: Progress) -> Progress:
 
 def _device_samples(runner: Backend, size: int) -> list[float]:
     times = (runner.device_ms(size) for _ in range(_DEVICE_SAMPLES))
-    return [time for time in times if time is not None]
+    return [each for each in times if each is not None]
 
 
 def detect_all(

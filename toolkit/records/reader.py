@@ -3,6 +3,7 @@
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from toolkit.errors import BadInput
 from toolkit.package.folder import REPORT, Package
@@ -17,12 +18,20 @@ _KNOWN = "a report.json that wtk compare wrote, or a soak.json, pipeline.json or
 
 def read_report(path: Path) -> Report:
     """From a file or the folder that holds it, with the verdict and the findings as they were saved."""
+    return report_of(*read_saved(path))
+
+
+def read_saved(path: Path) -> tuple[Path, dict[str, Any]]:
+    """The file that `path` names, and its JSON, which is empty unless wtk wrote it."""
     path = path / REPORT if path.is_dir() else path
     if not path.exists():
         raise BadInput(f"{path} does not exist. Name {_KNOWN}.")
     if path.stat().st_size > MAX_MEGABYTES << 20:
         raise BadInput(f"{path} is over the limit of {MAX_MEGABYTES} MB. Name a report.json of wtk compare.")
-    content = read_own_json(path) or {}
+    return path, read_own_json(path) or {}
+
+
+def report_of(path: Path, content: dict[str, Any]) -> Report:
     require_readable(path, "report", content.get("format", 1))
     if content.get("kind") == "candidates":
         raise BadInput(f"{path} has several candidates. Name the report of one, in its own folder.")
@@ -34,12 +43,7 @@ def read_report(path: Path) -> Report:
     return report
 
 
-def read_contest(path: Path) -> Contest | None:
-    """None if the file, or the folder's report.json, is anything else."""
-    path = path / REPORT if path.is_dir() else path
-    content = read_own_json(path) if path.is_file() and path.stat().st_size <= MAX_MEGABYTES << 20 else None
-    if not content or content.get("kind") != "candidates":
-        return None
+def contest_of(path: Path, content: dict[str, Any]) -> Contest:
     remedy = "Copy it again, or run wtk compare again."
     contest = parse_own_json(path, content, "report", Contest, remedy)
     for report in (each.report for each in contest.candidates if each.report):

@@ -118,18 +118,29 @@ def open_detector(
         )
     with cuda.LOADING if is_on_gpu else nullcontext(), ThreadPoolExecutor(1, "wtk-load") as pool:
         # Mostly a wait, so it overlaps reading the model. It must end before any capture begins.
+        decodes_on_gpu = is_on_gpu and takes_images and decode != "cpu"
         starting = (
-            submit(pool, JpegDecoder, choice.gpu) if is_on_gpu and takes_images and decode != "cpu" else None
+            submit(pool, functools.partial(start_decoder, decode=decode), choice.gpu)
+            if decodes_on_gpu
+            else None
         )
-        runner, decoder, notes = open_backend(package, choice), None, []
+        runner = open_backend(package, choice)
         try:
-            decoder = starting.result() if starting else None
-        except Unavailable as error:
-            if decode == "gpu":
-                runner.close()
-                raise Unavailable(f"Files cannot be decoded on the GPU: {error}.") from error
-            notes.append(f"{SLOWER_DECODING}: {error}.")
+            decoder, notes = starting.result() if starting else (None, [])
+        except Unavailable:
+            runner.close()
+            raise
         return warm_detector(runner, package, choice, progress, batches, decoder, notes)
+
+
+def start_decoder(gpu: int, decode: Decode) -> tuple[JpegDecoder | None, list[str]]:
+    """The GPU's JPEG decoders or, under "auto", a note of why there are none."""
+    try:
+        return JpegDecoder(gpu), []
+    except Unavailable as error:
+        if decode == "gpu":
+            raise Unavailable(f"Files cannot be decoded on the GPU: {error}.") from error
+        return None, [f"{SLOWER_DECODING}: {error}."]
 
 
 def _refuse_fork(choice: Choice) -> None:

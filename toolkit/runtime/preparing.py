@@ -47,10 +47,8 @@ class Preparer:
             for variant, each in enumerate(manifest.variants)
         }
         self.variants = len(manifest.variants)
-        self.decodes_on_gpu, self._most_on_gpu = (
-            decoder is not None,
-            min(admission.max_pixels, jpeg.MAX_PIXELS),
-        )
+        self.decodes_on_gpu = decoder is not None
+        self._most_on_gpu = min(admission.max_pixels, jpeg.MAX_PIXELS)
 
         @functools.lru_cache(4096)
         def route(height: int, width: int) -> tuple[Placement, int]:

@@ -58,7 +58,7 @@ def make_plan(
 
 
 def publish(study: "Study", path: Path | None, json: bool) -> NoReturn:
-    from toolkit.cli.common.study_kinds import assess_study
+    from toolkit.cli.common.saved_files import assess_study
     from toolkit.records.reader import save
     from toolkit.report.terminal import render
     from toolkit.report.writing import write_view

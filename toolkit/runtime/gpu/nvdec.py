@@ -133,8 +133,7 @@ class Nvdec:
 
         def frames() -> Numbered:
             filled, self._blocks = self._blocks[: outcome[0]], []
-            if outcome[1]:
-                cuda.check("video_decode", outcome[1])
+            cuda.check("video_decode", outcome[1])
             return [
                 (number, DevicePixels(block.address, self._shape, strides, block, self.stream.gpu))
                 for number, block in zip(targets[1::2], filled, strict=False)

@@ -112,8 +112,10 @@ class JobQueue:
 
     def withdraw(self, job: Job) -> bool:
         """Whether it was still here. If not, a thread has it, or it is in tiles that are dropped in turn."""
+        if job.region:
+            return False
         with self._lock:
-            for jobs in () if job.region else (*self._ready, *(stage.waiting for stage in self._stages)):
+            for jobs in (*self._ready, *(stage.waiting for stage in self._stages)):
                 if job in jobs:
                     jobs.remove(job)
                     job.company = ()

@@ -49,10 +49,8 @@ def _tiles_reached(
     down, across = grid.tile
     left, top, right, bottom = boxes[0], boxes[1], boxes[2], boxes[3]
     entered, rows = _ranges(np.searchsorted(grid.tops + down, top), np.searchsorted(grid.tops, bottom))
-    first_columns, last_columns = (
-        np.searchsorted(grid.lefts + across, left),
-        np.searchsorted(grid.lefts, right),
-    )
+    first_columns = np.searchsorted(grid.lefts + across, left)
+    last_columns = np.searchsorted(grid.lefts, right)
     at, columns = _ranges(first_columns[entered], last_columns[entered])
     in_whole = np.flatnonzero(np.isin(classes, classes[tiles == grid.count]))
     entered = np.concatenate([entered[at], in_whole])

@@ -1,18 +1,20 @@
-"""Opening and drawing the files of `wtk soak`, `wtk pipeline` and `wtk doctor`."""
+"""Opening any file that `wtk report` takes, and drawing those of `wtk soak`, `pipeline` and `doctor`."""
 
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from toolkit.analysis.assessment import reassess
 from toolkit.doctor import findings as doctor_findings
 from toolkit.doctor import view as doctor_view
 from toolkit.doctor.schema import Checkup
-from toolkit.package.formats import parse_own_json, read_own_json
+from toolkit.package.formats import parse_own_json
 from toolkit.pipeline import findings as pipeline_findings
 from toolkit.pipeline import view as pipeline_view
 from toolkit.pipeline.schema import Sweep
-from toolkit.records.reader import MAX_MEGABYTES
-from toolkit.records.schema import Study
+from toolkit.records.candidates import Contest
+from toolkit.records.reader import contest_of, read_saved, report_of
+from toolkit.records.schema import Report, Study
 from toolkit.report.document import Document
 from toolkit.soak import findings as soak_findings
 from toolkit.soak import view as soak_view
@@ -31,11 +33,10 @@ def assess_study(study: Study) -> tuple[Study, Document]:
     return (assessed := assess(study)), document(assessed)
 
 
-def open_study(path: Path) -> Study | None:
-    """None if the file is anything else."""
-    content = read_own_json(path) if path.is_file() and path.stat().st_size <= MAX_MEGABYTES << 20 else None
-    if not content or (kind := str(content.get("kind"))) not in _KINDS:
-        return None
-    return parse_own_json(
-        path, content, "report", _KINDS[kind][0], f"Copy it again, or run wtk {kind} again."
-    )
+def open_saved(path: Path) -> Report | Contest | Study:
+    path, content = read_saved(path)
+    kind = str(content.get("kind"))
+    if kind in _KINDS:
+        remedy = f"Copy it again, or run wtk {kind} again."
+        return parse_own_json(path, content, "report", _KINDS[kind][0], remedy)
+    return contest_of(path, content) if kind == "candidates" else reassess(report_of(path, content))
