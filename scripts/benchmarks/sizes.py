@@ -23,7 +23,7 @@ from toolkit.system.subprocesses import birth
 
 DETR_SIZES = "800x1120,1120x800"
 HEADERS = ["Input sizes", "Measured"]
-_BUDGET = sampling.Budget(least=30, enough=100, most=1000, settle_s=0.5, limit_s=1)
+_BUDGET = sampling.Effort(least=30, enough=100, most=1000, settle_s=0.5, limit_s=1)
 
 
 def _truth(job):

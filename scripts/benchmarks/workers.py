@@ -12,13 +12,13 @@ from toolkit.measure import sampling
 from toolkit.system.subprocesses import birth
 
 SIZES = range(1, 9)
-_BUDGET = sampling.Budget(least=30, enough=100, most=1000, settle_s=0.5, limit_s=2)
+_BUDGET = sampling.Effort(least=30, enough=100, most=1000, settle_s=0.5, limit_s=2)
 
 
 def _pool(job):
-    from toolkit.measure.inputs import Pool
+    from toolkit.measure.inputs import InputPool
 
-    return Pool(job["pool"]).inputs[0]
+    return InputPool(job["pool"]).inputs[0]
 
 
 def _in_turn(detect, pool):
@@ -34,7 +34,7 @@ def _in_turn(detect, pool):
 
 
 def _timings(call, alive):
-    rounds = sampling.Budget(least=5, enough=30, most=200, settle_s=0.5, limit_s=2)
+    rounds = sampling.Effort(least=5, enough=30, most=200, settle_s=0.5, limit_s=2)
     ms = {str(size): median(sampling.sample(call, [size], _BUDGET, alive)) for size in (1, 8)}
     return ms | {"rotation": mean(sampling.sample(call, SIZES, rounds, alive))}
 

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from toolkit.compare import measuring, run
-from toolkit.compare.preparation import Engines
+from toolkit.compare.preparation import EngineSupply
 from toolkit.compare.protocol import DEFAULT, THOROUGH
 from toolkit.compare.rows import Request, Scope, glance_scope, to_measure
 from toolkit.errors import BadInput
@@ -67,7 +67,7 @@ def test_engines_are_built_together_and_one_failure_costs_only_its_row(package, 
     (package / "baseline.fp16.engine").write_text("mine")
     rows = [RowKey(backend="trt", precision=p, mode=m, device="cuda") for m in MODES for p in DEFAULTS]
     needs = [(row, Scope((1, 2, 3))) for row in rows]
-    engines = Engines(package, tmp_path, Request((1, 2, 3), "cuda"), timeline := Timeline())
+    engines = EngineSupply(package, tmp_path, Request((1, 2, 3), "cuda"), timeline := Timeline())
     if not engines.shareable(needs, 4):
         pytest.skip("needs TensorRT-RTX")
     engines.build_together(needs, 4, silent)
@@ -89,7 +89,7 @@ def test_engines_are_built_together_and_one_failure_costs_only_its_row(package, 
 def test_a_glance_builds_a_small_engine_and_keeps_it_out_of_the_package(two_sizes, tmp_path):
     request, before = Request(tuple(range(1, 9)), "cuda"), open_package(two_sizes)
     need = RowKey(backend="trt", precision="fp32", mode="tuned", device="cuda"), glance_scope(request, (2, 4))
-    (built,) = Engines(two_sizes, tmp_path, request, Timeline()).of(need, silent)
+    (built,) = EngineSupply(two_sizes, tmp_path, request, Timeline()).of(need, silent)
     assert [(each.min, each.max) for each in built.engine.profiles] == [(1, 1), (8, 8)]
     assert (built.aside / "model.160x96.fp32.engine").exists()
     assert open_package(two_sizes) == before and not list(two_sizes.glob("*.engine"))

@@ -5,7 +5,7 @@ import pytest
 from tests.support import ROOT
 from toolkit.analysis.assessment import open_report
 from toolkit.doctor.findings import assess
-from toolkit.doctor.schema import Cache, Checkup, Trial
+from toolkit.doctor.schema import Cache, Checkup, FirstInference
 
 MACHINE = open_report(ROOT / "tests/records/yolov5s-h100.json").environment
 RAN = {"device": "cuda", "status": "ok", "cuda": "13.0"}
@@ -25,7 +25,9 @@ def check(gpu=None, versions=None, variables=None, writable=True, **trials):
             environment=MACHINE.model_copy(update=machine),
             variables=variables or {},
             cache=Cache(path="/cache", writable=writable, used_mb=0),
-            trials=[Trial(backend=name, **RAN | TRIALS[name] | trials.get(name, {})) for name in TRIALS],
+            trials=[
+                FirstInference(backend=name, **RAN | TRIALS[name] | trials.get(name, {})) for name in TRIALS
+            ],
         )
     )
 

@@ -10,7 +10,7 @@ from tests.support import ROOT, wtk
 from toolkit.engine import making
 from toolkit.engine.run import build_engine
 from toolkit.package.folder import describe, open_package
-from toolkit.package.manifest import Gpu, Tensor
+from toolkit.package.manifest import Gpu, TensorSpec
 from toolkit.runtime.backends import trt_library
 from toolkit.runtime.backends.trt_library import TensorRT
 from toolkit.runtime.engines import BUILDER, staleness
@@ -94,5 +94,7 @@ def test_an_old_engine_that_the_fault_cannot_reach_stays(unguarded):
     (engine,) = variant.engines
     assert staleness(unguarded, variant, engine)
     assert not staleness(unguarded, variant, engine.model_copy(update={"library": "tensorrt"}))
-    large = variant.model_copy(update={"outputs": (Tensor(name="boxes", dtype="float32", shape=(1024, 4)),)})
+    large = variant.model_copy(
+        update={"outputs": (TensorSpec(name="boxes", dtype="float32", shape=(1024, 4)),)}
+    )
     assert not staleness(unguarded, large, engine)

@@ -12,7 +12,7 @@ import toolkit
 from tests.support import ROOT, SIZES, TALL, TINY, WIDE, export_model, shaped_scene, wtk, zoo
 from toolkit.export import run, side_by_side
 from toolkit.export.run import export
-from toolkit.export.sizes import Shapes, better_flags, choose_sizes
+from toolkit.export.sizes import ImageShapes, better_flags, choose_sizes
 from toolkit.images.finding import find_images
 from toolkit.package.folder import open_package
 from toolkit.package.manifest import Recipe
@@ -50,12 +50,12 @@ YOLO, DETR = [(640, 640)], [(800, 1333), (1333, 800)]
     ],
 )
 def test_auto_suits_the_shapes_of_the_images(shapes, bounds, stretches, sizes):
-    assert list(Shapes.scaled(shapes, bounds, stretches).best_sizes(32)) == sizes
+    assert list(ImageShapes.scaled(shapes, bounds, stretches).best_sizes(32)) == sizes
 
 
 def test_auto_never_chooses_over_three():
     shapes = np.random.default_rng(0).integers(10, 4000, (300, 2)).tolist()
-    assert len(Shapes.scaled(shapes, DETR, True).best_sizes(32)) == 3
+    assert len(ImageShapes.scaled(shapes, DETR, True).best_sizes(32)) == 3
 
 
 def test_other_sizes_are_suggested_only_where_they_fit_clearly_better(shaped_scenes):

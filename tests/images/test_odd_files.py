@@ -15,7 +15,7 @@ from PIL import Image, TiffImagePlugin
 import toolkit
 from tests.support import assert_finds, python, scene, wtk
 from toolkit.images import decoding
-from toolkit.images.admission import Gate
+from toolkit.images.admission import Turnstile
 from toolkit.images.decoding import Encoded, read_image, upright_size
 from toolkit.runtime.scheduling import queue
 
@@ -174,7 +174,7 @@ def test_each_way_in_refuses_from_the_header(tiny):
 
 
 def test_a_gate_keeps_the_order_and_the_bound():
-    gate, entered = Gate(10), []
+    gate, entered = Turnstile(10), []
 
     def enter(pixels):
         with gate.holding(pixels):

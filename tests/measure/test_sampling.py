@@ -3,7 +3,7 @@ from itertools import cycle
 import numpy as np
 
 from toolkit.compare.protocol import DEFAULT
-from toolkit.measure.sampling import Budget, extremes, replay, sample, sample_each
+from toolkit.measure.sampling import Effort, extremes, replay, sample, sample_each
 from toolkit.measure.stopwatch import Stopwatch
 from toolkit.records.statistics import interval
 from toolkit.system.subprocesses import Birth
@@ -20,7 +20,7 @@ class Machine:
 
     def sample(self, sizes, **budget):
         limits = {"least": 3, "enough": 10, "most": 100, "settle_s": 0, "limit_s": 10} | budget
-        return sample(self.call, sizes, Budget(**limits), lambda: None, lambda: self.now)
+        return sample(self.call, sizes, Effort(**limits), lambda: None, lambda: self.now)
 
 
 def test_one_size_is_timed_without_the_cost_of_arriving_at_it():

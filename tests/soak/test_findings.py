@@ -8,7 +8,7 @@ from toolkit.analysis.assessment import open_report
 from toolkit.report import html
 from toolkit.soak.findings import assess
 from toolkit.soak.schema import Idle, Sample, Soak
-from toolkit.soak.timeline import Timeline
+from toolkit.soak.timeline import BoundedSamples
 from toolkit.soak.view import document
 
 REAL = open_report(ROOT / "tests/records/yolov5s-h100.json")
@@ -145,7 +145,10 @@ def test_a_slow_call_after_a_pause_is_tied_to_the_clock_only_if_that_sank():
 
 
 def test_a_long_soak_keeps_few_samples_and_every_image_and_its_drop():
-    timeline, made = Timeline(100), samples(levels((75, 3000), (50, 2000)), clock_mhz=levels((1900, 5000)))
+    timeline, made = (
+        BoundedSamples(100),
+        samples(levels((75, 3000), (50, 2000)), clock_mhz=levels((1900, 5000))),
+    )
     for sample in made:
         timeline.add(sample)
         assert len(timeline.samples) <= 100

@@ -24,12 +24,12 @@ MAX_MEGABYTES = 4096
 _JOINED = "If two files were joined, number them anew."
 _FURTHER = "id", "segmentation", "keypoints", "area", "corners"
 
-Entry = dict[str, Any]
+JsonObject = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class _Image:
-    entry: Entry
+    entry: JsonObject
     name: str
     size: tuple[int, int] | None
 
@@ -38,7 +38,7 @@ def read_coco(path: Path, images: Sequence[Path], check_boxes: bool) -> Annotati
     content = _load(path)
     names: dict[int, str] = {}
     listed: dict[int | str, _Image] = {}
-    by_image: dict[int | str, list[tuple[Box, Entry]]] = defaultdict(list)
+    by_image: dict[int | str, list[tuple[Box, JsonObject]]] = defaultdict(list)
     entry: Any = None
     try:
         for entry in content["categories"]:
@@ -77,7 +77,7 @@ def read_coco(path: Path, images: Sequence[Path], check_boxes: bool) -> Annotati
     return Annotations(path, boxes, names, ids, sizes)
 
 
-def _load(path: Path) -> Entry:
+def _load(path: Path) -> JsonObject:
     remedy = "Give COCO JSON, a folder of YOLO labels or a data.yaml."
     text = read_text(path, "--annotations", MAX_MEGABYTES)
     try:
@@ -112,7 +112,7 @@ def _whole(value: object) -> int:
     return number
 
 
-def _box(entry: Entry, names: dict[int, str]) -> Box:
+def _box(entry: JsonObject, names: dict[int, str]) -> Box:
     crowd = str(entry.get("iscrowd") or 0).lower()
     numbers = entry["bbox"] if isinstance(entry["bbox"], list) else ()
     xywh = tuple(map(float, numbers))
@@ -127,7 +127,7 @@ def _box(entry: Entry, names: dict[int, str]) -> Box:
     return box
 
 
-def _check_orphans(path: Path, orphans: Sequence[Entry], every_image_has_boxes: bool) -> None:
+def _check_orphans(path: Path, orphans: Sequence[JsonObject], every_image_has_boxes: bool) -> None:
     """Cutting images out of a file leaves these behind.
 
     So does a wrong id, which costs an image its boxes.
@@ -165,7 +165,7 @@ def _size(file: Path, listed: _Image, path: Path) -> tuple[int, int]:
     return size
 
 
-def _check_units(path: Path, boxes: Sequence[tuple[Box, Entry, tuple[int, int]]]) -> None:
+def _check_units(path: Path, boxes: Sequence[tuple[Box, JsonObject, tuple[int, int]]]) -> None:
     if not boxes:
         return
     numbers, sides = np.array([box.xywh for box, _, _ in boxes]), np.array([size for _, _, size in boxes])

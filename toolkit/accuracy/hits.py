@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from toolkit.runtime.tasks.task import Entry
+from toolkit.runtime.tasks.task import CocoEntry
 
 IOUS = np.linspace(0.5, 0.95, 10)
 RESAMPLES = 400
@@ -27,19 +27,19 @@ class Hits:
     objects: np.ndarray  # how many each image has
 
 
-def is_counted(truth: Entry) -> bool:
+def is_counted(truth: CocoEntry) -> bool:
     return not truth["iscrowd"] and truth["area"] <= 1e10 and truth.get("num_keypoints") != 0
 
 
 def find_hits(
-    truths: Sequence[Entry],
-    found: Sequence[Entry],
+    truths: Sequence[CocoEntry],
+    found: Sequence[CocoEntry],
     ious: Mapping[Key, np.ndarray],
     images: Sequence[int],
     most: int,
 ) -> list[Hits]:
     """`ious` are faster-coco-eval's: of each image's `most` best boxes of a category, with its objects."""
-    objects, scores = defaultdict[Key, list[Entry]](list), defaultdict[Key, list[float]](list)
+    objects, scores = defaultdict[Key, list[CocoEntry]](list), defaultdict[Key, list[float]](list)
     for each in truths:
         objects[each["image_id"], each["category_id"]].append(each)
     for each in found:
@@ -61,7 +61,7 @@ def find_hits(
     return hits
 
 
-def _greedy(ious: np.ndarray | None, boxes: int, objects: Sequence[Entry]) -> np.ndarray:
+def _greedy(ious: np.ndarray | None, boxes: int, objects: Sequence[CocoEntry]) -> np.ndarray:
     """For each of IOUS and each box: 1 if it is true, 0 if false, and -1 if excused."""
     outcomes = np.zeros((len(IOUS), boxes), np.int8)
     if not (boxes and objects):

@@ -16,7 +16,7 @@ from toolkit.errors import BadInput
 from toolkit.package.manifest import Manifest
 from toolkit.runtime.detections import Detections
 from toolkit.runtime.tasks import Result, task_of
-from toolkit.runtime.tasks.task import Entry
+from toolkit.runtime.tasks.task import CocoEntry
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ class GroundTruth:
                 usual,
             )
 
-    def _truth(self, image: int, box: Box, manifest: Manifest) -> Entry:
+    def _truth(self, image: int, box: Box, manifest: Manifest) -> CocoEntry:
         entry = {
             "image_id": image,
             "category_id": box.category,
@@ -130,7 +130,7 @@ class GroundTruth:
         evaluated = self.evaluate(results, places)
         return evaluated.map if evaluated else None
 
-    def _entries(self, result: Detections) -> Iterable[Entry]:
+    def _entries(self, result: Detections) -> Iterable[CocoEntry]:
         best = result.take(
             np.flatnonzero(np.isin(result.labels, list(self._categories)))[: self._most_in_an_image]
         )
@@ -139,7 +139,7 @@ class GroundTruth:
             box = {"category_id": self._categories[label], "bbox": [x, y, x2 - x, y2 - y], "score": score}
             yield box | self._task.entry(best, index)
 
-    def _evaluation(self, found: list[Entry], images: Sequence[int]) -> Any:
+    def _evaluation(self, found: list[CocoEntry], images: Sequence[int]) -> Any:
         from faster_coco_eval import COCO
 
         annotations = self._annotations

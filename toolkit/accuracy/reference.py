@@ -12,7 +12,7 @@ from toolkit.accuracy.matching import Result
 from toolkit.accuracy.yardstick import Yardstick
 from toolkit.images.fitting import Placement
 from toolkit.package.literals import Head, Precision
-from toolkit.package.manifest import Canvas, Manifest, Tensor, Variant
+from toolkit.package.manifest import Canvas, Manifest, TensorSpec, Variant
 from toolkit.runtime.detections import Selection
 from toolkit.runtime.limits import Limits, unwatched
 from toolkit.runtime.nms import Rule, as_columns, finish
@@ -24,7 +24,7 @@ _CONFIDENT = 0.2  # and at any from this score
 
 def as_results(
     outputs: Sequence[np.ndarray],
-    specs: Sequence[Tensor],
+    specs: Sequence[TensorSpec],
     head: Head,
     rule: Rule | None,
     canvas: Canvas | None,
@@ -63,7 +63,7 @@ DITHERED = (
 )  # the reruns that hold for every precision; any other is named for its own
 
 
-def random_inputs(spec: Tensor, count: int) -> np.ndarray:
+def random_inputs(spec: TensorSpec, count: int) -> np.ndarray:
     """Stand-ins for a graph that takes no images."""
     shape = (count, *(side or 1 for side in spec.shape))
     return (np.random.default_rng(0).random(shape) * (255 if spec.dtype == "uint8" else 1)).astype(spec.dtype)

@@ -9,18 +9,18 @@ from toolkit.accuracy.matching import LEAST_MAP
 from toolkit.analysis import loads
 from toolkit.records import statistics
 from toolkit.records.formatting import number
-from toolkit.records.schema import BatchTimes, Budget, Budgets, Interval, Load, Replay, Row, Settings
+from toolkit.records.schema import BatchTimes, BudgetName, Budgets, Interval, Load, Replay, Row, Settings
 
 
 @dataclass(frozen=True)
 class Breach:
-    budget: Budget
+    budget: BudgetName
     ratio: float  # of what was measured to what is allowed
     sentence: str
 
 
 @dataclass(frozen=True)
-class Option:
+class OperatingPoint:
     """A row at one batch size, on the traffic, or under load."""
 
     row: Row
@@ -66,7 +66,7 @@ def has_budgets(budgets: Budgets) -> bool:
     return budgets != Budgets()
 
 
-def options(row: Row, settings: Settings) -> list[Option]:
+def options(row: Row, settings: Settings) -> list[OperatingPoint]:
     limit = settings.budgets.p99_ms or math.inf
     sizes = [times for times in row.batches if not settings.eligible or times.batch in settings.eligible]
     sizes = sizes or list(row.batches)  # a partial row may have none of them
@@ -79,23 +79,25 @@ def options(row: Row, settings: Settings) -> list[Option]:
         fitting = [times for times in sizes if tail_ms(times) <= limit] or sizes[:1]
         batch = max(fitting, key=lambda times: times.images_per_s).batch
         found = [
-            Option(row, batch, "on this traffic", row.replay.images_per_s, row.replay, settings.traffic.sizes)
+            OperatingPoint(
+                row, batch, "on this traffic", row.replay.images_per_s, row.replay, settings.traffic.sizes
+            )
         ]
     else:
         found = [_at_one_size(row, times) for times in sizes]
     return [replace(option, breaches=(*_latency(option, limit), *common)) for option in found]
 
 
-def merit(option: Option) -> tuple[float, float]:
+def merit(option: OperatingPoint) -> tuple[float, float]:
     """Sorts the best first."""
     return option.miss, -option.images_per_s
 
 
-def best_option(row: Row, settings: Settings) -> Option:
+def best_option(row: Row, settings: Settings) -> OperatingPoint:
     return min(options(row, settings), key=merit)
 
 
-def _under_load(row: Row, settings: Settings) -> Option:
+def _under_load(row: Row, settings: Settings) -> OperatingPoint:
     """The batcher forms any size up to the largest. At a given rate, the row with the most to spare wins."""
     limit, largest = settings.budgets.p99_ms, row.batches[-1]
     load = loads.deciding(row.load, limit)
@@ -103,14 +105,14 @@ def _under_load(row: Row, settings: Settings) -> Option:
     if settings.arrivals and settings.arrivals.rate:
         return replace(_at_one_size(row, largest), breaches=breaches, load=load)
     rates = load.rate, min((each.rate for each in row.load if each.rate > load.rate), default=load.rate)
-    return Option(row, largest.batch, "under load", load.rate, largest, (), breaches, load, rates)
+    return OperatingPoint(row, largest.batch, "under load", load.rate, largest, (), breaches, load, rates)
 
 
-def _at_one_size(row: Row, times: BatchTimes) -> Option:
-    return Option(row, times.batch, f"at batch {times.batch}", times.images_per_s, times)
+def _at_one_size(row: Row, times: BatchTimes) -> OperatingPoint:
+    return OperatingPoint(row, times.batch, f"at batch {times.batch}", times.images_per_s, times)
 
 
-def _latency(option: Option, limit: float) -> Iterator[Breach]:
+def _latency(option: OperatingPoint, limit: float) -> Iterator[Breach]:
     if (tail := option.tail_ms) > limit:
         text = f"Its {option.tail} {option.where} is {number(tail)} ms, over the p99 budget of {limit:g} ms."
         yield Breach("p99", tail / limit, text)

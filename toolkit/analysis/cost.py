@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from toolkit.analysis.budgets import Option, best_option
+from toolkit.analysis.budgets import OperatingPoint, best_option
 from toolkit.analysis.cameras import most_held
 from toolkit.analysis.loads import amount
 from toolkit.errors import BadInput
@@ -43,7 +43,7 @@ def with_camera_costs(report: Report) -> Report:
 class Offer:
     name: str
     report: Report
-    option: Option
+    option: OperatingPoint
 
     @property
     def cost(self) -> float | None:

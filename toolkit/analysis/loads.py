@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from toolkit.records.formatting import counted, number
-from toolkit.records.schema import Budget, Load
+from toolkit.records.schema import BudgetName, Load
 
-Fault = tuple[Budget, float, str]  # with how many times over it is, and a sentence
+Fault = tuple[BudgetName, float, str]  # with how many times over it is, and a sentence
 
 MOST_DROPPED = 0.01
 _LATE = 0.5  # of the budget

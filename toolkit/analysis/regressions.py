@@ -21,7 +21,7 @@ START_EXCESS_S = 5
 MEMORY_FACTOR, MEMORY_EXCESS_MB = 1.25, 256
 MATCHED_DROP = 0.01
 
-Samples = Sequence[float] | np.ndarray
+Times = Sequence[float] | np.ndarray
 
 
 def unsteadiness(before: Row, after: Row) -> float:
@@ -43,7 +43,7 @@ def _pairs(before: Row, after: Row) -> list[tuple[BatchTimes, BatchTimes]]:
     return [(earlier[times.batch], times) for times in after.batches if times.batch in earlier]
 
 
-def _rose(old: Samples, new: Samples, threshold: float) -> bool:
+def _rose(old: Times, new: Times, threshold: float) -> bool:
     """Intervals alone shrink with the count, so the quartiles must be apart too."""
     return bool(
         np.median(new) > (1 + threshold) * np.median(old)
@@ -52,7 +52,7 @@ def _rose(old: Samples, new: Samples, threshold: float) -> bool:
     )
 
 
-def _mean_rose(old: Samples, new: Samples, threshold: float) -> bool:
+def _mean_rose(old: Times, new: Times, threshold: float) -> bool:
     """Many slow calls that leave the median alone. The whole rise must lie between the intervals."""
     return bool(
         np.mean(new) > (1 + threshold) * np.mean(old)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from toolkit.accuracy.matching import LEAST_MAP, MAX_MAP_DROP
 from toolkit.analysis import cameras
-from toolkit.analysis.budgets import Option, has_budgets, inaccuracies, merit, options
+from toolkit.analysis.budgets import OperatingPoint, has_budgets, inaccuracies, merit, options
 from toolkit.analysis.loads import amount, is_late
 from toolkit.records.formatting import names, number
 from toolkit.records.schema import Rejected, Row, Settings, Tiles, Verdict
@@ -122,7 +122,7 @@ def _is_equal_twin(plain: Row, other: Row) -> bool:
     return is_twin and _keep_pace(plain, other)
 
 
-def _why(winner: Option, settings: Settings) -> str:
+def _why(winner: OperatingPoint, settings: Settings) -> str:
     row, budgets, kept = winner.row, settings.budgets, []
     batch = settings.tiles.batch if settings.tiles else winner.batch
     if budgets.p99_ms or winner.load:
@@ -160,7 +160,9 @@ def _why(winner: Option, settings: Settings) -> str:
     return sentence
 
 
-def _why_not(deployable: Sequence[Option], measured: Sequence[Option], settings: Settings) -> str:
+def _why_not(
+    deployable: Sequence[OperatingPoint], measured: Sequence[OperatingPoint], settings: Settings
+) -> str:
     rows = [option.row for option in measured]
     if scores_nothing(rows):
         return (
@@ -190,7 +192,7 @@ def _why_not(deployable: Sequence[Option], measured: Sequence[Option], settings:
     return f"Tuned mode was not measured{extent}, so nothing is recommended."
 
 
-def _given(option: Option, winner: Option | None, settings: Settings) -> str:
+def _given(option: OperatingPoint, winner: OperatingPoint | None, settings: Settings) -> str:
     row, accuracy = option.row, option.row.accuracy
     if wrong := inaccuracy(row, settings):
         return f"Your engine {row.name} is not correct. {wrong}"
@@ -207,7 +209,9 @@ def _given(option: Option, winner: Option | None, settings: Settings) -> str:
     return sentence
 
 
-def _ties(winner: Option, equals: Sequence[Option], own: Sequence[Option]) -> Iterator[str]:
+def _ties(
+    winner: OperatingPoint, equals: Sequence[OperatingPoint], own: Sequence[OperatingPoint]
+) -> Iterator[str]:
     if equals:
         yield f"It is a tie with {names(option.row for option in equals)}: their intervals overlap."
     smallest = next(
@@ -217,7 +221,7 @@ def _ties(winner: Option, equals: Sequence[Option], own: Sequence[Option]) -> It
         yield f"Batch {smallest.batch} ties with batch {winner.batch}, and its calls are shorter."
 
 
-def _doubts(best: Option, settings: Settings) -> Iterator[str]:
+def _doubts(best: OperatingPoint, settings: Settings) -> Iterator[str]:
     count = best.load.requests if best.load else len(best.timing.samples_ms)
     interval = (best.load or best.timing).p99_interval_ms
     if (limit := settings.budgets.p99_ms) and interval is None:
@@ -247,7 +251,7 @@ def _doubts(best: Option, settings: Settings) -> Iterator[str]:
         yield f"Its replay ran out of time after {count:,} of {len(settings.traffic.sizes):,} calls."
 
 
-def _loser(option: Option, own: Sequence[Option], winner: Option | None) -> Rejected:
+def _loser(option: OperatingPoint, own: Sequence[OperatingPoint], winner: OperatingPoint | None) -> Rejected:
     rate = f"{number(option.images_per_s)} images/s {option.where}"
     if option.breaches:
         reason = " ".join(breach.sentence for breach in option.breaches)

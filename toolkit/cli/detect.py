@@ -14,10 +14,10 @@ from toolkit.package.batches import MAX_BATCH
 from toolkit.package.literals import DECODERS
 
 if TYPE_CHECKING:
-    from toolkit.detect.output import Output
-    from toolkit.detect.run import Outcome, Settings
+    from toolkit.detect.output import ResultWriter
+    from toolkit.detect.run import DetectSettings, RunSummary
     from toolkit.detect.shrinking import ShrinkWatch
-    from toolkit.detect.sources import Sources
+    from toolkit.detect.sources import WatchPlan
     from toolkit.runtime.detector import Detector
 
 DEFAULT_OUTPUT = Path("detections.json")
@@ -73,7 +73,7 @@ def command(
     """Run on images, videos or cameras, and write COCO results."""
     with console.explaining(verbose):
         from toolkit.detect import clip, run, sources
-        from toolkit.detect.output import Output, OutputFile, refuse_foreign_results
+        from toolkit.detect.output import ResultFile, ResultWriter, refuse_foreign_results
         from toolkit.detect.shrinking import ShrinkWatch
         from toolkit.package.folder import open_package
         from toolkit.records.formatting import counted
@@ -87,7 +87,9 @@ def command(
         decoder = options.choice("--decode", decode, DECODERS)
         sizes = [] if batch is None else [whole_number("--batch", batch, MAX_BATCH)]
         tiling = tile_flags.tiling(tile, overlap)
-        settings = run.Settings(threshold, threads, decoder, pixel_limit("--max-pixels", max_pixels), tiling)
+        settings = run.DetectSettings(
+            threshold, threads, decoder, pixel_limit("--max-pixels", max_pixels), tiling
+        )
         given = given or []
         first = given[0] if given else None
         is_watched = sources.are_watched(given) or bool(
@@ -109,7 +111,7 @@ def command(
         package = open_package(folder)
         run.require_boxes(package)
         shrunk = ShrinkWatch(package.manifest, tiling)
-        work: sources.Sources | clip.Clip | run.Plan
+        work: sources.WatchPlan | clip.Recording | run.Plan
         if is_watched:
             work = sources.plan_sources(given, annotations, pictures)
         elif first and clip.is_recording(first):
@@ -129,8 +131,8 @@ def command(
             "threshold": threshold,
             "tiles": tiling and repr(tuple(tiling)),
         }
-        identity = {} if isinstance(work, sources.Sources) else work.identity | common
-        results = Output(is_lines=is_watched) if json else OutputFile(path, identity, resume)
+        identity = {} if isinstance(work, sources.WatchPlan) else work.identity | common
+        results = ResultWriter(is_lines=is_watched) if json else ResultFile(path, identity, resume)
         before, is_of_images = results.done.images, isinstance(work, run.Plan)
         with results.writing(), ExitStack() as opened, ExitStack() as bar:
             progress = bar.enter_context(console.progress_bar())
@@ -138,10 +140,10 @@ def command(
             opened.enter_context(detector)
             for note in detector.notes:
                 console.log.warning("%s", note)
-            if isinstance(work, sources.Sources):
+            if isinstance(work, sources.WatchPlan):
                 bar.close()
                 outcome, numbering = _watch(detector, work, results, settings, shrunk, fps), clip.NUMBERING
-            elif isinstance(work, clip.Clip):
+            elif isinstance(work, clip.Recording):
                 outcome = clip.detect_clip(detector, work, results, settings, shrunk, progress)
                 numbering, pictures = clip.NUMBERING, work.drawn
             else:
@@ -165,12 +167,12 @@ def command(
 
 def _watch(
     detector: "Detector",
-    work: "Sources",
-    results: "Output",
-    settings: "Settings",
+    work: "WatchPlan",
+    results: "ResultWriter",
+    settings: "DetectSettings",
     shrunk: "ShrinkWatch",
     fps: float | None,
-) -> "Outcome":
+) -> "RunSummary":
     from toolkit.cli.common import source_table
     from toolkit.detect.watching import detect_watched
 

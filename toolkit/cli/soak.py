@@ -38,12 +38,12 @@ def command(
     """Keep up a load, and find when and why throughput falls."""
     with console.explaining(verbose):
         from toolkit.package.folder import open_package
-        from toolkit.soak.run import Load, soak
+        from toolkit.soak.run import SoakOrder, soak
 
         duration_s = units.parse_seconds("--duration", duration)
         if duration_s > MAX_DAYS * 86400:
             raise BadInput(f"--duration {duration} is over the limit of {MAX_DAYS} days. Soak for less.")
-        load = Load(duration_s, _gaps(idle, duration_s), units.parse_share("--max-drop", max_drop))
+        load = SoakOrder(duration_s, _gaps(idle, duration_s), units.parse_share("--max-drop", max_drop))
         sizes = () if batch is None else parse_batches(batch)
         package = open_package(folder)
         choice = running.choose_row(package, backend, precision, device, sizes)

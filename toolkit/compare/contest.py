@@ -26,7 +26,7 @@ from toolkit.system.memory import huge_pages
 from toolkit.system.privacy import shareable, shareable_path
 from toolkit.system.progress import Progress, prefixed
 from toolkit.system.subprocesses import run_worker
-from toolkit.system.tasks import Tasks
+from toolkit.system.tasks import WorkerGroup
 from toolkit.system.threads import cores
 
 log = logging.getLogger(__name__)
@@ -81,7 +81,7 @@ def run_contest(
     with ExitStack() as stack:
         ready = dict[str, Measure]()
         room = _Room(sharers, threading.Semaphore(sharers), set(entrants))
-        with Tasks(progress) as tasks:
+        with WorkerGroup(progress) as tasks:
             started = {
                 each.name: tasks.start(functools.partial(_prepare, each, request, room, stack))
                 for each in entries

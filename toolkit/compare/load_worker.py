@@ -115,7 +115,7 @@ def _requests(sent: Sent, job: LoadJob) -> list[object]:
     if sent == "array" and job.tiling:
         return list(map(read_image, images[:_LARGE_ARRAYS]))
     if sent == "array":
-        saved = inputs.Pool(job.pool)
+        saved = inputs.InputPool(job.pool)
         return [saved.take(1)[0] for _ in range(inputs.TURNS)]
     files = [Path(image).read_bytes() for image in images[: inputs.TIMED_IMAGES]]
     return [

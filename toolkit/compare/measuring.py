@@ -9,7 +9,7 @@ from typing import TypeVar
 from toolkit.compare.leader import beats
 from toolkit.compare.load_worker import LoadJob, measure_load
 from toolkit.compare.picture_worker import measure_pictures
-from toolkit.compare.preparation import Built, Engines
+from toolkit.compare.preparation import Built, EngineSupply
 from toolkit.compare.rows import Request, Scope, what_runs
 from toolkit.compare.worker import CompareJob, measure_row, measure_start, measure_traffic
 from toolkit.errors import Unavailable, WtkError
@@ -34,7 +34,7 @@ class Shared:
     request: Request
     job: CompareJob
     scratch: Path
-    engines: Engines
+    engines: EngineSupply
     timeline: Timeline
     glance: Scope
     glance_places: tuple[int, ...] | None  # of the images that go to its input size, if there are several

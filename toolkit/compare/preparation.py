@@ -23,7 +23,7 @@ from toolkit.package.manifest import Engine
 from toolkit.records.schema import RowKey
 from toolkit.runtime.gpu.cuda import probe
 from toolkit.system.progress import Progress, prefixed
-from toolkit.system.tasks import Tasks
+from toolkit.system.tasks import WorkerGroup
 from toolkit.system.threads import cores
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ class Built:
     aside: Path | None = None  # its folder, if that is not the package
 
 
-class Engines:
+class EngineSupply:
     """Builds what is missing or stale, once. A partial row's engine is kept out of the package."""
 
     def __init__(self, folder: Path, scratch: Path, request: Request, timeline: Timeline) -> None:
@@ -118,7 +118,7 @@ class Engines:
         share = (
             processes if self.fit_at_once(needs, processes) else processes // max(1, sum(map(len, compiling)))
         )
-        with editing(self._folder) as staging, Tasks(progress) as tasks:
+        with editing(self._folder) as staging, WorkerGroup(progress) as tasks:
             started = {
                 need: [
                     tasks.start(

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from toolkit.measure.sampling import QUICK as FEW_CALLS
-from toolkit.measure.sampling import Budget
+from toolkit.measure.sampling import Effort
 from toolkit.package.literals import ProtocolName
 
 
@@ -20,9 +20,9 @@ class Length:
 @dataclass(frozen=True)
 class Protocol:
     name: ProtocolName
-    warm: Budget  # for each batch size
-    each_size: Budget  # for each batch size at each of several input sizes; the verdict rests on their mix
-    to_p99: Budget  # in place of both, where there is a budget for the p99
+    warm: Effort  # for each batch size
+    each_size: Effort  # for each batch size at each of several input sizes; the verdict rests on their mix
+    to_p99: Effort  # in place of both, where there is a budget for the p99
     each_image_s: float
     stream_s: float  # `stream` gets as many images as calls would take so long for
     replay_calls: int
@@ -34,7 +34,7 @@ class Protocol:
     empty_caches: bool  # whether a start with empty caches comes before the restart
     recompiles: bool  # even where that has TensorRT-RTX compile its kernels again, for minutes
 
-    def mixed(self, sizes: int) -> Budget:
+    def mixed(self, sizes: int) -> Effort:
         """For rounds of so many batch sizes: about as many calls as each of them gets."""
         return replace(
             self.warm, least=3, enough=30, most=min(self.warm.most, max(30, self.warm.most // sizes))
@@ -45,18 +45,18 @@ class Protocol:
 
     def for_glance(self) -> "Protocol":
         """One start and a few calls: enough to show the stalls, and that it is slower."""
-        few = Budget(least=3, enough=20, most=20, settle_s=0, limit_s=0.3)
+        few = Effort(least=3, enough=20, most=20, settle_s=0, limit_s=0.3)
         return replace(self, warm=few, each_size=few, each_image_s=0.5, stream_s=0, empty_caches=False)
 
 
-_STEADY = Budget(least=5, enough=100, most=750, settle_s=0.25, limit_s=5, precision=0.02, plenty_s=1.5)
-_LONG = Budget(least=10, enough=100, most=1000, settle_s=0.5, limit_s=10)
+_STEADY = Effort(least=5, enough=100, most=750, settle_s=0.25, limit_s=5, precision=0.02, plenty_s=1.5)
+_LONG = Effort(least=10, enough=100, most=1000, settle_s=0.5, limit_s=10)
 _LONGER = replace(_LONG, most=3000, settle_s=2)  # long enough to outlast a host's slow spells
 
 DEFAULT = Protocol(
     name="default",
     warm=_STEADY,
-    each_size=Budget(least=5, enough=100, most=100, settle_s=0, limit_s=0.15),
+    each_size=Effort(least=5, enough=100, most=100, settle_s=0, limit_s=0.15),
     to_p99=replace(_STEADY, most=1000, limit_s=10, plenty_s=math.inf),  # it needs 100 calls, steady or not
     each_image_s=3,
     stream_s=1,

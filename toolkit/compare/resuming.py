@@ -10,7 +10,7 @@ from toolkit.errors import BadInput
 from toolkit.package.folder import Package
 from toolkit.records.formatting import counted
 from toolkit.records.reader import read_report
-from toolkit.records.schema import Picture, Report, Row, RowKey
+from toolkit.records.schema import Report, Row, RowKey, WorstImage
 from toolkit.runtime.engines import staleness
 from toolkit.system.record import Record
 
@@ -88,11 +88,13 @@ def _has_same_engines(row: Row, package: Package, given: Sequence[GivenEngine]) 
     return tuple(whole) == row.engines_sha256
 
 
-def with_earlier(pictures: Sequence[Picture], earlier: Sequence[Picture], most: int) -> tuple[Picture, ...]:
+def with_earlier(
+    pictures: Sequence[WorstImage], earlier: Sequence[WorstImage], most: int
+) -> tuple[WorstImage, ...]:
     """A saved picture has only its boxes to tell how bad it is."""
     if not earlier:
         return tuple(pictures)
-    worst: dict[str, Picture] = {}
+    worst: dict[str, WorstImage] = {}
     for each in sorted(
         [*pictures, *earlier], key=lambda one: -sum(not b.paired for b in one.found + one.reference)
     ):

@@ -11,7 +11,7 @@ from toolkit.accuracy.mean_ap import GroundTruth
 from toolkit.analysis.assessment import assess
 from toolkit.compare.given.ports import refuse_other_model
 from toolkit.compare.measuring import Shared
-from toolkit.compare.preparation import Engines
+from toolkit.compare.preparation import EngineSupply
 from toolkit.compare.resuming import resumable, with_earlier
 from toolkit.compare.rows import Request, glance_scope, plan_rows, to_measure
 from toolkit.compare.schedule import measure_rows, prepare
@@ -225,5 +225,5 @@ def _shared(
     if glance.variant is not None:
         routes = enumerate(inputs.routes(package.manifest, images))
         places = tuple(place for place, variant in routes if variant == glance.variant)
-    engines = Engines(package.folder, scratch, request, timeline)
+    engines = EngineSupply(package.folder, scratch, request, timeline)
     return Shared(request, job, scratch, engines, timeline, glance, places)

@@ -24,7 +24,7 @@ from toolkit.records.formatting import outcome
 from toolkit.records.schema import Report, RowKey
 from toolkit.system.progress import Progress, prefixed
 from toolkit.system.subprocesses import WorkerFailed, run_worker
-from toolkit.system.tasks import Tasks
+from toolkit.system.tasks import WorkerGroup
 
 log = logging.getLogger(__name__)
 
@@ -129,7 +129,7 @@ def _reference_beside(shared: Shared, needs: Sequence[Need], others: int, progre
     """The reference, and beside it the first row's engines, in so many other processes."""
     reference = None
     if shared.engines.shareable(needs, others):
-        with Tasks(progress) as tasks:
+        with WorkerGroup(progress) as tasks:
             building = tasks.start(functools.partial(shared.engines.build_together, needs, others))
             producing = tasks.start(functools.partial(_reference, shared, env=_FEW_THREADS))
             building.result()

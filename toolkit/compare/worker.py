@@ -68,7 +68,7 @@ class Started:
 
     def __init__(self, job: CompareJob, progress: Progress) -> None:
         self.watch, self._job = Stopwatch(), job
-        self.pool = inputs.Pool(job.pool)
+        self.pool = inputs.InputPool(job.pool)
         timed = job.images[:_TIMED_FILES] if job.tiles else ()
         self.files = cycle([Path(each).read_bytes() for each in timed])
         self.watch.mark("reading inputs")

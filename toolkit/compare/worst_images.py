@@ -14,7 +14,7 @@ from PIL import Image
 from toolkit.accuracy.matching import Pairing
 from toolkit.images.decoding import read_image
 from toolkit.images.drawing import Figure, scaled
-from toolkit.records.schema import Box, Picture, RowKey
+from toolkit.records.schema import Box, RowKey, WorstImage
 from toolkit.runtime.detections import Detections, label_name
 from toolkit.runtime.tasks import task_behind
 from toolkit.runtime.tasks.task import rounded
@@ -28,7 +28,7 @@ _MOST_CONTOURS, _MOST_POINTS = 4, 60  # of a mask, and of each
 class _Entry:
     row: RowKey
     pairing: Pairing
-    picture: Picture | None = None
+    picture: WorstImage | None = None
 
 
 class WorstImages:
@@ -44,18 +44,18 @@ class WorstImages:
             ranked = sorted(self._worst.items(), key=lambda item: -item[1].pairing.distance)
             self._worst = dict(ranked[: self._most])
 
-    def pictures(self) -> tuple[Picture, ...]:
+    def pictures(self) -> tuple[WorstImage, ...]:
         """Worst first."""
         for path, entry in self._worst.items():
             entry.picture = entry.picture or self._picture(path, entry.row, entry.pairing)
         return tuple(entry.picture for entry in self._worst.values() if entry.picture)
 
-    def _picture(self, path: str, row: RowKey, pairing: Pairing) -> Picture:
+    def _picture(self, path: str, row: RowKey, pairing: Pairing) -> WorstImage:
         image, content = Image.fromarray(read_image(path)), io.BytesIO()
         width = image.width
         image.thumbnail((_SIDE, _SIDE))
         image.save(content, "JPEG", quality=70)
-        return Picture(
+        return WorstImage(
             name=Path(path).name.encode(errors="replace").decode(),
             row=row,
             width=image.width,

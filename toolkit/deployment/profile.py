@@ -19,7 +19,7 @@ KEYS = (
 )
 
 
-Entry = tuple[str, str | Traffic]  # where it stands, for messages, and its value
+StatedValue = tuple[str, str | Traffic]  # where it stands, for messages, and its value
 
 
 def shipped() -> dict[str, Path]:
@@ -29,7 +29,7 @@ def shipped() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def read_profile(name: str) -> dict[str, Entry]:
+def read_profile(name: str) -> dict[str, StatedValue]:
     """The profile's entries by key, as text for the flags' own parsers, or as traffic that it spells out."""
     path = _find(name)
     try:
@@ -46,7 +46,7 @@ def read_profile(name: str) -> dict[str, Entry]:
         raise BadInput(
             f"{path} holds no settings. Write lines such as 'p99: 10ms', with a space after the colon."
         )
-    entries: dict[str, Entry] = {}
+    entries: dict[str, StatedValue] = {}
     # First, since a newer format's keys would be taken for misspellings.
     for key_node, node in sorted(root.value, key=lambda pair: not _is_format(pair[0])):
         line = f"{path}, line {key_node.start_mark.line + 1}"

@@ -35,7 +35,7 @@ _TALLY = re.compile(
 # These are tallies only if no size comes twice.
 _MAYBE_TALLY = re.compile(r"\b(count|calls|requests|times)\b|[0-9]: [0-9]+$", re.MULTILINE)
 
-Row = tuple[int, Sequence[str]]  # its line's number, and its cells
+NumberedCells = tuple[int, Sequence[str]]  # its line's number, and its cells
 
 
 def read_traffic(path: Path, named_by: str = "--traffic") -> Traffic:
@@ -148,7 +148,7 @@ def _heads(header: Sequence[str], separator: str, first: Sequence[str] | None) -
     return first is None or (len(first) == len(header) and number(first[_size_column(header)]) is not None)
 
 
-def _of_rows(path: Path, header: Sequence[str], rows: Sequence[Row]) -> Traffic:
+def _of_rows(path: Path, header: Sequence[str], rows: Sequence[NumberedCells]) -> Traffic:
     names, size = _plain(header), _size_column(header)
     if {"size", "batch"} <= set(names) and "batchsize" not in names:
         raise BadInput(

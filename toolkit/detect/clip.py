@@ -11,9 +11,9 @@ from pathlib import Path
 
 from toolkit.detect import results
 from toolkit.detect.drawn_video import USUAL_RATE, drawing_on, plan_drawn
-from toolkit.detect.output import Output
+from toolkit.detect.output import ResultWriter
 from toolkit.detect.pictures import Failures
-from toolkit.detect.run import Outcome, Settings
+from toolkit.detect.run import DetectSettings, RunSummary
 from toolkit.detect.shrinking import ShrinkWatch
 from toolkit.errors import BadInput, Unavailable
 from toolkit.runtime.detections import Detections
@@ -32,7 +32,7 @@ NUMBERING = results.Numbering(
 
 
 @dataclass(frozen=True)
-class Clip:
+class Recording:
     source: str
     frames: int  # 0 where the container does not say
     rate: Fraction
@@ -60,26 +60,26 @@ def is_recording(source: str) -> bool:
     return Path(source).suffix.lower() in opening.SUFFIXES and not Path(source).is_dir()
 
 
-def plan_clip(source: str, annotations: Path | None, pictures: Path | None) -> Clip:
+def plan_clip(source: str, annotations: Path | None, pictures: Path | None) -> Recording:
     """Everything that can be refused before the model is loaded."""
     if annotations:
         raise BadInput("--annotations gives ids to images, and this is a video. Drop it.")
     drawn = plan_drawn(file_name(source), source, pictures) if pictures else None
     if opening.is_live(source):
         opening.import_av()
-        return Clip(source, 0, USUAL_RATE, drawn)
+        return Recording(source, 0, USUAL_RATE, drawn)
     with opening.open_video(source) as stream:
-        return Clip(source, stream.frames, stream.guessed_rate or USUAL_RATE, drawn)
+        return Recording(source, stream.frames, stream.guessed_rate or USUAL_RATE, drawn)
 
 
 def detect_clip(
     detector: Detector,
-    clip: Clip,
-    output: Output,
-    settings: Settings,
+    clip: Recording,
+    output: ResultWriter,
+    settings: DetectSettings,
     shrunk: ShrinkWatch,
     progress: Progress,
-) -> Outcome:
+) -> RunSummary:
     started, first, is_broken, failures = time.monotonic(), output.done.images, False, Failures()
     name, waiting = file_name(clip.source), deque[Frame]()
     source = frames(clip.source, decode=settings.decode)
@@ -108,7 +108,7 @@ def detect_clip(
                 raise
             is_broken = True
             log.warning("%s The results end there.", error)
-    return Outcome(time.monotonic() - started, source.lost + is_broken, failures.has_any)
+    return RunSummary(time.monotonic() - started, source.lost + is_broken, failures.has_any)
 
 
 def entries(frame: Frame, found: Detections, name: str, labels: Sequence[str]) -> Iterator[dict[str, object]]:

@@ -25,11 +25,11 @@ _MARK = b" \t \t"
 _OPENING, _CLOSING = b"[" + _MARK + b"\n", b"\n]\n"
 _PROGRESS_MARK, _PROGRESS_BYTES = b'{"wtk_progress"', 256
 
-Entry = Mapping[str, object]
+ResultEntry = Mapping[str, object]
 
 
 @dataclass(frozen=True)
-class Done:
+class Totals:
     images: int = 0  # or frames, with those that could not be read
     unread: int = 0
     boxes: int = 0
@@ -37,14 +37,14 @@ class Done:
     crc: int = 0  # of those bytes
 
 
-class Output:
+class ResultWriter:
     """To standard output. Subclasses write elsewhere."""
 
     def __init__(self, is_lines: bool = False) -> None:
-        self.done, self._is_lines = Done(), is_lines
+        self.done, self._is_lines = Totals(), is_lines
         self._closing = b"" if is_lines else _CLOSING
 
-    def add(self, entries: Iterable[Entry], is_unread: bool = False) -> None:
+    def add(self, entries: Iterable[ResultEntry], is_unread: bool = False) -> None:
         """One image's."""
         done, rows = self.done, [json.dumps(entry).encode() for entry in entries]
         if is_unread:  # nothing is written yet, so a run that reads no image leaves earlier results alone
@@ -58,7 +58,7 @@ class Output:
         after = replace(done, images=done.images + 1, boxes=done.boxes + len(rows))
         self._write(text, replace(after, bytes=done.bytes + len(text), crc=zlib.crc32(text, done.crc)))
 
-    def _write(self, text: bytes, after: Done) -> None:
+    def _write(self, text: bytes, after: Totals) -> None:
         sys.stdout.buffer.write(text)
         sys.stdout.buffer.flush()
         self.done = after
@@ -72,7 +72,7 @@ class Output:
                 self._write(self._closing, self.done)
 
 
-class OutputFile(Output):
+class ResultFile(ResultWriter):
     def __init__(self, path: Path, settings: Mapping[str, object], resumes: bool) -> None:
         """`settings` are what the results depend on, by the names that a message gives them.
 
@@ -106,11 +106,11 @@ class OutputFile(Output):
         except OSError:
             pass  # a file system without locks
 
-    def _earlier(self) -> Done:
+    def _earlier(self) -> Totals:
         again = "Run it as it was, or drop --resume to begin again."
         try:
             first, settings = map(json.loads, self._progress.read_bytes().splitlines())
-            done = Done(**first["wtk_progress"])
+            done = Totals(**first["wtk_progress"])
         except (ValueError, TypeError, KeyError) as error:
             raise BadInput(f"{self._progress} is damaged. Drop --resume to begin again.") from error
         if changed := [name for name, value in self._settings.items() if settings.get(name) != value]:
@@ -129,7 +129,7 @@ class OutputFile(Output):
         if not self.done.bytes:
             if self._path.exists() and not self._progress.exists():
                 self._path.replace(self._previous)  # a finished run's, kept until this one is finished too
-            write_atomic(self._progress, _line(Done()) + json.dumps(self._settings).encode() + b"\n")
+            write_atomic(self._progress, _line(Totals()) + json.dumps(self._settings).encode() + b"\n")
         results, progress = (
             os.open(path, os.O_WRONLY | os.O_CREAT, 0o666) for path in (self._path, self._progress)
         )
@@ -139,7 +139,7 @@ class OutputFile(Output):
         os.ftruncate(results, self.done.bytes)
         return results, progress
 
-    def _write(self, text: bytes, after: Done) -> None:
+    def _write(self, text: bytes, after: Totals) -> None:
         results, progress = self._handles = self._handles or self._open()
         content, at = memoryview(text + self._closing), self.done.bytes
         while content:
@@ -170,7 +170,7 @@ class OutputFile(Output):
             self._previous.unlink(missing_ok=True)
 
 
-def _line(done: Done) -> bytes:
+def _line(done: Totals) -> bytes:
     return json.dumps({"wtk_progress": asdict(done)}).encode().ljust(_PROGRESS_BYTES - 1) + b"\n"
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from toolkit.accuracy.annotations import annotated_images
 from toolkit.detect import pictures, results
-from toolkit.detect.output import Output
+from toolkit.detect.output import ResultWriter
 from toolkit.errors import BadInput
 from toolkit.images.admission import Admission
 from toolkit.images.drawing import is_drawn
@@ -44,7 +44,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Settings:
+class DetectSettings:
     threshold: float
     workers: int
     decode: Decode
@@ -58,7 +58,7 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RunSummary:
     seconds: float
     lost: int  # pictures or frames that have no place among the results
     has_failed: bool  # to draw a picture, or to read one of several sources
@@ -95,7 +95,9 @@ def plan(package: Package, source: Path | None, annotations: Path | None, drawn:
     )
 
 
-def detect(detector: Detector, work: Plan, output: Output, settings: Settings, progress: Progress) -> Outcome:
+def detect(
+    detector: Detector, work: Plan, output: ResultWriter, settings: DetectSettings, progress: Progress
+) -> RunSummary:
     started, failures, first = time.monotonic(), pictures.Failures(), output.done.images
     admission = Admission.shared(settings.max_pixels)
 
@@ -121,4 +123,4 @@ def detect(detector: Detector, work: Plan, output: Output, settings: Settings, p
             )
     if output.done.unread == len(work.images):
         raise BadInput("No image could be read or run, so there are no results. The warnings above say why.")
-    return Outcome(time.monotonic() - started, work.left_out, failures.has_any)
+    return RunSummary(time.monotonic() - started, work.left_out, failures.has_any)

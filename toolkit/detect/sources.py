@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Sources:
+class WatchPlan:
     by_name: dict[str, str]
     drawn: dict[str, Path]  # empty without --pictures
 
@@ -51,7 +51,7 @@ def are_watched(given: Sequence[str]) -> bool:
     return True
 
 
-def plan_sources(given: Sequence[str], annotations: Path | None, pictures: Path | None) -> Sources:
+def plan_sources(given: Sequence[str], annotations: Path | None, pictures: Path | None) -> WatchPlan:
     """Everything that can be refused before the model is loaded."""
     named = [each for text in dict.fromkeys(given) for each in _expanded(text, is_alone=len(given) == 1)]
     if annotations:
@@ -63,7 +63,7 @@ def plan_sources(given: Sequence[str], annotations: Path | None, pictures: Path 
     }
     links_of(by_name)
     if pictures is None:
-        return Sources(by_name, {})
+        return WatchPlan(by_name, {})
     stems = Counter(
         Path(name).with_suffix("").as_posix().casefold() for name in by_name if is_recording(name)
     )
@@ -75,7 +75,7 @@ def plan_sources(given: Sequence[str], annotations: Path | None, pictures: Path 
     [(path, count)] = Counter(drawn.values()).most_common(1)
     if count > 1:
         raise BadInput(f"Two sources would both be drawn to {path}. Give one another NAME=.")
-    return Sources(by_name, drawn)
+    return WatchPlan(by_name, drawn)
 
 
 def _named(text: str) -> tuple[str | None, str]:

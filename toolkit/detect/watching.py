@@ -5,11 +5,11 @@ from contextlib import ExitStack, nullcontext
 
 from toolkit.detect.clip import entries
 from toolkit.detect.drawn_video import USUAL_RATE, Draw, drawing_on
-from toolkit.detect.output import Output
+from toolkit.detect.output import ResultWriter
 from toolkit.detect.pictures import Failures
-from toolkit.detect.run import Outcome
+from toolkit.detect.run import RunSummary
 from toolkit.detect.shrinking import ShrinkWatch
-from toolkit.detect.sources import Sources
+from toolkit.detect.sources import WatchPlan
 from toolkit.errors import WtkError
 from toolkit.runtime.cameras.channel import OVER
 from toolkit.runtime.cameras.watch import Watch
@@ -17,8 +17,8 @@ from toolkit.system.interrupts import until_interrupted
 
 
 def detect_watched(
-    watch: Watch, labels: tuple[str, ...], sources: Sources, output: Output, shrunk: ShrinkWatch
-) -> Outcome:
+    watch: Watch, labels: tuple[str, ...], sources: WatchPlan, output: ResultWriter, shrunk: ShrinkWatch
+) -> RunSummary:
     """A source that fails is logged, and costs the others nothing."""
     started, failures = time.monotonic(), Failures()
     copies: dict[str, tuple[Draw, ExitStack]] = {}
@@ -47,4 +47,4 @@ def detect_watched(
     stats = watch.stats()
     failed = sum(each.state == "failed" for each in stats.values())
     lost = sum(each.dropped for name, each in stats.items() if not sources.is_camera(str(name)))
-    return Outcome(time.monotonic() - started, lost, failures.has_any or bool(failed))
+    return RunSummary(time.monotonic() - started, lost, failures.has_any or bool(failed))

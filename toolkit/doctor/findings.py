@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from toolkit.doctor.schema import Checkup, Trial
+from toolkit.doctor.schema import Checkup, FirstInference
 from toolkit.records.formatting import counted, number, phases
 from toolkit.records.schema import Finding, FindingKind
 
@@ -120,7 +120,7 @@ def _cuda_versions(checkup: Checkup) -> Findings:
         )
 
 
-def _built_for(trial: Trial, prefix: str) -> list[tuple[int, int]]:
+def _built_for(trial: FirstInference, prefix: str) -> list[tuple[int, int]]:
     numbers = (re.fullmatch(rf"{prefix}_([0-9]+)[a-z]?", name) for name in trial.architectures)
     return [divmod(int(found[1]), 10) for found in numbers if found]
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from toolkit.images.finding import SAMPLES
 from toolkit.package.folder import MANIFEST, describe
-from toolkit.package.manifest import Graph, Manifest, Recipe, Tensor, Variant
+from toolkit.package.manifest import Graph, Manifest, Recipe, TensorSpec, Variant
 
 # Kept as a file, since a serving host has no library to write one. scripts/make-probe makes it.
 ONNX = SAMPLES / "probe.onnx"
@@ -29,8 +29,8 @@ def make_package(folder: Path) -> None:
     model = Path(shutil.copyfile(ONNX, folder / "model.fp32.onnx"))
     variant = Variant(
         canvas=None,
-        input=Tensor(name="x", dtype="float32", shape=INPUT.shape),
-        outputs=(Tensor(name="y", dtype="float32", shape=expected().shape),),
+        input=TensorSpec(name="x", dtype="float32", shape=INPUT.shape),
+        outputs=(TensorSpec(name="y", dtype="float32", shape=expected().shape),),
         graphs={"fp32": Graph(onnx=describe(model))},
     )
     manifest = Manifest(

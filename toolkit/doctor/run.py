@@ -8,7 +8,7 @@ from pathlib import Path
 
 from toolkit import __version__
 from toolkit.doctor import probe
-from toolkit.doctor.schema import Cache, Checkup, Trial
+from toolkit.doctor.schema import Cache, Checkup, FirstInference
 from toolkit.doctor.worker import TrialJob, describe_trt, try_backend
 from toolkit.engine.run import build_engine
 from toolkit.errors import WtkError
@@ -66,10 +66,12 @@ def examine(
     return checkup.model_copy(update={"trials": tuple(trials), "complete": len(trials) == len(backends)})
 
 
-def _try(backend: BackendName, device: Device, folder: Path, patience_s: float, progress: Progress) -> Trial:
+def _try(
+    backend: BackendName, device: Device, folder: Path, patience_s: float, progress: Progress
+) -> FirstInference:
     if reason := lacks(backend, device):
-        return Trial(backend=backend, device=device, status="skipped", reason=reason)
-    steps = [Trial(backend=backend, device=device, status="ok", library=PACKAGES.get(backend))]
+        return FirstInference(backend=backend, device=device, status="skipped", reason=reason)
+    steps = [FirstInference(backend=backend, device=device, status="ok", library=PACKAGES.get(backend))]
     before = _cache_mb()
     try:
         if backend == "trt":

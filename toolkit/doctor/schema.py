@@ -8,7 +8,7 @@ from toolkit.records.schema import Study
 from toolkit.system.record import Record
 
 
-class Trial(Record):
+class FirstInference(Record):
     """A tiny network's first inference, in a process of its own."""
 
     backend: BackendName
@@ -43,4 +43,4 @@ class Checkup(Study):
     variables: dict[str, str] = {}
     cache: Cache
     has_copier: bool = True  # whether installing wtk compiled copier.c
-    trials: tuple[Trial, ...] = ()
+    trials: tuple[FirstInference, ...] = ()

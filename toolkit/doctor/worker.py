@@ -10,7 +10,7 @@ from statistics import median
 import numpy as np
 
 from toolkit.doctor import probe
-from toolkit.doctor.schema import Trial
+from toolkit.doctor.schema import FirstInference
 from toolkit.errors import CheckFailed
 from toolkit.measure import sampling
 from toolkit.measure.stopwatch import Stopwatch
@@ -26,11 +26,11 @@ from toolkit.system.progress import Progress
 
 @dataclass(frozen=True)
 class TrialJob:
-    trial: Trial  # what is known so far
+    trial: FirstInference  # what is known so far
     folder: Path
 
 
-def try_backend(job: TrialJob, progress: Progress) -> Iterator[Trial]:
+def try_backend(job: TrialJob, progress: Progress) -> Iterator[FirstInference]:
     watch, trial = Stopwatch(), job.trial
     choice = Choice(trial.backend, "fp32", trial.device, 1)
     progress("importing")
@@ -60,7 +60,7 @@ def try_backend(job: TrialJob, progress: Progress) -> Iterator[Trial]:
         yield trial.model_copy(update={"fp16_speedup": _fp16_speedup()})
 
 
-def _describe_torch(trial: Trial) -> Trial:
+def _describe_torch(trial: FirstInference) -> FirstInference:
     import torch
 
     # get_arch_list would start CUDA, and gives nothing where that fails.
@@ -69,7 +69,7 @@ def _describe_torch(trial: Trial) -> Trial:
     return trial.model_copy(update={**build, "architectures": tuple(flags.split())})
 
 
-def _describe_ort(trial: Trial) -> Trial:
+def _describe_ort(trial: FirstInference) -> FirstInference:
     import onnxruntime as ort
 
     build = importlib.import_module("onnxruntime.capi.build_and_package_info")
@@ -77,7 +77,7 @@ def _describe_ort(trial: Trial) -> Trial:
     return trial.model_copy(update={"version": ort.__version__, "cuda": cuda})
 
 
-def describe_trt(trial: Trial) -> Trial:
+def describe_trt(trial: FirstInference) -> FirstInference:
     """From the wheels' names, since a library that does not load still has those."""
     name = trt_library.choose()
     wheels = versions.matching(rf"{name}(-cu[0-9]+(-bindings)?)?")

@@ -7,7 +7,7 @@ from typing import Any
 from toolkit.engine.transposes import guard_transposes
 from toolkit.errors import CheckFailed
 from toolkit.package.literals import Library
-from toolkit.package.manifest import Profile, Tensor
+from toolkit.package.manifest import Profile, TensorSpec
 from toolkit.runtime.backends.trt_library import TensorRT, import_library
 from toolkit.system.progress import Progress
 
@@ -18,7 +18,7 @@ _REMEDY = "Change the model so that it avoids this, or deploy with ONNX Runtime.
 class BuildJob:
     library: Library
     onnx: Path
-    input: Tensor
+    input: TensorSpec
     profiles: tuple[Profile, ...]
     on_gpu: bool
     earlier_cache: Path | None

@@ -24,7 +24,7 @@ from toolkit.runtime.engines import exact_sizes, profile_of
 from toolkit.runtime.loading import open_backend
 from toolkit.system.progress import Progress, silent
 from toolkit.system.subprocesses import run_worker
-from toolkit.system.tasks import Tasks
+from toolkit.system.tasks import WorkerGroup
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ def compile_in_parts(
         for at, part in enumerate(np.array_split(sizes, min(processes, len(sizes))))
     ]
     caches = []
-    with Tasks(progress) as tasks:
+    with WorkerGroup(progress) as tasks:
         works = (functools.partial(run_worker, compile_kernels, job, patience_s=patience_s) for job in jobs)
         for job, future in zip(jobs, list(map(tasks.start, works)), strict=True):
             try:

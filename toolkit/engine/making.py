@@ -28,7 +28,7 @@ from toolkit.runtime.engines import BUILDER
 from toolkit.runtime.gpu.cuda import probe, require_gpu, unsupported
 from toolkit.system.progress import Progress, silent
 from toolkit.system.subprocesses import run_worker
-from toolkit.system.tasks import Tasks
+from toolkit.system.tasks import WorkerGroup
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +89,7 @@ class Making:
         compile_all = functools.partial(
             compile_in_parts, to_come, self._build_job(folder), processes, patience_s
         )
-        with Tasks(progress) as tasks:
+        with WorkerGroup(progress) as tasks:
             compiling = tasks.start(compile_all)
             engine = self._make_plan(folder, silent, patience_s)
             compiled = compiling.result()

@@ -16,7 +16,7 @@ from toolkit.export.probing import check_images
 from toolkit.export.trials import is_saturated
 from toolkit.images.finding import ImageSource
 from toolkit.images.fitting import normalise
-from toolkit.package.manifest import Tensor
+from toolkit.package.manifest import TensorSpec
 from toolkit.runtime.detections import Detections
 from toolkit.runtime.nms import MOST_CANDIDATES
 from toolkit.sources.boxes import image_limits
@@ -40,11 +40,11 @@ class SourceOutputs:
     dense: list[np.ndarray]
 
     @property
-    def specs(self) -> tuple[Tensor, ...]:
+    def specs(self) -> tuple[TensorSpec, ...]:
         return _specs(self.assembly.output_names, self.outputs)
 
     @property
-    def dense_specs(self) -> tuple[Tensor, ...]:
+    def dense_specs(self) -> tuple[TensorSpec, ...]:
         decoder = self.assembly.pipeline.decoder
         return _specs(decoder.reading.reads, self.dense) if decoder else ()
 
@@ -68,9 +68,11 @@ class SourceOutputs:
         return match_results(self.results(self.outputs), self.results(outputs))
 
 
-def _specs(names: Sequence[str], arrays: Sequence[np.ndarray]) -> tuple[Tensor, ...]:
+def _specs(names: Sequence[str], arrays: Sequence[np.ndarray]) -> tuple[TensorSpec, ...]:
     named = zip(names, arrays, strict=True)
-    return tuple(Tensor(name=name, dtype=array.dtype.name, shape=array.shape[1:]) for name, array in named)
+    return tuple(
+        TensorSpec(name=name, dtype=array.dtype.name, shape=array.shape[1:]) for name, array in named
+    )
 
 
 def check_inputs(assembly: Assembly, images: ImageSource, least: int, most: int) -> Iterator[np.ndarray]:

@@ -10,7 +10,7 @@ from toolkit.accuracy.reference import as_results
 from toolkit.errors import CheckFailed, summarise
 from toolkit.export.batch_check import SourceOutputs
 from toolkit.export.layouts.finished import Finished
-from toolkit.export.layouts.layout import Misfit, Outputs
+from toolkit.export.layouts.layout import Misfit, NamedOutputs
 from toolkit.export.layouts.values import CONFIDENT
 from toolkit.package.literals import BoxFormat
 from toolkit.runtime.detections import Detections
@@ -63,7 +63,7 @@ def check_cut(alone: SourceOutputs, source: Source) -> None:
         )
 
 
-def _agreement(finished: Finished, whole: Sequence[Outputs], results: Sequence[Result]) -> Agreement:
+def _agreement(finished: Finished, whole: Sequence[NamedOutputs], results: Sequence[Result]) -> Agreement:
     total = Agreement()
     for outputs, ours in zip(whole, results, strict=True):
         assert isinstance(ours, Detections)

@@ -12,17 +12,21 @@ from toolkit.export.batch_check import SourceOutputs
 from toolkit.export.passes.sessions import session_of
 from toolkit.images.finding import ImageSource, are_bundled
 
-Runs = list[Sequence[np.ndarray]]  # each has the graph's outputs
+DitheredRuns = list[Sequence[np.ndarray]]  # each has the graph's outputs
 
 
-def run_photographs(alone: SourceOutputs, images: ImageSource, graph: Path) -> tuple[SourceOutputs, Runs]:
+def run_photographs(
+    alone: SourceOutputs, images: ImageSource, graph: Path
+) -> tuple[SourceOutputs, DitheredRuns]:
     """The model's outputs on them, and its reruns. `alone` has the outputs on `images`."""
     if not are_bundled(images):
         alone = batch_check.run_source(alone.assembly, None)
     return alone, _dithered_runs(alone, graph)
 
 
-def write_reference(path: Path, photographs: SourceOutputs, dithered: Runs, int8: Path | None) -> None:
+def write_reference(
+    path: Path, photographs: SourceOutputs, dithered: DitheredRuns, int8: Path | None
+) -> None:
     """INT8 rounds far more than dithering does, so its graph gives a rerun of its own."""
     reruns = dict(zip(DITHERED, dithered, strict=False))
     if reruns and int8:
@@ -37,7 +41,7 @@ def yardstick(alone: SourceOutputs, graph: Path) -> Yardstick:
     return Yardstick(alone.results(alone.outputs), [alone.results(each) for each in reruns])
 
 
-def _dithered_runs(alone: SourceOutputs, graph: Path) -> Runs:
+def _dithered_runs(alone: SourceOutputs, graph: Path) -> DitheredRuns:
     """With each pixel moved by up to one level. `graph` is proven to be the model, and runs twice as fast."""
     if alone.assembly.reading.head == "raw":  # it has no boxes to be moved
         return []

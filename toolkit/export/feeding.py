@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from toolkit.errors import BadInput
 from toolkit.export.layouts import every_layout
-from toolkit.export.layouts.layout import Feed
+from toolkit.export.layouts.layout import UsualInput
 from toolkit.package.literals import Head, Resize, Size, split_head
 from toolkit.package.manifest import Canvas, Recipe, Rgb
 from toolkit.sources.source import Source
@@ -12,8 +12,8 @@ from toolkit.sources.source import Source
 _ZEROS, _ONES = (0.0, 0.0, 0.0), (1.0, 1.0, 1.0)
 
 
-def _usual_feed(head: Head | None, recipe: Recipe) -> Feed:
-    feed = every_layout()[head].feed if head else Feed()
+def _usual_feed(head: Head | None, recipe: Recipe) -> UsualInput:
+    feed = every_layout()[head].feed if head else UsualInput()
     # YOLOX's first weights took normalised RGB, and are the only ones to need --mean.
     return replace(feed, bgr=False, std=_ONES) if recipe.mean and not any(feed.mean) else feed
 
@@ -49,7 +49,7 @@ def canvas_for(head: Head | None, size: Size, source: Source, recipe: Recipe) ->
     )
 
 
-def _normalisation(feed: Feed, source: Source, recipe: Recipe) -> tuple[Rgb, Rgb]:
+def _normalisation(feed: UsualInput, source: Source, recipe: Recipe) -> tuple[Rgb, Rgb]:
     """For pixels in 0..1."""
     if source.takes_bytes and (recipe.mean or recipe.std or recipe.pixel_range == 1):
         raise BadInput(

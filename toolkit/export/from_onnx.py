@@ -13,7 +13,7 @@ from toolkit.export.passes import graphs
 from toolkit.export.passes.fp16 import HALF, to_half
 from toolkit.package.folder import Package, commit, describe, editing, existing_package
 from toolkit.package.literals import Precision
-from toolkit.package.manifest import Canvas, Graph, Manifest, Recipe, Tensor, Variant
+from toolkit.package.manifest import Canvas, Graph, Manifest, Recipe, TensorSpec, Variant
 from toolkit.package.precisions import graphs_to_write
 from toolkit.runtime.backends import trt_library
 from toolkit.runtime.backends.ort_session import cpu_session
@@ -84,21 +84,21 @@ def adopt(path: Path, folder: Path, precisions: Sequence[Precision] = ()) -> Pac
         return commit(folder, manifest, staging)
 
 
-def _tensor(value: ir.Value) -> Tensor:
+def _tensor(value: ir.Value) -> TensorSpec:
     shape = tuple(side if isinstance(side, int) else None for side in value.shape or (None, None))
-    return Tensor(
+    return TensorSpec(
         name=str(value.name), dtype=np.dtype((value.dtype or ir.DataType.FLOAT).numpy()).name, shape=shape[1:]
     )
 
 
-def _declared(output: ir.Value, model: ir.Model) -> Tensor:
+def _declared(output: ir.Value, model: ir.Model) -> TensorSpec:
     """An output that could not be seen. Unless it is declared with the batch axis, its shape is unknown."""
     source = model.graph.inputs[0].shape
     has_batch = output.shape and source and output.shape[0] == source[0]
     return _tensor(output) if has_batch else _tensor(output).model_copy(update={"shape": (None,)})
 
 
-def _input(model: ir.Model, path: Path) -> Tensor:
+def _input(model: ir.Model, path: Path) -> TensorSpec:
     value = image_input(model, path)
     tensor, shape = _tensor(value), value.shape
     if not shape or isinstance(shape[0], int) or None in tensor.shape:
@@ -109,7 +109,7 @@ def _input(model: ir.Model, path: Path) -> Tensor:
     return tensor
 
 
-def _run(model: Path, source: Tensor, reference: Path) -> tuple[Tensor, ...]:
+def _run(model: Path, source: TensorSpec, reference: Path) -> tuple[TensorSpec, ...]:
     """The outputs as ONNX Runtime finds them, saved as the reference for checking engines."""
     inputs = random_inputs(source, 3)
     try:
@@ -125,4 +125,6 @@ def _run(model: Path, source: Tensor, reference: Path) -> tuple[Tensor, ...]:
         return ()
     save_reference(reference, inputs, arrays)
     named = zip(session.get_outputs(), arrays, strict=True)
-    return tuple(Tensor(name=out.name, dtype=array.dtype.name, shape=array.shape[1:]) for out, array in named)
+    return tuple(
+        TensorSpec(name=out.name, dtype=array.dtype.name, shape=array.shape[1:]) for out, array in named
+    )

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from toolkit.errors import BadInput, CheckFailed, summarise
-from toolkit.export.layouts.layout import Outputs
+from toolkit.export.layouts.layout import NamedOutputs
 from toolkit.export.layouts.roles import tables
 from toolkit.export.module import flatten
 from toolkit.images.decoding import read_image
@@ -37,12 +37,12 @@ def check_images(canvas: Canvas, images: ImageSource, least: int, most: int) -> 
         yield np.roll(fitted, index // len(spread) * (canvas.width // 8 + 1), axis=1)
 
 
-def _run(source: Source, pixels: torch.Tensor) -> Outputs:
+def _run(source: Source, pixels: torch.Tensor) -> NamedOutputs:
     with torch.no_grad(), torch.jit.optimized_execution(False):
         return flatten(source.module(pixels))
 
 
-def run_on_images(source: Source, images: ImageSource, canvas: Canvas, shift: int = 0) -> Outputs:
+def run_on_images(source: Source, images: ImageSource, canvas: Canvas, shift: int = 0) -> NamedOutputs:
     """With the images moved so far to the right."""
     runs = []
     for image in check_images(canvas, images, CHECK_IMAGES, CHECK_IMAGES):
@@ -67,8 +67,8 @@ def run_on_images(source: Source, images: ImageSource, canvas: Canvas, shift: in
     return outputs
 
 
-def run_on_noise(source: Source, size: Size) -> Outputs:
-    def run(batch: int, height: int = size[0], width: int = size[1]) -> Outputs:
+def run_on_noise(source: Source, size: Size) -> NamedOutputs:
+    def run(batch: int, height: int = size[0], width: int = size[1]) -> NamedOutputs:
         seeded = torch.Generator().manual_seed(0)
         return _run(source, torch.rand(batch, source.channels, height, width, generator=seeded))
 

@@ -15,7 +15,7 @@ from toolkit.export.padding import with_boxes_of
 from toolkit.export.passes.shared_weights import share_weights
 from toolkit.export.preview import preview_path, write_preview
 from toolkit.export.probing import check_paths
-from toolkit.export.side_by_side import Exported, Exporters, ExportJob
+from toolkit.export.side_by_side import Exported, ExportJob, SideBySide
 from toolkit.export.sizes import choose_sizes, keeps_shape, sizes_to_export
 from toolkit.images.finding import ImageSource, are_bundled, find_images
 from toolkit.package.folder import (
@@ -51,7 +51,7 @@ def export(
     preview: Path | None = None,
 ) -> Package:
     """With `reuse`, a package that already holds this very model is returned as it is."""
-    with editing(folder) as staging, Exporters(recipe) as exporters:
+    with editing(folder) as staging, SideBySide(recipe) as exporters:
         progress("loading the model")
         source = load_source(recipe)
         asked = graphs_to_write(recipe.model, precisions, "int8" if source.quantization else "fp32")

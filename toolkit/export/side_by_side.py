@@ -28,7 +28,7 @@ from toolkit.sources.source import Source
 from toolkit.sources.spec import classify
 from toolkit.system.progress import Progress, prefixed, silent
 from toolkit.system.subprocesses import WorkerFailed, ask_parent, run_worker
-from toolkit.system.tasks import Tasks
+from toolkit.system.tasks import WorkerGroup
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ def count_processes(sizes: int) -> int:
     return max(1, min(sizes, *room))
 
 
-class Exporters(Tasks):
+class SideBySide(WorkerGroup):
     """This process and its workers. A worker loads the model, and then waits to be told its share."""
 
     def __init__(self, recipe: Recipe) -> None:

@@ -49,7 +49,7 @@ def sizes_to_export(source: Source, recipe: Recipe) -> tuple[Size, ...]:
 
 
 @dataclass(frozen=True)
-class Shapes:
+class ImageShapes:
     """The user's images, as the model's own library would scale them."""
 
     own: np.ndarray  # [image, 2]: heights and widths
@@ -84,10 +84,10 @@ class Shapes:
         return min(choices, key=lambda sizes: self.route(sizes)[1] + _LEAST_GAIN * len(sizes))
 
 
-def _shapes(source: Source, recipe: Recipe, images: Sequence[Path]) -> Shapes:
+def _shapes(source: Source, recipe: Recipe, images: Sequence[Path]) -> ImageShapes:
     shapes = [upright_size(path) for path in images[:: -(-len(images) // _MOST_IMAGES)]]
     stretches = resize_for(recipe.head or source.head, source, recipe) == "stretch"
-    return Shapes.scaled(shapes, source.bounds or own_sizes(source), stretches)
+    return ImageShapes.scaled(shapes, source.bounds or own_sizes(source), stretches)
 
 
 def keeps_shape(source: Source) -> bool:

@@ -15,7 +15,7 @@ from toolkit.export.layouts.box_formats import (
     with_box_format,
 )
 from toolkit.export.layouts.detr import is_background
-from toolkit.export.layouts.layout import DEFAULT_IOU, Decoder, Layout, Misfit, Outputs, Reading, Seen
+from toolkit.export.layouts.layout import DEFAULT_IOU, Decoder, Layout, Misfit, NamedOutputs, Reading, Seen
 from toolkit.export.layouts.values import CONFIDENT, describe_outputs, grid_cells, share
 from toolkit.export.probing import run_on_images, run_on_noise
 from toolkit.images.finding import ImageSource
@@ -31,7 +31,7 @@ _PILE_IOU = 0.7
 class Trial:
     reading: Reading
     canvas: Canvas
-    outputs: Outputs
+    outputs: NamedOutputs
     labels: tuple[str, ...]
     remarks: Sequence[str] = ()  # on where it departs from the layout's custom
     objection: str | None = None  # that --box-format has overruled

@@ -25,7 +25,7 @@ from toolkit.images.finding import ImageSource
 from toolkit.package.client_facts import KEY, client_facts
 from toolkit.package.folder import describe
 from toolkit.package.literals import Precision
-from toolkit.package.manifest import Graph, Tensor, Variant
+from toolkit.package.manifest import Graph, TensorSpec, Variant
 from toolkit.system.progress import Progress
 
 log = logging.getLogger(__name__)
@@ -93,7 +93,7 @@ def export_variant(
     decoder = assembly.pipeline.decoder
     variant = Variant(
         canvas=alone.assembly.canvas,
-        input=Tensor(name=capture.INPUT, dtype=alone.inputs.dtype.name, shape=alone.inputs.shape[1:]),
+        input=TensorSpec(name=capture.INPUT, dtype=alone.inputs.dtype.name, shape=alone.inputs.shape[1:]),
         outputs=alone.specs,
         is_cut=bool(decoder and decoder.rows < decoder.count),
         fixed_batch=captured.fixed_batch,

@@ -19,7 +19,7 @@ class Postponed(BadInput):
     """Not an error: the image is large, and this thread is for small ones."""
 
 
-class Gate:
+class Turnstile:
     """Lets threads through in the order that they came, while their pixels fit."""
 
     def __init__(self, capacity: int) -> None:
@@ -51,14 +51,14 @@ class Admission:
     """Small and large images have a gate each, so that a small one never waits for a large one."""
 
     max_pixels: int = MAX_PIXELS
-    small: Gate | None = None
-    large: Gate | None = None
+    small: Turnstile | None = None
+    large: Turnstile | None = None
     postpones_large: bool = False
 
     @classmethod
     def shared(cls, max_pixels: int) -> "Admission":
         """For all the threads of one detector."""
-        return cls(max_pixels, Gate(_SMALL_AT_ONCE * SMALL_PIXELS), Gate(max_pixels))
+        return cls(max_pixels, Turnstile(_SMALL_AT_ONCE * SMALL_PIXELS), Turnstile(max_pixels))
 
     def postponing(self) -> "Admission":
         return replace(self, postpones_large=True)

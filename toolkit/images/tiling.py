@@ -22,7 +22,7 @@ MOST_TILES = 50_000  # of one picture
 MUCH_SHRUNK = 4  # times, from which wtk's commands suggest tiles
 _TRIED_SCALES, _MOST_TRIED, _MOST_TILES_TRIED = (0.5, 1, 2, 4), 3, 1000
 
-Tile = int | tuple[int, int] | None  # as callers give it
+TileSize = int | tuple[int, int] | None  # as callers give it
 Rectangle = tuple[int, int, int, int]  # left, top, right and bottom
 
 

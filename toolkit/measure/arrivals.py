@@ -19,7 +19,7 @@ _MOST_TRIALS = 12
 
 
 @dataclass(frozen=True)
-class Trial:
+class RequestTimes:
     """Seconds from its start, for each request."""
 
     rate: float
@@ -37,7 +37,7 @@ def send(
     alive: Callable[[], None],
     clock: Callable[[], float] = time.perf_counter,
     sleep: Callable[[float], None] = time.sleep,
-) -> Trial:
+) -> RequestTimes:
     """The times are fixed beforehand, so a slow answer never holds back the next request."""
     due = np.random.default_rng(0).exponential(1 / rate, max(1, round(rate * seconds))).cumsum()
     sent, done = due.copy(), np.full_like(due, np.nan)
@@ -72,10 +72,10 @@ def send(
         sleep(0.005)
     if errors:
         raise errors[0]
-    return Trial(rate, due, sent, done, any(cancelled))
+    return RequestTimes(rate, due, sent, done, any(cancelled))
 
 
-def summarise(trial: Trial, batches: Counter[int]) -> Load:
+def summarise(trial: RequestTimes, batches: Counter[int]) -> Load:
     answered = ~np.isnan(trial.done)
     ms = 1000 * (trial.done - trial.due)[answered]
     interval = statistics.p99_interval(ms.tolist())

@@ -21,7 +21,7 @@ from toolkit.records import statistics
 from toolkit.records.schema import Cameras, Load
 from toolkit.runtime.cameras.channel import Channel
 from toolkit.runtime.cameras.decoders import GPU_THREADS, PACKETS_A_TURN
-from toolkit.runtime.cameras.feed import Arrival, Feed, decode_together
+from toolkit.runtime.cameras.feed import Feed, TimedPacket, decode_together
 from toolkit.runtime.cameras.watch import MOST_CAMERAS, Watch
 from toolkit.runtime.detector import Detector
 from toolkit.runtime.frame import Frame
@@ -89,7 +89,7 @@ def _decoded(footage: Footage, decode: Decode) -> Generator[Pixels, None, None]:
     channel = Channel(0, footage.clip.name, is_live=True)
     with open_video(footage.path) as stream, closing(Feed(channel, stream, decode, FIRST_GPU)) as feed:
         for packets in batches(footage.endless(), PACKETS_A_TURN):
-            for _, shots in decode_together([(feed, [Arrival(each, 0) for each in packets])]):
+            for _, shots in decode_together([(feed, [TimedPacket(each, 0) for each in packets])]):
                 yield from (shot.pixels() for shot in shots)
             if feed.failure:
                 raise feed.failure

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from toolkit.errors import BadInput
 from toolkit.records.schema import Clip
-from toolkit.runtime.cameras.feed import Arrival
+from toolkit.runtime.cameras.feed import TimedPacket
 from toolkit.runtime.cameras.readers import Link
 from toolkit.runtime.video.opening import import_av, name_of, open_video
 from toolkit.runtime.video.packets import Packets
@@ -110,7 +110,7 @@ class PlayedCamera(Link):
     def is_live(self, stream: Any) -> bool:
         return True
 
-    def arrivals(self, stream: Any, packets: Packets, stop: threading.Event) -> Iterator[Arrival]:
+    def arrivals(self, stream: Any, packets: Packets, stop: threading.Event) -> Iterator[TimedPacket]:
         period_s = 1 / self.footage.clip.fps
         # On a grid that all cameras share, so that their phases do not depend on when each one opened.
         start = time.monotonic() // period_s * period_s + period_s + self.delay_s
@@ -119,4 +119,4 @@ class PlayedCamera(Link):
             while (early_s := due - time.monotonic()) > 0 and not stop.is_set():
                 time.sleep(min(early_s, 0.1))
             self.late_s.append(-early_s)
-            yield Arrival(packet, due)
+            yield TimedPacket(packet, due)

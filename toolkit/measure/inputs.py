@@ -101,7 +101,7 @@ def write_pool(path: Path, manifest: Manifest, paths: Sequence[str], count: int)
     return Digests(digest.hexdigest(), hashlib.sha256(hashes).hexdigest())
 
 
-class Pool:
+class InputPool:
     """What `write_pool` saved, a batch at a time and in turn."""
 
     def __init__(self, path: Path) -> None:

@@ -17,7 +17,7 @@ Clock = Callable[[], float]
 
 
 @dataclass(frozen=True)
-class Budget:
+class Effort:
     """Sample until there are `enough` and `settle_s` has passed; stop at `most`, or after `limit_s`."""
 
     least: int
@@ -36,7 +36,7 @@ class Budget:
         return count >= self.least and is_many and seconds >= self.settle_s
 
 
-QUICK = Budget(least=3, enough=100, most=100, settle_s=0, limit_s=0.5)
+QUICK = Effort(least=3, enough=100, most=100, settle_s=0, limit_s=0.5)
 
 
 def timed_ms(call: Callable[[int], object], size: int, clock: Clock = time.perf_counter) -> float:
@@ -49,7 +49,7 @@ class _Series:
     """Whole rounds of `sizes`, which may be taken in several turns."""
 
     def __init__(
-        self, call: Callable[[int], object], sizes: Sequence[int], budget: Budget, clock: Clock
+        self, call: Callable[[int], object], sizes: Sequence[int], budget: Effort, clock: Clock
     ) -> None:
         self._call, self._sizes, self._budget, self._clock = call, sizes, budget, clock
         self.samples: list[float] = []
@@ -103,7 +103,7 @@ def _each_second(alive: Callable[[], None], clock: Clock) -> Callable[[], None]:
 def sample(
     call: Callable[[int], object],
     sizes: Sequence[int],
-    budget: Budget,
+    budget: Effort,
     alive: Callable[[], None],
     clock: Clock = time.perf_counter,
 ) -> list[float]:
@@ -115,7 +115,7 @@ def sample(
 
 def sample_each(
     call: Callable[[int], object],
-    patterns: Sequence[tuple[Sequence[int], Budget]],
+    patterns: Sequence[tuple[Sequence[int], Effort]],
     alive: Callable[[], None],
     clock: Clock = time.perf_counter,
 ) -> list[list[float]]:
@@ -150,7 +150,7 @@ def extremes(
         times.append(min(timed_ms(call, len(times), clock) for _ in range(2)))
     # The extremes of many are partly luck, so those two are timed anew, by turns.
     pair = [times.index(min(times)), times.index(max(times))]
-    again = sample(call, pair, Budget(least=3, enough=15, most=15, settle_s=0, limit_s=limit_s), alive, clock)
+    again = sample(call, pair, Effort(least=3, enough=15, most=15, settle_s=0, limit_s=limit_s), alive, clock)
     return [(index, median(again[turn::2])) for turn, index in enumerate(pair)]
 
 

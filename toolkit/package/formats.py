@@ -10,14 +10,14 @@ from toolkit.errors import BadInput
 from toolkit.package.upgrades import upgrade_manifest, upgrade_report
 from toolkit.system.record import Record
 
-Kind = Literal["package", "report", "profile"]
-NEWEST: dict[Kind, int] = {"package": 3, "report": 3, "profile": 1}
+FileKind = Literal["package", "report", "profile"]
+NEWEST: dict[FileKind, int] = {"package": 3, "report": 3, "profile": 1}
 _UPGRADES = {"package": upgrade_manifest, "report": upgrade_report}
 
 R = TypeVar("R", bound=Record)
 
 
-def require_readable(path: Path, kind: Kind, stated: object) -> None:
+def require_readable(path: Path, kind: FileKind, stated: object) -> None:
     """The one place that compares format numbers."""
     if str(stated) not in map(str, range(1, NEWEST[kind] + 1)):
         known = f"1 to {NEWEST[kind]}" if NEWEST[kind] > 1 else "1"
@@ -33,7 +33,7 @@ def read_own_json(path: Path) -> dict[str, Any] | None:
     return content if isinstance(content, dict) and content.get("tool") == "wtk" else None
 
 
-def parse_own_json(path: Path, content: dict[str, Any], kind: Kind, record: type[R], remedy: str) -> R:
+def parse_own_json(path: Path, content: dict[str, Any], kind: FileKind, record: type[R], remedy: str) -> R:
     require_readable(path, kind, stated := content.get("format", 1))
     if int(stated) < NEWEST[kind]:
         content = _UPGRADES[kind](content) | {"format": NEWEST[kind]}

@@ -34,7 +34,7 @@ class Artifact(Record):
     bytes: int
 
 
-class Tensor(Record):
+class TensorSpec(Record):
     name: str
     dtype: Annotated[str, StringConstraints(pattern=r"^(bool|object|u?int(8|16|32|64)|b?float(16|32|64))$")]
     shape: tuple[NonNegativeInt | None, ...]  # without the batch axis; None where it depends on the data
@@ -224,11 +224,11 @@ class Variant(Record):
     """What a package holds for one input size."""
 
     canvas: Canvas | None  # None: the input is not an image
-    input: Tensor
-    outputs: tuple[Tensor, ...]
+    input: TensorSpec
+    outputs: tuple[TensorSpec, ...]
     is_cut: bool = False  # the model gives more boxes than the graph has rows for
     fixed_batch: PositiveInt | None = None  # the only batch size that the graph takes
-    decoded_from: tuple[Tensor, ...] = ()  # the network's own outputs that the head reads
+    decoded_from: tuple[TensorSpec, ...] = ()  # the network's own outputs that the head reads
     graphs: Annotated[dict[Precision, Graph], Field(min_length=1)]
     torch: Artifact | None = None
     reference: Artifact | None = None
@@ -292,7 +292,7 @@ class Manifest(Record):
         return tuple(self.variants[0].graphs)
 
     @property
-    def outputs(self) -> tuple[Tensor, ...]:
+    def outputs(self) -> tuple[TensorSpec, ...]:
         """What the input sizes' outputs have in common: a side that differs is None."""
         if len(self.variants) == 1:
             return self.variants[0].outputs
@@ -309,7 +309,7 @@ class Manifest(Record):
         return self.nms_iou is not None and any(each.name == CANDIDATES for each in self.variants[0].outputs)
 
     @property
-    def further_outputs(self) -> tuple[Tensor, ...]:
+    def further_outputs(self) -> tuple[TensorSpec, ...]:
         """The task's, which follow the boxes."""
         return self.outputs[1 if self.gives_candidates else 3 :]
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from toolkit.pipeline.schema import Cell, Setting, Sweep
+from toolkit.pipeline.schema import Cell, Sweep, SweepSetting
 from toolkit.records.formatting import counted, number, times
 from toolkit.records.schema import Finding
 
@@ -36,8 +36,8 @@ def assess(sweep: Sweep) -> Sweep:
         summary += f" Decoding on the {other} gives {number(max(others))} at best."
     return sweep.model_copy(
         update={
-            "best": Setting(workers=best.workers, batch=best.batch, decode=best.decode),
-            "recommended": Setting(workers=chosen.workers, batch=chosen.batch, decode=chosen.decode),
+            "best": SweepSetting(workers=best.workers, batch=best.batch, decode=best.decode),
+            "recommended": SweepSetting(workers=chosen.workers, batch=chosen.batch, decode=chosen.decode),
             "summary": summary,
             "findings": (*_starved(sweep, best), *_contention(sweep, best), *_unreadable(sweep)),
         }

@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from toolkit.records.schema import RowStudy
 from toolkit.system.record import Record
 
-Decoder = Literal["cpu", "gpu"]
+DecodedOn = Literal["cpu", "gpu"]
 
 
 class Pass(Record):
@@ -21,13 +21,13 @@ class Pass(Record):
         return self.images / self.seconds
 
 
-class Setting(Record):
+class SweepSetting(Record):
     workers: PositiveInt
     batch: PositiveInt
-    decode: Decoder = "cpu"
+    decode: DecodedOn = "cpu"
 
 
-class Cell(Setting):
+class Cell(SweepSetting):
     passes: Annotated[tuple[Pass, ...], Field(min_length=1)]
     images_per_s: float = 0  # the median pass's
     waiting: float = 0  # the share of the time
@@ -49,18 +49,18 @@ class Sweep(RowStudy):
     gpu_decoding_alone: dict[int, PositiveFloat] = {}
     inference_alone: dict[int, PositiveFloat] = {}  # images/s by batch
     cells: tuple[Cell, ...] = ()
-    best: Setting | None = None
-    recommended: Setting | None = None  # the smallest within 5% of the best
+    best: SweepSetting | None = None
+    recommended: SweepSetting | None = None  # the smallest within 5% of the best
 
     @property
-    def decoders(self) -> tuple[Decoder, ...]:
+    def decoders(self) -> tuple[DecodedOn, ...]:
         return ("cpu", "gpu") if self.gpu_decoding_alone else ("cpu",)
 
-    def cell(self, workers: int, batch: int, decode: Decoder = "cpu") -> Cell | None:
+    def cell(self, workers: int, batch: int, decode: DecodedOn = "cpu") -> Cell | None:
         wanted = workers, batch, decode
         return next((each for each in self.cells if (each.workers, each.batch, each.decode) == wanted), None)
 
-    def decoded_alone(self, workers: int, decode: Decoder) -> float | None:
+    def decoded_alone(self, workers: int, decode: DecodedOn) -> float | None:
         return (self.gpu_decoding_alone if decode == "gpu" else self.decoding_alone).get(workers)
 
     @property

@@ -1,7 +1,7 @@
 """A sweep's grid, as a table."""
 
 from toolkit.pipeline.findings import STARVED
-from toolkit.pipeline.schema import Decoder, Sweep
+from toolkit.pipeline.schema import DecodedOn, Sweep
 from toolkit.records import formatting
 from toolkit.records.formatting import NONE, counted, number
 from toolkit.report.document import Chart, Document, Table, of_study
@@ -34,7 +34,7 @@ def document(sweep: Sweep) -> Document:
     return of_study(sweep, title, grids, remarks, charts)
 
 
-def _grid(sweep: Sweep, decode: Decoder, start: int) -> Table:
+def _grid(sweep: Sweep, decode: DecodedOn, start: int) -> Table:
     batches = sweep.batches[start : start + _COLUMNS]
 
     def text(workers: int, batch: int) -> str:

@@ -16,7 +16,7 @@ from toolkit.accuracy.matching import THRESHOLD
 from toolkit.errors import BadInput
 from toolkit.measure import sampling
 from toolkit.measure.jobs import RowJob
-from toolkit.pipeline.schema import Cell, Decoder, Pass, Sweep
+from toolkit.pipeline.schema import Cell, DecodedOn, Pass, Sweep
 from toolkit.runtime.detections import Selection
 from toolkit.runtime.detector import Detector
 from toolkit.runtime.gpu.jpeg import JpegDecoder
@@ -52,7 +52,7 @@ def sweep_row(job: SweepJob, progress: Progress) -> Iterator[Sweep]:
     # With several sizes, enough images that their shapes split batches as the folder's do.
     count = largest * (_MIXED_BATCHES if len(package.manifest.variants) > 1 else 1)
     pool = [prepare_input(image, package.manifest)[0] for image in islice(cycle(job.images), count)]
-    budget = sampling.Budget(least=3, enough=3, most=10_000, settle_s=pass_s / 2, limit_s=pass_s)
+    budget = sampling.Effort(least=3, enough=3, most=10_000, settle_s=pass_s / 2, limit_s=pass_s)
     inference, decoding = {}, defaultdict[str, dict[int, float]](dict)
     for batch in job.batches:
         alive = functools.partial(progress, f"timing inference alone at batch {batch}")
@@ -76,7 +76,7 @@ def sweep_row(job: SweepJob, progress: Progress) -> Iterator[Sweep]:
 
     # The whole grid, then again: a slow spell of the machine then costs a cell one pass, not all.
     turns = list(product(range(_PASSES[job.quick]), detectors, job.sweep.workers, job.batches))
-    passes: dict[tuple[Decoder, int, int], list[Pass]] = defaultdict(list)
+    passes: dict[tuple[DecodedOn, int, int], list[Pass]] = defaultdict(list)
     for done, (_turn, decode, workers, batch) in enumerate(turns):
         alive = functools.partial(progress, f"timing workers {workers}, batch {batch}", done / len(turns))
         results = detectors[decode].stream(files, THRESHOLD, workers=workers, batch=batch)

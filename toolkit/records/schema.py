@@ -13,7 +13,7 @@ from toolkit.records.scores import Part, Scores
 from toolkit.system.record import Record
 
 Interval = tuple[float, float]  # 95% confidence
-Budget = Literal["p99", "cold-start", "max-memory", "min-matched", "max-map-drop", "min-map", "rate"]
+BudgetName = Literal["p99", "cold-start", "max-memory", "min-matched", "max-map-drop", "min-map", "rate"]
 MemoryScope = Literal["process", "device"]  # device: the rise in the whole GPU's use
 Bottleneck = Literal["decoding", "model", "cpu"]
 StepKind = Literal["export", "engine", "reference", "row"]
@@ -369,7 +369,7 @@ class Inputs(Record):
 
 class Rejected(Record):
     row: RowKey
-    broke: tuple[Budget, ...]
+    broke: tuple[BudgetName, ...]
     reason: str
 
 
@@ -409,7 +409,7 @@ class Box(Record):
     strokes: tuple[tuple[float, ...], ...] = ()
 
 
-class Picture(Record):
+class WorstImage(Record):
     """An image on which a row is furthest from the reference."""
 
     name: str
@@ -444,7 +444,7 @@ class Machine(Record):
     inputs: Inputs | None = None
     verdict: Verdict = Verdict()
     findings: tuple[Finding, ...] = ()
-    pictures: tuple[Picture, ...] = ()
+    pictures: tuple[WorstImage, ...] = ()
     steps: tuple[Step, ...] = ()
 
 
@@ -484,7 +484,7 @@ class Report(Record):
     verdict: Verdict
     rows: tuple[Row, ...]
     findings: tuple[Finding, ...] = ()
-    pictures: tuple[Picture, ...] = ()
+    pictures: tuple[WorstImage, ...] = ()
     steps: tuple[Step, ...] = ()
     command: str | None = None
     machines: tuple[Machine, ...] = ()  # a fleet's; the environment and the verdict are then the best one's

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from toolkit.records.formatting import machine_facts
-from toolkit.records.schema import Finding, Picture, Report, Study
+from toolkit.records.schema import Finding, Report, Study, WorstImage
 
 WIDE, NARROW = 720, 280  # a chart's two widths, in points
 
@@ -57,7 +57,7 @@ class Document:
     summary: Sequence[Statement] = ()  # most important first; the terminal ends with it, in reverse
     tables: Sequence[Table] = ()
     charts: Callable[[], Sequence[Chart]] = tuple  # put off, since only the page needs Matplotlib
-    pictures: Sequence[Picture] = ()
+    pictures: Sequence[WorstImage] = ()
     findings: Sequence[Finding] = ()
     notes: Sequence[Statement] = ()
     legend: Sequence[str] = ()

@@ -24,8 +24,8 @@ log = logging.getLogger(__name__)
 
 PACKAGES = {"torch": "torch", "ort": "onnxruntime"}
 
-Selection = tuple[BackendName, Precision]
-Sizes = Iterable[Sequence[int] | str | int] | str | int | None
+BackendAndPrecision = tuple[BackendName, Precision]
+WantedSizes = Iterable[Sequence[int] | str | int] | str | int | None
 
 
 @dataclass(frozen=True)
@@ -53,12 +53,12 @@ def resolve_device(device: str, gpu: int = FIRST_GPU) -> Device:
 
 def select(
     manifest: Manifest,
-    ranking: Sequence[Selection],
+    ranking: Sequence[BackendAndPrecision],
     backend: BackendName | None,
     precision: Precision | None,
     device: Device,
     can_run: Callable[[BackendName], bool],
-) -> Selection:
+) -> BackendAndPrecision:
     """The one rule for what to run: the report's best that suits the request, else the likely fastest."""
     for ranked in ranking:
         # A comparison keeps no engine for a configuration that cannot win.
@@ -120,7 +120,7 @@ def choose(
     return Choice(*selected, where, int(max_batch or min(largest, measured or largest)), gpu=index)
 
 
-def at_sizes(package: Package, sizes: Sizes) -> Package:
+def at_sizes(package: Package, sizes: WantedSizes) -> Package:
     """The package with only these of its input sizes."""
     if sizes is None:
         return package

@@ -15,13 +15,13 @@ from PIL import Image
 from toolkit.errors import BadInput, Unavailable
 from toolkit.images.admission import MAX_PIXELS, Admission
 from toolkit.images.decoding import Encoded
-from toolkit.images.tiling import OVERLAP, Tile, tiling_of
+from toolkit.images.tiling import OVERLAP, TileSize, tiling_of
 from toolkit.package.devices import check_decode
 from toolkit.package.literals import BackendName, Decode, Device, Precision
 from toolkit.package.manifest import Manifest
-from toolkit.runtime.cameras.watch import Sources, Watch, links_of
+from toolkit.runtime.cameras.watch import VideoSources, Watch, links_of
 from toolkit.runtime.detections import Detections
-from toolkit.runtime.frame import Frame, Frames, Input, as_frames, encoded, is_one
+from toolkit.runtime.frame import AnyImage, Frame, Frames, as_frames, encoded, is_one
 from toolkit.runtime.gpu.cuda import FIRST_GPU
 from toolkit.runtime.gpu.jpeg import JpegDecoder
 from toolkit.runtime.job import Job, Options
@@ -29,7 +29,7 @@ from toolkit.runtime.limits import Limits
 from toolkit.runtime.preparing import Preparer
 from toolkit.runtime.scheduling.lane import Lane
 from toolkit.runtime.scheduling.queue import MAX_QUEUE
-from toolkit.runtime.scheduling.request import Request
+from toolkit.runtime.scheduling.request import DetectionsFuture
 from toolkit.runtime.scheduling.scheduler import Scheduler
 from toolkit.runtime.scheduling.window import Results, Supply, Window
 from toolkit.runtime.stats import Stats
@@ -86,12 +86,12 @@ class Detector:
 
     def __call__(
         self,
-        images: Iterable[Input] | Input,
+        images: Iterable[AnyImage] | AnyImage,
         threshold: float = 0.5,
         *,
         bgr: bool = False,
         classes: Classes = None,
-        tile: Tile = None,
+        tile: TileSize = None,
         overlap: float = OVERLAP,
     ) -> list[Detections]:
         """One `Detections` for each image, in that image's pixels.
@@ -135,7 +135,7 @@ class Detector:
         self,
         threshold: float,
         classes: Classes,
-        tile: Tile,
+        tile: TileSize,
         overlap: float,
         workers: int | None = None,
         is_streamed: bool = False,
@@ -169,12 +169,12 @@ class Detector:
 
     def submit(
         self,
-        image: Input,
+        image: AnyImage,
         threshold: float = 0.5,
         *,
         bgr: bool = False,
         classes: Classes = None,
-        tile: Tile = None,
+        tile: TileSize = None,
         overlap: float = OVERLAP,
     ) -> Future[Detections]:
         """Queue one image, to run in a batch with whatever else is waiting when the GPU comes free.
@@ -184,7 +184,7 @@ class Detector:
         """
         scheduler = self._scheduler
         scheduler.crew.check()
-        request = Request(scheduler)
+        request = DetectionsFuture(scheduler)
         try:
             options = self._options(threshold, classes, tile, overlap)
             content = encoded(image) if type(image) is bytes else self._one_image(image, bgr)
@@ -200,7 +200,7 @@ class Detector:
         request.job = weakref.ref(job)
         return request
 
-    def _one_image(self, image: Input, bgr: bool) -> object:
+    def _one_image(self, image: AnyImage, bgr: bool) -> object:
         if type(image) is np.ndarray and image.ndim == self._input_axes and not bgr:
             return image
         many, is_held = self._as_many(image)
@@ -211,7 +211,7 @@ class Detector:
 
     def stream(
         self,
-        images: Iterable[Input] | Input,
+        images: Iterable[AnyImage] | AnyImage,
         threshold: float = 0.5,
         *,
         workers: int | None = None,
@@ -219,7 +219,7 @@ class Detector:
         prefetch: bool = True,
         bgr: bool = False,
         classes: Classes = None,
-        tile: Tile = None,
+        tile: TileSize = None,
         overlap: float = OVERLAP,
     ) -> Results:
         """Yield each image's result in order, while `workers` threads decode a few batches ahead.
@@ -242,7 +242,7 @@ class Detector:
 
     def watch(
         self,
-        sources: Sources,
+        sources: VideoSources,
         threshold: float = 0.5,
         *,
         classes: Classes = None,
@@ -251,7 +251,7 @@ class Detector:
         timeout: float = 5,
         workers: int | None = None,
         bgr: bool = False,
-        tile: Tile = None,
+        tile: TileSize = None,
         overlap: float = OVERLAP,
     ) -> Watch:
         """Yield `(frame, found)` for cameras and video files together, each source's in order.
@@ -279,7 +279,7 @@ class Detector:
         decode = "cpu" if self.device == "cpu" else decode
         return Watch(links_of(sources), self._scheduler, options, fps, decode, self._gpu, timeout, self)
 
-    def _as_many(self, images: Any) -> tuple[Iterable[Input], bool]:
+    def _as_many(self, images: Any) -> tuple[Iterable[AnyImage], bool]:
         """With whether the caller holds them all."""
         if isinstance(images, list | tuple):
             return images, True
@@ -305,7 +305,7 @@ class Detector:
         return f"<Detector {self.backend} {self.precision} on {self.device}, max_batch={self.max_batch}>"
 
 
-def _bytes_kept(given: Input, content: object) -> int:
+def _bytes_kept(given: AnyImage, content: object) -> int:
     """Of a file, or of a PIL image's pixels. An array or a tensor is in the caller's own memory."""
     if isinstance(content, Encoded):
         return len(content.content)

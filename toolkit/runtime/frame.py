@@ -81,7 +81,7 @@ class _CudaArray(Protocol):
 
 
 _File = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO
-Input = Frame | _File | Image.Image | np.ndarray | _DlPack | _CudaArray
+AnyImage = Frame | _File | Image.Image | np.ndarray | _DlPack | _CudaArray
 
 
 def is_one(images: object) -> bool:

@@ -20,7 +20,7 @@ from toolkit.package.manifest import Variant
 from toolkit.runtime.backends import trt_library
 from toolkit.runtime.backends.interface import Backend
 from toolkit.runtime.backends.variants import Backends
-from toolkit.runtime.choice import Choice, Sizes, at_sizes, choose, is_installed
+from toolkit.runtime.choice import Choice, WantedSizes, at_sizes, choose, is_installed
 from toolkit.runtime.detector import Detector, whole_number
 from toolkit.runtime.engines import incompatibility, unusable, whole_engine
 from toolkit.runtime.gpu import cuda
@@ -52,7 +52,7 @@ def load(
     device: str = "auto",
     max_batch: int | None = None,
     decode: Decode = "auto",
-    sizes: Sizes = None,
+    sizes: WantedSizes = None,
     max_queue: int = MAX_QUEUE,
     max_pixels: int = MAX_PIXELS,
 ) -> Detector:

@@ -9,21 +9,21 @@ from toolkit.runtime.detections import Detections, Selection, only_boxes
 from toolkit.runtime.limits import Limits
 from toolkit.runtime.nms import Final
 
-Rows = np.ndarray | slice
+RowIndex = np.ndarray | slice
 
 
 def unpack_boxes(
     final: Final, placements: Sequence[Placement], selections: Sequence[Selection], limits: Limits
-) -> tuple[list[Detections], Sequence[Rows]]:
+) -> tuple[list[Detections], Sequence[RowIndex]]:
     """New arrays, and the rows they came from. NumPy's cost is by the call, so images share the calls."""
     images, most = len(placements), limits.most_boxes
     counts, (boxes, scores, labels) = final.counts[:images].tolist(), final.arrays[:3]
     limits.check_candidates(max(final.passed[:images].tolist()))
     if not final.is_placed:
         boxes = to_images(boxes[:images, : max(counts)], placements)
-    results, kept = [], list[Rows]()
+    results, kept = [], list[RowIndex]()
     for at, (count, (_, wanted)) in enumerate(zip(counts, selections, strict=True)):
-        rows: Rows = slice(min(count, most or count))
+        rows: RowIndex = slice(min(count, most or count))
         if wanted is not None:
             rows = np.flatnonzero(np.isin(labels[at, :count], wanted))
             count, rows = len(rows), rows[:most]

@@ -15,7 +15,7 @@ from toolkit.records.formatting import clock, number
 from toolkit.records.reader import save
 from toolkit.soak.schema import Idle, Sample, Soak
 from toolkit.soak.sensors import Sensors
-from toolkit.soak.timeline import Timeline
+from toolkit.soak.timeline import BoundedSamples
 from toolkit.soak.worker import Ready, SoakJob, soak_row
 from toolkit.system.progress import Progress
 from toolkit.system.scratch import scratch_folder
@@ -28,13 +28,13 @@ _BARS = "\u2581\u2582\u2583\u2584\u2585\u2586\u2587\u2588"
 
 
 @dataclass(frozen=True)
-class Load:
+class SoakOrder:
     duration_s: float
     gaps_s: tuple[float, ...]
     max_drop: float
 
 
-def soak(plan: StudyPlan, load: Load, progress: Progress) -> Soak:
+def soak(plan: StudyPlan, load: SoakOrder, progress: Progress) -> Soak:
     """Ctrl-C or a failing worker ends it with what was measured. Against a kill, it is saved each minute."""
     package = plan.package
     study = Soak(
@@ -70,7 +70,7 @@ def soak(plan: StudyPlan, load: Load, progress: Progress) -> Soak:
 class _Watch:
     def __init__(self, study: Soak, sensors: Sensors, path: Path, progress: Progress) -> None:
         self._study, self._sensors, self._path, self._progress = study, sensors, path, progress
-        self._timeline, self._saved_at = Timeline(), time.monotonic()
+        self._timeline, self._saved_at = BoundedSamples(), time.monotonic()
 
     def receive(self, item: Ready | Idle | Sample) -> None:
         study = self._study

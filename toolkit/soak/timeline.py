@@ -5,7 +5,7 @@ from toolkit.soak.schema import Sample
 MOST = 3600
 
 
-class Timeline:
+class BoundedSamples:
     def __init__(self, most: int = MOST) -> None:
         self.samples: list[Sample] = []
         self._most = most

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from toolkit.accuracy.matching import THRESHOLD
 from toolkit.measure import sampling, telemetry
-from toolkit.measure.inputs import Pool
+from toolkit.measure.inputs import InputPool
 from toolkit.measure.jobs import RowJob, open_tuned
 from toolkit.soak.schema import Idle, Sample
 from toolkit.system.progress import Progress
@@ -36,7 +36,7 @@ class Ready:
 
 
 def soak_row(job: SoakJob, progress: Progress) -> Iterator[Ready | Idle | Sample]:
-    pool = Pool(job.pool)
+    pool = InputPool(job.pool)
     detector, runner = open_tuned(job, progress)
 
     def call(size: int) -> None:

@@ -6,13 +6,13 @@ from typing import Literal
 
 from toolkit.errors import BadInput
 
-Kind = Literal["factory", "file", "huggingface"]
+ModelKind = Literal["factory", "file", "huggingface"]
 
 _FILE_SUFFIXES = {".pt", ".pth", ".pt2", ".ts", ".torchscript", ".onnx", ".safetensors", ".ckpt", ".bin"}
 _FORMS = "Give a Hugging Face name or folder, a model file, file.py:factory or package.module:factory."
 
 
-def classify(model: str) -> Kind:
+def classify(model: str) -> ModelKind:
     path = Path(model)
     if path.is_dir():
         if not (path / "config.json").is_file():

@@ -16,7 +16,7 @@ from toolkit.sources.checkpoint import read_checkpoint
 
 log = logging.getLogger(__name__)
 
-State = Mapping[str, torch.Tensor]
+StateDict = Mapping[str, torch.Tensor]
 
 # Counters that play no part in inference, and that frozen and live batch norms disagree about.
 _COUNTERS = ("num_batches_tracked", "n_averaged")
@@ -26,7 +26,7 @@ _EMA = re.compile(r"(?<![a-z])ema(?![a-z])", re.IGNORECASE)
 @dataclass(frozen=True)
 class _Candidate:
     place: str  # the keys and the prefix that lead to it
-    state: State  # under the model's own names
+    state: StateDict  # under the model's own names
 
     @property
     def is_ema(self) -> bool:
@@ -89,7 +89,7 @@ def _essential(state: Mapping[str, object]) -> dict[str, torch.Tensor]:
     }
 
 
-def _state_dicts(content: object, place: str = "", depth: int = 0) -> Iterator[tuple[str, State]]:
+def _state_dicts(content: object, place: str = "", depth: int = 0) -> Iterator[tuple[str, StateDict]]:
     if isinstance(content, torch.nn.Module):
         content = content.state_dict()
     if not isinstance(content, Mapping) or depth > 3:
@@ -101,7 +101,7 @@ def _state_dicts(content: object, place: str = "", depth: int = 0) -> Iterator[t
             yield from _state_dicts(value, f"{place}{key}/", depth + 1)
 
 
-def _alignments(place: str, state: State, wanted: State) -> Iterator[_Candidate]:
+def _alignments(place: str, state: StateDict, wanted: StateDict) -> Iterator[_Candidate]:
     """The state under each prefix that a wrapper may have added, or that the model has and it lacks."""
     levels = zip(*(name.split(".")[:-1] for name in wanted), strict=False)
     shared = [level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels)]
@@ -123,7 +123,7 @@ def _alignments(place: str, state: State, wanted: State) -> Iterator[_Candidate]
                 yield _Candidate(place + prefix, inside)
 
 
-def _faults(state: State, wanted: State) -> list[str]:
+def _faults(state: StateDict, wanted: StateDict) -> list[str]:
     # safetensors keeps only one name of a tensor that has several.
     filled = {wanted[name].data_ptr() for name in state if name in wanted}
     groups = {

@@ -29,8 +29,8 @@ log = logging.getLogger(__name__)
 _OUT_OF_MEMORY = ("out of memory", "outofmemory", "out_of_memory", "memoryerror", "failed to allocate")
 _GREETING = b"wtk worker\n"
 
-Job = TypeVar("Job")
-Result = TypeVar("Result")
+JobRecord = TypeVar("JobRecord")
+ResultRecord = TypeVar("ResultRecord")
 _Event = tuple[str, Any]
 
 
@@ -52,30 +52,32 @@ STOPS: ContextVar[tuple[threading.Event, ...]] = ContextVar("stops", default=())
 
 
 def run_worker(
-    work: Callable[[Job, Progress], Result],
-    job: Job,
+    work: Callable[[JobRecord, Progress], ResultRecord],
+    job: JobRecord,
     progress: Progress = silent,
     patience_s: float | None = None,
     env: Mapping[str, str] | None = None,
     answer: Callable[[], object] = tuple,
-) -> Result:
+) -> ResultRecord:
     """Return `work(job, progress)` from a new process, which is stopped after `patience_s` of silence.
 
     `answer` gives the result of the worker's `ask_parent`, and may take any time.
     """
-    results: list[Result] = []
+    results: list[ResultRecord] = []
     follow_worker(functools.partial(_once, work), job, results.append, progress, patience_s, env, answer)
     return results[0]
 
 
-def _once(work: Callable[[Job, Progress], Result], job: Job, progress: Progress) -> Iterator[Result]:
+def _once(
+    work: Callable[[JobRecord, Progress], ResultRecord], job: JobRecord, progress: Progress
+) -> Iterator[ResultRecord]:
     yield work(job, progress)
 
 
 def follow_worker(
-    work: Callable[[Job, Progress], Iterator[Result]],
-    job: Job,
-    receive: Callable[[Result], object],
+    work: Callable[[JobRecord, Progress], Iterator[ResultRecord]],
+    job: JobRecord,
+    receive: Callable[[ResultRecord], object],
     progress: Progress = silent,
     patience_s: float | None = None,
     env: Mapping[str, str] | None = None,

@@ -13,7 +13,7 @@ from toolkit.system.threads import join_briefly
 T = TypeVar("T")
 
 
-class Tasks:
+class WorkerGroup:
     """Leaving the `with` block ends their workers. Only the oldest running task's progress is shown."""
 
     def __init__(self, progress: Progress) -> None:

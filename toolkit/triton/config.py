@@ -7,7 +7,7 @@ from toolkit.errors import BadInput
 from toolkit.images.tiling import tile_options
 from toolkit.package.client_facts import KEY, client_facts
 from toolkit.package.literals import Size
-from toolkit.package.manifest import Manifest, Tensor, Variant
+from toolkit.package.manifest import Manifest, TensorSpec, Variant
 from toolkit.runtime.tasks import task_of
 from toolkit.triton.serving import Serving
 
@@ -103,7 +103,7 @@ def _text(config: Mapping[str, object], parameters: Mapping[str, str]) -> str:
     return "\n".join(["# Written by wtk triton", *_lines({**config, "parameters": stated}), ""])
 
 
-def _type(tensor: Tensor) -> _Enum:
+def _type(tensor: TensorSpec) -> _Enum:
     if tensor.dtype not in _TYPES:
         raise BadInput(
             f"Triton has no type for {tensor.name!r}, which is {tensor.dtype}. Cast it in the model."
@@ -111,14 +111,14 @@ def _type(tensor: Tensor) -> _Enum:
     return _Enum(f"TYPE_{_TYPES[tensor.dtype]}")
 
 
-def _tensor(tensor: Tensor) -> dict[str, object]:
+def _tensor(tensor: TensorSpec) -> dict[str, object]:
     dims = tuple(-1 if side is None else side for side in tensor.shape)
     # Triton's API has no tensor that is one number an image.
     shape = {"dims": dims} if dims else {"dims": (1,), "reshape": {}}
     return {"name": tensor.name, "data_type": _type(tensor), **shape}
 
 
-def _names(output: Tensor, manifest: Manifest) -> dict[str, str]:
+def _names(output: TensorSpec, manifest: Manifest) -> dict[str, str]:
     named = (
         output.name == "labels"
         if task_of(manifest.head).has_boxes

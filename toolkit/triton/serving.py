@@ -20,7 +20,7 @@ from toolkit.package.sizes import format_sizes
 from toolkit.records.formatting import device as device_name
 from toolkit.records.formatting import number
 from toolkit.records.schema import BatchTimes, Report, Row
-from toolkit.runtime.choice import Selection, refuse_over_fixed_batch, refuse_unbatched, select
+from toolkit.runtime.choice import BackendAndPrecision, refuse_over_fixed_batch, refuse_unbatched, select
 from toolkit.runtime.engines import whole_engine
 from toolkit.runtime.tasks import task_of
 
@@ -129,7 +129,7 @@ def _budget(report: Report | None, flags: Overrides) -> float | None:
 def _in_python(
     package: Package,
     report: Report | None,
-    selection: Selection,
+    selection: BackendAndPrecision,
     device: Device,
     budget: float | None,
     flags: Overrides,
@@ -170,7 +170,7 @@ def _measured(report: Report | None, name: str) -> Row | None:
     return next((row for row in report.measured if row.name == name), None) if report else None
 
 
-def _python_instances(report: Report | None, selection: Selection) -> int:
+def _python_instances(report: Report | None, selection: BackendAndPrecision) -> int:
     """As many as are of use, and as the report says will fit in its budget and in most of the GPU."""
     row = _measured(report, f"{' '.join(selection)} tuned")
     if not (report and row and row.gpu_memory and (gpu := report.environment.gpu)):
@@ -236,7 +236,7 @@ def _timings(
     return row.sizes[variant].batches if row.sizes and variant is not None else row.batches
 
 
-def _select(package: Package, report: Report | None, flags: Overrides, device: Device) -> Selection:
+def _select(package: Package, report: Report | None, flags: Overrides, device: Device) -> BackendAndPrecision:
     ranking = [(row.backend, row.precision) for row in report.verdict.ranking] if report else []
     # wtk writes no model for Triton's PyTorch backend.
     selected = select(

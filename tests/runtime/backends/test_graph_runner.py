@@ -5,7 +5,7 @@ import pytest
 
 from tests.runtime.gpu.host import HostDriver, device_array
 from toolkit.package.folder import open_package
-from toolkit.package.manifest import Tensor
+from toolkit.package.manifest import TensorSpec
 from toolkit.runtime.backends.graph_runner import GraphRunner
 from toolkit.runtime.backends.interface import Order
 from toolkit.runtime.gpu.workspace import Workspace
@@ -16,7 +16,7 @@ class Summer(GraphRunner):
     """Its one output is the sum of each image's bytes. Only sizes 2 and 4 are captured."""
 
     def __init__(self, manifest, driver, workspace=None):
-        outputs = {"outputs": [Tensor(name="sum", dtype="int64", shape=())]}
+        outputs = {"outputs": [TensorSpec(name="sum", dtype="int64", shape=())]}
         super().__init__(manifest, manifest.variants[0].model_copy(update=outputs), workspace or Workspace())
         self.driver, self.captured, self.is_released = driver, [], False
 

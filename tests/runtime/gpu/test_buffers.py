@@ -1,11 +1,14 @@
 import numpy as np
 
 from tests.runtime.gpu.host import HostDriver, at_once, device_array
-from toolkit.package.manifest import Tensor
+from toolkit.package.manifest import TensorSpec
 from toolkit.runtime.gpu.buffers import Buffers
 from toolkit.runtime.gpu.cuda import Stream
 
-TENSORS = [Tensor(name="a", dtype="float32", shape=(7, 4)), Tensor(name="b", dtype="uint8", shape=(3,))]
+TENSORS = [
+    TensorSpec(name="a", dtype="float32", shape=(7, 4)),
+    TensorSpec(name="b", dtype="uint8", shape=(3,)),
+]
 
 
 def test_each_size_has_aligned_tensors_that_do_not_overlap_and_one_copy_brings_them_all(monkeypatch):

@@ -49,7 +49,7 @@ def host(monkeypatch):
     stream.close = lambda: None
     monkeypatch.setattr(cuda, "Stream", lambda gpu: stream)
     monkeypatch.setattr(cuda, "context", nullcontext)
-    monkeypatch.setattr(pixels.Pool, "grow", lambda _, size: stream.device_memory(size))
+    monkeypatch.setattr(pixels.MemoryPool, "grow", lambda _, size: stream.device_memory(size))
     monkeypatch.setattr(nvjpeg, "library", lambda: None)
     monkeypatch.setattr(nvjpeg, "open_library", lambda _: None)
     monkeypatch.setattr(nvjpeg, "open_decoder", lambda *_: array("q", [*[0] * 8, *map(address_of, steps)]))

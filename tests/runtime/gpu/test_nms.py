@@ -10,7 +10,7 @@ from torchvision.ops import nms
 from tests.runtime.gpu.emulation import HostStream, emulate
 from tests.runtime.gpu.host import at_once
 from toolkit.images.fitting import place, to_images
-from toolkit.package.manifest import Canvas, Tensor
+from toolkit.package.manifest import Canvas, TensorSpec
 from toolkit.runtime import nms as on_cpu
 from toolkit.runtime.gpu import cuda
 from toolkit.runtime.gpu import nms as on_gpu
@@ -39,7 +39,9 @@ def finish(request, monkeypatch):
         def run(outputs, rule, thresholds, placements=()):
             names = ["candidates" if outputs[0].shape[-1] == 6 else "boxes", "a", "b", "c"]
             named = list(zip(names, map(np.ascontiguousarray, outputs), strict=False))
-            specs = [Tensor(name=name, dtype=each.dtype.name, shape=each.shape[1:]) for name, each in named]
+            specs = [
+                TensorSpec(name=name, dtype=each.dtype.name, shape=each.shape[1:]) for name, each in named
+            ]
             kernels = on_gpu.NmsKernels(stream, rule, specs, 320, len(outputs[0]))
             bindings = [Binding(name, each, stream.device_memory(each.nbytes)) for name, each in named]
             for each in bindings:

@@ -15,7 +15,7 @@ from tests.runtime.gpu.host import call_back, called_from_c
 from tests.runtime.media import large, write_clip
 from toolkit.measure.footage import read_footage
 from toolkit.runtime.cameras.channel import Channel
-from toolkit.runtime.cameras.feed import Arrival, Feed, decode_together
+from toolkit.runtime.cameras.feed import Feed, TimedPacket, decode_together
 from toolkit.runtime.gpu import calls, cuda, native, nvdec, pixels
 from toolkit.runtime.video.bitstream import StartCodes
 from toolkit.runtime.video.on_gpu import VideoDecoder
@@ -87,8 +87,8 @@ def host(monkeypatch):
     stream.gpu, stream.sleeper, stream.close, stream.library = 0, 0, lambda: None, library
     monkeypatch.setattr(cuda, "Stream", lambda gpu: stream)
     monkeypatch.setattr(cuda, "context", nullcontext)
-    monkeypatch.setattr(pixels.Pool, "grow", lambda _, size: stream.device_memory(size))
-    monkeypatch.setattr(nvdec, "shared_pool", pixels.Pool)
+    monkeypatch.setattr(pixels.MemoryPool, "grow", lambda _, size: stream.device_memory(size))
+    monkeypatch.setattr(nvdec, "shared_pool", pixels.MemoryPool)
     monkeypatch.setattr(nvdec, "_kernel", nvdec._kernel.__wrapped__)
     monkeypatch.setattr(nvdec, "_drivers_library", lambda: library)
     monkeypatch.setattr(nvdec, "_limits", lambda *_: (range(4096), range(4096), 1 << 16))
@@ -126,7 +126,7 @@ def test_a_played_cameras_frames_keep_their_order_and_times_as_the_clip_repeats(
     shots = []
     with open_video(path) as stream, closing(Feed(Channel(0, name, True), stream, "gpu", 0)) as feed:
         for packet in islice(read_footage(path, None).endless(), 35):
-            [(_, decoded)] = decode_together([(feed, [Arrival(packet, arrived=packet.pts)])])
+            [(_, decoded)] = decode_together([(feed, [TimedPacket(packet, arrived=packet.pts)])])
             shots += [(each.arrived, ctypes.string_at(each.pixels().address, 1)[0]) for each in decoded]
     assert len(shots) > 30
     assert shots == [(at, pytest.approx(20 * (at % 10), abs=3)) for at in range(len(shots))]

@@ -5,7 +5,7 @@ import pytest
 
 from tests.runtime.gpu.emulation import HostStream, emulate
 from tests.runtime.gpu.host import HostDriver, at_once, device_array
-from toolkit.package.manifest import Tensor
+from toolkit.package.manifest import TensorSpec
 from toolkit.runtime.gpu import prototypes
 from toolkit.runtime.gpu.buffers import Buffers
 from toolkit.runtime.gpu.cuda import Stream, call
@@ -64,7 +64,7 @@ def test_a_resident_output_is_never_downloaded(monkeypatch):
     HostDriver(monkeypatch)
     stream, specs = (
         Stream(),
-        [Tensor(name=name, dtype="float32", shape=(n,)) for name, n in (("a", 3), ("b", 999))],
+        [TensorSpec(name=name, dtype="float32", shape=(n,)) for name, n in (("a", 3), ("b", 999))],
     )
     with stream:
         graphs = Buffers(stream, specs, [1, 2], lambda *place: place)

@@ -6,20 +6,20 @@ from pathlib import Path
 
 from toolkit.errors import BadInput
 from toolkit.package.literals import Device, Precision, Size
-from toolkit.package.manifest import Manifest, Tensor
+from toolkit.package.manifest import Manifest, TensorSpec
 from toolkit.package.sizes import format_sizes
 from toolkit.records.formatting import counted
 from toolkit.records.schema import RowKey
 
-Shape = tuple[int, ...]  # with the batch axis. A dynamic side is -1.
+Dims = tuple[int, ...]  # with the batch axis. A dynamic side is -1.
 
 
 @dataclass(frozen=True)
 class Port:
     name: str
     dtype: str
-    shape: Shape
-    profiles: tuple[tuple[Shape, Shape, Shape], ...] = ()  # of an input: the least, the optimum and the most
+    shape: Dims
+    profiles: tuple[tuple[Dims, Dims, Dims], ...] = ()  # of an input: the least, the optimum and the most
 
     def __str__(self) -> str:
         return f"{self.name} {self.dtype} {list(self.shape)}"
@@ -44,10 +44,10 @@ class Port:
     def channels(self) -> int:
         return self.shape[3 if self.has_channels_last else 1]
 
-    def size_in(self, shape: Shape) -> Size:
+    def size_in(self, shape: Dims) -> Size:
         return (shape[1], shape[2]) if self.has_channels_last else (shape[2], shape[3])
 
-    def may_be(self, tensor: Tensor) -> bool:
+    def may_be(self, tensor: TensorSpec) -> bool:
         sides = zip(self.shape[1:], tensor.shape, strict=True)
         return len(self.shape) == len(tensor.shape) + 1 and all(own in (-1, side) for own, side in sides)
 
@@ -117,7 +117,7 @@ def refuse_other_model(engine: GivenEngine, manifest: Manifest) -> None:
             )
 
 
-def places_of(wanted: Sequence[Tensor], outputs: Sequence[Port]) -> list[str] | None:
+def places_of(wanted: Sequence[TensorSpec], outputs: Sequence[Port]) -> list[str] | None:
     """The output for each of `wanted`: the one with its name and shape, or else the only one of its shape."""
     named = {each.name: each for each in outputs}
     names = {tensor.name for tensor in wanted}

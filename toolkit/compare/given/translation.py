@@ -20,7 +20,7 @@ from toolkit.sources.boxes import image_limits
 from toolkit.sources.source import Source
 from toolkit.sources.ultralytics import RtDetr, rt_detr_rows
 
-Tensors = Mapping[str, Tensor]
+NamedTensors = Mapping[str, Tensor]
 
 
 def source_for(manifest: Manifest) -> Source:
@@ -104,7 +104,7 @@ class Translation:
             pixels = (pixels * std[:, : port.channels] + mean[:, : port.channels]).round()
         return pixels.permute(0, 2, 3, 1) if port.has_channels_last else pixels
 
-    def decode(self, outputs: Tensors, feed: Tensors) -> list[Tensor]:
+    def decode(self, outputs: NamedTensors, feed: NamedTensors) -> list[Tensor]:
         """What wtk's own graph would give, or else one table of finished boxes."""
         if self._reads is None:
             try:
@@ -121,7 +121,7 @@ class Translation:
             read = [*self._pipeline.finish(self._as_the_models(read, feed))]
         return [each.nan_to_num(0, 0, 0) if each.is_floating_point() else each for each in read]
 
-    def _as_the_models(self, read: list[Tensor], feed: Tensors) -> list[Tensor]:
+    def _as_the_models(self, read: list[Tensor], feed: NamedTensors) -> list[Tensor]:
         """With the steps that wtk's adapter for the family adds."""
         if self._rt_detr:
             return [rt_detr_rows(read[0].float(), self._canvas.size, self._rt_detr.has_labels)]

@@ -20,11 +20,11 @@ _COUNTED = 0.3  # the boxes whose changes are harm
 _MARGIN, _DETR_MARGIN = 0.04, 0.14
 _PROBES = 6  # images, for ranking layers
 
-Layers = tuple[str, ...]
+LayerNames = tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class Trial:
+class Int8Trial:
     agreement: Agreement
     score_shift: float
     harms: list[float]  # of each image
@@ -41,7 +41,7 @@ def least_matched(head: Head) -> float:
     return floor_of("int8", head) + (_DETR_MARGIN if head.startswith("detr") else _MARGIN)
 
 
-def judge(expected: Sequence[Result], results: Sequence[Result]) -> Trial:
+def judge(expected: Sequence[Result], results: Sequence[Result]) -> Int8Trial:
     harms, shifts = [], []
     for reference, found in zip(expected, results, strict=True):
         if isinstance(reference, Detections) and isinstance(found, Detections):
@@ -51,7 +51,7 @@ def judge(expected: Sequence[Result], results: Sequence[Result]) -> Trial:
         else:
             assert not isinstance(reference, Detections) and not isinstance(found, Detections)
             harms.append(sum(min(1, relative_error(reference[name], found[name])) for name in reference))
-    return Trial(match_results(expected, results), float(np.mean(shifts)) if shifts else 0, harms)
+    return Int8Trial(match_results(expected, results), float(np.mean(shifts)) if shifts else 0, harms)
 
 
 def _nearest(own: Detections, other: Detections) -> tuple[float, list[float]]:
@@ -71,8 +71,11 @@ def _nearest(own: Detections, other: Detections) -> tuple[float, list[float]]:
 
 
 def return_layers(
-    layers: Layers, head: Head, sets: Sequence[range], try_layers: Callable[[Layers, Sequence[int]], Trial]
-) -> tuple[Layers, Trial]:
+    layers: LayerNames,
+    head: Head,
+    sets: Sequence[range],
+    try_layers: Callable[[LayerNames, Sequence[int]], Int8Trial],
+) -> tuple[LayerNames, Int8Trial]:
     """The layers to take out of INT8 for every set of images to hold, and the trial of the first set.
 
     If nothing holds, that is all of them, and the trial that failed. `try_layers` runs some of the images, by
@@ -98,7 +101,7 @@ def return_layers(
     return tuple(returned), trials[-1]
 
 
-def most_harmful(layers: Layers, harm_of: Callable[[Layers], float]) -> Iterator[Layers]:
+def most_harmful(layers: LayerNames, harm_of: Callable[[LayerNames], float]) -> Iterator[LayerNames]:
     """All the layers, the worst first: alone, or with neighbours that are about as bad.
 
     The worst group is halved again and again, so one fragile layer among n costs 2 log n trials.

@@ -11,7 +11,7 @@ from toolkit.export.passes.fp16 import convertible, is_layer
 from toolkit.export.passes.graphs import append, operands, tidy
 from toolkit.export.passes.sessions import observing
 
-Port = tuple[str, int]  # a node's name, and which of its inputs
+NodeInput = tuple[str, int]  # a node's name, and which of its inputs
 
 # They only move values about, so TensorRT runs them in INT8 if both sides have one scale.
 _MOVING = {"Concat", "MaxPool", "Resize", "Split", "Slice"}
@@ -56,7 +56,7 @@ def candidates(graph: ir.Graph, kept_fp32: Collection[str]) -> list[str]:
     return [str(node.name) for node in [each for each in every if each in inner - attending] or every]
 
 
-def quantized_inputs(graph: ir.Graph, layers: Collection[str]) -> dict[Port, ir.Value]:
+def quantized_inputs(graph: ir.Graph, layers: Collection[str]) -> dict[NodeInput, ir.Value]:
     """Each layer's input, and the skip input of a residual Add that follows one."""
     ports, depths = {}, dict[ir.Value, int]()
     for node in graph:
@@ -84,7 +84,9 @@ def _layer_behind(value: ir.Value) -> str | None:
     return node.name if node else None
 
 
-def shared_ranges(graph: ir.Graph, layers: Collection[str], peaks: Mapping[str, float]) -> dict[Port, float]:
+def shared_ranges(
+    graph: ir.Graph, layers: Collection[str], peaks: Mapping[str, float]
+) -> dict[NodeInput, float]:
     """The largest magnitude for each quantizer. Those on both sides of a Concat or a MaxPool get the same."""
     ports = quantized_inputs(graph, layers)
     groups = {value: [value] for value in ports.values()}

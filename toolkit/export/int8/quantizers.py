@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from toolkit.export.int8.placement import Port
+from toolkit.export.int8.placement import NodeInput
 from toolkit.export.passes.fp16 import HALF
 from toolkit.export.passes.graphs import append, constant, infer_types, operands, tidy
 from toolkit.package.precisions import TRAITS
@@ -13,7 +13,7 @@ from toolkit.package.precisions import TRAITS
 _STEPS = 127  # on each side of 0
 
 
-def quantize(model: ir.Model, ranges: Mapping[Port, float]) -> None:
+def quantize(model: ir.Model, ranges: Mapping[NodeInput, float]) -> None:
     """In place. Scales are symmetric: one for each input, and one for each output channel of the weights."""
     graph = model.graph
     # Opset 19 only adds to 18.

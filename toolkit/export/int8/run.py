@@ -66,11 +66,11 @@ def write_int8(
     to_half(half := ir.load(full), kept_fp32)
     graphs.save(half, half_path := scratch / "unquantized.onnx")
 
-    def write(chosen: guard.Layers) -> tuple[ir.Model, Path | None]:
+    def write(chosen: guard.LayerNames) -> tuple[ir.Model, Path | None]:
         quantize(quantized := ir.load(half_path), placement.shared_ranges(model.graph, chosen, peaks))
         return quantized, graphs.save(quantized, path)
 
-    def try_layers(chosen: guard.Layers, places: Sequence[int]) -> guard.Trial:
+    def try_layers(chosen: guard.LayerNames, places: Sequence[int]) -> guard.Int8Trial:
         write(chosen)
         doing = "checking" if places in sets else "looking for harm among"
         found = results(path, [checked[at] for at in places], f"{doing} {len(chosen)} int8 layers")

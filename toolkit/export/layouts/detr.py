@@ -3,7 +3,7 @@
 import re
 
 from toolkit.export.layouts.class_scores import ClassScores, ClassScoresDecoder, find_class_scores
-from toolkit.export.layouts.layout import Feed, Layout, Match, Misfit, Seen
+from toolkit.export.layouts.layout import Layout, Match, Misfit, Seen, UsualInput
 from toolkit.export.layouts.values import sum_to_1
 from toolkit.package.literals import Head
 from toolkit.package.manifest import Arrangement
@@ -51,7 +51,7 @@ def _match_sigmoid(seen: Seen) -> Match | None:
     return _matched(found, seen, found.are_queries and is_sigmoid)
 
 
-_EXPECTS, _FEED = "logits [batch, N, {}] and boxes [batch, N, 4]", Feed("stretch")
+_EXPECTS, _FEED = "logits [batch, N, {}] and boxes [batch, N, 4]", UsualInput("stretch")
 LAYOUTS = [
     Layout("detr", _EXPECTS.format("classes + 1"), _match_softmax, ClassScoresDecoder, "cxcywhn", feed=_FEED),
     Layout(

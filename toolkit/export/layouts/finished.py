@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from toolkit.export.layouts.boxes import LAYOUTS
-from toolkit.export.layouts.layout import Decoder, Misfit, Outputs, Reading, Seen, as_corners
+from toolkit.export.layouts.layout import Decoder, Misfit, NamedOutputs, Reading, Seen, as_corners
 from toolkit.package.literals import BoxFormat
 from toolkit.package.manifest import Canvas
 from toolkit.sources.boxes import are_labels
@@ -21,7 +21,7 @@ class Finished:
         self._canvas, self._form, self._is_normalised = canvas, form, False
         self._decoder: Decoder | None = None
 
-    def rows(self, outputs: Outputs, images: int) -> Tensor:
+    def rows(self, outputs: NamedOutputs, images: int) -> Tensor:
         """`[images, rows, 6]`, with a score of 0 in unused rows. Raises `Misfit`."""
         counts = [
             each.flatten()
@@ -43,7 +43,7 @@ class Finished:
         boxes = as_corners(boxes, self._form) * (decoder.extent if self._is_normalised else 1)
         return torch.cat([boxes, scores.relu().unsqueeze(2), labels.float().unsqueeze(2)], dim=2)
 
-    def _decoder_for(self, outputs: Outputs) -> Decoder:
+    def _decoder_for(self, outputs: NamedOutputs) -> Decoder:
         (layout,) = LAYOUTS
         match = layout.match(Seen(outputs, _NO_SOURCE, self._canvas.size, is_stated=True))
         if match is None or match.needs_nms:
@@ -54,7 +54,7 @@ class Finished:
         return decoder
 
 
-def _batched(outputs: Outputs, images: int) -> Outputs:
+def _batched(outputs: NamedOutputs, images: int) -> NamedOutputs:
     """With the batch first, enough rows, and no count, mask or keypoint."""
     flat = [each for each in outputs.values() if each.ndim == 2 and each.shape[1] == 7]
     if flat and len(outputs) == 1:  # YOLOv7's, whose first column is the image

@@ -12,7 +12,7 @@ from toolkit.runtime.nms import Rule, rule_of
 from toolkit.sources.boxes import MOST_IN_NMS, MOST_SORTED, Nms, as_candidates, best_first, corners
 from toolkit.sources.source import Source
 
-Outputs = Mapping[str, Tensor]
+NamedOutputs = Mapping[str, Tensor]
 Shape = Sequence[int]  # without the batch axis
 Triple = tuple[Tensor, Tensor, Tensor]
 
@@ -27,7 +27,7 @@ class Misfit(Exception):
 class Seen:
     """A model's outputs on the check images."""
 
-    outputs: Outputs
+    outputs: NamedOutputs
     source: Source
     size: Size
     is_stated: bool = False  # the model itself names the layout, so no value is held against that
@@ -44,7 +44,7 @@ class Match:
 
 
 @dataclass(frozen=True)
-class Feed:
+class UsualInput:
     """How a layout's models usually take their images."""
 
     resize: Resize = "letterbox"
@@ -63,7 +63,7 @@ class Layout:
     decoder: Callable[["Reading", Canvas, Sequence[Shape], Source], "Decoder"] | None
     box_format: BoxFormat | None = None  # None: its decoder works the boxes out from `encoding`
     encoding: str = ""
-    feed: Feed = Feed()
+    feed: UsualInput = UsualInput()
     iou: float = DEFAULT_IOU  # if it needs NMS
     must_be_named: bool = False  # its signature is reason only to ask
 
@@ -108,7 +108,7 @@ class Reading:
             decoder.nms = Nms(decoder.rows, self.rule.iou, self.agnostic)
         return decoder.eval()
 
-    def decoder_for(self, outputs: Outputs, canvas: Canvas, source: Source) -> "Decoder | None":
+    def decoder_for(self, outputs: NamedOutputs, canvas: Canvas, source: Source) -> "Decoder | None":
         return self.decoder([outputs[name].shape[1:] for name in self.reads], canvas, source)
 
 

@@ -8,7 +8,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from toolkit.export.layouts.layout import Decoder, Feed, Layout, Match, Misfit, Reading, Seen, Shape, Triple
+from toolkit.export.layouts.layout import (
+    Decoder,
+    Layout,
+    Match,
+    Misfit,
+    Reading,
+    Seen,
+    Shape,
+    Triple,
+    UsualInput,
+)
 from toolkit.export.layouts.values import cells_at, is_unit_range, look_like_logits
 from toolkit.package.literals import Size
 from toolkit.package.manifest import Arrangement, Canvas
@@ -105,7 +115,7 @@ def _match(is_paddles: bool, seen: Seen) -> Match | None:
     return Match((*scores, *distributions), Arrangement(logits=has_logits or None), has_signature)
 
 
-def _layout(is_paddles: bool, feed: Feed) -> Layout:
+def _layout(is_paddles: bool, feed: UsualInput) -> Layout:
     return Layout(
         "picodet" if is_paddles else "nanodet",
         "for each stride, scores [batch, cells, classes] and distributions [batch, cells, 4 x bins]",
@@ -118,6 +128,8 @@ def _layout(is_paddles: bool, feed: Feed) -> Layout:
 
 
 LAYOUTS = [
-    _layout(False, Feed("letterbox", bgr=True, mean=IMAGENET_MEAN, std=IMAGENET_STD, filter="opencv-linear")),
-    _layout(True, Feed("stretch", mean=IMAGENET_MEAN, std=IMAGENET_STD, filter="opencv-linear")),
+    _layout(
+        False, UsualInput("letterbox", bgr=True, mean=IMAGENET_MEAN, std=IMAGENET_STD, filter="opencv-linear")
+    ),
+    _layout(True, UsualInput("stretch", mean=IMAGENET_MEAN, std=IMAGENET_STD, filter="opencv-linear")),
 ]

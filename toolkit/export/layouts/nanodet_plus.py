@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from toolkit.export.layouts.layout import Feed, Layout, Match, Reading, Seen, Shape, Triple
+from toolkit.export.layouts.layout import Layout, Match, Reading, Seen, Shape, Triple, UsualInput
 from toolkit.export.layouts.nanodet import ENCODING, IOU, DistanceDecoder
 from toolkit.export.layouts.roles import tables
 from toolkit.export.layouts.values import grid_cells, is_unit_range
@@ -37,6 +37,6 @@ def _match(seen: Seen) -> Match | None:
     return Match((names[0],), has_signature=not is_unit_range(table[..., -4 * _BINS :]))
 
 
-_FEED = Feed("stretch", bgr=True, mean=IMAGENET_MEAN, std=IMAGENET_STD, filter="opencv-linear")
+_FEED = UsualInput("stretch", bgr=True, mean=IMAGENET_MEAN, std=IMAGENET_STD, filter="opencv-linear")
 _EXPECTS = f"[batch, cells, classes + {4 * _BINS}], with scores from 0 to 1"
 LAYOUTS = [Layout("nanodet-plus", _EXPECTS, _match, _Decoder, encoding=ENCODING, feed=_FEED, iou=IOU)]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from toolkit.export.layouts.layout import Misfit, Outputs
+from toolkit.export.layouts.layout import Misfit, NamedOutputs
 from toolkit.export.layouts.values import is_unit_range, share, sum_to_1
 from toolkit.sources.boxes import are_labels
 from toolkit.sources.source import CANVAS_BOXES
@@ -20,11 +20,11 @@ class Roles:
     labels: str | None = None
 
 
-def tables(outputs: Outputs) -> list[str]:
+def tables(outputs: NamedOutputs) -> list[str]:
     return [name for name, each in outputs.items() if each.ndim == 3 and max(each.shape[1:]) > 4]
 
 
-def find_roles(outputs: Outputs) -> Roles | None:
+def find_roles(outputs: NamedOutputs) -> Roles | None:
     """None unless the boxes are a tensor apart from their scores or their labels."""
 
     outputs = {name: each for name, each in outputs.items() if name != CANVAS_BOXES}
@@ -74,7 +74,7 @@ def _best(names: list[str], pattern: str) -> str:
     return min((name for name in names if re.search(pattern, name, re.I)), key=len, default=names[0])
 
 
-def _box_output(outputs: Outputs, quads: list[str], must_choose: bool) -> str:
+def _box_output(outputs: NamedOutputs, quads: list[str], must_choose: bool) -> str:
     """With four classes, or three and a background, the scores have the boxes' shape."""
     tests: list[Callable[[str], object]] = [
         lambda name: re.search(_BOXES, name, re.I),

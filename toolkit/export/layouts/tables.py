@@ -26,7 +26,7 @@ ORDERS = ((0, 1, 2, 3, 4, 5), (0, 1, 2, 3, 5, 4), (2, 3, 4, 5, 1, 0))
 
 
 @dataclass(frozen=True)
-class Table:
+class OutputTable:
     name: str
     rows: Tensor  # [batch, candidates, numbers]
     lies_across: bool  # each candidate is a column of the model's own tensor, as in YOLOv8
@@ -71,7 +71,7 @@ class Table:
             raise Misfit(f"the boxes in {self.name} are offsets from grid cells")
 
 
-def find_table(seen: Seen, width: int | None, usually_across: bool = False) -> Table | None:
+def find_table(seen: Seen, width: int | None, usually_across: bool = False) -> OutputTable | None:
     """The first output that could be one, unless the boxes come apart from their scores.
 
     `width` is the numbers that a candidate should have, if that is known.
@@ -84,7 +84,7 @@ def find_table(seen: Seen, width: int | None, usually_across: bool = False) -> T
     alike = [other for other in names[1:] if seen.outputs[other].shape[axis] == table.shape[axis]]
     if alike and not seen.is_stated:
         raise Misfit(f"{name} and {alike[0]} have the same form, and nothing says which holds the result")
-    return Table(name, table.transpose(1, 2) if across else table, across, seen.size)
+    return OutputTable(name, table.transpose(1, 2) if across else table, across, seen.size)
 
 
 def _lies_across(table: Tensor, due: int | None, usually: bool) -> bool:

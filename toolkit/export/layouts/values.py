@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from toolkit.export.layouts.layout import Outputs
+from toolkit.export.layouts.layout import NamedOutputs
 
 CONFIDENT = 0.25  # a score from which a box counts as found
 UNUSED = -1  # the score with which some exporters mark an empty row
 
 
-def describe_outputs(outputs: Outputs) -> str:
+def describe_outputs(outputs: NamedOutputs) -> str:
     shapes = {name: ", ".join(["batch", *map(str, each.shape[1:])]) for name, each in outputs.items()}
     listed = [f"{name} [{shape}]" for name, shape in shapes.items()]
     return ", ".join(listed[:8]) + f" and {len(listed) - 8} more" * (len(listed) > 8)

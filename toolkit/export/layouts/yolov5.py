@@ -4,7 +4,7 @@ from torch import Tensor
 
 from toolkit.export.layouts.layout import Layout, Match, Misfit, Seen
 from toolkit.export.layouts.tables import (
-    Table,
+    OutputTable,
     TableDecoder,
     column_order,
     find_table,
@@ -29,7 +29,7 @@ class ObjectnessDecoder(TableDecoder):
         return objectness if self.arrangement.untrained_class else scores * objectness
 
 
-def table_with_objectness(seen: Seen, allows_offsets: bool = False) -> Table | None:
+def table_with_objectness(seen: Seen, allows_offsets: bool = False) -> OutputTable | None:
     classes = len(seen.source.labels)
     table = find_table(seen, 5 + classes if classes else None)
     if table is None or table.width < 6:
@@ -56,7 +56,7 @@ def _match(seen: Seen) -> Match | None:
     return Match((table.name,), arrangement, _has_signature(table, len(seen.source.labels)))
 
 
-def _has_signature(table: Table, classes: int) -> bool:
+def _has_signature(table: OutputTable, classes: int) -> bool:
     scores = table.scores
     if table.has_final_boxes or (column_order(table.rows) and classes != 1):
         return False

@@ -2,7 +2,7 @@
 
 from toolkit.export.layouts.layout import Layout, Match, Misfit, Seen
 from toolkit.export.layouts.tables import (
-    Table,
+    OutputTable,
     TableDecoder,
     column_order,
     find_table,
@@ -28,14 +28,14 @@ def _match(seen: Seen) -> Match | None:
     return Match((table.name,), arrangement, _has_signature(table, classes))
 
 
-def _refuse_objectness(table: Table) -> None:
+def _refuse_objectness(table: OutputTable) -> None:
     if has_high_classes_in_empty_rows(table.scores):
         raise Misfit(f"the last numbers in {table.name} are high even in empty rows, as with objectness")
     if rise_together(table.scores) and not table.lies_across:
         raise Misfit(f"where the fifth number in {table.name} is high, so is a later one, as with objectness")
 
 
-def _has_signature(table: Table, classes: int) -> bool:
+def _has_signature(table: OutputTable, classes: int) -> bool:
     if column_order(table.rows):
         return False
     if table.width - classes in (4, 5) and classes:

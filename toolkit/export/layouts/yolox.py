@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from toolkit.export.layouts.layout import Feed, Layout, Match, Reading, Seen, Shape
+from toolkit.export.layouts.layout import Layout, Match, Reading, Seen, Shape, UsualInput
 from toolkit.export.layouts.values import grid_cells, is_unit_range
 from toolkit.export.layouts.yolov5 import EXPECTS, ObjectnessDecoder, table_with_objectness
 from toolkit.package.manifest import Arrangement, Canvas
@@ -40,5 +40,5 @@ def _match(seen: Seen) -> Match | None:
     return Match((table.name,), arrangement, table.has_offsets and are_scores and not is_other)
 
 
-_FEED = Feed(centred=False, bgr=True, std=(1 / 255, 1 / 255, 1 / 255))
+_FEED = UsualInput(centred=False, bgr=True, std=(1 / 255, 1 / 255, 1 / 255))
 LAYOUTS = [Layout("yolox", EXPECTS, _match, _Decoder, encoding="offsets from grid cells", feed=_FEED)]

@@ -23,7 +23,7 @@ _BROADCASTING = {"Add", "Sub", "Mul", "Div", "Where", "And", "Or", "Max", "Min",
 _DATA_SHAPED = {"NonZero", "NonMaxSuppression", "Unique", "Compress"}
 _SHAPED_BY_OPERAND = {"Reshape", "Expand", "Slice", "TopK", "Tile", "Pad", "Split", "Resize"}
 
-Shapes = dict[ir.Value, list[tuple[int, ...]]]  # a value's shape at each of SIZES
+SeenShapes = dict[ir.Value, list[tuple[int, ...]]]  # a value's shape at each of SIZES
 
 
 def fold(
@@ -109,7 +109,7 @@ def _image_dependent(graph: ir.Graph, kept: Collection[str]) -> set[ir.Value]:
 
 def _observe(
     model: ir.Model, values: list[ir.Value], shaped: list[ir.Value], inputs: np.ndarray, scratch: Path
-) -> tuple[dict[ir.Value, list[np.ndarray]], Shapes]:
+) -> tuple[dict[ir.Value, list[np.ndarray]], SeenShapes]:
     graph = model.graph
     wanted = values + [watch(graph, "Shape", value) for value in shaped]
     with observing(model, wanted, scratch) as session:
@@ -132,7 +132,9 @@ def _fix_reshape(graph: ir.Graph, node: ir.Node, shapes: Sequence[tuple[int, ...
         node.attributes.pop("allowzero", None)
 
 
-def _replace(graph: ir.Graph, value: ir.Value, arrays: list[np.ndarray], shapes: Shapes, live: set) -> None:
+def _replace(
+    graph: ir.Graph, value: ir.Value, arrays: list[np.ndarray], shapes: SeenShapes, live: set
+) -> None:
     uses = [use for use in value.uses() if use.node.graph is not graph or use.node.outputs[0] in live]
     first, stem = arrays[0], str(value.name)
     if not uses:
@@ -176,7 +178,7 @@ def _is_repeated(arrays: list[np.ndarray]) -> bool:
 
 
 def _repeat_for(
-    node: ir.Node, one: ir.Value, arrays: list[np.ndarray], shapes: Shapes, live: set
+    node: ir.Node, one: ir.Value, arrays: list[np.ndarray], shapes: SeenShapes, live: set
 ) -> ir.Value:
     """`one` with as much of a batch axis as `node` needs, by the means that costs least."""
     graph, first, stem = one.graph, arrays[0], str(one.name)
@@ -206,7 +208,7 @@ def _bypass(node: ir.Node, value: ir.Value) -> None:
         node.outputs[0].replace_all_uses_with(value)
 
 
-def _drop_zero_addend(node: ir.Node, shapes: Shapes) -> None:
+def _drop_zero_addend(node: ir.Node, shapes: SeenShapes) -> None:
     """An attention mask that hides nothing is a tensor of zeros."""
     if node.op_type != "Add":
         return

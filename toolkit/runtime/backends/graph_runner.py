@@ -14,7 +14,7 @@ from toolkit.package.manifest import Manifest, Variant
 from toolkit.runtime.backends.interface import PLAIN, Backend, Batch, Order, Outputs
 from toolkit.runtime.gpu.buffers import Binding, Buffers
 from toolkit.runtime.gpu.calls import Calls, driver
-from toolkit.runtime.gpu.cuda import CudaError, Graph
+from toolkit.runtime.gpu.cuda import CudaError, CudaGraph
 from toolkit.runtime.gpu.nms import NmsKernels
 from toolkit.runtime.gpu.resizing import Resizer, room_bytes
 from toolkit.runtime.gpu.uploading import Uploader
@@ -128,7 +128,7 @@ class GraphRunner(Backend):
         self._threshold = order.thresholds[0] if order.thresholds else self._threshold
         sender = self._uploader if self._resizer is None or self._is_laid_out(batch) else self._resizer
         sender.send(calls, batch, self._input.device, stream.handle)
-        if isinstance(launch := self.launches[size], Graph):
+        if isinstance(launch := self.launches[size], CudaGraph):
             calls.add(driver("cuGraphLaunch"), launch.executable, stream.handle)
         else:
             self._launch_from_python(calls, launch)

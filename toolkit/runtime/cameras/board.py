@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
-from toolkit.runtime.cameras.channel import Channel, Shot, SourceStats, Stage
+from toolkit.runtime.cameras.channel import Channel, DroppedAt, Shot, SourceStats
 from toolkit.runtime.frame import Frame
 from toolkit.runtime.job import Job, Options, Outcome
 from toolkit.runtime.scheduling.scheduler import Scheduler
@@ -176,7 +176,7 @@ class Board:
             if len(waiting) <= _MOST_WAITING and now - waiting[0].decoded <= patience_s:
                 return
             shot = waiting.popleft()
-            stage: Stage = "decoding" if shot.decoded - shot.arrived > now - shot.decoded else "model"
+            stage: DroppedAt = "decoding" if shot.decoded - shot.arrived > now - shot.decoded else "model"
             channel.dropped[stage] += 1
             channel.last_stale = now
 

@@ -12,7 +12,7 @@ from toolkit.runtime.gpu.pixels import Pixels
 from toolkit.runtime.job import Outcome
 
 State = Literal["connecting", "live", "reconnecting", "playing", "ended", "failed", "stopped"]
-Stage = Literal["decoding", "model", "loop"]  # that a frame waits for
+DroppedAt = Literal["decoding", "model", "loop"]  # that a frame waits for
 Picture = Pixels | Callable[[], Pixels]  # or what makes it, if it is wanted
 
 OVER = "ended", "failed", "stopped"
@@ -24,7 +24,7 @@ class SourceStats:
     state: State
     done: int  # frames that the caller has had
     dropped: int  # as stale. Those that `fps` leaves out are not among them.
-    dropped_at: dict[Stage, int]  # by what they were waiting for
+    dropped_at: dict[DroppedAt, int]  # by what they were waiting for
     reconnections: int
     latency_ms: float | None  # the median of the last frames, from their arrival until the caller had them
     latency_p99_ms: float | None
@@ -69,7 +69,7 @@ class Channel:
     last_stale: float = -math.inf  # when a waiting frame last gave way to a newer
     next_due: float = 0  # under a cap on its rate
     done: int = 0
-    dropped: Counter[Stage] = field(default_factory=Counter)
+    dropped: Counter[DroppedAt] = field(default_factory=Counter)
     latencies_s: deque[float] = field(default_factory=lambda: deque(maxlen=_LATENCIES))
     _last_stats: SourceStats | None = None  # once nothing can change
 

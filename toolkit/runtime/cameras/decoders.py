@@ -12,7 +12,7 @@ from queue import Empty, SimpleQueue
 
 from toolkit.errors import Unavailable
 from toolkit.runtime.cameras.board import STALE_S, Board
-from toolkit.runtime.cameras.feed import Arrival, Feed, Work, decode_together
+from toolkit.runtime.cameras.feed import Feed, TimedPacket, Work, decode_together
 from toolkit.system.threads import when_free
 
 GPU_THREADS = 16  # each waits for one of NVDEC's engines at a time
@@ -28,13 +28,13 @@ _MOST_SKIPPED_S = 60  # some cameras send a key frame only to whoever connects
 _IDLE_S = 1
 
 
-class Decoders:
+class DecoderPool:
     """Thread-safe."""
 
     def __init__(self, board: Board) -> None:
         self._board, self._lock = board, threading.RLock()
         self._has_let_go = threading.Condition(self._lock)
-        self._arrived: deque[tuple[Feed, Arrival]] = deque()
+        self._arrived: deque[tuple[Feed, TimedPacket]] = deque()
         self._bell: SimpleQueue[None] = SimpleQueue()
         self._has_rung = False  # for a thread, which will see all that has arrived by then
         self._due: dict[Feed, None] = {}  # in the order of their turns
@@ -56,7 +56,7 @@ class Decoders:
             self._feeds.discard(feed)
             self._due.pop(feed, None)
 
-    def put(self, feed: Feed, arrival: Arrival) -> None:
+    def put(self, feed: Feed, arrival: TimedPacket) -> None:
         """It takes no lock, which the cameras' many threads would crowd."""
         self._arrived.append((feed, arrival))
         self._ring()

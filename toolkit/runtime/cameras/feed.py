@@ -20,7 +20,7 @@ _MOST_HELD = 32  # frames that a decoder can keep back
 _MOST_FRUITLESS = 600  # packets in a row that give no frame. Key frames are seldom further apart.
 
 
-class Arrival(NamedTuple):
+class TimedPacket(NamedTuple):
     packet: Any
     arrived: float
 
@@ -35,12 +35,12 @@ class Feed:
         stream.thread_count = 1 if decode != "cpu" and is_likely(stream) else _SLICE_THREADS
         stream.codec_context.options = {"max_pixels": str(MAX_PIXELS), "max_frame_delay": "1"}  # AV1's
         self._colours, self._orientation = pictures.Colours(stream), 1
-        self._since_key: list[Arrival] | None = []  # until a first frame tells who is to decode
-        self._on_cpu: dict[int | None, Arrival] = {}  # by timestamp
+        self._since_key: list[TimedPacket] | None = []  # until a first frame tells who is to decode
+        self._on_cpu: dict[int | None, TimedPacket] = {}  # by timestamp
         self.on_gpu: VideoDecoder | None = None
         self.has_frames, self._fruitless = False, 0
         # These are the pool's, under its lock.
-        self.backlog: list[Arrival] = []
+        self.backlog: list[TimedPacket] = []
         self.is_skipping = self.is_busy = False
         self.skipped_s = self.skipping_since = self.oldest_wanted = 0.0
         self.failure: Exception | None = None
@@ -49,18 +49,18 @@ class Feed:
     def has_key_waiting(self) -> bool:
         return bool(self.backlog) and self.backlog[0].packet.is_keyframe
 
-    def begin(self, arrivals: Sequence[Arrival], calls: Calls) -> Callable[[], list[Shot]]:
+    def begin(self, arrivals: Sequence[TimedPacket], calls: Calls) -> Callable[[], list[Shot]]:
         """On the GPU, the frames can be had once `calls` are made."""
         self._fruitless += len(arrivals)
         if self._fruitless > _MOST_FRUITLESS:
             raise BadInput(f"{self.channel.name} sends nothing that can be decoded. Check its settings.")
-        made = list[tuple[Picture, Arrival | None]]()
+        made = list[tuple[Picture, TimedPacket | None]]()
         for arrival in arrivals:
             made += self.on_gpu.push(arrival.packet, arrival) if self.on_gpu else self._decoded(arrival)
         rest = self.on_gpu.order(calls) if self.on_gpu else list
         return lambda: self._shots([*made, *rest()], arrivals[-1])
 
-    def _decoded(self, arrival: Arrival) -> list[tuple[Picture, Arrival | None]]:
+    def _decoded(self, arrival: TimedPacket) -> list[tuple[Picture, TimedPacket | None]]:
         packet = arrival.packet
         if self._since_key is not None:
             self._since_key = [*(() if packet.is_keyframe else self._since_key), arrival]
@@ -80,7 +80,7 @@ class Feed:
                 return [frame for each in read for frame in self.on_gpu.push(each.packet, each)]
         return [(self._colours.later(each), self._on_cpu.pop(each.pts, None)) for each in frames]
 
-    def _shots(self, made: Sequence[tuple[Picture, Arrival | None]], last: Arrival) -> list[Shot]:
+    def _shots(self, made: Sequence[tuple[Picture, TimedPacket | None]], last: TimedPacket) -> list[Shot]:
         shots = []
         for picture, own in made:
             self.has_frames, self._fruitless, arrived = True, 0, (own or last).arrived
@@ -98,7 +98,7 @@ class Feed:
             self.on_gpu.close()
 
 
-Work = list[tuple[Feed, list[Arrival]]]
+Work = list[tuple[Feed, list[TimedPacket]]]
 
 
 def decode_together(work: Work) -> list[tuple[Feed, list[Shot]]]:

@@ -14,13 +14,13 @@ from toolkit.errors import BadInput, Unavailable, WtkError, summarise
 from toolkit.package.literals import Decode
 from toolkit.runtime.cameras.board import Board
 from toolkit.runtime.cameras.channel import Channel, Shot
-from toolkit.runtime.cameras.decoders import Decoders
-from toolkit.runtime.cameras.feed import Arrival, Feed
+from toolkit.runtime.cameras.decoders import DecoderPool
+from toolkit.runtime.cameras.feed import Feed, TimedPacket
 from toolkit.runtime.gpu.pixels import Pixels
 from toolkit.runtime.video.opening import (
     Missing,
     Refused,
-    Source,
+    VideoSource,
     is_camera,
     is_device,
     is_live,
@@ -44,7 +44,7 @@ _MOST_REFUSALS = 3  # of a camera that has worked, which may be starting again. 
 class Link:
     """How a source is reached. A subclass may stand in for a camera."""
 
-    source: Source
+    source: VideoSource
 
     @property
     def reconnects(self) -> bool:
@@ -53,9 +53,9 @@ class Link:
     def is_live(self, stream: Any) -> bool:
         return is_camera(self.source, stream) or (is_live(self.source) and not self.reconnects)  # a pipe
 
-    def arrivals(self, stream: Any, packets: Packets, stop: threading.Event) -> Iterator[Arrival]:
+    def arrivals(self, stream: Any, packets: Packets, stop: threading.Event) -> Iterator[TimedPacket]:
         timely = _paced(packets, stop) if is_segmented(stream) else packets
-        return (Arrival(each, time.monotonic()) for each in timely if each.size)
+        return (TimedPacket(each, time.monotonic()) for each in timely if each.size)
 
 
 def _paced(packets: Iterable[Any], stop: threading.Event) -> Iterator[Any]:
@@ -71,9 +71,9 @@ def _paced(packets: Iterable[Any], stop: threading.Event) -> Iterator[Any]:
 
 
 @dataclass(frozen=True)
-class Shared:
+class WatchParts:
     board: Board
-    decoders: Decoders
+    decoders: DecoderPool
     decode: Decode
     gpu: int
     timeout_s: float
@@ -81,7 +81,7 @@ class Shared:
 
 
 class Reader:
-    def __init__(self, channel: Channel, link: Link, shared: Shared) -> None:
+    def __init__(self, channel: Channel, link: Link, shared: WatchParts) -> None:
         self._channel, self._link, self._shared, self._stop = channel, link, shared, shared.board.stop
         self._down_since, self._refusals = time.monotonic(), 0
 
@@ -132,11 +132,11 @@ class Reader:
             log.warning("Source %r will be connected again. %s", channel.key, cause)
         channel.state, channel.error = "reconnecting", cause
 
-    def _follow(self, stream: Any, arrivals: Iterable[Arrival]) -> None:
+    def _follow(self, stream: Any, arrivals: Iterable[TimedPacket]) -> None:
         channel, shared = self._channel, self._shared
         shared.decoders.add(feed := Feed(channel, stream, shared.decode, shared.gpu))
         # PyAV gives up the GIL to free a packet. Here that holds up no other camera.
-        kept: deque[Arrival] = deque(maxlen=_KEPT_PACKETS)
+        kept: deque[TimedPacket] = deque(maxlen=_KEPT_PACKETS)
         with closing(feed), closing(on_core(arrivals, shared.core)) as placed:
             try:
                 for arrival in placed:

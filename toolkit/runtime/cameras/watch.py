@@ -14,13 +14,13 @@ from toolkit.errors import BadInput
 from toolkit.package.literals import Decode
 from toolkit.runtime.cameras.board import Board
 from toolkit.runtime.cameras.channel import Channel, SourceStats
-from toolkit.runtime.cameras.decoders import GPU_THREADS, Decoders
-from toolkit.runtime.cameras.readers import Link, Reader, Shared
+from toolkit.runtime.cameras.decoders import GPU_THREADS, DecoderPool
+from toolkit.runtime.cameras.readers import Link, Reader, WatchParts
 from toolkit.runtime.detections import Detections
 from toolkit.runtime.frame import Frame
 from toolkit.runtime.job import Options
 from toolkit.runtime.scheduling.scheduler import Scheduler
-from toolkit.runtime.video.opening import Source, import_av, is_live, local_path, name_of
+from toolkit.runtime.video.opening import VideoSource, import_av, is_live, local_path, name_of
 from toolkit.system.collector import freeze_heap
 from toolkit.system.huddling import some_core
 from toolkit.system.threads import daemons, join_briefly
@@ -32,11 +32,11 @@ _MOST_FILES = 16  # that are open at once
 _LOOK_S = 0.2  # between looks at whether the detector has been closed
 _LAST_READ_S = 1.0
 
-Given = Source | int | Link  # a URL, a file, or a device by its path or its number
-Sources = Mapping[Any, Given] | Iterable[Given] | Given
+Given = VideoSource | int | Link  # a URL, a file, or a device by its path or its number
+VideoSources = Mapping[Any, Given] | Iterable[Given] | Given
 
 
-def links_of(sources: Sources) -> dict[Hashable, Link]:
+def links_of(sources: VideoSources) -> dict[Hashable, Link]:
     """Whatever is wrong with them is said now."""
     import_av()
     given: dict[Hashable, object] = {0: sources}
@@ -89,7 +89,9 @@ class Watch:
         self._channels = [Channel(key, name_of(each.source), _is_camera(each)) for key, each in links.items()]
         self._board = board = Board(scheduler, options, fps, self._channels)
         are_many = decode != "cpu" and sum(each.is_live for each in self._channels) >= _MANY_CAMERAS
-        shared = Shared(board, Decoders(board), decode, gpu, timeout_s, some_core() if are_many else None)
+        shared = WatchParts(
+            board, DecoderPool(board), decode, gpu, timeout_s, some_core() if are_many else None
+        )
         threads = list[Thread]()
         # The threads hold only `shared`, so dropping this object ends them.
         self._stop = weakref.finalize(
@@ -155,7 +157,7 @@ def _play_in_turn(files: deque[Reader]) -> None:
             files.popleft().run()
 
 
-def _stop(shared: Shared, threads: Sequence[Thread], pid: int, thaw: Callable[[], None] | None) -> None:
+def _stop(shared: WatchParts, threads: Sequence[Thread], pid: int, thaw: Callable[[], None] | None) -> None:
     """A camera that is silent is not waited for. Its thread ends at the timeout."""
     if thaw:
         thaw()

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from toolkit.package.manifest import Tensor
+from toolkit.package.manifest import TensorSpec
 from toolkit.runtime.gpu.calls import Calls, driver
 from toolkit.runtime.gpu.cuda import Stream, call
 
@@ -34,7 +34,7 @@ class Buffers:
     def __init__(
         self,
         stream: Stream,
-        tensors: Sequence[Tensor],
+        tensors: Sequence[TensorSpec],
         sizes: Sequence[int],
         resident: Resident | None = None,
         consumed: int = 0,
@@ -72,10 +72,10 @@ class Buffers:
         return self._arrays[size]
 
 
-def _shape(tensor: Tensor, size: int) -> tuple[int, ...]:
+def _shape(tensor: TensorSpec, size: int) -> tuple[int, ...]:
     return (size, *(side or 0 for side in tensor.shape))
 
 
-def _padded_bytes(tensor: Tensor, size: int) -> int:
+def _padded_bytes(tensor: TensorSpec, size: int) -> int:
     exact = math.prod(_shape(tensor, size)) * np.dtype(tensor.dtype).itemsize
     return math.ceil(exact / _ALIGNMENT) * _ALIGNMENT

@@ -177,7 +177,7 @@ def preload(*libraries: str) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Graph:
+class CudaGraph:
     """Calling it enqueues one replay."""
 
     executable: int
@@ -238,7 +238,7 @@ class Stream:
         with self, suppress(CudaError):
             self.wait()
 
-    def capture(self, enqueue: Callable[[], None]) -> Graph:
+    def capture(self, enqueue: Callable[[], None]) -> CudaGraph:
         """Record what `enqueue` does."""
         mode = _driver().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         call("cuStreamBeginCapture", self.handle, mode)
@@ -247,7 +247,7 @@ class Stream:
         finally:
             graph = self._own(call("cuStreamEndCapture", self.handle), "cuGraphDestroy")
         executable = self._own(call("cuGraphInstantiate", graph, 0), "cuGraphExecDestroy")
-        return Graph(int(executable), self.handle)
+        return CudaGraph(int(executable), self.handle)
 
     def time_ms(self, enqueue: Callable[[], None]) -> float:
         start, end = self._events

@@ -19,7 +19,7 @@ from toolkit.errors import Unavailable, summarise
 from toolkit.images.decoding import Encoded, orientation, read_file
 from toolkit.runtime.gpu import cuda, jpeg_check, native, nvjpeg
 from toolkit.runtime.gpu.calls import Calls, address_of, address_of_bytes
-from toolkit.runtime.gpu.pixels import Block, DevicePixels, Pixels, Pool, upright
+from toolkit.runtime.gpu.pixels import Block, DevicePixels, MemoryPool, Pixels, upright
 from toolkit.system.threads import daemons, join_briefly
 
 SOURCE = Path(__file__).with_name("jpeg_decoders.c")
@@ -95,7 +95,7 @@ class JpegDecoder:
         library, check = native.library(SOURCE), jpeg_check.jpeg_check()
         if library is None or check is None:
             raise Unavailable("wtk's C code is not compiled. Install a C compiler")
-        self._library, self._check, self._gpu, self._memory = library, check, gpu, Pool(gpu)
+        self._library, self._check, self._gpu, self._memory = library, check, gpu, MemoryPool(gpu)
         self._pool = (ctypes.c_uint64 * (library.pool_bytes() // 8))()
         # It never waits, so it keeps the GIL.
         self._post = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_uint64)(("pool_post", library))
@@ -184,7 +184,7 @@ class JpegDecoder:
     def close(self) -> None:
         """No thread may be decoding."""
         self._opened.close()
-        self._memory = Pool(self._gpu)  # the old one frees its memory once its last block is dropped
+        self._memory = MemoryPool(self._gpu)  # the old one frees its memory once its last block is dropped
 
 
 def _serve(library: ctypes.CDLL, pool: ctypes.Array, decoder: array, gpu: int) -> None:

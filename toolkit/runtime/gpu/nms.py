@@ -9,7 +9,7 @@ import numpy as np
 
 from toolkit.images.fitting import Placement
 from toolkit.package.literals import CANDIDATES
-from toolkit.package.manifest import Tensor
+from toolkit.package.manifest import TensorSpec
 from toolkit.runtime.gpu import cuda
 from toolkit.runtime.gpu.buffers import Binding
 from toolkit.runtime.gpu.calls import Calls, driver
@@ -26,7 +26,7 @@ class NmsKernels:
     """For the outputs of one input size, whose longer side is `side`, in batches of up to `images`."""
 
     def __init__(
-        self, stream: cuda.Stream, rule: Rule, outputs: Sequence[Tensor], side: int, images: int
+        self, stream: cuda.Stream, rule: Rule, outputs: Sequence[TensorSpec], side: int, images: int
     ) -> None:
         self._stream, self._images, self._rule, self._side = stream, images, rule, side
         self._kernels = [

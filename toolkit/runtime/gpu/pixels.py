@@ -84,7 +84,7 @@ def on_host(pixels: Pixels) -> np.ndarray:
     return np.ndarray(pixels.shape, np.uint8, memory, pixels.address - low, pixels.strides)
 
 
-class Pool:
+class MemoryPool:
     """Memory that is handed out again once it is dropped. Freeing it would make the whole device wait."""
 
     def __init__(self, gpu: int) -> None:
@@ -127,12 +127,12 @@ class Pool:
                 self._free_idle()
 
 
-_POOLS: weakref.WeakValueDictionary[int, Pool] = weakref.WeakValueDictionary()
+_POOLS: weakref.WeakValueDictionary[int, MemoryPool] = weakref.WeakValueDictionary()
 
 
-def shared_pool(gpu: int) -> Pool:
+def shared_pool(gpu: int) -> MemoryPool:
     """It lasts for as long as anything holds it, or a block of it."""
-    return _POOLS.get(gpu) or _POOLS.setdefault(gpu, Pool(gpu))
+    return _POOLS.get(gpu) or _POOLS.setdefault(gpu, MemoryPool(gpu))
 
 
 def _rounded(size: int) -> int:
@@ -143,7 +143,7 @@ def _rounded(size: int) -> int:
 
 @dataclass(eq=False, slots=True)
 class Block:
-    pool: Pool
+    pool: MemoryPool
     address: int
     size: int
 
@@ -151,7 +151,7 @@ class Block:
         self.pool.idle[self.size].append(self.address)
 
 
-def snapshot(pixels: DevicePixels, pool: Pool) -> DevicePixels:
+def snapshot(pixels: DevicePixels, pool: MemoryPool) -> DevicePixels:
     """A copy on the GPU, which its maker cannot overwrite."""
     (low, size), stream = pixels.span(), pixels.stream or 0
     with cuda.context(pixels.gpu):

@@ -13,7 +13,7 @@ from toolkit.runtime.gpu import cuda
 from toolkit.runtime.gpu.calls import Calls, driver
 from toolkit.runtime.gpu.copier import Piece
 from toolkit.runtime.gpu.kernels import Kernel
-from toolkit.runtime.gpu.pixels import DevicePixels, Pool
+from toolkit.runtime.gpu.pixels import DevicePixels, MemoryPool
 from toolkit.runtime.gpu.uploading import Uploader
 
 MAX_BYTES = 32 << 20  # of an image in host memory. A 4K frame has 25 MB, or 33 with alpha.
@@ -84,7 +84,7 @@ def _as_stored(image: np.ndarray) -> tuple[np.ndarray, int, tuple[int, ...]]:
     return memory, view.ctypes.data - memory.ctypes.data, view.strides
 
 
-def uploaded(image: np.ndarray, pool: Pool) -> DevicePixels:
+def uploaded(image: np.ndarray, pool: MemoryPool) -> DevicePixels:
     """For a picture that many batches will read."""
     memory, start, strides = _as_stored(image)
     with cuda.context(pool.gpu):

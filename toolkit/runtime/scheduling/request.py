@@ -13,7 +13,7 @@ from toolkit.runtime.scheduling.scheduler import Scheduler
 log = logging.getLogger(__name__)
 
 
-class Request(Future[Detections]):
+class DetectionsFuture(Future[Detections]):
     is_abandoned = False  # a cancelled one leaves the queue at once
 
     def __init__(self, scheduler: Scheduler) -> None:

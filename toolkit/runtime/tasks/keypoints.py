@@ -12,9 +12,9 @@ from toolkit.images.drawing import Figure
 from toolkit.images.fitting import Placement
 from toolkit.package.manifest import Manifest
 from toolkit.runtime.detections import Detections
-from toolkit.runtime.tasks.task import Entry, Task, in_pixels, numbers, rounded
+from toolkit.runtime.tasks.task import CocoEntry, Task, in_pixels, numbers, rounded
 from toolkit.runtime.tiles.merging import Merged
-from toolkit.runtime.unpacking import Rows
+from toolkit.runtime.unpacking import RowIndex
 
 _SEEN = 0.5  # a point with less confidence is not drawn, and may lie anywhere
 _SIGMA = 0.05  # for agreement. An OKS of 0.8 is then about the shift that gives boxes an IoU of 0.8.
@@ -35,7 +35,7 @@ class KeypointTask(Task):
     def column(
         self,
         outputs: Sequence[Any],
-        rows: Sequence[Rows],
+        rows: Sequence[RowIndex],
         found: list[Detections],
         places: Sequence[Placement],
     ) -> Iterator[np.ndarray]:
@@ -55,7 +55,7 @@ class KeypointTask(Task):
             chosen[at] = points[rows[best], np.arange(len(best))]
         return self._with(merged.found, chosen)
 
-    def entry(self, found: Detections, index: int) -> Entry:
+    def entry(self, found: Detections, index: int) -> CocoEntry:
         return {"keypoints": rounded(_points(found)[index], 3)}
 
     def figure(self, found: Detections, index: int) -> Figure:
@@ -74,7 +74,7 @@ class KeypointTask(Task):
         counts |= ~counts.any(1, keepdims=True)
         return (near * is_as_sure * counts).sum(1) / counts.sum(1)
 
-    def truth(self, entry: Entry, width: int, height: int, manifest: Manifest) -> Entry:
+    def truth(self, entry: CocoEntry, width: int, height: int, manifest: Manifest) -> CocoEntry:
         count = manifest.further_outputs[0].shape[1] or 0
         if entry.get("keypoints") is None and not entry["iscrowd"]:
             raise ValueError("has no keypoints")

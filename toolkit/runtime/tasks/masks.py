@@ -10,14 +10,14 @@ import numpy as np
 from toolkit.images.drawing import Figure
 from toolkit.images.fitting import Placement
 from toolkit.images.masks import Masks, Region, mask_iou, run_lengths, united
-from toolkit.package.manifest import Manifest, Tensor, Variant
+from toolkit.package.manifest import Manifest, TensorSpec, Variant
 from toolkit.runtime.detections import Detections
 from toolkit.runtime.gpu.buffers import Resident
 from toolkit.runtime.gpu.cuda import Stream
 from toolkit.runtime.gpu.prototypes import MOST_CHANNELS, Weigher, weigh
-from toolkit.runtime.tasks.task import Entry, Task, crowd_outline, in_pixels, numbers
+from toolkit.runtime.tasks.task import CocoEntry, Task, crowd_outline, in_pixels, numbers
 from toolkit.runtime.tiles.merging import Merged
-from toolkit.runtime.unpacking import Rows
+from toolkit.runtime.unpacking import RowIndex
 
 _EDGES = np.array([0, 0, 1, 1], np.float32)
 _MARGINS = np.array([-0.5, -0.5, 1.5, 1.5])  # in cells, for both steps of interpolation
@@ -36,7 +36,7 @@ class MaskTask(Task):
     def column(
         self,
         outputs: Sequence[Any],
-        rows: Sequence[Rows],
+        rows: Sequence[RowIndex],
         found: list[Detections],
         places: Sequence[Placement],
     ) -> Iterator[Masks]:
@@ -57,8 +57,8 @@ class MaskTask(Task):
     def _no_column(self, manifest: Manifest) -> Masks:
         return Masks(0, 0, [])
 
-    def served(self, manifest: Manifest) -> list[Tensor]:
-        return [*super().served(manifest)[:3], Tensor(name="masks", dtype="bool", shape=(None,) * 3)]
+    def served(self, manifest: Manifest) -> list[TensorSpec]:
+        return [*super().served(manifest)[:3], TensorSpec(name="masks", dtype="bool", shape=(None,) * 3)]
 
     def saved(self, result: Any) -> Iterator[np.ndarray]:
         from faster_coco_eval.core.mask import encode
@@ -76,7 +76,7 @@ class MaskTask(Task):
         height, width = read().tolist()
         return Masks(height, width, _Runs(read().tolist(), read().tobytes().split(b" ")))
 
-    def entry(self, found: Detections, index: int) -> Entry:
+    def entry(self, found: Detections, index: int) -> CocoEntry:
         from faster_coco_eval.core.mask import frPyObjects
 
         masks = _masks(found)
@@ -91,7 +91,7 @@ class MaskTask(Task):
         one, other = _masks(first), _masks(second)
         return np.array([mask_iou(one.region(a), other.region(b)) for a, b in zip(*pairs, strict=True)])
 
-    def truth(self, entry: Entry, width: int, height: int, manifest: Manifest) -> Entry:
+    def truth(self, entry: CocoEntry, width: int, height: int, manifest: Manifest) -> CocoEntry:
         given = entry.get("segmentation")
         if isinstance(given, dict):
             return {"segmentation": _checked_runs(given, width, height)}
@@ -117,7 +117,7 @@ def _masks(found: Detections) -> Masks:
     return found.masks
 
 
-def _checked_runs(given: Entry, width: int, height: int) -> Entry:
+def _checked_runs(given: CocoEntry, width: int, height: int) -> CocoEntry:
     from faster_coco_eval.mask_api_new_cpp import toUncompressedRLE
 
     counts, size = given.get("counts"), [height, width]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from toolkit.errors import BadInput
-from toolkit.package.manifest import Manifest, Tensor
+from toolkit.package.manifest import Manifest, TensorSpec
 from toolkit.runtime.detections import Selection
 from toolkit.runtime.limits import Limits
 from toolkit.runtime.tasks.task import Result, Task
@@ -32,7 +32,7 @@ class RawTask(Task):
         named = list(zip(manifest.variants[0].outputs, outputs, strict=True))
         return [{spec.name: np.array(out[slot]) for spec, out in named} for slot in range(len(placements))]
 
-    def served(self, manifest: Manifest) -> list[Tensor]:
+    def served(self, manifest: Manifest) -> list[TensorSpec]:
         return list(manifest.outputs)
 
     def saved(self, result: Any) -> Iterator[np.ndarray]:

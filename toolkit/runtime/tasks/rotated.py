@@ -11,9 +11,9 @@ from toolkit.images.fitting import Placement
 from toolkit.package.manifest import Manifest
 from toolkit.runtime.detections import Detections, Selection
 from toolkit.runtime.limits import Limits
-from toolkit.runtime.tasks.task import Entry, Task, crowd_outline, in_pixels, numbers, rounded
+from toolkit.runtime.tasks.task import CocoEntry, Task, crowd_outline, in_pixels, numbers, rounded
 from toolkit.runtime.tiles.merging import Merged
-from toolkit.runtime.unpacking import Rows
+from toolkit.runtime.unpacking import RowIndex
 
 _AROUND = np.array([(-0.5, -0.5), (0.5, -0.5), (0.5, 0.5), (-0.5, 0.5)])
 
@@ -27,7 +27,7 @@ class RotatedTask(Task):
     def column(
         self,
         outputs: Sequence[Any],
-        rows: Sequence[Rows],
+        rows: Sequence[RowIndex],
         found: list[Detections],
         places: Sequence[Placement],
     ) -> Iterator[np.ndarray]:
@@ -60,7 +60,7 @@ class RotatedTask(Task):
             found.boxes[at] = hull(chosen[at, None])[0].clip(0, merged.picture[::-1] * 2)
         return self._with(found, chosen)
 
-    def entry(self, found: Detections, index: int) -> Entry:
+    def entry(self, found: Detections, index: int) -> CocoEntry:
         box = _rotated(found)[index]
         return {"corners": rounded(corners(box)), "rotated": [*rounded(box[:4]), *rounded(box[4:], 5)]}
 
@@ -72,7 +72,7 @@ class RotatedTask(Task):
         # Boxes with no area overlap nothing, not even their twins.
         return np.where(np.abs(one - other).max(1, initial=0) < 1e-3, 1, rotated_iou(one, corners(other)))
 
-    def truth(self, entry: Entry, width: int, height: int, manifest: Manifest) -> Entry:
+    def truth(self, entry: CocoEntry, width: int, height: int, manifest: Manifest) -> CocoEntry:
         outline = entry.get("corners") or entry.get("segmentation")
         points = numbers(outline if isinstance(outline, list) else [], "corners")
         if len(points) == 10 and (points[:2] == points[8:]).all():  # closed, as GIS tools write a ring

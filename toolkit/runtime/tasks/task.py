@@ -7,17 +7,17 @@ import numpy as np
 
 from toolkit.images.drawing import Figure
 from toolkit.images.fitting import Placement
-from toolkit.package.manifest import Manifest, Tensor, Variant
+from toolkit.package.manifest import Manifest, TensorSpec, Variant
 from toolkit.runtime.detections import NOTHING, Detections, Selection, give_names, select
 from toolkit.runtime.gpu.buffers import Resident
 from toolkit.runtime.gpu.cuda import Stream
 from toolkit.runtime.limits import Limits
 from toolkit.runtime.nms import Final, finish, rule_in
 from toolkit.runtime.tiles.merging import Merged
-from toolkit.runtime.unpacking import Rows, unpack_boxes
+from toolkit.runtime.unpacking import RowIndex, unpack_boxes
 
 Result = Detections | Mapping[str, np.ndarray]
-Entry = dict[str, Any]  # a result or an annotation, with COCO's keys
+CocoEntry = dict[str, Any]  # a result or an annotation, with COCO's keys
 
 
 class Task:
@@ -41,7 +41,7 @@ class Task:
     def column(
         self,
         outputs: Sequence[Any],
-        rows: Sequence[Rows],
+        rows: Sequence[RowIndex],
         found: list[Detections],
         places: Sequence[Placement],
     ) -> Iterable[object]:
@@ -74,7 +74,7 @@ class Task:
     def _completed(
         self,
         outputs: Sequence[Any],
-        rows: Sequence[Rows],
+        rows: Sequence[RowIndex],
         found: list[Detections],
         places: Sequence[Placement],
     ) -> list[Detections]:
@@ -96,12 +96,12 @@ class Task:
 
     # Handing results to another process.
 
-    def served(self, manifest: Manifest) -> list[Tensor]:
+    def served(self, manifest: Manifest) -> list[TensorSpec]:
         """The arrays of one image's result."""
         return [
-            Tensor(name="boxes", dtype="float32", shape=(None, 4)),
-            Tensor(name="scores", dtype="float32", shape=(None,)),
-            Tensor(name="labels", dtype="int32", shape=(None,)),
+            TensorSpec(name="boxes", dtype="float32", shape=(None, 4)),
+            TensorSpec(name="scores", dtype="float32", shape=(None,)),
+            TensorSpec(name="labels", dtype="int32", shape=(None,)),
             *(
                 each.model_copy(update={"shape": (None, *each.shape[1:])})
                 for each in manifest.further_outputs
@@ -118,7 +118,7 @@ class Task:
     def _read_column(self, read: Callable[[], np.ndarray]) -> object:
         return read()
 
-    def entry(self, found: Detections, index: int) -> Entry:
+    def entry(self, found: Detections, index: int) -> CocoEntry:
         """What it adds to a box in COCO's results format."""
         return {}
 
@@ -131,7 +131,7 @@ class Task:
         """From 0 to 1, on the scale of an IoU, for each of these pairs of indices."""
         return np.ones(len(pairs[0]))
 
-    def truth(self, entry: Entry, width: int, height: int, manifest: Manifest) -> Entry:
+    def truth(self, entry: CocoEntry, width: int, height: int, manifest: Manifest) -> CocoEntry:
         """What mAP needs of an annotation beyond its box. A ValueError says what that lacks."""
         return {}
 
@@ -157,13 +157,13 @@ def numbers(values: object, what: str) -> np.ndarray:
     return array
 
 
-def in_pixels(coordinates: np.ndarray, entry: Entry, what: str) -> np.ndarray:
+def in_pixels(coordinates: np.ndarray, entry: CocoEntry, what: str) -> np.ndarray:
     if 0 < coordinates.max(initial=0) <= 1 and min(entry["bbox"][2:]) > 3:
         raise ValueError(f"has {what} in fractions of the image, where COCO has pixels")
     return coordinates
 
 
-def crowd_outline(entry: Entry) -> list[float]:
+def crowd_outline(entry: CocoEntry) -> list[float]:
     """A crowd only excuses the results that lie on it, so its box will do. Nothing for any other object."""
     x, y, width, height = entry["bbox"]
     return [x, y, x + width, y, x + width, y + height, x, y + height] * entry["iscrowd"]

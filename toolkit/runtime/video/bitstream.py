@@ -57,7 +57,7 @@ def stated_format(key_frame: bytes, codec: str) -> bytes | None:
     return found[1] if found else None
 
 
-class Numbering:
+class DisplayOrder:
     """Numbers that rise in the order of display. NVDEC hands them to its frames in rising order."""
 
     def __init__(self) -> None:

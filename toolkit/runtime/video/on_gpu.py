@@ -10,7 +10,7 @@ from toolkit.runtime.gpu import cuda
 from toolkit.runtime.gpu.calls import Calls
 from toolkit.runtime.gpu.nvdec import CODECS, Format, Nvdec, run_together
 from toolkit.runtime.gpu.pixels import DevicePixels
-from toolkit.runtime.video.bitstream import Numbering, StartCodes, decoded_alone, stated_format
+from toolkit.runtime.video.bitstream import DisplayOrder, StartCodes, decoded_alone, stated_format
 from toolkit.runtime.video.opening import import_av, shown_width
 from toolkit.runtime.video.pictures import is_hdr
 
@@ -42,7 +42,7 @@ class VideoDecoder:
         self._stream, self._is_live, self._gpu = stream, is_live, gpu
         self._start_codes, self.engine = StartCodes(stream), self._engine_for(first, stream.codec_context)
         self._waiting: list[tuple[int, bytes]] = []
-        self._numbering = Numbering()
+        self._numbering = DisplayOrder()
         self._format: bytes | None = None
         # By the number that NVDEC carries from a packet to a frame: its timestamp, and whether it is hidden.
         self._stamps: dict[int, tuple[Any, bool]] = {}

@@ -19,7 +19,7 @@ _READ_BYTES = 256 << 10  # each read takes two turns at the GIL
 _HOST = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\])(:[0-9]+)?")
 _PLAYLISTS = b"ffconcat", b"#EXTM3U", b"v=0", b"<MPD"
 
-Source = str | os.PathLike[str]
+VideoSource = str | os.PathLike[str]
 
 
 class Refused(BadInput):
@@ -37,11 +37,11 @@ class Lost(Unavailable):
         return f"{super().__str__()} Open it again, or use detector.watch, which reconnects."
 
 
-def is_device(source: Source) -> bool:
+def is_device(source: VideoSource) -> bool:
     return bool(re.fullmatch(r"/dev/(video\d+|v4l/.+)", os.fspath(source)))
 
 
-def is_camera(source: Source, stream: Any) -> bool:
+def is_camera(source: VideoSource, stream: Any) -> bool:
     """Whether it has no end of its own. A URL may also be that of a recording, which states its length."""
     container = stream.container
     has_size = (container.size or 0) > 0 and not is_segmented(stream)  # which would be its playlist's
@@ -52,30 +52,30 @@ def is_segmented(stream: Any) -> bool:
     return stream.container.format.name in ("hls", "dash")
 
 
-def recording_in(source: Source) -> str | None:
+def recording_in(source: VideoSource) -> str | None:
     """The file's name, if this is plainly the URL of a video file."""
     plain = re.fullmatch(r"https?://[^?#]*/([\w.-]+)([?#].*)?", os.fspath(source))
     return plain[1] if plain and Path(plain[1]).suffix.lower() in SUFFIXES else None
 
 
-def lost(source: Source, why: str) -> Lost:
+def lost(source: VideoSource, why: str) -> Lost:
     return Lost(f"{name_of(source)} was lost: {why}.")
 
 
-def is_url(source: Source) -> bool:
+def is_url(source: VideoSource) -> bool:
     return isinstance(source, str) and bool(re.match(r"(?i)(?!file:)[a-z][a-z0-9+.-]*://", source))
 
 
-def local_path(source: Source) -> Path:
+def local_path(source: VideoSource) -> Path:
     return Path(re.sub(r"(?i)^file://", "", source) if isinstance(source, str) else source)
 
 
-def is_live(source: Source) -> bool:
+def is_live(source: VideoSource) -> bool:
     """Whether it may give frames only as they happen, and cannot be opened twice."""
     return is_url(source) or is_device(source) or local_path(source).is_fifo()
 
 
-def name_of(source: Source) -> str:
+def name_of(source: VideoSource) -> str:
     """Without secrets, also in a URL that is mistyped."""
     if is_url(source) or os.path.lexists(source):
         return _plain_name(source)
@@ -85,7 +85,7 @@ def name_of(source: Source) -> str:
     return re.sub(r":.*@", ":...@", os.fspath(source))
 
 
-def _plain_name(source: Source) -> str:
+def _plain_name(source: VideoSource) -> str:
     """Of a URL, only the scheme, the host and the port. Cameras put passwords in the path too."""
     if not is_url(source):
         return os.fspath(source)
@@ -110,7 +110,7 @@ def import_av() -> Any:
 
 
 @contextmanager
-def open_video(source: Source, timeout_s: float | None = None) -> Iterator[Any]:
+def open_video(source: VideoSource, timeout_s: float | None = None) -> Iterator[Any]:
     """Its video stream. FFmpeg's errors inside the block become `BadInput`, or for a camera `Unavailable`."""
     av, name, stream, was_camera = import_av(), name_of(source), None, False
     timeout_s, started = timeout_s or TIMEOUT_S, time.monotonic()
@@ -146,7 +146,7 @@ def open_video(source: Source, timeout_s: float | None = None) -> Iterator[Any]:
             raise (lost(source, error.strerror) if was_camera else unread) from None
 
 
-def _open(source: Source, timeout_s: float, stack: ExitStack) -> Any:
+def _open(source: VideoSource, timeout_s: float, stack: ExitStack) -> Any:
     if is_device(source):
         return import_av().open(os.fspath(source), format="v4l2", timeout=timeout_s)
     return _open_url(str(source), timeout_s) if is_url(source) else _open_file(local_path(source), stack)
@@ -179,7 +179,7 @@ def _open_file(path: Path, stack: ExitStack) -> Any:
     )
 
 
-def _remedy(source: Source) -> str:
+def _remedy(source: VideoSource) -> str:
     if is_url(source):
         is_secure = name_of(source).lower().partition(":")[0] in ("https", "rtsps", "rtmps", "tls")
         own = ". If its certificate is your own, name that file in SSL_CERT_FILE" * is_secure

@@ -17,13 +17,21 @@ from toolkit.runtime.gpu import cuda
 from toolkit.runtime.gpu.pixels import Pixels, upright
 from toolkit.runtime.video import opening, pictures
 from toolkit.runtime.video.on_gpu import VideoDecoder, gpu_decoder, is_likely
-from toolkit.runtime.video.opening import Source, import_av, is_camera, is_live, lost, name_of, open_video
+from toolkit.runtime.video.opening import (
+    VideoSource,
+    import_av,
+    is_camera,
+    is_live,
+    lost,
+    name_of,
+    open_video,
+)
 from toolkit.runtime.video.packets import Packets
 
 _Stamped = tuple[Pixels, int | None]
 
 
-def frames(source: Source, *, decode: Decode = "auto", device: str = "cuda") -> Frames:
+def frames(source: VideoSource, *, decode: Decode = "auto", device: str = "cuda") -> Frames:
     """Yield a video's frames as a player shows them, each with its `index` and `time`.
 
     decode: "gpu", "cpu" or "auto", which warns if a GPU is there and cannot decode this video.
@@ -42,7 +50,7 @@ def frames(source: Source, *, decode: Decode = "auto", device: str = "cuda") -> 
     return Frames(opened, lambda: packets.lost, is_live(source))
 
 
-def _frames(source: Source, decode: Decode, gpu: int) -> Generator[Any, None, None]:
+def _frames(source: VideoSource, decode: Decode, gpu: int) -> Generator[Any, None, None]:
     with open_video(source) as stream:
         timeout_s = opening.TIMEOUT_S if is_camera(source, stream) else math.inf
         yield (packets := Packets(stream, name_of(source), is_live(source), timeout_s))
@@ -52,7 +60,7 @@ def _frames(source: Source, decode: Decode, gpu: int) -> Generator[Any, None, No
 
 
 def frames_of(
-    stream: Any, packets: Packets, source: Source, decode: Decode, gpu: int
+    stream: Any, packets: Packets, source: VideoSource, decode: Decode, gpu: int
 ) -> Generator[Frame, None, None]:
     name = name_of(source)
     # Frame threads hold back a frame for each, which a live source cannot afford. And for the GPU,
