@@ -122,10 +122,10 @@ def _once(hook, seen, layer, *rest):
         return hook(layer, *rest)
 
 
-def torchvision_family(name, side, folder, short=None, frames=()):
+def torchvision_family(name, side, folder, short=None, frames=(), seed=0):
     from torchvision.models import get_model
 
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     sizes = {} if "ssd" in name else {"min_size": short or side, "max_size": side}
     # Few proposals: among an untrained model's many near-ties, rounding would decide which are kept.
     sizes |= {"rpn_pre_nms_top_n_test": 50, "rpn_post_nms_top_n_test": 100} if "rcnn" in name else {}
@@ -356,7 +356,9 @@ FAMILIES = {
     "ssdlite": partial(torchvision_family, "ssdlite320_mobilenet_v3_large", 320),
     "retinanet": partial(torchvision_family, "retinanet_resnet50_fpn", 128),
     "fcos": partial(torchvision_family, "fcos_resnet50_fpn", 120),  # a size that needs padding
-    "faster-rcnn": partial(torchvision_family, "fasterrcnn_resnet50_fpn", 160),
+    # With seed 0, two overlapping proposals' logits differ by 0.0005, a sixth of FP16's error there. NMS then
+    # keeps either, and an untrained head finds a box in only one. test_families.py checks this seed for that.
+    "faster-rcnn": partial(torchvision_family, "fasterrcnn_resnet50_fpn", 160, seed=3),
     "yolov5u-pt": partial(ultralytics_family, "yolov5n.yaml", 160, "pt"),
     "yolov8-torchscript": partial(ultralytics_family, "yolov8n.yaml", 160, "torchscript"),
     "yolov8-onnx": partial(ultralytics_family, "yolov8n.yaml", 160, "onnx"),

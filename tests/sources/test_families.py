@@ -1,11 +1,15 @@
 """Every family against its own library's post-processing."""
 
+import runpy
+
 import pytest
+import torch
 
 import toolkit
 from tests.engine.interfaces import build_and_check
-from tests.families import FAMILIES, save_frames
+from tests.families import FAMILIES, detections, floats, photographs, save_frames
 from tests.support import export_model
+from toolkit.accuracy.matching import Agreement, pair_boxes
 from toolkit.export.layouts import class_scores
 from toolkit.runtime.backends import trt_library
 
@@ -42,9 +46,25 @@ def test_a_model_with_too_many_pairs_keeps_its_best(tmp_path, monkeypatch):
         assert family.agreement(detector).matched == 1
 
 
+@pytest.mark.slow
+@torch.no_grad()
+def test_no_box_of_the_square_faster_rcnn_hangs_on_a_near_tie_of_proposals(tmp_path):
+    """The noise is twice what FP16 gives the proposals' logits."""
+    family, images = FAMILIES["faster-rcnn"](tmp_path), photographs(160)
+    model = runpy.run_path(tmp_path / "net.py")["build"]().eval()
+    model.load_state_dict(torch.load(family.options["weights"]))
+    model.rpn.head.cls_logits.register_forward_hook(
+        lambda _, __, exact: exact + torch.randn_like(exact) / 100
+    )
+    expected = family.answer(images)
+    for _ in range(3):
+        noisy = [detections(**found, images=images) for found in model(list(floats(images)))]
+        total = sum((pair_boxes(*pair).agreement for pair in zip(expected, noisy, strict=True)), Agreement())
+        assert total.paired >= 10 and total.matched == 1
+
+
 @pytest.mark.gpu
-# test_fits.py has Faster R-CNN. On these images, FP16 swaps some of an untrained one's proposals.
-@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "faster-rcnn"])
+@pytest.mark.parametrize("name", FAMILIES)
 def test_a_family_agrees_with_its_own_library_on_the_gpu(name, tmp_path, record_property, monkeypatch):
     assert_agrees_on_the_gpu(*export_family(name, tmp_path), record_property, monkeypatch)
 
