@@ -13,7 +13,7 @@ from toolkit.analysis.assessment import open_report
 from toolkit.cli.common.deployment import resolve
 from toolkit.package import formats
 from toolkit.package.folder import commit, editing, open_package
-from toolkit.records.reader import earlier_report, read_report
+from toolkit.records.reader import contest_of, earlier_report, read_report, read_saved, report_of
 
 
 @pytest.fixture
@@ -116,6 +116,42 @@ def test_the_format_2_packages_of_tasks_and_int8_open_whole_and_run(tmp_path, na
         assert read_report(package.folder).measured[0].load[0].rate == 50
     elif name == "rotated":
         np.testing.assert_allclose(found.rotated[0, :4], [36, 28, 24, 24], atol=3)
+
+
+@pytest.mark.parametrize("name", ["package", "fixed-batch"])
+def test_the_format_3_packages_open_whole_and_run(tmp_path, name):
+    package = open_package(shutil.copytree(ROOT / "tests/formats/3" / name, tmp_path / name))
+    stored = json.loads((package.folder / "manifest.json").read_text())
+    assert_kept(stored, package.manifest.model_dump(mode="json"))
+    assert not any(map(package.damage, package.manifest.artifacts()))
+    image = np.full((96, 96, 3), 114, np.uint8)
+    image[16:48, 24:56] = (0, 255, 0)
+    with toolkit.load(package.folder, device="cpu") as detector:
+        results = detector([image] * 3)
+        assert detector.max_batch == 2
+    np.testing.assert_allclose([found.boxes for found in results], [[[24, 16, 56, 48]]] * 3, atol=3)
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("package/report.json", "Use threshold=0.35"),
+        ("candidates.json", "Deploy tiny-yolov8-96"),
+        ("tiles.json", "tile=(96, 96)"),
+        ("cameras.json", "it holds 2 cameras"),
+    ],
+)
+def test_the_format_3_reports_open_whole_and_are_drawn(tmp_path, name, said):
+    path, stored = read_saved(ROOT / "tests/formats/3" / name)
+    read = (contest_of if name == "candidates.json" else report_of)(path, stored)
+    assert_kept(stored, read.model_dump(mode="json"))
+    result = wtk("report", path, "-o", tmp_path / "page.html")
+    assert result.exit_code == 0 and said in " ".join(result.stdout.split())
+
+
+def test_the_profile_with_a_least_map_opens_whole():
+    wanted = resolve(str(ROOT / "tests/formats/3/profile.yaml"))
+    assert (wanted.batches, wanted.budgets.min_map, wanted.budgets.p99_ms) == ((1, 2), 40, 500)
 
 
 def test_the_report_opens_whole_and_is_drawn(first):

@@ -1,0 +1,3 @@
+batch: 1-2
+min-map: 40
+p99: 500ms
