@@ -1,6 +1,7 @@
 """Scenes with known contents, and the `wtk` command."""
 
 import os
+import re
 import subprocess
 import sys
 import time
@@ -131,6 +132,11 @@ def crowd(seed):
     random = np.random.default_rng(seed)
     centres, sides = random.integers(70, 180, (200, 2)), random.integers(5, 100, (200, 2))
     return np.c_[centres, sides, 255 - np.arange(200), random.integers(0, 3, 200)].tolist()
+
+
+def blocks(page, language="python"):
+    """A page's code blocks."""
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 def wtk(*arguments):

@@ -11,7 +11,7 @@ import pytest
 
 import toolkit
 from tests.runtime.media import jpeg
-from tests.support import ROOT, TALL, WIDE, patchwork, shaped_scene, wtk
+from tests.support import ROOT, TALL, WIDE, blocks, patchwork, shaped_scene, wtk
 from toolkit.runtime.detections import box_iou
 
 sys.path.insert(0, str(ROOT / "scripts"))
@@ -93,7 +93,7 @@ def test_a_large_picture_is_served_in_tiles(tiny, tmp_path):
 def test_the_manuals_client_runs(server, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "photo.jpg").write_bytes(jpeg(shaped_scene(0, WIDE)))
-    (program,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/triton.md").read_text(), re.DOTALL)
+    _, program = blocks("docs/serving.md")
     exec(program.replace("localhost:8000", server), names := {})
     assert names["boxes"].shape == (2, 4)
 

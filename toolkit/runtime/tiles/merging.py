@@ -1,4 +1,12 @@
-"""Which boxes of a picture's tiles show the same object, and that object's box. docs/tiles.md has the rule.
+"""Which boxes of a picture's tiles show the same object, and that object's box.
+
+1. Two boxes of one class and of different tiles are one object if they are alike in what both tiles see.
+2. The surest pairs are joined first, and an object never gets two boxes of one tile.
+3. An object has its best box's score. Its box is the best one that is not cut, or else the hull of its
+   pieces. If that is still cut, it is the whole picture's box.
+4. A piece whose rest was not found is doubted, or dropped if it lies in another tile's better object.
+5. The whole picture's box is dropped if it is small and one tile holds it. It is doubted if no tile agrees
+   and it surrounds two better objects, since a shrunk group can look like one.
 
 A box under `WEAK` never changes a better one. So if tiles are run from that score or lower, a higher
 threshold only filters the result.
