@@ -1,3 +1,4 @@
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -40,6 +41,24 @@ def test_verbose_adds_the_traceback_on_either_side_of_the_command(tmp_path):
 def test_export_options_on_a_package_are_refused(tiny):
     result = wtk("compare", tiny, "--size", 320)
     assert result.exit_code == 2 and "exported already" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "advice"),
+    [
+        ("build/mine photos", "Write --images photos"),
+        ("build/mine --backends ort trt", "with commas"),
+        ("build/mine --sweep 320 640", "with commas"),
+        ("build/mien", "build/mien does not exist. Did you mean build/mine?"),
+    ],
+)
+def test_a_word_that_is_no_model_stops_compare_at_once(tiny, scenes, tmp_path, monkeypatch, words, advice):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(tiny, "build/mine")
+    shutil.copytree(scenes, "photos")
+    result = wtk("compare", *words.split())
+    assert result.exit_code == 2 and advice in result.stderr
+    assert [each.name for each in tmp_path.glob("build/*")] == ["mine"]
 
 
 def test_help_imports_nothing_heavy():

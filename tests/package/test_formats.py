@@ -139,6 +139,7 @@ def test_the_format_3_packages_open_whole_and_run(tmp_path, name):
         ("candidates.json", "Deploy tiny-yolov8-96"),
         ("tiles.json", "tile=(96, 96)"),
         ("cameras.json", "it holds 2 cameras"),
+        ("cameras.json", "p99 is under load, and images/s is of warm calls"),
     ],
 )
 def test_the_format_3_reports_open_whole_and_are_drawn(tmp_path, name, said):

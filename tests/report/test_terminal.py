@@ -36,8 +36,8 @@ def test_markdown_has_the_tables_in_full():
     assert stalls == [("plain", 8), ("tuned", 0)] * 3 + [("plain", 8)]
     assert lines[0].endswith("156x, call 2 |")
     assert (
-        "Fastest correct configuration: trt fp32 tuned, 1.30 ms a call at batch 1-8, 5.4 times as fast"
-        in text
+        "Fastest correct configuration: trt fp32 tuned, a mean of 1.30 ms a call at batch 1-8, "
+        "5.4 times as fast" in text
     )
 
 

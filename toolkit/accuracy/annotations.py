@@ -22,7 +22,7 @@ _WHY_CROWDS = (
 def annotated_images(annotations: Path) -> list[Path]:
     """For a command that was given no images."""
     if not is_data_yaml(annotations):
-        raise BadInput(f"{annotations} does not say where its images are. Name their folder too.")
+        raise BadInput(f"{annotations} does not say where its images are. Add --images, or detect's SOURCE.")
     return validation_images(read_data_yaml(annotations))
 
 

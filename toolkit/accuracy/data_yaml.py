@@ -63,7 +63,7 @@ def read_data_yaml(path: Path) -> DataSet:
 def validation_images(data: DataSet) -> list[Path]:
     if not data.validation:
         raise BadInput(
-            f"{data.path} has no val: entry that says where its images are. Name their folder too."
+            f"{data.path} has no val: entry that says where its images are. Add --images, or detect's SOURCE."
         )
     images = []
     for entry in data.validation:

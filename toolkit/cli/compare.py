@@ -189,6 +189,7 @@ def command(
         if wanted.budgets.min_map and not annotations:
             raise BadInput("--min-map needs a mAP to hold against it. Add --annotations.")
         targets, sizes = list(dict.fromkeys(targets)), () if sweep is None else candidates.parse_sweep(sweep)
+        candidates.refuse_slips(targets)
         is_several, tiles = len(targets) > 1 or bool(sizes), tile_flags.parse(tile, overlap)
         is_contest = is_several or tiles.is_choice
         if tiles.is_choice and is_several:

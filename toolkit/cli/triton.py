@@ -34,10 +34,10 @@ def command(
     ] = None,
     batch: Annotated[
         str | None,
-        Option(metavar="1-8", help="Serve batch sizes up to the largest. Default: all inside the budget."),
+        Option(metavar="SIZES", help="Serve batch sizes up to the largest. Default: all inside the budget."),
     ] = None,
     p99: Annotated[
-        str | None, Option("--p99", metavar="10ms", help="The budget. Default: the report's.")
+        str | None, Option("--p99", metavar="TIME", help="As in 10ms. Default: the report's.")
     ] = None,
     device: Annotated[
         str,

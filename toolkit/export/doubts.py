@@ -9,6 +9,7 @@ from toolkit.export.reading import other_feeds
 from toolkit.export.trials import Trials
 from toolkit.images.finding import are_bundled
 from toolkit.package.manifest import Manifest
+from toolkit.package.sizes import format_sizes
 from toolkit.sources.source import Source
 
 
@@ -26,6 +27,7 @@ def why_unverified(source: Source, manifest: Manifest, images: Sequence[Path]) -
         "its weights are untrained or were not loaded (--weights)",
     ]
     if not manifest.is_saturated:
+        causes.append(f"it was trained at another input size than {format_sizes(manifest.sizes)} (--size)")
         causes.append("the images have nothing that it can find (--images)")
     text = f"Detections are not verified: the model {seen} {whose}. The likely causes: {'; '.join(causes)}."
     if source.library or source.original:  # which say how it is fed

@@ -146,7 +146,8 @@ def _fastest(report: Report) -> Iterator[Statement]:
     verdict, sizes = report.verdict, format_batches(report.settings.batches)
     if best := report.row(verdict.fastest):
         first, mean_ms = report.measured[0], best.mixed.mean_ms
-        line = f"Fastest correct configuration: {best.name}, {number(mean_ms)} ms a call at batch {sizes}"
+        mean = f"a mean of {number(mean_ms)} ms a call"
+        line = f"Fastest correct configuration: {best.name}, {mean} at batch {sizes}"
         if first is not best and first.key not in verdict.ties:
             slower, faster = (row.mixed.mean_ms for row in alike(first, best))
             line += f", {slower / faster:.1f} times as fast as {first.name}" * (slower > faster)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from toolkit.analysis.budgets import best_option
 from toolkit.analysis.stalls import slowest_first_calls
 from toolkit.records.formatting import NONE, counted, marked, number
-from toolkit.records.schema import Finding, Report, Row
+from toolkit.records.schema import Finding, Report, Row, Settings
 from toolkit.report import camera_table
 from toolkit.report.document import Marked, Statement, Table
 from toolkit.report.tables import agreement_cells, limits_of_map
@@ -39,14 +39,7 @@ def table(report: Report) -> Table:
         "Images\n/s",
     ]
     headers += ["Stream\n/s"] * has_stream + ["First\ncall ms", "Restart\ns", "Matched"]
-    where = (
-        "under load"
-        if settings.arrivals
-        else "on the traffic"
-        if settings.traffic
-        else "at the best batch size"
-    )
-    note = f"p99 and images/s are {where}. First call is the worst, and ! marks a stall."
+    note = f"{_where_measured(settings)} First call is the worst, and ! marks a stall."
     if any(row.partial for row in report.measured):
         is_change = report.inputs.annotated and any(row.only_size for row in report.measured)
         note += f" * It cannot win, so it got a glance{', and its mAP is the change' * bool(is_change)}."
@@ -56,6 +49,14 @@ def table(report: Report) -> Table:
     note += limits_of_map(inputs)
     chosen = report.recommended.name if report.recommended else None
     return Table("", [*headers, *["mAP"] * bool(inputs.annotated)], rows, note, chosen=chosen)
+
+
+def _where_measured(settings: Settings) -> str:
+    if settings.arrivals and settings.arrivals.rate:
+        return "p99 is under load, and images/s is of warm calls."
+    if settings.arrivals:
+        return "p99 and images/s are under load."
+    return f"p99 and images/s are {'on the traffic' if settings.traffic else 'at the best batch size'}."
 
 
 def _at_its_best(row: Row, report: Report) -> list[str | Marked]:

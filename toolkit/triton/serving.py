@@ -198,7 +198,7 @@ def _report(package: Package, flags: Overrides) -> Report | None:
         log.warning("Ignoring %s, which was measured on an earlier export.", path)
         return None
     if device not in (None, report.settings.device):
-        log.warning("Ignoring %s, which was measured on another device.", path)
+        log.warning("Ignoring %s, which was measured on %s and not %s.", path, report.settings.device, device)
         return None
     # Of a fleet: the GPU that the engine is for, else the best type.
     parts = sorted(fleet.split(report), key=lambda part: part.environment != report.environment)

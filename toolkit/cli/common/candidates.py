@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from toolkit.cli.common import console
-from toolkit.errors import BadInput, CheckFailed, WtkError
-from toolkit.package.literals import Size
+from toolkit.errors import BadInput, CheckFailed, WtkError, did_you_mean
+from toolkit.package.literals import BACKENDS, MODES, PRECISIONS, Size
 from toolkit.package.sizes import format_sizes, parse_sizes
 from toolkit.system.privacy import without_home
 
@@ -27,6 +27,25 @@ MOST = 64
 
 def parse_sweep(text: str) -> tuple[Size, ...]:
     return tuple(dict.fromkeys(size for part in text.split(",") for size in parse_sizes(part, "--sweep")))
+
+
+def refuse_slips(targets: Sequence[str]) -> None:
+    """Words that were not meant as models. Among several, each would fail only after the others had run."""
+    from toolkit.images.finding import SUFFIXES
+    from toolkit.package.folder import MANIFEST
+
+    for target in targets:
+        path = Path(target)
+        if path.is_dir():
+            is_model = (path / MANIFEST).exists() or (path / "config.json").exists()
+            if not is_model and any(each.suffix.lower() in SUFFIXES for each in path.iterdir()):
+                raise BadInput(f"{target} is a folder of images, not a model. Write --images {target}.")
+        elif not path.exists():
+            if target.lower() in (*BACKENDS, *PRECISIONS, *MODES) or target.isdecimal():
+                raise BadInput(f"{target} is not a model. Join a flag's values with commas, as in ort,trt.")
+            if path.parent == FOLDER.parent and ":" not in target and not path.suffix:  # no name on the hub
+                near = did_you_mean(target, [str(each.parent) for each in path.parent.glob(f"*/{MANIFEST}")])
+                raise BadInput(f"{target} does not exist.{near} Name a package that wtk export wrote.")
 
 
 def refuse_folder(folder: Path) -> None:

@@ -27,7 +27,9 @@ MAX_PROFILES = 64
 ProfileName = Annotated[
     str | None,
     Option(
-        "--profile", metavar="FILE|NAME", help="A YAML profile, or single-camera, batching-server, offline."
+        "--profile",
+        metavar="FILE|NAME",
+        help="A deployment profile: a YAML file, or single-camera, batching-server or offline.",
     ),
 ]
 TrafficFile = Annotated[
@@ -51,11 +53,13 @@ Input = Annotated[
     str | None,
     Option("--input", metavar="jpeg|array", help="What --rate sends. Default: the files as they are."),
 ]
-P99 = Annotated[str | None, Option("--p99", metavar="10ms", help="Budget for a call's 99th percentile.")]
-ColdStart = Annotated[str | None, Option(metavar="5s", help="Budget from process start to the first result.")]
-MaxMemory = Annotated[str | None, Option(metavar="2GB", help="Budget for GPU memory.")]
+P99 = Annotated[str | None, Option("--p99", metavar="TIME", help="For a call's 99th percentile, as in 10ms.")]
+ColdStart = Annotated[
+    str | None, Option(metavar="TIME", help="From process start to the first result, as in 5s.")
+]
+MaxMemory = Annotated[str | None, Option(metavar="SIZE", help="For GPU memory, as in 2GB.")]
 MinMatched = Annotated[
-    str | None, Option(metavar="99%", help="Share of the reference's boxes that a configuration must match.")
+    str | None, Option(metavar="SHARE", help="Of the reference's boxes, that must be matched, as in 99%.")
 ]
 MaxMapDrop = Annotated[
     float | None,

@@ -12,17 +12,18 @@ _COMMANDS = {
 # By parameter name, so that an option has the same place in every command.
 _OPTIONS = {
     "Data": "images annotations threshold strict max_pixels",
-    "What to run": "backend backends precision batch device modes engine decode workers max_profiles",
+    "Configuration": "backend backends precision batch device modes engine decode workers max_profiles",
     "Budgets": "p99 cold_start max_memory min_map min_matched max_map_drop max_drop profile",
     "Regressions": "baseline max_slowdown",
-    "Load": "traffic rate sent cameras clip fps duration idle",
-    "Input size and tiles": "size sweep resize tile overlap",
+    "Traffic and cameras": "traffic rate sent cameras clip fps",
+    "Input size": "size sweep resize",
+    "Tiles": "tile overlap",
     "Loading the model": "weights trust_pickle",
     "The model's pixels": "bgr pixel_range mean std",
     "The model's outputs": "head model_output box_format boxes_of iou agnostic nms",
     "The server": "name instances graphs",
     "GPU types and cost": "ray price",
-    "How long it takes": "quick thorough resume timeout",
+    "How long it takes": "duration idle quick thorough resume timeout",
     "Output": "output form pictures json verbose help",
 }
 _EXAMPLES = {

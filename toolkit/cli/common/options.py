@@ -23,7 +23,7 @@ Size = Annotated[
     str | None,
     Option(
         metavar="N|HxW,...|auto",
-        help="Input sizes; auto suits them to --images. Default: those that keep the model's accuracy.",
+        help="Input sizes; auto suits them to --images. Default: the model's own, else 640.",
     ),
 ]
 Weights = Annotated[Path | None, Option(metavar="FILE", help="A checkpoint to load into the model.")]
