@@ -58,9 +58,10 @@ class Command(TyperCommand):
         with formatter.section("Examples"):
             for line in _EXAMPLES[str(self.name)]:
                 formatter.write(f"  {line}\n")
-        params = {each.name: each for each in self.get_params(ctx)}
+        *own, help_option = self.get_params(ctx)
+        params = {each.name: each for each in own} | {"help": help_option}
         arguments = [each for each in params.values() if each.param_type_name == "argument"]
-        sections = {"Arguments": [(each.metavar, getattr(each, "help", "")) for each in arguments]}
+        sections = {"Arguments": [(each.metavar, getattr(each, "help", None) or "") for each in arguments]}
         for heading, names in _OPTIONS.items():
             records = [params[name].get_help_record(ctx) for name in names.split() if name in params]
             sections[heading] = list(filter(None, records))
