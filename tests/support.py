@@ -1,5 +1,6 @@
 """Scenes with known contents, and the `wtk` command."""
 
+import json
 import os
 import re
 import subprocess
@@ -65,6 +66,25 @@ def save_scenes(folder, count):
     for seed in range(count):
         Image.fromarray(scene(seed).pixels).save(folder / f"{seed}.png")
     return folder
+
+
+def save_annotations(path, scenes):
+    """COCO JSON for scenes that are saved as 0.png, 1.png and so on."""
+    objects = [
+        {"image_id": at, "category_id": label, "bbox": [x, y, right - x, bottom - y]}
+        for at, each in enumerate(scenes)
+        for (x, y, right, bottom), label in zip(each.boxes.tolist(), each.labels, strict=True)
+    ]
+    content = {
+        "images": [
+            {"id": at, "file_name": f"{at}.png", "width": each.pixels.shape[1], "height": len(each.pixels)}
+            for at, each in enumerate(scenes)
+        ],
+        "categories": [{"id": at, "name": name} for at, name in enumerate(("red", "green", "blue"))],
+        "annotations": [{"id": at, **each} for at, each in enumerate(objects, 1)],
+    }
+    path.write_text(json.dumps(content))
+    return path
 
 
 def shaped_scene(seed, size):

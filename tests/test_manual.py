@@ -1,4 +1,3 @@
-import json
 import re
 import runpy
 import shlex
@@ -12,7 +11,18 @@ from typer.main import get_command
 
 import toolkit
 from tests.runtime.media import large, write_clip
-from tests.support import ROOT, SIZE, TINY, blocks, patchwork, python, save_scenes, scene, wtk
+from tests.support import (
+    ROOT,
+    SIZE,
+    TINY,
+    blocks,
+    patchwork,
+    python,
+    save_annotations,
+    save_scenes,
+    scene,
+    wtk,
+)
 from toolkit.cli import app
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -69,17 +79,7 @@ def test_the_walkthrough_goes_from_a_checkpoint_to_a_triton_model(tmp_path, monk
     (tmp_path / "model.py").write_text(source + blind)
     (tmp_path / "photos").mkdir()
     save_scenes(tmp_path / "photos", 3)
-    objects = [
-        {"image_id": seed, "category_id": label, "bbox": [x, y, right - x, bottom - y]}
-        for seed in range(3)
-        for (x, y, right, bottom), label in zip(scene(seed).boxes.tolist(), scene(seed).labels, strict=True)
-    ]
-    content = {
-        "images": [{"id": at, "file_name": f"{at}.png", "width": SIZE, "height": SIZE} for at in range(3)],
-        "categories": [{"id": at, "name": name} for at, name in enumerate(("red", "green", "blue"))],
-        "annotations": [{"id": at, **each} for at, each in enumerate(objects, 1)],
-    }
-    (tmp_path / "instances.json").write_text(json.dumps(content))
+    save_annotations(tmp_path / "instances.json", [scene(seed) for seed in range(3)])
     # The later flag wins. No test may hang on this machine's speed.
     smaller = {
         "export": f"--size {SIZE}",

@@ -8,7 +8,7 @@ from PIL import Image
 
 import toolkit
 from tests.runtime.media import write_clip
-from tests.support import SIZE, TINY, patchwork, wtk
+from tests.support import SIZE, TINY, patchwork, save_annotations, wtk
 from toolkit.runtime.detections import box_iou
 
 PICTURES = 3
@@ -25,19 +25,8 @@ def large(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def annotated(tmp_path_factory, large):
-    objects = [
-        {"image_id": seed, "category_id": label, "bbox": [x, y, x2 - x, y2 - y]}
-        for seed in range(PICTURES)
-        for (x, y, x2, y2), label in zip(patchwork(seed).boxes.tolist(), patchwork(seed).labels, strict=True)
-    ]
-    content = {
-        "images": [
-            {"id": at, "file_name": f"{at}.png", "width": 700, "height": 420} for at in range(PICTURES)
-        ],
-        "categories": [{"id": at, "name": name} for at, name in enumerate(("red", "green", "blue"))],
-        "annotations": [{"id": at, **each} for at, each in enumerate(objects, 1)],
-    }
-    (path := tmp_path_factory.mktemp("labels") / "large.json").write_text(json.dumps(content))
+    path = tmp_path_factory.mktemp("labels") / "large.json"
+    save_annotations(path, [patchwork(seed) for seed in range(PICTURES)])
     return "--images", large, "--annotations", path
 
 

@@ -3,7 +3,7 @@
 import functools
 import importlib
 import math
-import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import cycle
@@ -116,10 +116,11 @@ class Started:
 
     def stream_rate(self, images: Sequence[np.ndarray | bytes]) -> float:
         """Images a second."""
-        began = time.perf_counter()
-        for _ in self.detector.stream(images, self._job.threshold, **self._job.tile_options):
-            pass
-        return round(len(images) / (time.perf_counter() - began), 4)
+        stream = functools.partial(
+            self.detector.stream, images, self._job.threshold, **self._job.tile_options
+        )
+        took_ms = sampling.timed_ms(lambda _: deque(stream(), 0), 0)
+        return round(1000 * len(images) / took_ms, 4)
 
 
 def measure_start(job: CompareJob, progress: Progress) -> Cold:

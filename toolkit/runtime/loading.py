@@ -36,8 +36,6 @@ from toolkit.system.threads import submit
 
 log = logging.getLogger(__name__)
 
-SLOWER_DECODING = "Files are decoded on the CPU, which is slower"
-
 Mark = Callable[[str], None]  # told the name of each cold-start phase as it ends
 _Open = Callable[[Package, Variant, Choice, Mark, Workspace], Backend]
 
@@ -117,8 +115,8 @@ def open_detector(
             f"Decoding on the GPU was asked for, and {why}. Decode on the cpu."
         )
     with cuda.LOADING if is_on_gpu else nullcontext(), ThreadPoolExecutor(1, "wtk-load") as pool:
-        # Mostly a wait, so it overlaps reading the model. It must end before any capture begins.
         decodes_on_gpu = is_on_gpu and takes_images and decode != "cpu"
+        # Mostly a wait, so it overlaps reading the model. It must end before any capture begins.
         starting = (
             submit(pool, functools.partial(start_decoder, decode=decode), choice.gpu)
             if decodes_on_gpu
@@ -140,7 +138,7 @@ def start_decoder(gpu: int, decode: Decode) -> tuple[JpegDecoder | None, list[st
     except Unavailable as error:
         if decode == "gpu":
             raise Unavailable(f"Files cannot be decoded on the GPU: {error}.") from error
-        return None, [f"{SLOWER_DECODING}: {error}."]
+        return None, [f"Files are decoded on the CPU, which is slower: {error}."]
 
 
 def _refuse_fork(choice: Choice) -> None:

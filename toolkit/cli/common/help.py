@@ -50,7 +50,9 @@ class Commands(TyperGroup):
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         for heading, names in _COMMANDS.items():
             with formatter.section(heading):
-                formatter.write_dl([(name, _first_line(self.commands[name].help)) for name in names.split()])
+                formatter.write_dl(
+                    [(name, self.commands[name].get_short_help_str(limit=100)) for name in names.split()]
+                )
 
 
 class Command(TyperCommand):
@@ -73,7 +75,3 @@ class Command(TyperCommand):
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         arguments = (each for each in self.params if each.param_type_name == "argument")
         return [*(str(each.metavar) for each in arguments), "[OPTIONS]"]
-
-
-def _first_line(text: str | None) -> str:
-    return (text or "").partition("\n")[0]
