@@ -66,3 +66,17 @@ def test_a_word_like_no_choice_gets_no_guess(tmp_path):
 def test_so_does_load(tiny, options, meant):
     with pytest.raises(toolkit.BadInput, match=f"Did you mean {meant}"):
         toolkit.load(tiny, device="cpu", **options)
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("build folder", "Did you mean 'build-engine'?"),
+        ("export model.pt --imgsz 640", "Use --size."),
+        ("detect folder --conf=0.3", "Use --threshold."),
+        ("build-engine folder --fp16", "Use --precision."),
+    ],
+)
+def test_another_tools_word_names_wtks(typed, meant):
+    result = wtk(*typed.split())
+    assert result.exit_code == 2 and meant in result.stderr

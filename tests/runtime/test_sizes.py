@@ -7,8 +7,8 @@ import pytest
 
 import toolkit
 from tests.support import SIZES, TALL, WIDE, assert_finds, backends_of, scene, shaped_scene
-from toolkit.engine.run import build_engine
 from toolkit.measure.sampling import timed_ms
+from toolkit.package.folder import open_package
 
 ORDER = [WIDE, TALL, TALL, WIDE, WIDE, WIDE, WIDE, TALL, WIDE, TALL, TALL, TALL, TALL]
 
@@ -76,10 +76,9 @@ def test_a_size_that_the_package_lacks_is_refused(two_sizes, sizes):
 
 
 @pytest.fixture(scope="module")
-def built(two_sizes, tmp_path_factory):
-    folder = shutil.copytree(two_sizes, tmp_path_factory.mktemp("built") / "package")
-    for variant in range(2):
-        assert build_engine(folder, "fp16", [1, 2, 3], variant=variant)[0].matched == 1
+def built(two_sizes, with_engines):
+    folder = with_engines(two_sizes, ["fp16"], [1, 2, 3])
+    assert [each.matched for each in open_package(folder).manifest.engines("fp16")] == [1, 1]
     return folder
 
 

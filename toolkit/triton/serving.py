@@ -258,14 +258,14 @@ def _select(package: Package, report: Report | None, flags: Overrides, device: D
 def _engine(package: Package, variant: Variant, precision: Precision, device: Device) -> Engine:
     if device == "cpu":
         raise BadInput("TensorRT does not run on the CPU. Use --backend ort, or --device cuda.")
-    engine = whole_engine(package, variant, precision)
-    if engine.library != "tensorrt":
+    engine = variant.engine(precision)
+    if engine is None or engine.library != "tensorrt":
         raise BadInput(
-            f"{package.folder / engine.plan.file} was built by TensorRT-RTX. Triton links TensorRT, which "
-            "cannot load such an engine. Use --backend wtk; or, with the server's release of tensorrt "
-            f"in place of tensorrt-rtx, run: wtk build-engine {package.quoted}"
+            f"{package.folder} has no {precision} engine from tensorrt. Triton links TensorRT, which cannot "
+            "load TensorRT-RTX's engines. Use --backend wtk; or install the server's release of tensorrt, "
+            f"and run: wtk build-engine {package.quoted} --precision {precision}"
         )
-    return engine
+    return whole_engine(package, variant, precision)
 
 
 def _refuse_gaps(package: Package, engine: Engine, max_batch: int) -> None:

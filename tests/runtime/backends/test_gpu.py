@@ -47,11 +47,8 @@ BACKENDS = ["trt", "ort", "torch"]
 
 
 @pytest.fixture(scope="module")
-def built(tiny, tmp_path_factory):
-    folder = shutil.copytree(tiny, tmp_path_factory.mktemp("built") / "tiny")
-    build_engine(folder, "fp32", [1, 2, 4])
-    build_engine(folder, "fp16", [1, 2, 4])
-    return folder
+def built(tiny, with_engines):
+    return with_engines(tiny, ["fp32", "fp16"], [1, 2, 4])
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
@@ -170,8 +167,8 @@ def test_a_driver_that_refuses_the_kernel_is_named_and_the_cpu_resizes(built, tm
         assert_finds(detector([scene(3).pixels.repeat(2, 0).repeat(2, 1)])[0], scene(3), 2)
 
 
-def test_a_built_engine_is_checked_and_cached_and_not_built_again(built):
-    engine, rebuilt = build_engine(built, "fp16", [1, 2, 4])
+def test_a_built_engine_is_checked_and_cached_and_not_built_again(built, tmp_path):
+    engine, rebuilt = build_engine(shutil.copytree(built, tmp_path / "copy"), "fp16", [1, 2, 4])
     assert not rebuilt
     assert engine.checked and engine.matched == 1
     assert engine.gpu.name and engine.cache.bytes > 0 and engine.first_start.ready_s > 0

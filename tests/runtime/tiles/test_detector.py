@@ -1,6 +1,5 @@
 """`tile=` through every way of calling a detector."""
 
-import shutil
 import tracemalloc
 
 import numpy as np
@@ -12,7 +11,6 @@ import toolkit
 from tests.runtime.media import jpeg, write_clip
 from tests.runtime.test_submit import held, until
 from tests.support import SIZE, assert_finds, export_model, patchwork, scene, zoo
-from toolkit.engine.run import build_engine
 from toolkit.images.jpeg import DirectDecoder
 from toolkit.images.tiling import Tiling, grid_of
 from toolkit.runtime.detections import box_iou
@@ -29,10 +27,9 @@ def load(folder, device, backend="ort"):
 @pytest.fixture(
     scope="module", params=["cpu", *(pytest.param(each, marks=pytest.mark.gpu) for each in ("ort", "trt"))]
 )
-def detector(request, tiny, tmp_path_factory):
-    if request.param == "trt":
-        build_engine(tiny := shutil.copytree(tiny, tmp_path_factory.mktemp("trt") / "tiny"), "fp32", [2, 4])
-    with load(tiny, "cpu") if request.param == "cpu" else load(tiny, "cuda", request.param) as loaded:
+def detector(request, tiny, with_engines):
+    folder = with_engines(tiny, ["fp32"], [2, 4]) if request.param == "trt" else tiny
+    with load(folder, "cpu") if request.param == "cpu" else load(folder, "cuda", request.param) as loaded:
         yield loaded
 
 

@@ -44,9 +44,29 @@ _EXAMPLES = {
     "soak": ["wtk soak build/detr --duration 1h"],
     "pipeline": ["wtk pipeline build/detr --images photos/"],
 }
+# What Ultralytics and trtexec call wtk's options. Their spelling is too far off for a guess.
+_FOREIGN_OPTIONS = {
+    "--imgsz": "--size",
+    "--img-size": "--size",
+    "--conf": "--threshold",
+    "--half": "--precision",
+    "--fp16": "--precision",
+    "--int8": "--precision",
+    "--data": "--annotations",
+    "--source": "--images",
+    "--shapes": "--batch",
+    "--optShapes": "--batch",
+    "--loadEngine": "--engine",
+}
 
 
 class Commands(TyperGroup):
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        longer = [name for name in self.commands if name.startswith(f"{args[0]}-")]
+        if longer:
+            ctx.fail(f"No such command {args[0]!r}. Did you mean {longer[0]!r}?")
+        return super().resolve_command(ctx, args)
+
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         for heading, names in _COMMANDS.items():
             with formatter.section(heading):
@@ -56,6 +76,13 @@ class Commands(TyperGroup):
 
 
 class Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        own = {flag for each in self.params for flag in each.opts}
+        for flag in (word.partition("=")[0] for word in args):
+            if _FOREIGN_OPTIONS.get(flag) in own:
+                ctx.fail(f"No such option: {flag}. Use {_FOREIGN_OPTIONS[flag]}.")
+        return super().parse_args(ctx, args)
+
     def format_options(self, ctx: Any, formatter: Any) -> None:
         with formatter.section("Examples"):
             for line in _EXAMPLES[str(self.name)]:
