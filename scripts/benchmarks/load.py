@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import toolkit
+from benchmarks import starting
 from benchmarks.memory import growth_mb
 from benchmarks.triton_server import serving
 from toolkit.accuracy.matching import THRESHOLD
@@ -23,6 +24,7 @@ from toolkit.images.finding import find_images
 from toolkit.measure import arrivals
 from toolkit.package.folder import open_package
 from toolkit.records.formatting import number
+from toolkit.records.schema import Load
 from toolkit.runtime.gpu.cuda import probe
 from toolkit.runtime.preparing import prepare_input
 from toolkit.soak.sensors import Sensors
@@ -165,9 +167,17 @@ def _analyse(address, callers, scratch):
     return [float(line[key]) / unit for key, unit in keys.items()]
 
 
+def _with_loads(found):
+    """As they were before they were saved."""
+    return {
+        name: Load.model_validate(each) if name.startswith(tuple(GOALS)) else each
+        for name, each in found.items()
+    }
+
+
 def rows(found):
-    for name, load in found.items():
-        if hasattr(load, "p99_ms"):
+    for name, load in _with_loads(found).items():
+        if isinstance(load, Load):
             mean = sum(size * count for size, count in load.batches.items()) / sum(load.batches.values())
             yield [name, *map(number, (load.rate, load.p50_ms, load.p99_ms, mean, load.late_ms))]
         elif name.startswith("triton"):
@@ -176,8 +186,12 @@ def rows(found):
 
 def targets(found):
     """Each as its name, what was measured, the target, and whether it is met."""
+    found = _with_loads(found)
     for failure in found.get("failures", ()):
         yield "Under load", failure, "runs", False
+    if seconds := found.get("start_s"):
+        most = starting.LIMITS_S["gpu"]
+        yield "From process start to ready", f"{seconds:.2f} s", f"{most} s", seconds <= most
     for name, (rate, limit) in GOALS.items():
         if load := found.get(name):
             measured = f"{load.p99_ms:.2f} ms" + ", sent late" * is_late(load, limit)

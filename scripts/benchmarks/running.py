@@ -168,6 +168,18 @@ def warm_up(contests, work):
         contest.wait_until_warm()
 
 
+def beside_peers(work, models, names, images, annotations, calls):
+    """Only the first model makes the `calls` that check memory."""
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda key: export(key, work), models))
+    contests = [
+        Contest(key, work, names, images, annotations, 0 if index else calls)
+        for index, key in enumerate(models)
+    ]
+    warm_up(contests, work)
+    return {contest.key: contest.measure() for contest in contests}
+
+
 def from_media(work, images, annotations):
     """YOLOv5s 640 from files, video and GPU memory. With annotations, DETR's mAP by each decoder."""
     folder = built("yolo640", work)
@@ -249,7 +261,7 @@ def under_load(work, images):
     for name in load.GOALS:  # each in a process that has just started
         first = _follow([load.first_seconds], job | {"input": name})
         found |= first | {"failures": found["failures"] + first["failures"]}
-    return found
+    return found | {"start_s": start_s(job["folder"], "gpu")}
 
 
 def with_cameras(work, images):

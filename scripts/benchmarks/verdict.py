@@ -14,6 +14,7 @@ LIMITS_S = {
     "yolo640": {"whole report": 300},
     "yolox": {"provisional verdict": 60, "whole report": 180},
 }
+_CANDIDATES_LIMIT_S = 300
 
 
 def _compare(*arguments):
@@ -65,3 +66,15 @@ def targets(results):
             yield f"{key}, the verdict, and that of --thorough", " and ".join(winners), "the same", is_same
             if (apart := found["medians_apart"].get(winners[0])) is not None:
                 yield f"{key}, the winner's medians against --thorough", f"{apart:.1%}", "5%", apart <= 0.05
+
+
+def among_candidates(work, images, annotations, yolox):
+    """DETR at two input sizes, and YOLOX-nano."""
+    shutil.rmtree(folder := work / "candidates", ignore_errors=True)
+    flags = "--sweep", "480,640", "--images", images, "--annotations", annotations, "--p99", "5ms"
+    return _compare("facebook/detr-resnet-50", yolox, "-o", folder, *flags)
+
+
+def targets_of_candidates(found):
+    seconds, most = found["whole report"], _CANDIDATES_LIMIT_S
+    yield "A choice among three candidates", clock(seconds), clock(most), seconds <= most
