@@ -75,9 +75,9 @@ def server(tmp_path):
     started.close()
 
 
-@pytest.fixture
-def detector(tiny):
-    with toolkit.load(tiny, "ort", device="cpu", max_batch=4) as loaded:
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def detector(request, tiny):
+    with toolkit.load(tiny, "ort", device=request.param, max_batch=4) as loaded:
         yield loaded
 
 
