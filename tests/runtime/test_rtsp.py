@@ -8,6 +8,7 @@ import subprocess
 import threading
 import time
 from contextlib import contextmanager, suppress
+from itertools import dropwhile, islice
 
 import av
 import pytest
@@ -15,6 +16,8 @@ import pytest
 import toolkit
 from tests.runtime.cameras import FPS, Camera, assert_shows_a_scene, send_scenes, until
 from tests.support import python
+from toolkit.runtime.video.bitstream import StartCodes
+from toolkit.runtime.video.opening import open_video
 
 pytestmark = [
     pytest.mark.slow,
@@ -113,6 +116,16 @@ def test_a_stall_is_noticed_after_one_timeout(server, detector, request):
             meanwhile = until(watch, lambda stats: stats[0].state == "reconnecting")
         assert len(meanwhile) < 5.5 * FPS
         until(watch, lambda stats: stats[0].state == "live")
+
+
+def test_what_nvdec_is_given_needs_nothing_from_the_session_description(server, tiny):
+    with toolkit.load(tiny, "ort", device="cpu", max_batch=1) as detector:
+        until(detector.watch([server.url("gate")]), lambda stats: stats[0].done)  # it is being published
+    with open_video(server.url("gate")) as stream:
+        start_codes, bare = StartCodes(stream), av.CodecContext.create("h264", "r")
+        packets = dropwhile(lambda each: not each.is_keyframe, stream.container.demux(stream))
+        frames = [bare.decode(av.Packet(start_codes.of(each))) for each in islice(packets, 20)]
+    assert sum(map(len, frames)) == 20
 
 
 def test_a_wrong_password_is_an_error(server, detector):

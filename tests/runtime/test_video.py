@@ -31,7 +31,8 @@ def clip(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("name", "codec"),
-    [("a.mp4", "h264"), ("a.mkv", "hevc"), ("a.ts", "h264"), ("a.h264", "h264"), ("a.webm", "libvpx-vp9")],
+    [("a.mp4", "h264"), ("a.mkv", "hevc"), ("a.ts", "h264"), ("a.h264", "h264"), ("a.webm", "libvpx-vp9")]
+    + [("a.nut", codec) for codec in ("h264", "hevc")],
 )
 def test_frames_come_in_order_with_their_times_and_boxes(tiny, tmp_path, decode, name, codec):
     frames = list(toolkit.frames(write_clip(tmp_path / name, PICTURES, codec), decode=decode))

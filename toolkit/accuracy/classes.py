@@ -65,7 +65,7 @@ def _by_number(
             "COCO's 91 ids to its 80",
         )
     elif count == 80 and has_coco_ids:
-        mapping, how = dict(enumerate(_COCO_IDS)), "COCO's 80 ids to its 91"
+        mapping, how = dict(enumerate(_COCO_IDS)), "in COCO's standard order"
     elif listed and count == len(listed):
         mapping, how = dict(enumerate(listed)), "in order"
     elif not count or (max(used, default=0) < count and not has_spare_label):

@@ -97,7 +97,15 @@ def host(monkeypatch):
 
 @pytest.mark.parametrize("is_live", [False, True])
 @pytest.mark.parametrize(
-    ("name", "codec"), [("a.mp4", "h264"), ("a.mkv", "hevc"), ("a.ts", "h264"), ("a.webm", "libvpx-vp9")]
+    ("name", "codec"),
+    [
+        ("a.mp4", "h264"),
+        ("a.mkv", "hevc"),
+        ("a.ts", "h264"),
+        ("a.webm", "libvpx-vp9"),
+        ("a.nut", "h264"),  # as in RTSP: start codes, and parameter sets only in the header
+        ("a.nut", "hevc"),
+    ],
 )
 def test_packets_become_ffmpegs_frames_in_memory_that_is_used_again(host, tmp_path, name, codec, is_live):
     ramps = np.dstack([*np.mgrid[60:108, 90:154], np.full((48, 64), 100)]).astype(np.uint8)

@@ -18,7 +18,10 @@ _ROOM_BEFORE = 1 << 32  # for frames that are shown before the first to be decod
 
 
 class StartCodes:
-    """NVDEC takes H.264 and HEVC with start codes, where MP4 and Matroska store lengths."""
+    """NVDEC takes H.264 and HEVC with start codes, and their parameter sets among the packets.
+
+    MP4 and Matroska store lengths. RTSP has start codes, but may give those sets only in its description.
+    """
 
     def __init__(self, stream: Any) -> None:
         from av.bitstream import BitStreamFilterContext
@@ -27,19 +30,22 @@ class StartCodes:
         at = _LENGTH_WIDTH_AT.get(codec, len(record))
         has_lengths = at < len(record) and not record.startswith((_START_CODE, _START_CODE[1:]))
         self._width = record[at] % 4 + 1 if has_lengths else 0
-        self._has_begun = False
+        self._codec, self._has_begun = codec, False
+        self._parameter_sets = record if codec in _LENGTH_WIDTH_AT and not has_lengths else b""
         self._filter = BitStreamFilterContext(f"{codec}_mp4toannexb" if has_lengths else "null", stream)
 
     def of(self, packet: Any) -> bytes:
         """Empty if the packet is damaged."""
         if self._has_begun and not packet.is_keyframe:
             return _with_start_codes(bytes(packet), self._width) if self._width else bytes(packet)
-        self._has_begun |= packet.is_keyframe
+        is_first, self._has_begun = not self._has_begun, self._has_begun or packet.is_keyframe
         # FFmpeg's filter adds the parameter sets. It gives up the GIL three times, so only these use it.
         try:
-            return b"".join(map(bytes, self._filter.filter(packet)))
+            content = b"".join(map(bytes, self._filter.filter(packet)))
         except import_av().FFmpegError:
             return b""
+        lacks_sets = is_first and not stated_format(content, self._codec)
+        return self._parameter_sets + content if lacks_sets else content
 
 
 def _with_start_codes(content: bytes, width: int) -> bytes:
