@@ -119,7 +119,7 @@ def test_the_manuals_fastapi_server_runs_as_written(tiny, scenes):
     client = pytest.importorskip("fastapi.testclient").TestClient
     parser = pytest.importorskip("prometheus_client.parser")
     program, _ = blocks("docs/serving.md")
-    exec(program.replace("build/tiny", str(tiny)), names := {})
+    exec(program.replace("build/mine", str(tiny)), names := {})
     with names["detector"] as detector, client(names["app"]) as web:
         answer = web.post("/detect", content=(scenes / "1.png").read_bytes())
         assert sorted(answer.json()["labels"]) == ["blue", "green"]

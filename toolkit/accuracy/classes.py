@@ -73,8 +73,8 @@ def _by_number(
     else:
         raise BadInput(
             f"The model has {count} classes and {annotations.path} counts to {max([0, *listed, *used])}, "
-            "with no names to match them by. Give the model a `names` attribute, "
-            "and YOLO labels a classes.txt."
+            "with no names to match them by. Export the model with --names, "
+            "and give YOLO labels a classes.txt."
         )
     side = "the annotations have" if is_named else "the model has"
     log.warning("Since %s no class names, classes are matched %s.", side, how)

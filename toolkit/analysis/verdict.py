@@ -153,7 +153,7 @@ def _why(winner: OperatingPoint, settings: Settings) -> str:
         else f"{row.name} {winner.where}"
     )
     rate = f"{number(winner.images_per_s)} images/s" + (" on this traffic" if settings.traffic else "")
-    among = f"inside the budgets, with {', '.join(kept)}" if kept else "of calls with correct results"
+    among = f"inside the budgets, with {', '.join(kept)}" if kept else "of tuned calls with correct results"
     sentence = f"Deploy {what}: {rate} is the best throughput {among}."
     if streamed := row.stream_images_per_s:
         sentence += f" detector.stream gives {number(streamed)} images/s at batch {settings.max_batch}."
@@ -175,6 +175,8 @@ def _why_not(
     if deployable:
         nearest = deployable[0]
         misses = " ".join(breach.sentence for breach in nearest.breaches)
+        if nearest.load and not nearest.rates and settings.budgets.p99_ms:
+            misses += f" --{'cameras' if nearest.load.cameras else 'rate'} max finds what it can hold."
         return (
             f"Nothing that toolkit.load can run is inside the budgets. The closest is {nearest.row.name}. "
             f"{misses}"

@@ -97,6 +97,7 @@ def command(
     model_output: options.ModelOutput = None,
     box_format: options.BoxFormatName = None,
     boxes_of: options.BoxesOfName = None,
+    names: options.Names = None,
     rate: deployment.Rate = None,
     sent: deployment.Input = None,
     thorough: Annotated[
@@ -236,6 +237,7 @@ def command(
             bgr,
             pixel_range,
             boxes_of,
+            names,
         )
         is_exporting = bgr is not None or any(
             each is not None and each is not False for each in export_options

@@ -43,6 +43,7 @@ def command(
     model_output: options.ModelOutput = None,
     box_format: options.BoxFormatName = None,
     boxes_of: options.BoxesOfName = None,
+    names: options.Names = None,
 ) -> None:
     """Write a model as ONNX, with a proven dynamic batch axis.
 
@@ -69,6 +70,7 @@ def command(
             bgr,
             pixel_range,
             boxes_of,
+            names,
         )
         found = find_images(images)
         if auto_size := options.is_auto(size):

@@ -45,7 +45,8 @@ def assemble(source: Source, recipe: Recipe, images: ImageSource) -> list[Assemb
     _check_flags(source := with_channels(source, sizes[0]), recipe)
     trial = choose_reading(Trials(source, images, sizes[0]), recipe)
     _tell(trial, source)
-    reading, assemblies = _with_flags(trial.reading, source, recipe), []
+    reading, labels = _with_flags(trial.reading, source, recipe), _labels(trial, source, recipe)
+    assemblies = []
     # PyTorch's exporter numbers unnamed outputs, yet refuses a number as a name.
     names = [f"output_{name}" if name.isdigit() else name for name in reading.reads]
     names = names if reading.head == "raw" else output_names(reading.head, reading.gives_candidates)
@@ -55,7 +56,7 @@ def assemble(source: Source, recipe: Recipe, images: ImageSource) -> list[Assemb
         decoder = reading.decoder_for(outputs, canvas, source)
         pipeline = Pipeline(source.module, canvas, decoder, reading.reads)
         own = source.max_detections, source.quantization
-        assemblies.append(Assembly(pipeline, reading, canvas, names, trial.labels, *own))
+        assemblies.append(Assembly(pipeline, reading, canvas, names, labels, *own))
     return assemblies
 
 
@@ -104,6 +105,18 @@ def _tell(trial: Trial, source: Source) -> None:
     if unused := {name: each for name, each in trial.outputs.items() if name not in used}:
         level = logging.WARNING if tables(unused) else logging.INFO
         log.log(level, "Not using the model's %s. --model-output NAME chooses.", describe_outputs(unused))
+
+
+def _labels(trial: Trial, source: Source, recipe: Recipe) -> tuple[str, ...]:
+    """--names has no say in how outputs are read, so that a wrong list cannot make a wrong reading fit."""
+    if recipe.names and trial.labels and len(recipe.names) != len(trial.labels):
+        raise BadInput(
+            f"--names lists {len(recipe.names)} classes, and the model has {len(trial.labels)}. "
+            "Give one name for each of its labels, in their order."
+        )
+    if not (recipe.names or source.labels or trial.reading.head == "raw"):
+        log.info("The model has no class names, so its classes are numbered. --names FILE gives them.")
+    return recipe.names or trial.labels
 
 
 def _with_flags(reading: Reading, source: Source, recipe: Recipe) -> Reading:

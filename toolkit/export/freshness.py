@@ -17,7 +17,8 @@ def is_exported_model(source: Source, recipe: Recipe, package: Package) -> bool:
     manifest, variant = package.manifest, package.manifest.variants[0]  # any input size would tell
     if source.fingerprint() != manifest.fingerprint or variant.reference is None:
         return False
-    if source.max_detections != manifest.max_detections or source.labels not in ((), manifest.labels):
+    labels = recipe.names or source.labels
+    if source.max_detections != manifest.max_detections or labels not in ((), manifest.labels):
         return False
     if classify(recipe.model) == "huggingface":
         return True

@@ -100,6 +100,7 @@ class Recipe(Record):
     bgr: bool | None = None
     pixel_range: Literal[1, 255] | None = None  # `mean` and `std` are in that range too
     boxes_of: BoxesOf | None = None
+    names: tuple[str, ...] = ()  # of the classes, in place of the model's own
 
     @property
     def overrules_reading(self) -> bool:

@@ -56,7 +56,7 @@ def partial_note(report: Report) -> str:
         return ""
     size = f" and the input size {format_sizes([row.only_size])}" if row.only_size else ""
     batches = format_batches(times.batch for times in row.batches)
-    return f" * It cannot win, so it ran only at batch {batches}{size}."
+    return f" * Measured for comparison, only at batch {batches}{size}."
 
 
 def subject(report: Report | RowStudy) -> str:

@@ -42,7 +42,7 @@ def table(report: Report) -> Table:
     note = f"{_where_measured(settings)} First call is the worst, and ! marks a stall."
     if any(row.partial for row in report.measured):
         is_change = report.inputs.annotated and any(row.only_size for row in report.measured)
-        note += f" * It cannot win, so it got a glance{', and its mAP is the change' * bool(is_change)}."
+        note += f" * Measured briefly, for comparison{'; its mAP is the change' * bool(is_change)}."
     inputs = report.inputs
     note += f" Matched is against {inputs.reference}"
     note += "." if inputs.reference_map is None else f", whose mAP is {inputs.reference_map:.2f}."

@@ -63,6 +63,9 @@ BoxesOfName = Annotated[
         metavar="|".join(BOXES_OF), help="What a padded DETR's boxes are shares of. Default: as measured."
     ),
 ]
+Names = Annotated[
+    Path | None, Option(metavar="FILE", help="Class names, one on each line or in a data.yaml.")
+]
 Mean = Annotated[
     str | None, Option(metavar="R,G,B", help="Subtracted from pixels in 0..1, or in --pixel-range.")
 ]
@@ -189,6 +192,7 @@ def make_recipe(
     bgr: bool | None,
     pixel_range: str | None,
     boxes_of: str | None,
+    names: Path | None,
 ) -> "Recipe":
     from toolkit.package.manifest import Recipe
     from toolkit.sources.spec import absolute
@@ -210,5 +214,17 @@ def make_recipe(
         bgr=bgr,
         pixel_range={None: None, "1": 1, "255": 255}[optional("--pixel-range", pixel_range, ("1", "255"))],
         boxes_of=optional("--boxes-of", boxes_of, BOXES_OF),
+        names=_class_names(names) if names else (),
         model=absolute(model),
     ).at_sizes(sizes)
+
+
+def _class_names(path: Path) -> tuple[str, ...]:
+    from toolkit.accuracy.data_yaml import is_data_yaml, read_data_yaml, read_names
+
+    if not path.exists():
+        raise BadInput(f"--names {path} does not exist. Name a file with one class on each line.")
+    names = read_data_yaml(path).names if is_data_yaml(path) else read_names(path)
+    if path.suffix.lower() == ".json" or not names or set(names) != set(range(len(names))):
+        raise BadInput(f"--names {path} is no list of classes. Write one on each line, from label 0 on.")
+    return tuple(names[label] for label in range(len(names)))

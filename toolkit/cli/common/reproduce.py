@@ -15,7 +15,7 @@ from toolkit.system.privacy import shareable_path
 if TYPE_CHECKING:
     from toolkit.package.folder import Package
 
-_PATHS = {"output", "images", "annotations", "weights", "traffic", "profile", "engine", "clip"}
+_PATHS = {"names", "output", "images", "annotations", "weights", "traffic", "profile", "engine", "clip"}
 
 
 def reproduce(context: typer.Context, package: "Package", batches: Sequence[int]) -> str:
@@ -53,6 +53,7 @@ def _export(package: "Package") -> str:
     given = located(package.manifest)
     recipe = {"size": format_sizes(given.sizes) or None, **given.model_dump(exclude={"model", "sizes"})}
     recipe["weights"] = given.weights and shareable_path(given.weights)
+    recipe["names"] = "classes.txt" if given.names else None  # a package does not know their file
     words = ["wtk", "export", shareable_path(given.model), "-o", shareable_path(str(package.folder))]
     for name, value in recipe.items():
         text = ",".join(map(str, value)) if isinstance(value, tuple) else value

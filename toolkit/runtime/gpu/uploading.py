@@ -1,4 +1,7 @@
-"""Getting a batch from the caller's memory to the GPU: most of what a call adds to the GPU's own work."""
+"""Getting a batch from the caller's memory to the GPU: most of what a call adds to the GPU's own work.
+
+The caller's array is never pinned for a call, since that would change memory that wtk does not own.
+"""
 
 from collections.abc import Iterator, Sequence
 
