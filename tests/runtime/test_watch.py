@@ -16,6 +16,7 @@ from tests.runtime.cameras import FPS, Camera, assert_shows_a_scene, until
 from tests.runtime.media import large, write_clip
 from tests.support import assert_finds, scene
 from toolkit.runtime.cameras import board
+from toolkit.runtime.cameras.feed import Feed
 from toolkit.runtime.cameras.watch import THREAD_NAME
 
 
@@ -88,6 +89,23 @@ def test_each_cameras_frames_come_in_order_with_their_own_boxes(detector, camera
         assert_shows_a_scene(frame, found)
     assert isinstance(frame.content, np.ndarray) == (detector.device == "cpu")
     assert {each.state for each in watch.stats().values()} == {"stopped"}
+
+
+def test_a_camera_is_live_once_it_has_given_a_frame(tiny, camera, monkeypatch):
+    """Also if its reader has had no packet since."""
+    source, begin = camera(), Feed.begin
+
+    def after_the_last_packet(*arguments):
+        if not source.is_stalled:
+            source.is_stalled = True
+            time.sleep(0.5)
+        return begin(*arguments)
+
+    monkeypatch.setattr(Feed, "begin", after_the_last_packet)
+    with toolkit.load(tiny, "ort", device="cpu", max_batch=1) as detector:
+        watch = detector.watch([source.url], timeout=60)
+        next(watch)
+        assert watch.stats()[0].state == "live"
 
 
 def test_a_slow_loop_gets_new_frames_from_each_camera_in_turn(detector, camera):

@@ -80,6 +80,8 @@ class Channel:
         state, ms = self.state, sorted(1000 * each for each in self.latencies_s)
         if state in OVER and (self.waiting or self.ahead):
             state = "live" if self.is_live else "playing"
+        elif state == "connecting" and self.done:  # its reader learns of that only at the next packet
+            state = "live"
         stats = SourceStats(
             state=state,
             done=self.done,
