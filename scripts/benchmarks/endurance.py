@@ -102,20 +102,10 @@ def targets(found):
         yield "Endurance", failure, "runs", False
     if "files" not in found:
         return
-    name = f"YOLOX-nano, {found['files']:,} JPEGs from {THREADS} threads, 1% damaged"
-    measured = f"{found['wrong']}; {found['with_boxes']:,} have boxes"
-    yield f"{name}: wrong results", measured, "none", found["with_boxes"] and not found["wrong"]
-    yield (
-        f"{name}: boxes that match Pillow's decoding",
-        f"{found['matched']:.1%}",
-        "95%",
-        found["matched"] >= 0.95,
-    )
+    name = f"Wrong results among {found['files']:,} JPEGs, of which {found['with_boxes']:,} have boxes"
+    yield name, str(found["wrong"]), "none", found["with_boxes"] and not found["wrong"]
+    matched = found["matched"]
+    yield "Boxes that match those from Pillow's decoding", f"{matched:.1%}", "95%", matched >= 0.95
     for where, readings in found["memory_mb"].items():
-        growth = readings[-1] - readings[0]
-        yield (
-            f"{name}: growth in {where} memory after the first fifth",
-            f"{growth:.1f} MB",
-            "none",
-            growth < 1,
-        )
+        growth, listed = readings[-1] - readings[0], "; ".join(f"{each:,.0f}" for each in readings)
+        yield f"MB of {where} memory after each fifth", listed, "flat", growth < 1
