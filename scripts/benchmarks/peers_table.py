@@ -11,9 +11,10 @@ HEADERS = [
     "Batches 1 to 8 in turn, ms",
     "A 1080p frame, ms",
     "Slowest first call at 2 to 8, ms",
+    "Matched",
 ]
 _CALLS = ("1", "8", "rotation")
-_ONE_PROFILE, _SAME_ENGINE = "Polygraphy, one profile", "Polygraphy, wtk's engine"
+_ONE_PROFILE = "Polygraphy, one profile"
 _SPEEDUPS = {("yolo320", "1"): 4, ("yolo320", "rotation"): 5, ("detr", "1"): 1.7, ("detr", "8"): 1.4}
 
 
@@ -29,7 +30,8 @@ def _timings(key, found):
     rows |= {"bare graph replay": own.get("floor", {})} | {k: v for k, v in found.items() if k != "wtk"}
     for name, each in rows.items():
         figures = (number(each.get(figure)) for figure in (*_CALLS, "frame", "slowest_first_ms"))
-        yield [MODELS[key][0], name, *figures]
+        matched = "-" if each.get("matched") is None else f"{each['matched']:.0%}"
+        yield [MODELS[key][0], name, *figures, matched]
 
 
 def _targets(key, found):
@@ -50,11 +52,9 @@ def _targets(key, found):
                 f"{wanted}x",
                 ratio >= wanted,
             )
-    # Rounding decides which of an untrained model's boxes are kept, so only the same engine can agree.
-    if alike := [name for name in peers if key == "detr" or name == _SAME_ENGINE]:
-        least, name = min((peers[name].get("matched") or 0, name) for name in alike)
-        yield f"{model}, boxes matched by {name}", f"{least:.0%}", "95%", least >= 0.95
     if peers:
+        least = min(each.get("matched") or 0 for each in peers.values())
+        yield f"{model}, the least share of boxes that a peer matches", f"{least:.0%}", "95%", least >= 0.95
         ratio, name, call = min(
             (each[call] / own[call], name, call)
             for name, each in peers.items()
