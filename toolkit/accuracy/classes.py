@@ -62,7 +62,7 @@ def _by_number(
     ):
         mapping, how = (
             {label: category for category, label in enumerate(_COCO_IDS)},
-            "COCO's 91 ids to its 80",
+            "in COCO's standard order",
         )
     elif count == 80 and has_coco_ids:
         mapping, how = dict(enumerate(_COCO_IDS)), "in COCO's standard order"

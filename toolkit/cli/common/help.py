@@ -44,7 +44,7 @@ _EXAMPLES = {
     "soak": ["wtk soak build/detr --duration 1h"],
     "pipeline": ["wtk pipeline build/detr --images photos/"],
 }
-# What Ultralytics and trtexec call wtk's options. Their spelling is too far off for a guess.
+# What other tools call wtk's options. Their spelling is too far off for a guess.
 _FOREIGN_OPTIONS = {
     "--imgsz": "--size",
     "--img-size": "--size",
@@ -54,7 +54,6 @@ _FOREIGN_OPTIONS = {
     "--int8": "--precision",
     "--data": "--annotations",
     "--labels": "--names",
-    "--classes": "--names",
     "--source": "--images",
     "--shapes": "--batch",
     "--optShapes": "--batch",
