@@ -12,7 +12,8 @@ from PIL import Image
 from toolkit.errors import BadInput
 from toolkit.images.admission import UNSHARED, Admission
 from toolkit.images.decoding import Encoded, read_image
-from toolkit.runtime.gpu.pixels import DevicePixels, Pixels, flipped, on_host, shared_pool, snapshot
+from toolkit.runtime.gpu.memory import shared_pool
+from toolkit.runtime.gpu.pixels import DevicePixels, Pixels, flipped, on_host, snapshot
 from toolkit.runtime.gpu.tensors import images_in, is_tensor
 
 MAX_BYTES = 1 << 30  # of a file object

@@ -16,7 +16,8 @@ from toolkit.package.manifest import Manifest
 from toolkit.runtime.gpu import jpeg
 from toolkit.runtime.gpu.cuda import FIRST_GPU
 from toolkit.runtime.gpu.jpeg_check import jpeg_check
-from toolkit.runtime.gpu.pixels import DevicePixels, Pixels, cropped, on_host, shared_pool, upright
+from toolkit.runtime.gpu.memory import shared_pool
+from toolkit.runtime.gpu.pixels import DevicePixels, Pixels, cropped, on_host, upright
 from toolkit.runtime.gpu.resizing import MAX_SIDE, can_resize, uploaded
 from toolkit.runtime.job import Job
 from toolkit.runtime.tasks import task_of

@@ -2,13 +2,14 @@
 
 import ctypes
 import functools
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from toolkit.runtime.backends import graph_runner
-from toolkit.runtime.gpu import buffers, calls, copier, cuda, kernels, nms, resizing, uploading
+from toolkit.runtime.gpu import buffers, calls, copier, cuda, kernels, memory, nms, resizing, uploading
 
 _ARGUMENTS = {"cuLaunchKernel": 11, "cuStreamWaitEvent": 3, "cuStreamSynchronize": 1, "cuEventSynchronize": 1}
 _ARGUMENTS |= {"cuCtxPushCurrent": 1, "cuCtxPopCurrent": 1}
@@ -55,6 +56,16 @@ def upload_to_host(patch, otherwise=lambda name, *arguments: 1):
     patch.setattr(cuda, "call", lambda name, *arguments: cuda.check(name, answer(name, *arguments)))
     patch.setattr(uploading, "cores", lambda: 4)
     return uploads
+
+
+def slabs_on_host(patch, stream, size):
+    """Pools take slabs of this size, and `stream.blocks` lists them."""
+
+    def call(name, argument):
+        return stream.device_memory(argument) if name == "cuMemAlloc" else None
+
+    patch.setattr(memory, "cuda", SimpleNamespace(context=nullcontext, call=call))
+    patch.setattr(memory, "SLAB_BYTES", size)
 
 
 def at_once(add, *arguments):

@@ -15,11 +15,11 @@ import pytest
 from PIL import Image
 
 from tests.runtime.gpu.emulation import HostStream
-from tests.runtime.gpu.host import call_back, called_from_c
+from tests.runtime.gpu.host import call_back, called_from_c, slabs_on_host
 from tests.runtime.gpu.test_jpeg import DAMAGED, FILE, OTHER, PHOTO, WHOLE
 from tests.runtime.media import jpeg as as_jpeg
 from toolkit.images.decoding import Encoded, read_image
-from toolkit.runtime.gpu import cuda, jpeg, native, nvjpeg, pixels
+from toolkit.runtime.gpu import cuda, jpeg, native, nvjpeg
 from toolkit.runtime.gpu.calls import address_of
 
 LARGE = as_jpeg(PHOTO.repeat(4, 0).repeat(4, 1))  # more than the smallest block holds
@@ -49,7 +49,7 @@ def host(monkeypatch):
     stream.close = lambda: None
     monkeypatch.setattr(cuda, "Stream", lambda gpu: stream)
     monkeypatch.setattr(cuda, "context", nullcontext)
-    monkeypatch.setattr(pixels.MemoryPool, "grow", lambda _, size: stream.device_memory(size))
+    slabs_on_host(monkeypatch, stream, 16 << 20)
     monkeypatch.setattr(nvjpeg, "library", lambda: None)
     monkeypatch.setattr(nvjpeg, "open_library", lambda _: None)
     monkeypatch.setattr(nvjpeg, "open_decoder", lambda *_: array("q", [*[0] * 8, *map(address_of, steps)]))

@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 
 from tests.runtime.gpu.emulation import HostStream, launch_kernel
-from tests.runtime.gpu.host import call_back, called_from_c
+from tests.runtime.gpu.host import call_back, called_from_c, slabs_on_host
 from tests.runtime.media import large, write_clip
 from toolkit.measure.footage import read_footage
 from toolkit.runtime.cameras.channel import Channel
 from toolkit.runtime.cameras.feed import Feed, TimedPacket, decode_together
-from toolkit.runtime.gpu import calls, cuda, native, nvdec, pixels
+from toolkit.runtime.gpu import calls, cuda, memory, native, nvdec
 from toolkit.runtime.video.bitstream import StartCodes
 from toolkit.runtime.video.on_gpu import VideoDecoder
 from toolkit.runtime.video.opening import open_video
@@ -87,8 +87,8 @@ def host(monkeypatch):
     stream.gpu, stream.sleeper, stream.close, stream.library = 0, 0, lambda: None, library
     monkeypatch.setattr(cuda, "Stream", lambda gpu: stream)
     monkeypatch.setattr(cuda, "context", nullcontext)
-    monkeypatch.setattr(pixels.MemoryPool, "grow", lambda _, size: stream.device_memory(size))
-    monkeypatch.setattr(nvdec, "shared_pool", pixels.MemoryPool)
+    slabs_on_host(monkeypatch, stream, 256 << 10)  # one for each frame
+    monkeypatch.setattr(nvdec, "shared_pool", memory.MemoryPool)
     monkeypatch.setattr(nvdec, "_kernel", nvdec._kernel.__wrapped__)
     monkeypatch.setattr(nvdec, "_drivers_library", lambda: library)
     monkeypatch.setattr(nvdec, "_limits", lambda *_: (range(4096), range(4096), 1 << 16))

@@ -66,6 +66,8 @@ class Board:
         with when_free(self._lock):
             now = time.monotonic()
             for channel, shots in () if self.stop.is_set() else decoded:
+                if shots and channel.is_live and channel.state != "live":
+                    channel.go_live()
                 for shot in shots:
                     if not channel.is_live or self._admit(channel, shot):
                         shot.decoded = now

@@ -1,5 +1,6 @@
 """One source of a watch: its frames on their way, and its counts."""
 
+import logging
 import math
 import statistics
 from collections import Counter, deque
@@ -10,6 +11,8 @@ from typing import Literal
 from toolkit.runtime.frame import Frame
 from toolkit.runtime.gpu.pixels import Pixels
 from toolkit.runtime.job import Outcome
+
+log = logging.getLogger(__name__)
 
 State = Literal["connecting", "live", "reconnecting", "playing", "ended", "failed", "stopped"]
 DroppedAt = Literal["decoding", "model", "loop"]  # that a frame waits for
@@ -53,7 +56,7 @@ class Shot:
 
 @dataclass(eq=False)
 class Channel:
-    """Its reader sets the state. All else is the board's, under its lock."""
+    """Its reader sets every state but "live". All else is the board's, under its lock."""
 
     key: Hashable
     name: str  # without secrets
@@ -73,6 +76,12 @@ class Channel:
     latencies_s: deque[float] = field(default_factory=lambda: deque(maxlen=_LATENCIES))
     _last_stats: SourceStats | None = None  # once nothing can change
 
+    def go_live(self) -> None:
+        if self.state == "reconnecting":
+            self.reconnections += 1
+            log.info("Source %r is back.", self.key)
+        self.state, self.error = "live", None
+
     def stats(self) -> SourceStats:
         """It has not ended while some of its frames are still to come."""
         if self._last_stats:
@@ -80,8 +89,6 @@ class Channel:
         state, ms = self.state, sorted(1000 * each for each in self.latencies_s)
         if state in OVER and (self.waiting or self.ahead):
             state = "live" if self.is_live else "playing"
-        elif state == "connecting" and self.done:  # its reader learns of that only at the next packet
-            state = "live"
         stats = SourceStats(
             state=state,
             done=self.done,

@@ -146,17 +146,8 @@ class Reader:
                     if self._stop.is_set():
                         return
                     shared.decoders.put(feed, arrival)
-                    if channel.state != "live" and feed.has_frames:
-                        self._note_return()
             finally:
                 shared.decoders.retire(feed, finishes=not self._link.reconnects)
-
-    def _note_return(self) -> None:
-        channel = self._channel
-        if channel.state == "reconnecting":
-            channel.reconnections += 1
-            log.info("Source %r is back.", channel.key)
-        channel.state, channel.error = "live", None
 
     def _play(self, stream: Any, packets: Packets) -> None:
         channel, shared, board = self._channel, self._shared, self._shared.board

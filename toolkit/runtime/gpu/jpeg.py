@@ -19,7 +19,8 @@ from toolkit.errors import Unavailable, summarise
 from toolkit.images.decoding import Encoded, orientation, read_file
 from toolkit.runtime.gpu import cuda, jpeg_check, native, nvjpeg
 from toolkit.runtime.gpu.calls import Calls, address_of, address_of_bytes
-from toolkit.runtime.gpu.pixels import Block, DevicePixels, MemoryPool, Pixels, upright
+from toolkit.runtime.gpu.memory import Block, MemoryPool
+from toolkit.runtime.gpu.pixels import DevicePixels, Pixels, upright
 from toolkit.system.threads import daemons, join_briefly
 
 SOURCE = Path(__file__).with_name("jpeg_decoders.c")
@@ -29,6 +30,7 @@ MOST_STARTED = 4 * DECODERS  # each has its pixels' memory from the start
 MAX_PIXELS = 13_000_000  # some 70 decoded images may wait. This admits a phone's 12 million.
 
 _ROOM = 64 << 20  # for a file, and again for its check. Only what they use of it takes memory.
+_LEAST_GUESS = 2 << 20  # bytes of pixels. A guess that is too low sends the file round again.
 _DECODED, _NEEDS_ROOM = 1, 3
 
 
@@ -101,7 +103,7 @@ class JpegDecoder:
         self._post = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_uint64)(("pool_post", library))
         self._decode, self._finished = address_of(library.pool_decode), (ctypes.c_uint64 * MOST_STARTED)()
         self._started: dict[int, tuple[_Ticket, Any]] = {}  # by address, each with its caller's key
-        self._last_needed = 1  # the guess for a path, whose header only C reads
+        self._guess = _LEAST_GUESS  # for a path, whose header only C reads
         with ExitStack() as opened:
             try:
                 self._open(opened)
@@ -127,13 +129,13 @@ class JpegDecoder:
         opened.callback(self._library.pool_stop, self._pool)
         for decoder in decoders[:-1]:
             threads += daemons(1, THREAD_NAME, _serve, self._library, self._pool, decoder, self._gpu)
-        self.decode(sample_files()[1:2] * MOST_STARTED)  # each thread's first calls, and memory for requests
+        self.decode(sample_files()[1:2] * MOST_STARTED)  # each thread's first calls
 
     def _ticket(self, file: Any, most: int, workers: int, is_urgent: bool) -> _Ticket | None:
         if type(file) is Encoded:
             content, needed = file.content, 3 * self._check.pixels(file.content)
         else:
-            content, needed = _path(file), self._last_needed
+            content, needed = _path(file), self._guess
         if not (content and needed) or (type(file) is Encoded and needed > 3 * most):
             return None
         return _Ticket(file, content, needed, most, workers, is_urgent)
@@ -146,7 +148,8 @@ class JpegDecoder:
 
     def _is_to_be_repeated(self, ticket: _Ticket) -> bool:
         wants_room = ticket.wants_room()
-        self._last_needed = min(ticket.needed, 3 * MAX_PIXELS) or self._last_needed
+        if ticket.needed:
+            self._guess = max(_LEAST_GUESS, min(ticket.needed, 3 * MAX_PIXELS))
         return wants_room and self._make_room(ticket)
 
     def decode(self, files: Sequence[object], max_pixels: int = MAX_PIXELS) -> list[Pixels | None]:
@@ -184,7 +187,7 @@ class JpegDecoder:
     def close(self) -> None:
         """No thread may be decoding."""
         self._opened.close()
-        self._memory = MemoryPool(self._gpu)  # the old one frees its memory once its last block is dropped
+        self._memory = MemoryPool(self._gpu)  # which lets go of the old one's slabs
 
 
 def _serve(library: ctypes.CDLL, pool: ctypes.Array, decoder: array, gpu: int) -> None:

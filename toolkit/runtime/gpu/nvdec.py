@@ -14,7 +14,8 @@ from toolkit.errors import Unavailable
 from toolkit.runtime.gpu import cuda, native
 from toolkit.runtime.gpu.calls import Calls, address_in, address_of, address_of_bytes, driver
 from toolkit.runtime.gpu.kernels import Kernel
-from toolkit.runtime.gpu.pixels import Block, DevicePixels, shared_pool
+from toolkit.runtime.gpu.memory import Block, shared_pool
+from toolkit.runtime.gpu.pixels import DevicePixels
 
 SOURCE = Path(__file__).with_name("nvdec.c")
 CODECS = {"h264": 4, "hevc": 8, "vp9": 10}  # the driver's numbers

@@ -1,20 +1,13 @@
 """Images in the GPU's memory."""
 
-import os
-import weakref
-from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from toolkit.images.tiling import Rectangle
 from toolkit.runtime.gpu import cuda
-
-_LEAST_BLOCK = 2 << 20  # so that small images of any shape can take each other's memory
-_MOST_IDLE_BYTES = 512 << 20
+from toolkit.runtime.gpu.memory import MemoryPool
 
 
 class DevicePixels(NamedTuple):
@@ -82,73 +75,6 @@ def on_host(pixels: Pixels) -> np.ndarray:
         cuda.call("cuMemcpyDtoHAsync", memory.ctypes.data, low, size, pixels.stream or 0)
         cuda.call("cuStreamSynchronize", pixels.stream or 0)
     return np.ndarray(pixels.shape, np.uint8, memory, pixels.address - low, pixels.strides)
-
-
-class MemoryPool:
-    """Memory that is handed out again once it is dropped. Freeing it would make the whole device wait."""
-
-    def __init__(self, gpu: int) -> None:
-        self.gpu, self._pid = gpu, os.getpid()
-        self.idle: dict[int, list[int]] = defaultdict(list)  # addresses, by the size of their blocks
-
-    def idle_block(self, size: int) -> "Block | None":
-        """At least `size` bytes, if they can be had without allocating.
-
-        A larger block will do, or the pool would creep up to the sum of each size's own peak.
-        """
-        rounded = _rounded(size)
-        for each in (
-            [rounded] if self.idle[rounded] else sorted(each for each in self.idle.copy() if each > rounded)
-        ):
-            with suppress(IndexError):
-                return Block(self, self.idle[each].pop(), each)
-        return None
-
-    def block(self, size: int) -> "Block":
-        return self.idle_block(size) or Block(self, self.grow(_rounded(size)), _rounded(size))
-
-    def grow(self, size: int) -> int:
-        """Much idle memory, of other sizes, means that the images have changed."""
-        idle_bytes = sum(each * len(addresses) for each, addresses in self.idle.copy().items())
-        with cuda.context(self.gpu):
-            if idle_bytes > _MOST_IDLE_BYTES:
-                self._free_idle()
-            return int(cuda.call("cuMemAlloc", size))
-
-    def _free_idle(self) -> None:
-        for addresses in self.idle.copy().values():
-            with suppress(IndexError):
-                while True:
-                    cuda.call("cuMemFree", addresses.pop())
-
-    def __del__(self) -> None:
-        if self.idle and os.getpid() == self._pid:
-            with suppress(Exception), cuda.context(self.gpu):  # the interpreter may be ending
-                self._free_idle()
-
-
-_POOLS: weakref.WeakValueDictionary[int, MemoryPool] = weakref.WeakValueDictionary()
-
-
-def shared_pool(gpu: int) -> MemoryPool:
-    """It lasts for as long as anything holds it, or a block of it."""
-    return _POOLS.get(gpu) or _POOLS.setdefault(gpu, MemoryPool(gpu))
-
-
-def _rounded(size: int) -> int:
-    """To one of a few sizes, so that a pool stops growing."""
-    step = max(_LEAST_BLOCK, 1 << size.bit_length() >> 2)
-    return -(-size // step) * step
-
-
-@dataclass(eq=False, slots=True)
-class Block:
-    pool: MemoryPool
-    address: int
-    size: int
-
-    def __del__(self) -> None:
-        self.pool.idle[self.size].append(self.address)
 
 
 def snapshot(pixels: DevicePixels, pool: MemoryPool) -> DevicePixels:

@@ -13,7 +13,8 @@ from toolkit.runtime.gpu import cuda
 from toolkit.runtime.gpu.calls import Calls, driver
 from toolkit.runtime.gpu.copier import Piece
 from toolkit.runtime.gpu.kernels import Kernel
-from toolkit.runtime.gpu.pixels import DevicePixels, MemoryPool
+from toolkit.runtime.gpu.memory import MemoryPool
+from toolkit.runtime.gpu.pixels import DevicePixels
 from toolkit.runtime.gpu.uploading import Uploader
 
 MAX_BYTES = 32 << 20  # of an image in host memory. A 4K frame has 25 MB, or 33 with alpha.

@@ -38,7 +38,8 @@ class StartCodes:
         """Empty if the packet is damaged."""
         if self._has_begun and not packet.is_keyframe:
             return _with_start_codes(bytes(packet), self._width) if self._width else bytes(packet)
-        is_first, self._has_begun = not self._has_begun, self._has_begun or packet.is_keyframe
+        is_first = not self._has_begun
+        self._has_begun |= packet.is_keyframe
         # FFmpeg's filter adds the parameter sets. It gives up the GIL three times, so only these use it.
         try:
             content = b"".join(map(bytes, self._filter.filter(packet)))
