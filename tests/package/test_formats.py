@@ -137,6 +137,7 @@ def test_the_format_3_packages_open_whole_and_run(tmp_path, name):
     [
         ("package/report.json", "Use threshold=0.35"),
         ("candidates.json", "Deploy tiny-yolov8-96"),
+        ("engine.json", "Your engine own.engine matches 100.0%"),
         ("tiles.json", "tile=(96, 96)"),
         ("cameras.json", "it holds 2 cameras"),
         ("cameras.json", "p99 is under load, and images/s is of warm calls"),

@@ -1,6 +1,7 @@
 // The driver's video parser and decoder, for nvdec.py. The parser calls back for each picture, so in C
 // several packets become RGB frames in one call, with no turn at the GIL.
 
+#include <pthread.h>
 #include <stddef.h>
 #include <stdint.h>
 #include <string.h>
@@ -97,6 +98,15 @@ static int went_well(Video* video, int status) {
     return !video->failure;
 }
 
+// Decoders that are made at once share the driver, and all begin only when the last is made.
+static int create_in_turn(Video* video, DecoderOptions options) {
+    static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
+    pthread_mutex_lock(&turn);
+    const int status = video->create_decoder(&video->decoder, &options);
+    pthread_mutex_unlock(&turn);
+    return status;
+}
+
 // Returns how many surfaces the parser may use.
 static int on_format(Video* video, const Format* format) {
     const DecoderOptions options = {
@@ -114,8 +124,8 @@ static int on_format(Video* video, const Format* format) {
     if (video->decoder && !memcmp(&options, &video->options, sizeof options)) return options.surfaces;
     if (video->decoder) video->destroy_decoder(video->decoder);
     video->decoder = NULL;
-    DecoderOptions given = video->options = options;
-    return went_well(video, video->create_decoder(&video->decoder, &given)) ? options.surfaces : 0;
+    video->options = options;
+    return went_well(video, create_in_turn(video, options)) ? options.surfaces : 0;
 }
 
 static int on_parsed(Video* video, void* picture) {
