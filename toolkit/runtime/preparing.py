@@ -16,7 +16,7 @@ from toolkit.package.manifest import Manifest
 from toolkit.runtime.gpu import jpeg
 from toolkit.runtime.gpu.cuda import FIRST_GPU
 from toolkit.runtime.gpu.jpeg_check import jpeg_check
-from toolkit.runtime.gpu.memory import shared_pool
+from toolkit.runtime.gpu.memory import MemoryPool, shared_pool
 from toolkit.runtime.gpu.pixels import DevicePixels, Pixels, cropped, on_host, upright
 from toolkit.runtime.gpu.resizing import MAX_SIDE, can_resize, uploaded
 from toolkit.runtime.job import Job
@@ -57,7 +57,8 @@ class Preparer:
             return place(width, height, canvases[variant]), variant
 
         self._route, self._canvases = route, canvases
-        self._pictures = shared_pool(gpu)  # held, so that their memory is used again
+        self._pictures = MemoryPool(gpu)  # those that are uploaded to be tiled
+        self._frames = shared_pool(gpu)  # held, so that the next video or tensor uses its memory again
 
     def at_once(self, job: Job) -> bool:
         """Prepare it if there is no work in that."""
@@ -158,7 +159,7 @@ class Preparer:
     def close(self) -> None:
         if self._decoder:
             self._decoder.close()
-        del self._pictures
+        del self._pictures, self._frames
 
 
 def _grid(job: Job) -> Grid | None:

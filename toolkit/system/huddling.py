@@ -1,17 +1,15 @@
-"""Keeping the threads that read videos from interrupting each other.
+"""Keeping many threads that wake often on one core.
 
-PyAV gives up the GIL several times for each packet. Many readers take it from each other at every one of
-those, which costs more than their work. So files are read in turns. Cameras must wait side by side: on one
-core, and without the right to interrupt, each finishes its packet first.
+PyAV gives up the GIL five times for each packet. Spread over the cores, cameras' threads take it from each
+other at every one of those, which costs more than their work. On one core, and without the right to
+interrupt, each finishes its packet first.
 """
 
 import os
 import random
-import threading
 import time
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from itertools import islice
+from collections.abc import Generator, Iterable
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -19,35 +17,6 @@ Item = TypeVar("Item")
 
 _LOOK_S = 2
 _MOST_WAITING = 0.25  # of a thread's time, for that core
-
-_TURN = threading.Lock()
-_PATIENCE_S = 0.01  # for a turn, so that a file on a stalled disk stops no other
-
-
-def in_turns(items: Iterable[Item], count: int) -> Generator[Item, None, None]:
-    """So many are read at a time, and the last ones freed, while no other thread does that."""
-    remaining, read = iter(items), list[Item]()
-    while True:
-        try:
-            with _turn():
-                read.clear()
-                read.extend(islice(remaining, count))
-        except Exception:
-            yield from read
-            raise
-        yield from read
-        if len(read) < count:
-            return
-
-
-@contextmanager
-def _turn() -> Iterator[None]:
-    is_taken = _TURN.acquire(timeout=_PATIENCE_S)
-    try:
-        yield
-    finally:
-        if is_taken:
-            _TURN.release()
 
 
 def some_core() -> int | None:

@@ -68,11 +68,10 @@ def test_an_idle_block_allocates_nothing_and_small_ones_make_room_for_a_large_on
     assert pool.idle_block(SLAB_BYTES).size == SLAB_BYTES and len(allocated) == 1
 
 
-def test_a_block_that_outlives_its_pool_keeps_only_its_own_slab(allocated):
-    pool = MemoryPool(0)
-    small, huge = pool.block(1), pool.block(SLAB_BYTES + 1)
-    assert_apart([small, huge], allocated)
-    del pool, huge
+def test_a_kept_frame_of_each_video_shares_one_slab_until_the_last_is_dropped(allocated):
+    kept = [memory.shared_pool(7).block(10_000) for _ in range(20)]
     assert list(allocated.values()) == [SLAB_BYTES]
-    del small
+    kept.append(memory.shared_pool(7).block(SLAB_BYTES + 1))
+    assert_apart(kept, allocated)
+    kept.clear()
     assert not allocated

@@ -1,5 +1,6 @@
 """Whose frame goes to the model next, and whose result to the caller. Sources take turns at both."""
 
+import logging
 import threading
 import time
 from collections.abc import Hashable, Sequence
@@ -11,6 +12,8 @@ from toolkit.runtime.frame import Frame
 from toolkit.runtime.job import Job, Options, Outcome
 from toolkit.runtime.scheduling.scheduler import Scheduler
 from toolkit.system.threads import when_free
+
+log = logging.getLogger(__name__)
 
 # A frame or a result is stale once it has waited so long, if there is a newer. Networks deliver in bursts.
 STALE_S = 0.1
@@ -63,11 +66,12 @@ class Board:
         self._file_room = max(options.batch, self._widest // len(channels))
 
     def offer(self, decoded: Sequence[tuple[Channel, Sequence[Shot]]]) -> None:
+        returned = []
         with when_free(self._lock):
             now = time.monotonic()
             for channel, shots in () if self.stop.is_set() else decoded:
-                if shots and channel.is_live and channel.state != "live":
-                    channel.go_live()
+                if shots and channel.is_live and channel.go_live():
+                    returned.append(channel)
                 for shot in shots:
                     if not channel.is_live or self._admit(channel, shot):
                         shot.decoded = now
@@ -75,6 +79,8 @@ class Board:
                         self._offering[channel] = None
                 self._drop_stale(channel, now)
             self._wake_dispatcher()
+        for channel in returned:  # outside the lock, since a handler may be slow
+            log.info("Source %r is back.", channel.key)
 
     def count_undecoded(self, channel: Channel, frames: int) -> None:
         with when_free(self._lock):

@@ -1,6 +1,5 @@
 """One source of a watch: its frames on their way, and its counts."""
 
-import logging
 import math
 import statistics
 from collections import Counter, deque
@@ -11,8 +10,6 @@ from typing import Literal
 from toolkit.runtime.frame import Frame
 from toolkit.runtime.gpu.pixels import Pixels
 from toolkit.runtime.job import Outcome
-
-log = logging.getLogger(__name__)
 
 State = Literal["connecting", "live", "reconnecting", "playing", "ended", "failed", "stopped"]
 DroppedAt = Literal["decoding", "model", "loop"]  # that a frame waits for
@@ -76,11 +73,12 @@ class Channel:
     latencies_s: deque[float] = field(default_factory=lambda: deque(maxlen=_LATENCIES))
     _last_stats: SourceStats | None = None  # once nothing can change
 
-    def go_live(self) -> None:
-        if self.state == "reconnecting":
-            self.reconnections += 1
-            log.info("Source %r is back.", self.key)
+    def go_live(self) -> bool:
+        """Whether it is back from a loss."""
+        is_back = self.state == "reconnecting"
+        self.reconnections += is_back
         self.state, self.error = "live", None
+        return is_back
 
     def stats(self) -> SourceStats:
         """It has not ended while some of its frames are still to come."""

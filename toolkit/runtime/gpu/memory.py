@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 from toolkit.runtime.gpu import cuda
 
-SLAB_BYTES = 256 << 20  # holds all the photographs of a megapixel or so that a full scheduler has in flight
+SLAB_BYTES = 256 << 20  # for the hundred or so photographs that a full scheduler has in flight
 _PAGE_BYTES = 256 << 10
 
 
 class Slab:
-    """One allocation. It is freed once its pool and all its blocks are dropped."""
+    """One allocation, which is freed with its pool."""
 
     address = 0
 
@@ -33,6 +33,7 @@ class Slab:
 class Block:
     """Pages in a row, which are free again once this is dropped."""
 
+    pool: "MemoryPool"  # held, or each video whose frame is kept would start a new one
     slab: Slab
     first: int
     pages: int
@@ -58,13 +59,13 @@ class MemoryPool:
 
     def idle_block(self, size: int) -> Block | None:
         """At least `size` bytes, if they can be had without allocating."""
-        pages = _enough(size, _PAGE_BYTES)
+        pages = _units_for(size, _PAGE_BYTES)
         free = bytes(pages)
         with self._taking:
             for slab in self._slabs:
                 if (first := slab.taken.find(free)) >= 0:
                     slab.taken[first : first + pages] = b"\1" * pages
-                    return Block(slab, first, pages)
+                    return Block(self, slab, first, pages)
         return None
 
     def block(self, size: int) -> Block:
@@ -72,12 +73,11 @@ class MemoryPool:
             with self._growing:  # or each of the threads that found it full would add a slab
                 if block := self.idle_block(size):
                     break
-                self._slabs.append(Slab(self.gpu, _enough(size, SLAB_BYTES) * SLAB_BYTES))
+                self._slabs.append(Slab(self.gpu, _units_for(size, SLAB_BYTES) * SLAB_BYTES))
         return block
 
 
-def _enough(size: int, unit: int) -> int:
-    """How many units hold so many bytes."""
+def _units_for(size: int, unit: int) -> int:
     return (size + unit - 1) // unit
 
 
@@ -85,5 +85,9 @@ _POOLS: weakref.WeakValueDictionary[int, MemoryPool] = weakref.WeakValueDictiona
 
 
 def shared_pool(gpu: int) -> MemoryPool:
-    """It lasts for as long as anything holds it."""
+    """It lasts for as long as anything holds it, or a block of it.
+
+    A detector's own threads must not use it: `close` waits for them, perhaps in a signal handler that has
+    interrupted a thread inside its lock.
+    """
     return _POOLS.get(gpu) or _POOLS.setdefault(gpu, MemoryPool(gpu))

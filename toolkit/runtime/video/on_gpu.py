@@ -13,7 +13,6 @@ from toolkit.runtime.gpu.pixels import DevicePixels
 from toolkit.runtime.video.bitstream import DisplayOrder, StartCodes, decoded_alone, stated_format
 from toolkit.runtime.video.opening import import_av, shown_width
 from toolkit.runtime.video.pictures import is_hdr
-from toolkit.system.huddling import in_turns
 
 log = logging.getLogger(__name__)
 
@@ -66,8 +65,7 @@ class VideoDecoder:
         yield from self._due(ends=True)
 
     def _feed(self, packets: Iterable[Any]) -> Iterator[Stamped]:
-        filled = (each for each in packets if each.size)
-        for packet in filled if self._is_live else in_turns(filled, PACKETS):
+        for packet in (each for each in packets if each.size):
             yield from self.push(packet, packet.pts)
             if self._is_live or len(self._waiting) >= PACKETS:
                 yield from self._due(ends=False)
