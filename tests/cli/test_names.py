@@ -11,6 +11,7 @@ from tests.zoo import Yolov8
 from toolkit.package.folder import open_package
 
 COLOURS = "red", "green", "blue"
+CATEGORIES = [{"id": 9, "name": "blue"}, {"id": 1, "name": "red"}, {"id": 2, "name": "green"}]
 
 
 @pytest.fixture(scope="module")
@@ -27,6 +28,7 @@ def export(model, folder, scenes, *flags):
     [
         ("classes.txt", "red\r\ngreen \r\nblue\r\n\r\n".encode("utf-16")),
         ("data.yaml", b"names: {2: blue, 0: red, 1: green}"),
+        ("instances.json", json.dumps({"images": [], "annotations": [], "categories": CATEGORIES}).encode()),
     ],
 )
 def test_results_carry_the_names(nameless, scenes, tmp_path, file, content):
@@ -38,7 +40,9 @@ def test_results_carry_the_names(nameless, scenes, tmp_path, file, content):
 
 
 def test_export_says_that_a_model_has_none(nameless, scenes, tmp_path):
-    assert "--names FILE gives them" in " ".join(export(nameless, tmp_path, scenes).stderr.split())
+    result = export(nameless, tmp_path, scenes)
+    assert "--names FILE gives them" in " ".join(result.stderr.split())
+    assert "".join(result.stdout.split()).endswith(f"Next:wtkcompare{tmp_path}--images{scenes}")
 
 
 def test_they_replace_a_models_own_and_it_stays_the_reference(scenes, tmp_path):
@@ -56,7 +60,7 @@ def test_they_replace_a_models_own_and_it_stays_the_reference(scenes, tmp_path):
     [
         ("a.txt", "red\ngreen", "lists 2 classes, and the model has 3"),
         ("a.txt", "\n", "no list of classes"),
-        ("a.json", '[\n"red"\n]', "no list of classes"),
+        ("a.json", '[\n"red"\n]', "lacks a list of images, annotations or categories"),
         ("a.yaml", "names: {1: red, 2: green, 3: blue}", "from label 0 on"),
     ],
 )

@@ -1,3 +1,4 @@
+import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -85,7 +86,8 @@ def command(
             console.log.info("%s", summary(package))
             print(package.manifest.model_dump_json())
         else:
-            console.show(f"{summary(package)}\nNext: wtk compare {package.quoted}")
+            same_images = f" --images {shlex.quote(str(images))}" if images else ""
+            console.show(f"{summary(package)}\nNext: wtk compare {package.quoted}{same_images}")
 
 
 def drop_old_page(package: "Package") -> None:

@@ -1,9 +1,10 @@
 """Options that several commands share, and their parsing."""
 
+import logging
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
@@ -16,6 +17,8 @@ from toolkit.package.sizes import parse_sizes
 
 if TYPE_CHECKING:
     from toolkit.package.manifest import Recipe
+
+log = logging.getLogger(__name__)
 
 Word = TypeVar("Word", bound=str)
 
@@ -64,7 +67,7 @@ BoxesOfName = Annotated[
     ),
 ]
 Names = Annotated[
-    Path | None, Option(metavar="FILE", help="Class names, one on each line or in a data.yaml.")
+    Path | None, Option(metavar="FILE", help="Class names: one on each line, a data.yaml or COCO JSON.")
 ]
 Mean = Annotated[
     str | None, Option(metavar="R,G,B", help="Subtracted from pixels in 0..1, or in --pixel-range.")
@@ -220,11 +223,18 @@ def make_recipe(
 
 
 def _class_names(path: Path) -> tuple[str, ...]:
+    from toolkit.accuracy.coco import read_coco
     from toolkit.accuracy.data_yaml import is_data_yaml, read_data_yaml, read_names
 
     if not path.exists():
         raise BadInput(f"--names {path} does not exist. Name a file with one class on each line.")
-    names = read_data_yaml(path).names if is_data_yaml(path) else read_names(path)
-    if path.suffix.lower() == ".json" or not names or set(names) != set(range(len(names))):
+    names: Mapping[int, str]
+    if path.suffix.lower() == ".json":
+        categories = read_coco(path, [], check_boxes=False).names
+        names = {label: categories[category] for label, category in enumerate(sorted(categories))}
+        log.info("The categories in %s are taken as labels from 0, in the order of their ids.", path)
+    else:
+        names = read_data_yaml(path).names if is_data_yaml(path) else read_names(path)
+    if not names or set(names) != set(range(len(names))):
         raise BadInput(f"--names {path} is no list of classes. Write one on each line, from label 0 on.")
     return tuple(names[label] for label in range(len(names)))
