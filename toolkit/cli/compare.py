@@ -216,7 +216,7 @@ def command(
             raise BadInput(f"--device {device} names a GPU of this machine, and Ray assigns them. Use cuda.")
         device, prices = options.device(device), options.prices(price)
         # A cluster's nodes settle their own device.
-        where = _local_device(device, asked) if ray is None else "cpu"
+        where = _local_device(device, asked, quick) if ray is None else "cpu"
 
         builds = "trt" in (asked or BACKENDS) and "tuned" in (ways or MODES) and (ray or where == "cuda")
         if max_profiles and not builds:
@@ -348,16 +348,15 @@ def _export(
     return package
 
 
-def _local_device(device: str, asked: tuple[BackendName, ...]) -> Device:
+def _local_device(device: str, asked: tuple[BackendName, ...], is_quick: bool) -> Device:
     from toolkit.runtime.choice import lacks, resolve_device
 
     where = resolve_device(device)
     if asked and all(missing := [lacks(name, where) for name in asked]):
         raise Unavailable(f"{' '.join(map(str, missing))} Choose other --backends, or another machine.")
     if where == "cpu" and device == "auto":
-        console.log.warning(
-            "There is no GPU, so this compares on the CPU. A small --batch and --quick save time."
-        )
+        advice = "" if is_quick else " A small --batch and --quick save time."
+        console.log.warning("There is no GPU, so this compares on the CPU.%s", advice)
     return where
 
 

@@ -153,7 +153,8 @@ def command(
         lines = [
             f"{counted(done.boxes, 'box', 'es')} in {counted(done.images - done.unread, unit)}, at "
             f"{(done.images - before) / outcome.seconds:,.1f} {unit}s/s "
-            f"with {choice.backend} {choice.precision} on {choice.device}.",
+            f"with {choice.backend} {choice.precision} on {choice.device}"
+            f"{', drawing included' if pictures else ''}.",
             numbering.how,
             *[f"Results: {path}"] * (not json),
             *[f"Pictures: {pictures}"] * bool(pictures and pictures.exists()),

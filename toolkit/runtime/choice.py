@@ -98,7 +98,7 @@ def choose(
         raise BadInput("TensorRT does not run on the CPU. Use device='cuda', or backend='ort'.")
     where = "cuda" if backend == "trt" else resolve_device(device, index)
     if where == "cpu" and device == "auto":
-        log.warning("Running on the CPU: %s. Pass device='cpu' to say that this is meant.", probe()[1])
+        log.warning("Running on the CPU: %s. Pass device='cpu' to silence this warning.", probe()[1])
     refuse_unbatched(package)
     refuse_over_fixed_batch(package, max_batch)
 
