@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from toolkit.analysis.budgets import best_option
+from toolkit.analysis.budgets import OperatingPoint, best_option
 from toolkit.analysis.stalls import slowest_first_calls
 from toolkit.records.formatting import NONE, counted, marked, number
 from toolkit.records.schema import Finding, Report, Row, Settings
@@ -41,7 +41,7 @@ def table(report: Report) -> Table:
     ]
     headers += ["Stream\n/s"] * has_stream + ["First\ncall ms", "Restart\ns", "Matched"]
     note = f"{_where_measured(settings)} First call is the worst, and ! marks a stall."
-    if not all(_has_p99(row, report) for row in report.measured if not row.partial):
+    if not all(_has_p99(best_option(row, settings)) for row in report.measured if not row.partial):
         note += f" A p99 needs {P99_SAMPLES} samples."
     if any(row.partial for row in report.measured):
         is_change = report.inputs.annotated and any(row.only_size for row in report.measured)
@@ -62,14 +62,13 @@ def _where_measured(settings: Settings) -> str:
     return f"p99 and images/s are {'on the traffic' if settings.traffic else 'at the best batch size'}."
 
 
-def _has_p99(row: Row, report: Report) -> bool:
-    option = best_option(row, report.settings)
+def _has_p99(option: OperatingPoint) -> bool:
     return bool((option.load or option.timing).p99_interval_ms)
 
 
 def _at_its_best(row: Row, report: Report) -> list[str | Marked]:
     option = best_option(row, report.settings)
-    tail = number(option.tail_ms) if _has_p99(row, report) else NONE
+    tail = number(option.tail_ms) if _has_p99(option) else NONE
     is_over = any(each.budget in ("p99", "rate") for each in option.breaches)
     return [str(option.batch), Marked(tail, "bad" if is_over else ""), number(option.images_per_s)]
 
