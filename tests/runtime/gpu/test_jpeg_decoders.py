@@ -22,7 +22,7 @@ from toolkit.images.decoding import Encoded, read_image
 from toolkit.runtime.gpu import cuda, jpeg, native, nvjpeg
 from toolkit.runtime.gpu.calls import address_of
 
-LARGE = as_jpeg(PHOTO.repeat(4, 0).repeat(4, 1))  # more than the smallest block holds
+LARGE = as_jpeg(PHOTO.repeat(4, 0).repeat(4, 1))  # more than the first guess for a path holds
 
 
 @pytest.fixture
