@@ -7,7 +7,7 @@ import pytest
 import toolkit
 from tests.export.onnx_files import save
 from tests.support import SIZE, TINY, scene, wtk
-from tests.zoo import Yolov8
+from tests.zoo import Packed, Yolov8
 from toolkit.package.folder import open_package
 
 COLOURS = "red", "green", "blue"
@@ -68,3 +68,17 @@ def test_a_list_that_does_not_fit_is_refused(nameless, scenes, tmp_path, file, c
     (tmp_path / file).write_text(content)
     result = export(nameless, tmp_path / "out", scenes, "--names", tmp_path / file)
     assert result.exit_code == 2 and words in " ".join(result.stderr.split())
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_coco_ids_must_be_the_labels_of_a_model_that_does_not_count_its_classes(first, scenes, tmp_path):
+    model = save(Packed(), tmp_path / "model.onnx", (1, 3, SIZE, SIZE))
+    categories = [{"id": number, "name": name} for number, name in enumerate(COLOURS, first)]
+    (file := tmp_path / "coco.json").write_text(
+        json.dumps({"images": [], "annotations": [], "categories": categories})
+    )
+    result = export(model, tmp_path / "out", scenes, "--names", file)
+    if first:
+        assert result.exit_code == 2 and "may be the ids in --names" in " ".join(result.stderr.split())
+    else:
+        assert open_package(tmp_path / "out").manifest.labels == COLOURS

@@ -21,8 +21,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reas
 triton = pytest.importorskip("tritonclient.http")
 
 
-def write(package, repository, *flags):
-    usual = "--backend", "wtk", "--device", "cpu", "--name", "detr"
+def write(package, repository, *flags, device="cpu"):
+    usual = "--backend", "wtk", "--device", device, "--name", "detr"
     return wtk("triton", package, "-o", repository, *usual, *flags)
 
 
@@ -83,8 +83,10 @@ def test_a_request_has_its_own_threshold_and_may_find_nothing(server):
     assert "threshold is 2" in ask(server, file, 2)
 
 
-def test_a_large_picture_is_served_in_tiles(tiny, tmp_path):
-    assert "tiles of 96x96" in write(tiny, tmp_path / "repository", "--tile", 96).stdout
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_large_picture_is_served_in_tiles(device, tiny, with_engines, tmp_path):
+    package = with_engines(tiny, ["fp16"], [1, 2, 4]) if device == "cuda" else tiny
+    assert "tiles of 96x96" in write(package, tmp_path / "repository", "--tile", 96, device=device).stdout
     with serving(tmp_path / "repository", tmp_path / "log") as (address, _):
         found = ask(address, jpeg(patchwork(0).pixels))
     assert len(found) == 15 and box_iou(patchwork(0).boxes, found.boxes).max(1).min() > 0.8

@@ -79,7 +79,7 @@ def read_coco(path: Path, images: Sequence[Path], check_boxes: bool) -> Annotati
 
 def _load(path: Path) -> JsonObject:
     remedy = "Give COCO JSON, a folder of YOLO labels or a data.yaml."
-    text = read_text(path, "--annotations", MAX_MEGABYTES)
+    text = read_text(path, "The data set", MAX_MEGABYTES)
     try:
         content = json.loads(text)
     except (ValueError, RecursionError) as error:

@@ -32,7 +32,7 @@ def read_names(path: Path) -> dict[int, str]:
 
 
 def read_data_yaml(path: Path) -> DataSet:
-    text = read_text(path, "--annotations", 16)
+    text = read_text(path, "The data set", 16)
     try:
         # As text: YAML would read a class called "no" as false.
         content = yaml.load(text, yaml.BaseLoader)

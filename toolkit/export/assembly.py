@@ -114,6 +114,13 @@ def _labels(trial: Trial, source: Source, recipe: Recipe) -> tuple[str, ...]:
             f"--names lists {len(recipe.names)} classes, and the model has {len(trial.labels)}. "
             "Give one name for each of its labels, in their order."
         )
+    if recipe.are_names_renumbered:
+        if not trial.labels:
+            raise BadInput(
+                "The model does not show how many classes it has, so its labels may be the ids in --names, "
+                "or count from 0. Give --names a list with one class on each line, from label 0 on."
+            )
+        log.info("The categories in --names are taken as labels from 0, in the order of their ids.")
     if not (recipe.names or source.labels or trial.reading.head == "raw"):
         log.info("The model has no class names, so its classes are numbered. --names FILE gives them.")
     return recipe.names or trial.labels

@@ -101,6 +101,7 @@ class Recipe(Record):
     pixel_range: Literal[1, 255] | None = None  # `mean` and `std` are in that range too
     boxes_of: BoxesOf | None = None
     names: tuple[str, ...] = ()  # of the classes, in place of the model's own
+    are_names_renumbered: bool = False  # they are COCO categories, whose ids do not count from 0
 
     @property
     def overrules_reading(self) -> bool:

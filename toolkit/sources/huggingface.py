@@ -81,7 +81,7 @@ def load_huggingface(name: str) -> Source:
             remedy = "Check the name. For a private or gated model, get access and run hf auth login."
             kind = BadInput if status < 429 else Unavailable
             raise kind(
-                f"The hub answered HTTP {status} for {name}. "
+                f"{name} is no file or folder, and the hub answered HTTP {status} for it. "
                 f"{remedy if kind is BadInput else 'Try again later.'}"
             ) from error
         raise BadInput(

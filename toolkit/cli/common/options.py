@@ -1,6 +1,5 @@
 """Options that several commands share, and their parsing."""
 
-import logging
 import math
 import os
 import re
@@ -18,7 +17,6 @@ from toolkit.package.sizes import parse_sizes
 if TYPE_CHECKING:
     from toolkit.package.manifest import Recipe
 
-log = logging.getLogger(__name__)
 
 Word = TypeVar("Word", bound=str)
 
@@ -202,6 +200,7 @@ def make_recipe(
 
     chosen = optional("--head", head, HEADS)
     sizes = () if size is None or is_auto(size) else parse_sizes(size)
+    classes = _class_names(names) if names else {}
     return Recipe(
         weights=str(weights.resolve()) if weights else None,
         head=None if chosen == "auto" else chosen,
@@ -217,24 +216,27 @@ def make_recipe(
         bgr=bgr,
         pixel_range={None: None, "1": 1, "255": 255}[optional("--pixel-range", pixel_range, ("1", "255"))],
         boxes_of=optional("--boxes-of", boxes_of, BOXES_OF),
-        names=_class_names(names) if names else (),
+        names=tuple(classes[number] for number in sorted(classes)),
+        are_names_renumbered=not _counts_from_zero(classes),
         model=absolute(model),
     ).at_sizes(sizes)
 
 
-def _class_names(path: Path) -> tuple[str, ...]:
+def _class_names(path: Path) -> Mapping[int, str]:
     from toolkit.accuracy.coco import read_coco
     from toolkit.accuracy.data_yaml import is_data_yaml, read_data_yaml, read_names
 
     if not path.exists():
         raise BadInput(f"--names {path} does not exist. Name a file with one class on each line.")
     names: Mapping[int, str]
-    if path.suffix.lower() == ".json":
-        categories = read_coco(path, [], check_boxes=False).names
-        names = {label: categories[category] for label, category in enumerate(sorted(categories))}
-        log.info("The categories in %s are taken as labels from 0, in the order of their ids.", path)
+    if is_coco := path.suffix.lower() == ".json":
+        names = read_coco(path, [], check_boxes=False).names
     else:
         names = read_data_yaml(path).names if is_data_yaml(path) else read_names(path)
-    if not names or set(names) != set(range(len(names))):
+    if not names or not (is_coco or _counts_from_zero(names)):
         raise BadInput(f"--names {path} is no list of classes. Write one on each line, from label 0 on.")
-    return tuple(names[label] for label in range(len(names)))
+    return names
+
+
+def _counts_from_zero(names: Mapping[int, str]) -> bool:
+    return set(names) == set(range(len(names)))

@@ -51,7 +51,8 @@ def _shareable(paths: object) -> list[str]:
 
 def _export(package: "Package") -> str:
     given = located(package.manifest)
-    recipe = {"size": format_sizes(given.sizes) or None, **given.model_dump(exclude={"model", "sizes"})}
+    options = given.model_dump(exclude={"model", "sizes", "are_names_renumbered"})
+    recipe = {"size": format_sizes(given.sizes) or None, **options}
     recipe["weights"] = given.weights and shareable_path(given.weights)
     recipe["names"] = "classes.txt" if given.names else None  # a package does not know their file
     words = ["wtk", "export", shareable_path(given.model), "-o", shareable_path(str(package.folder))]

@@ -1,5 +1,6 @@
 """The GPU's memory for images. It is taken in slabs and kept, since freeing makes the whole device wait."""
 
+import math
 import os
 import threading
 import weakref
@@ -59,7 +60,7 @@ class MemoryPool:
 
     def idle_block(self, size: int) -> Block | None:
         """At least `size` bytes, if they can be had without allocating."""
-        pages = _units_for(size, _PAGE_BYTES)
+        pages = math.ceil(size / _PAGE_BYTES)
         free = bytes(pages)
         with self._taking:
             for slab in self._slabs:
@@ -73,12 +74,8 @@ class MemoryPool:
             with self._growing:  # or each of the threads that found it full would add a slab
                 if block := self.idle_block(size):
                     break
-                self._slabs.append(Slab(self.gpu, _units_for(size, SLAB_BYTES) * SLAB_BYTES))
+                self._slabs.append(Slab(self.gpu, math.ceil(size / SLAB_BYTES) * SLAB_BYTES))
         return block
-
-
-def _units_for(size: int, unit: int) -> int:
-    return (size + unit - 1) // unit
 
 
 _POOLS: weakref.WeakValueDictionary[int, MemoryPool] = weakref.WeakValueDictionary()
