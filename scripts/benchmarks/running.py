@@ -270,7 +270,8 @@ def with_cameras(work, images):
     return _follow([cameras.played, cameras.cut_off, cameras.ultralytics], job)
 
 
-def verdicts(work, models, images, annotations, yolox):
+def verdicts(measure, work, models, images, annotations, yolox):
+    """What `measure` finds for each model that has a limit."""
     found, trained = {}, {"detr": "facebook/detr-resnet-50", "yolox": yolox}
     for key in (key for key in verdict.LIMITS_S if key in models or (key == "yolox" and yolox)):
         if key in trained:
@@ -278,13 +279,11 @@ def verdicts(work, models, images, annotations, yolox):
             given = ["--images", images, *["--annotations", annotations] * bool(annotations)]
         else:  # its untrained weights suit only the bundled photographs
             model, given = [export(key, work).with_suffix(".pt"), "--trust-pickle", "--iou", 0.45], []
-        found[key] = {}
         try:
-            for figures in verdict.measure(model, work / f"{key}-verdict", given):
-                found[key] |= figures
-                say(figures)
+            found[key] = measure(model, work / f"{key}-verdict", given)
         except WtkError as error:
-            found[key]["failure"] = str(error)
+            found[key] = {"failure": str(error)}
+        say(f"{key}: {found[key]}")
     return found
 
 

@@ -29,6 +29,7 @@ TARGETS = {part: module.targets for part, module in _FIGURES.items()} | {
     "endurance": endurance.targets,
     "cameras": cameras.targets,
     "verdict": verdict.targets,
+    "thorough": verdict.targets,
     "candidates": verdict.targets_of_candidates,
     "start": starting.targets,
     "ranges": starting.targets_of_ranges,

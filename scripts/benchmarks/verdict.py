@@ -1,8 +1,10 @@
 """How soon `wtk compare` has a verdict from an empty folder, and whether `--thorough` agrees with it."""
 
+import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 
 from toolkit.errors import WtkError
@@ -14,15 +16,23 @@ LIMITS_S = {
     "yolo640": {"whole report": 300},
     "yolox": {"provisional verdict": 60, "whole report": 180},
 }
+_NAMES = {"detr": "DETR", "yolo640": "YOLOv5s 640", "yolox": "YOLOX-nano"}
 _CANDIDATES_LIMIT_S = 300
 
 
 def _compare(*arguments):
-    """Seconds to each of its two moments."""
+    """Seconds to each of its two moments, with no help from kernels that earlier parts compiled."""
     command, started, took = [sys.executable, "-m", "toolkit", "compare", *arguments], time.monotonic(), {}
-    with subprocess.Popen(
-        list(map(str, command)), stdout=sys.stderr, stderr=subprocess.PIPE, text=True
-    ) as run:
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        subprocess.Popen(
+            list(map(str, command)),
+            stdout=sys.stderr,
+            stderr=subprocess.PIPE,
+            text=True,
+            env=os.environ | {"CUDA_CACHE_PATH": cache},
+        ) as run,
+    ):
         for line in run.stderr:
             print(clock(seconds := time.monotonic() - started), line, end="", file=sys.stderr)
             if line.startswith("Provisional"):
@@ -32,10 +42,15 @@ def _compare(*arguments):
     return took | {"whole report": time.monotonic() - started}
 
 
-def measure(model, folder, inputs):
+def from_nothing(model, folder, inputs):
     """`model` has the options of the export, and `inputs` those for the images."""
     shutil.rmtree(folder, ignore_errors=True)
-    yield _compare(*model, "-o", folder, *inputs)
+    return _compare(*model, "-o", folder, *inputs)
+
+
+def against_thorough(model, folder, inputs):
+    if not (folder / "report.json").exists():
+        from_nothing(model, folder, inputs)
     # No plain row is ever recommended, and they take most of the time.
     _compare(folder, "-o", folder / "thorough", *inputs, "--thorough", "--modes", "tuned")
     quick, thorough = read_report(folder), read_report(folder / "thorough")
@@ -48,24 +63,24 @@ def measure(model, folder, inputs):
         for row in thorough.measured
         if not rows[row.key].partial
     }
-    restarts = {row.name: (rows[row.key].cold.ready_s, row.cold.ready_s) for row in thorough.measured}
     winners = [each.recommended.name if each.recommended else "none" for each in (quick, thorough)]
-    yield {"winners": winners, "medians_apart": apart, "restarts_s": restarts}
+    return {"winners": winners, "medians_apart": apart}
 
 
 def targets(results):
     """Each as its name, what was measured, the target, and whether it is met."""
     for key, found in results.items():
+        model = _NAMES[key]
         if "failure" in found:
-            yield f"{key}, compare", found["failure"], "runs", False
+            yield f"{model}, compare", found["failure"], "runs", False
         for moment, limit in LIMITS_S[key].items():
             if seconds := found.get(moment):
-                yield f"{key}, the {moment}", clock(seconds), clock(limit), seconds <= limit
+                yield f"{model}, the {moment}", clock(seconds), clock(limit), seconds <= limit
         if winners := found.get("winners"):
             is_same = winners[0] == winners[1] != "none"
-            yield f"{key}, the verdict, and that of --thorough", " and ".join(winners), "the same", is_same
+            yield f"{model}, the verdict, and that of --thorough", " and ".join(winners), "the same", is_same
             if (apart := found["medians_apart"].get(winners[0])) is not None:
-                yield f"{key}, the winner's medians against --thorough", f"{apart:.1%}", "5%", apart <= 0.05
+                yield f"{model}, the winner's medians against --thorough", f"{apart:.1%}", "5%", apart <= 0.05
 
 
 def among_candidates(work, images, annotations, yolox):

@@ -85,7 +85,7 @@ def test_a_request_has_its_own_threshold_and_may_find_nothing(server):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_large_picture_is_served_in_tiles(device, tiny, with_engines, tmp_path):
-    package = with_engines(tiny, ["fp16"], [1, 2, 4]) if device == "cuda" else tiny
+    package = with_engines(tiny, ["fp32", "fp16"], [1, 2, 4]) if device == "cuda" else tiny
     assert "tiles of 96x96" in write(package, tmp_path / "repository", "--tile", 96, device=device).stdout
     with serving(tmp_path / "repository", tmp_path / "log") as (address, _):
         found = ask(address, jpeg(patchwork(0).pixels))
