@@ -22,6 +22,17 @@ def test_a_rate_from_a_profile_is_sent_and_judged(package, scenes, tmp_path):
     assert 0 < load["p50_ms"] <= load["p99_ms"] and "serves 50.0 requests/s" in report["verdict"]["reason"]
 
 
+@pytest.mark.slow
+def test_the_summary_gives_no_warm_p99_in_the_place_of_one_under_load(package, scenes):
+    flags = "--batch 1 --backends ort --precision fp32 --device cpu --rate 100 --p99 2s --thorough"
+    text = wtk("compare", package, "--images", scenes, *flags.split()).stdout
+    plain, _ = json.loads((package / "report.json").read_text())["rows"]
+    assert plain["mode"] == "plain" and plain["batches"][0]["p99_interval_ms"] and not plain["load"]
+    p99 = {cells[2]: cells[5] for line in text.splitlines() if (cells := line.split())[:1] == ["ort"]}
+    assert p99["plain"] == "-" and float(p99["tuned"]) > 0
+    assert "Not every row is put under load" in " ".join(text.split())
+
+
 def test_a_rate_that_would_drown_it_exits_1(package, scenes):
     status, report, (load,) = compare(package, scenes, "--rate", "20k", "--input", "array")
     assert status == 1 and load["refused"] > 0.1 and "refuses" in report["verdict"]["reason"]

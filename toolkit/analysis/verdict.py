@@ -263,7 +263,8 @@ def _loser(option: OperatingPoint, own: Sequence[OperatingPoint], winner: Operat
         reason = "Its results are not verified."
     elif winner and _same_code(option.row, winner.row):
         reason = (
-            f"It gives {rate}. Once warm it runs the same code as tuned mode, so any difference is noise."
+            f"It gives {rate}. Once warm it runs the same code as tuned mode, so any difference is noise "
+            "between their processes, which the intervals do not cover."
         )
     elif option.row.beaten_by and option.row.partial:
         reason = f"It is slower than {option.row.beaten_by.name}: {rate}."

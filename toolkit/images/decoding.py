@@ -197,7 +197,7 @@ def _open_file(file: BinaryIO, start: bytes) -> Image.Image:
 
 
 def unreadable(name: str, why: str) -> BadInput:
-    return BadInput(f"{name} cannot be read as an image ({why}). Replace or remove it.")
+    return BadInput(f"{name} cannot be read as an image ({why}). Replace it, or leave it out.")
 
 
 def _decode(image: Image.Image, name: str) -> Image.Image:

@@ -40,8 +40,12 @@ def table(report: Report) -> Table:
         "Images\n/s",
     ]
     headers += ["Stream\n/s"] * has_stream + ["First\ncall ms", "Restart\ns", "Matched"]
-    note = f"{_where_measured(settings)} First call is the worst, and ! marks a stall."
-    if not all(_has_p99(best_option(row, settings)) for row in report.measured if not row.partial):
+    note = _where_measured(settings)
+    if any(_lacks_load(row, settings) for row in report.measured):
+        note += " Not every row is put under load."
+    note += " First call is the worst, and ! marks a stall."
+    whole = (row for row in report.measured if not (row.partial or _lacks_load(row, settings)))
+    if not all(_has_p99(best_option(row, settings)) for row in whole):
         note += f" A p99 needs {P99_SAMPLES} samples."
     if any(row.partial for row in report.measured):
         is_change = report.inputs.annotated and any(row.only_size for row in report.measured)
@@ -62,12 +66,18 @@ def _where_measured(settings: Settings) -> str:
     return f"p99 and images/s are {'on the traffic' if settings.traffic else 'at the best batch size'}."
 
 
+def _lacks_load(row: Row, settings: Settings) -> bool:
+    return settings.arrivals is not None and not row.load
+
+
 def _has_p99(option: OperatingPoint) -> bool:
     return bool((option.load or option.timing).p99_interval_ms)
 
 
 def _at_its_best(row: Row, report: Report) -> list[str | Marked]:
-    option = best_option(row, report.settings)
+    option, arrivals = best_option(row, report.settings), report.settings.arrivals
+    if arrivals and not row.load:  # its warm figures would pass for those under load
+        return [str(option.batch), NONE, number(option.images_per_s) if arrivals.rate else NONE]
     tail = number(option.tail_ms) if _has_p99(option) else NONE
     is_over = any(each.budget in ("p99", "rate") for each in option.breaches)
     return [str(option.batch), Marked(tail, "bad" if is_over else ""), number(option.images_per_s)]
