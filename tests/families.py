@@ -188,7 +188,10 @@ _TASKS = {"seg": ("segment", "SegmentationModel"), "pose": ("pose", "PoseModel")
 def ultralytics_family(config, side, form, folder, frames=(), end_to_end=True, channels=3, **exporting):
     ultralytics = pytest.importorskip("ultralytics")
     from ultralytics.nn import tasks
+    from ultralytics.utils import torch_utils
 
+    # Its predict and export set PyTorch's threads to this for good, and eight in each worker swamp a machine.
+    torch_utils.NUM_THREADS = torch.get_num_threads()
     torch.manual_seed(0)
     is_detr = "rtdetr" in config
     task, kind = _TASKS.get(config.removesuffix(".yaml").partition("-")[2], ("detect", "DetectionModel"))

@@ -81,6 +81,13 @@ def test_a_models_own_library_is_run_as_its_users_run_it(name, device, tmp_path,
     assert agreement.paired >= 4 and not agreement.contradicts("fp32")
 
 
+def test_ultralytics_leaves_pytorch_its_number_of_threads(tmp_path, monkeypatch):
+    family, threads = FITS["yolo11"](tmp_path), torch.get_num_threads()
+    monkeypatch.setattr("ultralytics.utils.torch_utils.NUM_THREADS", threads + 1)
+    load_source(Recipe(model=family.model, **family.options)).library.start("cpu", None)
+    assert torch.get_num_threads() == threads
+
+
 @pytest.mark.parametrize(
     ("saved", "size", "resize", "bounds"),
     [

@@ -147,7 +147,7 @@ def load_onnx(path: Path) -> Source:
 
 
 def _with_own_nms(source: Source, nms: OwnNms, path: Path, form: ImageInput) -> Source:
-    whole = functools.cache(functools.partial(cpu_session, path))
+    whole = functools.cache(functools.partial(cpu_session, path, threads=torch.get_num_threads()))
 
     def run_whole(pixels: torch.Tensor) -> dict[str, torch.Tensor]:
         arrays = _run(whole(), form, pixels[0].numpy())

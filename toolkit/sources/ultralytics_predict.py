@@ -56,7 +56,9 @@ def own_library(model: torch.nn.Module | Path, kind: str, source: Source) -> Own
         }
         predictor: Any = predictors.get(kind, yolo.detect.DetectionPredictor)(overrides=settings)
         predictor.callbacks = get_default_callbacks()  # without those that send analytics
+        threads = torch.get_num_threads()
         predictor.setup_model(network, verbose=False)
+        torch.set_num_threads(threads)  # it sets up to eight, whatever share of the cores this process has
 
         def detect(image: np.ndarray) -> Detections:
             is_grey = source.channels == 1
