@@ -76,8 +76,9 @@ def _has_p99(option: OperatingPoint) -> bool:
 
 def _at_its_best(row: Row, report: Report) -> list[str | Marked]:
     option, arrivals = best_option(row, report.settings), report.settings.arrivals
-    if arrivals and not row.load:  # its warm figures would pass for those under load
-        return [str(option.batch), NONE, number(option.images_per_s) if arrivals.rate else NONE]
+    if _lacks_load(row, report.settings):  # its warm figures would pass for those under load
+        is_rate_given = arrivals and arrivals.rate
+        return [str(option.batch), NONE, number(option.images_per_s) if is_rate_given else NONE]
     tail = number(option.tail_ms) if _has_p99(option) else NONE
     is_over = any(each.budget in ("p99", "rate") for each in option.breaches)
     return [str(option.batch), Marked(tail, "bad" if is_over else ""), number(option.images_per_s)]

@@ -17,7 +17,6 @@ from toolkit.package.sizes import parse_sizes
 if TYPE_CHECKING:
     from toolkit.package.manifest import Recipe
 
-
 Word = TypeVar("Word", bound=str)
 
 Size = Annotated[
