@@ -23,13 +23,16 @@ def test_a_rate_from_a_profile_is_sent_and_judged(package, scenes, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_summary_gives_no_warm_p99_in_the_place_of_one_under_load(package, scenes):
-    flags = "--batch 1 --backends ort --precision fp32 --device cpu --rate 100 --p99 2s --thorough"
+@pytest.mark.parametrize("rate", ["100", "max"])
+def test_the_summary_gives_no_warm_figure_in_the_place_of_one_under_load(package, scenes, rate):
+    flags = f"--batch 1 --backends ort --precision fp32 --device cpu --rate {rate} --p99 2s --thorough"
     text = wtk("compare", package, "--images", scenes, *flags.split()).stdout
     plain, _ = json.loads((package / "report.json").read_text())["rows"]
     assert plain["mode"] == "plain" and plain["batches"][0]["p99_interval_ms"] and not plain["load"]
-    p99 = {cells[2]: cells[5] for line in text.splitlines() if (cells := line.split())[:1] == ["ort"]}
-    assert p99["plain"] == "-" and float(p99["tuned"]) > 0
+    shown = {cells[2]: cells[5:7] for line in text.splitlines() if (cells := line.split())[:1] == ["ort"]}
+    p99, images_per_s = shown["plain"]
+    assert p99 == "-" and (images_per_s == "-") == (rate == "max")
+    assert all(float(cell.replace(",", "")) > 0 for cell in shown["tuned"])
     assert "Not every row is put under load" in " ".join(text.split())
 
 
